@@ -1,0 +1,201 @@
+//! DCMI's C types and numbers (`dcmi_interface_api.h` in hicann/driver). Layouts are the same on
+//! x86-64 and aarch64. Enums are received as integers, and `char` as `u8`.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_uint, c_ulong};
+use std::mem::offset_of;
+
+pub const INVALID_PARAMETER: c_int = -8001;
+pub const NOT_PERMITTED: c_int = -8002;
+pub const INNER_ERROR: c_int = -8005;
+pub const TIMED_OUT: c_int = -8006;
+pub const INVALID_DEVICE_ID: c_int = -8007;
+pub const NO_SUCH_DEVICE: c_int = -8008;
+pub const NOT_READY: c_int = -8012;
+pub const NOT_IN_CONTAINER: c_int = -8013;
+pub const UPGRADING: c_int = -8017;
+pub const OCCUPIED: c_int = -8020;
+pub const NOT_CONFIGURED: c_int = -8023;
+pub const NOT_SUPPORTED: c_int = -8255;
+
+/// The health call returns this, with success, for a chip that is not there.
+pub const HEALTH_ABSENT: c_uint = 0xFFFF_FFFF;
+/// A card's MCU returns these, with success, in place of a reading.
+pub const MCU_SENTINELS: [i64; 2] = [0x7ffd, 0x7fff];
+
+pub const MAX_CARDS: usize = 64;
+pub const MAX_FAULT_CODES: usize = 128;
+
+pub const FREQUENCY_CORE: c_int = 7;
+pub const UTILIZATION_CORE: c_int = 2;
+pub const UTILIZATION_HBM: c_int = 6;
+pub const UTILIZATION_VECTOR: c_int = 12;
+pub const UTILIZATION_OVERALL: c_int = 13;
+pub const UTILIZATION_CUBE: c_int = 14;
+pub const ECC_DDR: c_int = 0;
+pub const ECC_HBM: c_int = 2;
+pub const DIE_VDIE: c_int = 1;
+pub const DIE_DDIE: c_int = 2;
+/// The main and sub command of `dcmi_get_device_info` that fill a [`SuperPodInfo`].
+pub const INFO_SUPER_POD: (c_int, c_uint) = (12, 1);
+pub const EVENT_FAULT: c_int = 0;
+
+pub type EventHandler = unsafe extern "C" fn(*mut Event);
+
+/// Data that C may fill with any bytes.
+///
+/// # Safety
+/// Every bit pattern, all zeros included, must be a valid value.
+pub unsafe trait Plain: Copy {
+    fn zeroed() -> Self {
+        // SAFETY: the trait's own condition.
+        unsafe { std::mem::zeroed() }
+    }
+}
+
+macro_rules! plain {
+    ($($integer:ty),*) => {$(
+        // SAFETY: an integer.
+        unsafe impl Plain for $integer {}
+    )*};
+}
+plain!(u8, u16, i32, u32, u64);
+
+// SAFETY: an array is only its elements.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+/// Declares C structs, and fails the build unless each has the size and offsets given.
+macro_rules! layouts {
+    ($($(#[$doc:meta])* $name:ident = $c_name:literal, $size:literal bytes {
+        $($offset:literal $field:ident: $type:ty,)*
+    })*) => {$(
+        $(#[$doc])*
+        #[doc(alias = $c_name)]
+        #[derive(Clone, Copy)]
+        #[repr(C)]
+        pub struct $name { $(pub $field: $type,)* }
+
+        // SAFETY: the bounds make every field plain.
+        unsafe impl Plain for $name where $($type: Plain,)* {}
+
+        const _: () = {
+            assert!(size_of::<$name>() == $size);
+            $(assert!(offset_of!($name, $field) == $offset);)*
+        };
+    )*};
+}
+
+layouts! {
+    ChipInfo = "dcmi_chip_info", 100 bytes {
+        0 chip_type: [u8; 32],
+        32 chip_name: [u8; 32],
+        64 chip_ver: [u8; 32],
+        96 aicore_cnt: c_uint,
+    }
+    ChipInfoV2 = "dcmi_chip_info_v2", 132 bytes {
+        0 base: ChipInfo,
+        100 npu_name: [u8; 32],
+    }
+    BoardInfo = "dcmi_board_info", 16 bytes {
+        0 board_id: c_uint,
+        4 pcb_id: c_uint,
+        8 bom_id: c_uint,
+        12 slot_id: c_uint,
+    }
+    PcieInfo = "dcmi_pcie_info_all", 64 bytes {
+        0 vendor_id: c_uint,
+        4 subvendor_id: c_uint,
+        8 device_id: c_uint,
+        12 subdevice_id: c_uint,
+        16 domain: c_int,
+        20 bus: c_uint,
+        24 device: c_uint,
+        28 function: c_uint,
+        32 reserved: [u8; 32],
+    }
+    DieId = "dcmi_die_id", 20 bytes {
+        0 words: [c_uint; 5],
+    }
+    ElabelInfo = "dcmi_elabel_info", 1280 bytes {
+        0 product_name: [u8; 256],
+        256 model: [u8; 256],
+        512 manufacturer: [u8; 256],
+        768 manufacturer_date: [u8; 256],
+        1024 serial_number: [u8; 256],
+    }
+    SuperPodInfo = "dcmi_spod_info", 48 bytes {
+        0 sdid: c_uint,
+        4 super_pod_size: c_uint,
+        8 super_pod_id: c_uint,
+        12 server_index: c_uint,
+        16 chassis_id: c_uint,
+        20 super_pod_type: c_uint,
+        24 reserved: [c_uint; 6],
+    }
+    /// Some headers add 8 bytes, which land in the slack of an output buffer.
+    EccInfo = "dcmi_ecc_info", 28 bytes {
+        0 enable_flag: c_int,
+        4 single_bit: c_uint,
+        8 double_bit: c_uint,
+        12 total_single_bit: c_uint,
+        16 total_double_bit: c_uint,
+        20 single_bit_isolated_pages: c_uint,
+        24 double_bit_isolated_pages: c_uint,
+    }
+    HbmInfo = "dcmi_hbm_info", 32 bytes {
+        0 size_mb: u64,
+        8 megahertz: c_uint,
+        16 used_mb: u64,
+        24 celsius: c_int,
+        28 bandwidth_percent: c_uint,
+    }
+    DdrInfo = "dcmi_get_memory_info_stru", 112 bytes {
+        0 size_mb: u64,
+        8 available_mb: u64,
+        16 megahertz: c_uint,
+        24 huge_page_kb: c_ulong,
+        32 huge_pages_total: c_ulong,
+        40 huge_pages_free: c_ulong,
+        48 used_percent: c_uint,
+        52 reserved: [u8; 60],
+    }
+    MultiUtilization = "dcmi_multi_utilization_info", 48 bytes {
+        0 cube: c_uint,
+        4 vector: c_uint,
+        8 core: c_uint,
+        12 overall: c_uint,
+        16 reserved: [c_uint; 8],
+    }
+    ProcessInfo = "dcmi_proc_mem_info", 16 bytes {
+        0 pid: c_int,
+        8 memory_bytes: c_ulong,
+    }
+    /// Passed by value: on the stack on x86-64, through a hidden pointer on aarch64.
+    EventFilter = "dcmi_event_filter", 48 bytes {
+        0 flags: u64,
+        8 event_id: c_uint,
+        12 severity: u8,
+        13 node_type: u8,
+        14 reserved: [u8; 32],
+    }
+    FaultEvent = "dcmi_dms_fault_event", 352 bytes {
+        0 event_id: c_uint,
+        4 logical_id: u16,
+        6 node_type: u8,
+        7 node_id: u8,
+        8 sub_node_type: u8,
+        9 sub_node_id: u8,
+        10 severity: u8,
+        11 assertion: u8,
+        12 event_serial: c_int,
+        16 notify_serial: c_int,
+        24 raised_unix_ms: u64,
+        32 name: [u8; 256],
+        288 additional_info: [u8; 32],
+        320 reserved: [u8; 32],
+    }
+    Event = "dcmi_event", 360 bytes {
+        0 kind: c_int,
+        8 fault: FaultEvent,
+    }
+}

@@ -1,0 +1,202 @@
+//! The chip families and the boards they come on. A new server is a row in [`BOARDS`].
+
+use std::ffi::c_int;
+use std::ops::RangeInclusive;
+
+use super::abi::{UTILIZATION_CORE, UTILIZATION_CUBE, UTILIZATION_OVERALL, UTILIZATION_VECTOR};
+use super::binding::Generation;
+use crate::{CardPosition, Memory, Packing, PhysicalId, Quantity, Wiring};
+
+#[derive(Debug, PartialEq)]
+pub struct Family {
+    /// The resource's name after `huawei.com/`, and the prefix of device ids.
+    pub kind: &'static str,
+    pub memories: &'static [Memory],
+    pub ecc: Option<Memory>,
+    pub loads: &'static [(Quantity, c_int)],
+    /// Only the card's MCU measures power.
+    pub card_power: bool,
+}
+
+const CORE: (Quantity, c_int) = (Quantity::CorePercent, UTILIZATION_CORE);
+const VECTOR: (Quantity, c_int) = (Quantity::VectorPercent, UTILIZATION_VECTOR);
+const CUBE: (Quantity, c_int) = (Quantity::CubePercent, UTILIZATION_CUBE);
+const OVERALL: (Quantity, c_int) = (Quantity::OverallPercent, UTILIZATION_OVERALL);
+
+const ASCEND_310: Family = Family {
+    kind: "Ascend310",
+    memories: &[Memory::Ddr],
+    ecc: None,
+    loads: &[CORE, VECTOR],
+    card_power: false,
+};
+const ASCEND_310P: Family =
+    Family { kind: "Ascend310P", ecc: Some(Memory::Ddr), card_power: true, ..ASCEND_310 };
+const ASCEND_910A: Family =
+    Family { memories: &[Memory::Hbm, Memory::Ddr], loads: &[CORE], ..ASCEND_910B };
+const ASCEND_910B: Family = Family {
+    kind: "Ascend910",
+    memories: &[Memory::Hbm],
+    ecc: Some(Memory::Hbm),
+    loads: &[CORE, VECTOR, CUBE, OVERALL],
+    card_power: false,
+};
+const ASCEND_A3: Family = ASCEND_910B;
+const ASCEND_950: Family = Family { kind: "npu", ..ASCEND_910B };
+
+/// The kinds of chip that a name, and for A3 a board id, can tell apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Chip {
+    A310,
+    A310P,
+    A910A,
+    A910B,
+    A3,
+    A950,
+}
+
+type Ids = &'static [RangeInclusive<u32>];
+
+#[derive(Debug)]
+enum Match {
+    Any,
+    Board(Ids),
+    Mainboard(Ids),
+}
+
+#[derive(Debug)]
+enum Links {
+    None,
+    /// The chips of one card belong together.
+    Card(Packing),
+    /// Runs of this many consecutive physical ids do.
+    Runs(u32, Packing),
+}
+
+#[derive(Debug)]
+pub struct Board {
+    pub name: &'static str,
+    chip: Chip,
+    when: Match,
+    links: Links,
+    /// The stem of a 950 card's topology file. Servers name theirs by super pod type.
+    pub topology_file: Option<&'static str>,
+}
+
+const fn board(name: &'static str, chip: Chip, when: Match, links: Links) -> Board {
+    Board { name, chip, when, links, topology_file: None }
+}
+
+const A3_BOARDS: Ids = &[0xB0..=0xB4, 0xD1..=0xD1, 0xD3..=0xD3, 0x81..=0x81, 0x83..=0x83];
+
+/// The first row that matches wins. Board ids repeat across families.
+#[rustfmt::skip]
+const BOARDS: &[Board] = {
+    use {Chip::*, Links::{Card, Runs}, Packing::*};
+    use Match::{Any, Board as Id, Mainboard};
+    &[
+        board("Atlas 300I", A310, Any, Card(SinglesKeepPairs)),
+        board("Atlas 300I Duo", A310P, Id(&[0x97..=0x97, 0x99..=0x99]), Card(Tightest)),
+        board("Atlas 300I Pro or 300V", A310P, Id(&[0x64..=0x64, 0x68..=0x68, 0x6E..=0x6E]), Links::None),
+        board("Atlas 300T", A910A, Id(&[0x01..=0x01, 0x03..=0x03, 0x06..=0x06]), Links::None),
+        board("Atlas 800", A910A, Id(&[0x02..=0x02, 0x21..=0x21, 0x24..=0x24, 0x27..=0x28]), Runs(4, KeepPairs)),
+        board("Atlas 300I A2", A910B, Id(&[0x28..=0x29]), Links::None),
+        board("Atlas 300T A2", A910B, Id(&[0x10..=0x13]), Links::None),
+        board("Atlas 800I A2 without HCCS", A910B, Id(&[0x33..=0x33, 0x37..=0x37, 0x3C..=0x3C]), Links::None),
+        board("Atlas 800 or 900 A2", A910B, Id(&[0x30..=0x34, 0x37..=0x3E, 0x40..=0x43]), Runs(8, Tightest)),
+        board("Atlas 200T A2 Box16", A910B, Id(&[0x50..=0x54]), Runs(8, Mirrored)),
+        board("Atlas A3", A3, Any, Runs(2, Tightest)),
+        Board { topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None) },
+        board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest)),
+        Board { topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest)) },
+        board("Atlas 850", A950, Mainboard(&[0x21..=0x2F, 0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest)),
+        board("Atlas 950 SuperPoD", A950, Mainboard(&[0x03..=0x03, 0x05..=0x05, 0x07..=0x07]), Runs(8, Tightest)),
+        board("Ascend 950 server", A950, Mainboard(&[0x44..=0x44, 0x46..=0x46, 0x48..=0x48]), Links::None),
+    ]
+};
+
+fn among(ids: Ids, id: Option<u32>) -> bool {
+    id.is_some_and(|id| ids.iter().any(|range| range.contains(&id)))
+}
+
+fn recognise(name: &str, board_id: Option<u32>) -> Option<Chip> {
+    let numbered = |prefix| {
+        name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    // `I2` and `A2G` are the names in rebranded drivers. A bare `910B` is a first-generation chip.
+    Some(match name {
+        _ if name == "Ascend910" || among(A3_BOARDS, board_id) => Chip::A3,
+        _ if name.starts_with("Ascend950") => Chip::A950,
+        _ if name.starts_with("310P") || name.starts_with("I2") => Chip::A310P,
+        "310" => Chip::A310,
+        _ if numbered("910B") || numbered("A2G") => Chip::A910B,
+        "910" | "910A" | "910B" | "910ProA" | "910ProB" | "910PremiumA" => Chip::A910A,
+        _ => return None,
+    })
+}
+
+/// A chip that is not recognised gets the nearest family, so that it can be offered, and no board.
+pub fn classify(
+    generation: Generation,
+    name: &str,
+    board_id: Option<u32>,
+    mainboard_id: Option<u32>,
+) -> (&'static Family, Option<&'static Board>) {
+    let chip = recognise(name, board_id);
+    let family = match chip {
+        _ if generation == Generation::Flat => &ASCEND_950,
+        Some(Chip::A310) => &ASCEND_310,
+        Some(Chip::A310P) => &ASCEND_310P,
+        Some(Chip::A910A) => &ASCEND_910A,
+        Some(Chip::A910B) => &ASCEND_910B,
+        Some(Chip::A3) => &ASCEND_A3,
+        Some(Chip::A950) => &ASCEND_950,
+        None if name.contains("310") => &ASCEND_310,
+        None => &ASCEND_910B,
+    };
+    let board = BOARDS.iter().filter(|row| Some(row.chip) == chip).find(|row| match row.when {
+        Match::Any => true,
+        Match::Board(ids) => among(ids, board_id),
+        Match::Mainboard(ids) => among(ids, mainboard_id),
+    });
+    (family, board)
+}
+
+impl Board {
+    pub fn wiring(&self, physical: PhysicalId, card: Option<CardPosition>) -> Option<Wiring> {
+        match self.links {
+            Links::None => None,
+            Links::Card(packing) => {
+                card.map(|at| Wiring { group: at.card.0, position: at.chip, packing })
+            }
+            Links::Runs(size, packing) => {
+                Some(Wiring { group: physical.0 / size, position: physical.0 % size, packing })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_name_decides_before_a_board_id_that_families_share() {
+        for (name, board_id, kind, board) in [
+            ("910B", 0x28, "Ascend910", Some("Atlas 800")),
+            ("910ProB", 0x28, "Ascend910", Some("Atlas 800")),
+            ("910B4", 0x28, "Ascend910", Some("Atlas 300I A2")),
+            ("910B2C", 0x51, "Ascend910", Some("Atlas 200T A2 Box16")),
+            ("A2G3", 0x3C, "Ascend910", Some("Atlas 800I A2 without HCCS")),
+            ("Ascend910", 0xEE, "Ascend910", Some("Atlas A3")),
+            ("9392", 0xB1, "Ascend910", Some("Atlas A3")),
+            ("I2", 0x97, "Ascend310P", Some("Atlas 300I Duo")),
+            ("310B1", 0x01, "Ascend310", None),
+            ("910C1", 0x28, "Ascend910", None),
+            ("910B9", 0xEE, "Ascend910", None),
+        ] {
+            let (family, found) = classify(Generation::Cards, name, Some(board_id), None);
+            assert_eq!((family.kind, found.map(|row| row.name)), (kind, board), "{name}");
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What a chip says about itself, and the [`Device`] that follows from it.
+
+use super::binding::{Address, Dcmi, Generation, text};
+use super::family::{Board, Family, classify};
+use super::installation::Installation;
+use crate::{Device, DeviceId, Error, ErrorKind, Host, Identity, PhysicalId};
+
+/// A 950 server's topology file, by its super pod type.
+const TOPOLOGY_FILES: [&str; 5] = ["850_1", "950_1", "950_2", "850_2", "850_3"];
+
+#[derive(Clone)]
+pub struct Facts {
+    identity: Identity,
+    board_id: Option<u32>,
+    mainboard_id: Option<u32>,
+    super_pod_type: Option<u32>,
+    numa_node: Option<u32>,
+}
+
+/// Asks for a fact until it has been had once. None of these can keep a chip from working.
+fn fill<T>(fact: &mut Option<T>, ask: impl FnOnce() -> Result<T, Error>) {
+    if fact.is_none() {
+        *fact = ask().ok();
+    }
+}
+
+impl Facts {
+    /// The one query that must succeed.
+    pub fn begin(dcmi: &Dcmi, at: Address) -> Result<Self, Error> {
+        let info = dcmi.chip_info(at)?;
+        let name = text(&info.chip_name);
+        if name.is_empty() {
+            return Err(Error::new(ErrorKind::Failed, "chip info", "the chip has no name"));
+        }
+        let identity = Identity {
+            model: format!("{name}-{}-{}", text(&info.chip_type), text(&info.chip_ver)),
+            name,
+            cores: (info.aicore_cnt > 0).then_some(info.aicore_cnt),
+            ..Identity::default()
+        };
+        Ok(Self {
+            identity,
+            board_id: None,
+            mainboard_id: None,
+            super_pod_type: None,
+            numa_node: None,
+        })
+    }
+
+    pub fn complete(&mut self, dcmi: &Dcmi, at: Address, host: &Host) {
+        fill(&mut self.board_id, || dcmi.board_id(at));
+        fill(&mut self.mainboard_id, || dcmi.mainboard_id(at));
+        if dcmi.generation == Generation::Flat {
+            fill(&mut self.super_pod_type, || Ok(dcmi.super_pod(at)?.super_pod_type));
+        }
+        let identity = &mut self.identity;
+        fill(&mut identity.uuid, || {
+            Ok(dcmi.die_id(at)?.words.map(|word| format!("{word:08X}")).join("-"))
+        });
+        fill(&mut identity.serial_number, || dcmi.serial_number(at));
+        fill(&mut identity.product, || dcmi.product(at));
+        fill(&mut identity.pci_address, || {
+            let pci = dcmi.pcie(at)?;
+            Ok(format!("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.device, pci.function))
+        });
+        // Not the driver's affinity call, which reads the same file and turns "none" into node 0.
+        self.numa_node = identity.pci_address.as_deref().and_then(|pci| host.numa_node(pci));
+    }
+
+    /// The facts that a neighbour in the same server shares.
+    pub fn shared(&self) -> Self {
+        let Identity { name, model, cores, .. } = self.identity.clone();
+        let identity = Identity { name, model, cores, ..Identity::default() };
+        Self { identity, numa_node: None, ..*self }
+    }
+
+    pub fn classify(&self, generation: Generation) -> (&'static Family, Option<&'static Board>) {
+        classify(generation, &self.identity.name, self.board_id, self.mainboard_id)
+    }
+
+    pub fn device(
+        &self,
+        generation: Generation,
+        at: Address,
+        physical: PhysicalId,
+        installation: &Installation,
+    ) -> Device {
+        let (family, board) = self.classify(generation);
+        let node_number = match generation {
+            Generation::Cards => physical.0,
+            Generation::Flat => at.logical.0,
+        };
+        let topology = board
+            .and_then(|board| board.topology_file)
+            .or_else(|| TOPOLOGY_FILES.get(self.super_pod_type? as usize).copied());
+        Device {
+            id: DeviceId(format!("{}-{physical}", family.kind)),
+            resource: format!("huawei.com/{}", family.kind),
+            physical,
+            logical: Some(at.logical),
+            card: at.card,
+            identity: Identity {
+                board: board.map(|board| board.name.to_owned()),
+                ..self.identity.clone()
+            },
+            numa_node: self.numa_node,
+            wiring: board.and_then(|board| board.wiring(physical, at.card)),
+            access: installation.access(generation, node_number, topology),
+        }
+    }
+}

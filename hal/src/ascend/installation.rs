@@ -1,0 +1,120 @@
+//! The driver's files and device nodes on the host, and which of them a container needs.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::binding::Generation;
+use crate::{Access, DeviceNode, Host, RuntimeHook};
+
+const LIBRARY_FOLDERS: [&str; 3] = [
+    "/usr/local/Ascend/driver/lib64",
+    "/usr/local/Ascend/driver/lib64/common",
+    "/usr/local/Ascend/driver/lib64/driver",
+];
+const LIBRARIES: [&str; 3] = [
+    "/usr/local/Ascend/driver/lib64/driver/libdcmi.so",
+    "/usr/local/dcmi/libdcmi.so",
+    "/usr/lib64/libdcmi.so",
+];
+const FILES: [&str; 11] = [
+    "/usr/local/Ascend/driver/lib64",
+    "/usr/local/Ascend/driver/include",
+    "/usr/local/Ascend/driver/version.info",
+    "/usr/local/Ascend/driver/topo",
+    "/usr/local/dcmi",
+    "/usr/local/bin/npu-smi",
+    "/usr/local/sbin/npu-smi",
+    "/var/queue_schedule",
+    "/etc/ascend_install.info",
+    "/etc/hccl_rootinfo.json",
+    "/etc/hccn.conf",
+];
+const MANAGER: &str = "/dev/davinci_manager";
+const CHIP_NODE: &str = "/dev/davinci";
+
+/// Where `libdcmi.so` may be: at its usual paths, and at those under the host's root.
+pub fn library_candidates(host: &Host) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for path in LIBRARIES {
+        paths.push(PathBuf::from(path));
+        paths.extend(host.locate(path).filter(|found| found != Path::new(path)));
+    }
+    paths
+}
+
+/// What `LD_LIBRARY_PATH` must hold, from the start of the process, for the library to find its
+/// own dependencies.
+pub fn library_folders(host: &Host) -> Vec<PathBuf> {
+    let on_host = LIBRARY_FOLDERS.iter().filter_map(|folder| host.locate(folder));
+    LIBRARY_FOLDERS.iter().map(PathBuf::from).chain(on_host).collect()
+}
+
+/// Whether Ascend Docker Runtime started this process's container, judged as its vendor does.
+pub fn runtime_detected() -> bool {
+    std::env::var_os("ASCEND_DOCKER_RUNTIME").is_some_and(|value| value == "True")
+}
+
+/// The host at one moment.
+#[derive(PartialEq)]
+pub struct Installation {
+    chip_nodes: Vec<PathBuf>,
+    control_nodes: Vec<PathBuf>,
+    files: Vec<PathBuf>,
+    /// The loaded file's inode and modification time.
+    library: Option<(u64, i64)>,
+}
+
+impl Installation {
+    pub fn survey(host: &Host, library: Option<&Path>) -> Self {
+        let present = |paths: &[&str]| -> Vec<PathBuf> {
+            paths.iter().filter(|path| host.has(path)).map(PathBuf::from).collect()
+        };
+        let mut chip_nodes = host.entries("/dev");
+        chip_nodes.retain(|path| path.to_string_lossy().starts_with(CHIP_NODE));
+        let mut control_nodes = vec![PathBuf::from(MANAGER)];
+        control_nodes.extend(present(&["/dev/hisi_hdc", "/dev/devmm_svm", "/dev/dvpp_cmdlist"]));
+        control_nodes.extend(["/dev/uburma", "/dev/ummu"].iter().flat_map(|dir| host.entries(dir)));
+        let library = library.and_then(|path| path.metadata().ok());
+        Self {
+            chip_nodes,
+            control_nodes,
+            files: present(&FILES),
+            library: library.map(|file| (file.ino(), file.mtime())),
+        }
+    }
+
+    pub fn difference(&self, later: &Self) -> Option<&'static str> {
+        if self.library != later.library {
+            Some("the driver library was replaced")
+        } else if self.files != later.files {
+            Some("driver files came or went")
+        } else {
+            (self != later).then_some("device nodes came or went")
+        }
+    }
+
+    /// `number` is the chip's in `/dev`.
+    pub fn access(&self, generation: Generation, number: u32, topology: Option<&str>) -> Access {
+        let unused = |path: &Path| {
+            generation == Generation::Flat
+                && (path.ends_with("devmm_svm") || path.ends_with("dvpp_cmdlist"))
+        };
+        let control = self.control_nodes.iter().filter(|path| !unused(path)).cloned();
+        let nodes = control.chain([PathBuf::from(format!("{CHIP_NODE}{number}"))]);
+        let topology = topology.map(|stem| {
+            let file = format!("/usr/local/Ascend/driver/topo/950/atlas_{stem}.json");
+            ("HCCL_TOPO_FILE_PATH".to_owned(), file)
+        });
+        Access {
+            nodes: nodes.map(|host| DeviceNode { container: host.clone(), host }).collect(),
+            files: self.files.clone(),
+            env: topology.into_iter().collect(),
+            runtime: Some(RuntimeHook {
+                list_variable: "ASCEND_VISIBLE_DEVICES".to_owned(),
+                number,
+                env: BTreeMap::from([("ASCEND_RUNTIME_OPTIONS".to_owned(), String::new())]),
+            }),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Finding and loading `libdcmi.so`.
+#![allow(unsafe_code)]
+
+use std::error::Error as _;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+
+use super::binding::{Dcmi, Resolver};
+use super::installation::{Installation, library_candidates};
+use super::{Ascend, OpenError};
+use crate::Host;
+
+impl Ascend {
+    /// Loads `library`, or else the first that loads from the usual paths, and initialises it.
+    ///
+    /// Call it once per process, with [`library_folders`](super::library_folders) in
+    /// `LD_LIBRARY_PATH`. In an unprivileged container this claims every chip that it can see.
+    pub fn open(host: Host, library: Option<&Path>) -> Result<Self, OpenError> {
+        let candidates =
+            library.map_or_else(|| library_candidates(&host), |path| vec![path.into()]);
+        let (path, library) = load(candidates)?;
+        let find = |name: &str| {
+            // SAFETY: the symbol is only taken as an address.
+            let symbol = unsafe { library.get::<*const c_void>(name) };
+            symbol.map_or(std::ptr::null(), |symbol| symbol.into_raw().cast_const())
+        };
+        // SAFETY: this is DCMI, and it is never unloaded.
+        unsafe { Self::start(host, Some(path), &find) }
+    }
+
+    /// Opens an implementation of DCMI that is linked into this program.
+    ///
+    /// # Safety
+    /// For each DCMI name, `find` must give null or a function with that name's signature.
+    #[doc(hidden)]
+    pub unsafe fn linked(host: Host, find: Resolver) -> Result<Self, OpenError> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::start(host, None, find) }
+    }
+
+    unsafe fn start(host: Host, path: Option<PathBuf>, find: Resolver) -> Result<Self, OpenError> {
+        // Before init, so that a chip that comes up during it shows as a change.
+        let installation = Installation::survey(&host, path.as_deref());
+        // SAFETY: both callers promise what `init` asks.
+        let dcmi = unsafe { Dcmi::init(find) }.map_err(|errors| OpenError::Init(errors.into()))?;
+        Self::new(dcmi, host, path, installation)
+    }
+}
+
+/// The library starts threads that it never stops, so unloading it would crash the process.
+fn load(candidates: Vec<PathBuf>) -> Result<(PathBuf, ManuallyDrop<Library>), OpenError> {
+    let mut failures = Vec::new();
+    for path in candidates {
+        // SAFETY: running the driver's constructors is what its users ask of us.
+        match unsafe { Library::open(Some(&path), RTLD_LAZY | RTLD_GLOBAL) } {
+            Ok(library) => return Ok((path, ManuallyDrop::new(library))),
+            Err(error) => {
+                let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+                // The loader names the file it missed, which may be a dependency.
+                let prefix = format!("{}: ", path.display());
+                failures.push(format!("{prefix}{}", reason.trim_start_matches(&prefix)));
+            }
+        }
+    }
+    Err(OpenError::Load(failures))
+}

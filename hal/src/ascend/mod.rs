@@ -1,0 +1,165 @@
+//! Huawei Ascend NPUs, through the driver's `libdcmi.so`.
+
+#[doc(hidden)]
+pub mod abi;
+mod binding;
+mod events;
+mod family;
+mod identity;
+mod installation;
+mod loader;
+mod sampler;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use binding::{Address, Dcmi};
+use identity::Facts;
+use installation::Installation;
+pub use installation::{library_folders, runtime_detected};
+
+use crate::{
+    Backend, Device, Error, ErrorKind, EventSink, FaultCode, Group, Health, Host, Listing,
+    PhysicalId, Sample, Slot,
+};
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    #[error("cannot load the driver library; tried {}", .0.join("; "))]
+    Load(Vec<String>),
+    #[error("the driver refused both interfaces: {}; {}", .0[0], .0[1])]
+    Init(Box<[Error; 2]>),
+    #[error("cannot list chips: {0}")]
+    List(Error),
+}
+
+/// The backend. A [`Slot`] is the chip's logical id, which is also what events carry.
+pub struct Ascend {
+    dcmi: Dcmi,
+    host: Host,
+    library: Option<PathBuf>,
+    installation: Installation,
+    chips: BTreeMap<Slot, Chip>,
+    pending: usize,
+    version: Option<String>,
+}
+
+/// No lock here is held across a driver call, which may never return.
+struct Chip {
+    at: Address,
+    /// The driver looks this up live, and cannot once the chip has dropped.
+    physical: OnceLock<PhysicalId>,
+    facts: Mutex<Option<Facts>>,
+    refused: Mutex<HashSet<sampler::Query>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Ascend {
+    fn new(
+        dcmi: Dcmi,
+        host: Host,
+        library: Option<PathBuf>,
+        installation: Installation,
+    ) -> Result<Self, OpenError> {
+        let table = dcmi.chips().map_err(OpenError::List)?;
+        let chips = table.iter().flatten().map(|&at| {
+            let (physical, facts, refused) = Default::default();
+            (Slot(at.logical.0), Chip { at, physical, facts, refused })
+        });
+        Ok(Self {
+            chips: chips.collect(),
+            pending: table.iter().filter(|entry| entry.is_none()).count(),
+            version: dcmi.version().ok(),
+            dcmi,
+            host,
+            library,
+            installation,
+        })
+    }
+
+    fn chip(&self, slot: Slot) -> Result<&Chip, Error> {
+        let unknown = || Error::new(ErrorKind::Failed, "slot", format!("{} is not listed", slot.0));
+        self.chips.get(&slot).ok_or_else(unknown)
+    }
+}
+
+impl Backend for Ascend {
+    fn list(&self) -> Listing {
+        Listing {
+            slots: self.chips.keys().copied().collect(),
+            pending: self.pending,
+            driver_version: self.version.clone(),
+        }
+    }
+
+    fn describe(&self, slot: Slot) -> Result<Device, Error> {
+        let chip = self.chip(slot)?;
+        let physical = match chip.physical.get() {
+            Some(known) => *known,
+            None => self.dcmi.physical_id(chip.at).map(|id| *chip.physical.get_or_init(|| id))?,
+        };
+        let known = lock(&chip.facts).clone();
+        let mut facts = known.map_or_else(|| Facts::begin(&self.dcmi, chip.at), Ok)?;
+        facts.complete(&self.dcmi, chip.at, &self.host);
+        let device = facts.device(self.dcmi.generation, chip.at, physical, &self.installation);
+        *lock(&chip.facts) = Some(facts);
+        // A refusal can end with a change of the chip's mode.
+        lock(&chip.refused).clear();
+        Ok(device)
+    }
+
+    fn sketch(&self, slot: Slot) -> Option<Device> {
+        let chip = self.chips.get(&slot)?;
+        let physical = *chip.physical.get()?;
+        let facts =
+            self.chips.values().find_map(|other| lock(&other.facts).as_ref().map(Facts::shared))?;
+        Some(facts.device(self.dcmi.generation, chip.at, physical, &self.installation))
+    }
+
+    fn health(&self, slot: Slot) -> Result<Health, Error> {
+        let at = self.chip(slot)?.at;
+        let alarm = match self.dcmi.health(at) {
+            Ok(0) => None,
+            Ok(level @ 1..=3) => Some(events::severity(level)),
+            Ok(abi::HEALTH_ABSENT) => return Ok(Health::Gone),
+            Ok(other) => {
+                return Err(Error::new(
+                    ErrorKind::Failed,
+                    "health",
+                    format!("{other} is no level"),
+                ));
+            }
+            Err(error) if error.kind == ErrorKind::Gone => return Ok(Health::Gone),
+            Err(error) => return Err(error),
+        };
+        let codes = self.dcmi.fault_codes(at).ok().map(|codes| {
+            codes.into_iter().filter(|code| *code != 0).map(|code| FaultCode(code.into())).collect()
+        });
+        Ok(Health::Present { alarm, codes })
+    }
+
+    fn sample(&self, slot: Slot, group: Group) -> Sample {
+        let described = self.chips.get(&slot).and_then(|chip| {
+            Some((chip, lock(&chip.facts).as_ref()?.classify(self.dcmi.generation).0))
+        });
+        let Some((chip, family)) = described else { return Sample::default() };
+        let mut refused = lock(&chip.refused).clone();
+        let sample = sampler::sample(&self.dcmi, chip.at, family, &mut refused, group);
+        *lock(&chip.refused) = refused;
+        sample
+    }
+
+    fn subscribe(&self, sink: EventSink) -> Result<(), Error> {
+        events::subscribe(&self.dcmi, sink)
+    }
+
+    fn outdated(&self) -> Option<String> {
+        let now = Installation::survey(&self.host, self.library.as_deref());
+        self.installation.difference(&now).map(str::to_owned)
+    }
+}

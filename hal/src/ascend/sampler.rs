@@ -1,0 +1,173 @@
+//! Readings: which calls a group makes, their units, and the values that only look like data.
+
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+
+use super::abi;
+use super::binding::{Address, Dcmi};
+use super::family::Family;
+use crate::{EccCounter, Error, ErrorKind, Group, Memory, Process, Quantity, Sample};
+
+const PERCENT: RangeInclusive<i64> = 0..=100;
+const CELSIUS: RangeInclusive<i64> = -275..=i32::MAX as i64 - 1;
+const POSITIVE: RangeInclusive<i64> = 0..=i32::MAX as i64 - 1;
+
+/// Names a call, so that one the chip refuses is not made every second.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Query {
+    Value(Quantity),
+    Whole(Group),
+}
+
+pub struct Sampler<'a> {
+    dcmi: &'a Dcmi,
+    at: Address,
+    family: &'a Family,
+    refused: &'a mut HashSet<Query>,
+    sample: Sample,
+}
+
+pub fn sample(
+    dcmi: &Dcmi,
+    at: Address,
+    family: &Family,
+    refused: &mut HashSet<Query>,
+    group: Group,
+) -> Sample {
+    let mut sampler = Sampler { dcmi, at, family, refused, sample: Sample::default() };
+    match group {
+        Group::Utilization => sampler.utilization(),
+        Group::Sensors => sampler.sensors(),
+        Group::Memory => family.memories.iter().for_each(|memory| match memory {
+            Memory::Hbm => sampler.hbm(),
+            Memory::Ddr => sampler.ddr(),
+        }),
+        Group::Ecc => sampler.ecc(),
+        Group::Processes => sampler.processes(),
+    }
+    sampler.sample
+}
+
+impl Sampler<'_> {
+    fn ask<T>(
+        &mut self,
+        query: Query,
+        call: impl FnOnce(&Dcmi, Address) -> Result<T, Error>,
+    ) -> Option<T> {
+        if self.refused.contains(&query) {
+            return None;
+        }
+        let error = match call(self.dcmi, self.at) {
+            Ok(value) => return Some(value),
+            Err(error) => error,
+        };
+        if matches!(error.kind, ErrorKind::Unsupported | ErrorKind::Denied) {
+            self.refused.insert(query);
+        }
+        if error.kind != ErrorKind::Unsupported {
+            self.sample.errors.push(error);
+        }
+        None
+    }
+
+    fn put(&mut self, quantity: Quantity, raw: impl TryInto<i64>, valid: RangeInclusive<i64>) {
+        let raw = raw.try_into().unwrap_or(i64::MAX);
+        let (per_unit, through_mcu) = match quantity {
+            Quantity::Watts => (10.0, true),
+            Quantity::Volts => (100.0, true),
+            Quantity::Celsius | Quantity::HbmCelsius => (1.0, true),
+            _ => (1.0, false),
+        };
+        if valid.contains(&raw) && !(through_mcu && abi::MCU_SENTINELS.contains(&raw)) {
+            self.sample.values.push((quantity, raw as f64 / per_unit));
+        } else {
+            let detail = format!("{raw} is no reading of {quantity:?}");
+            self.sample.errors.push(Error::new(ErrorKind::Failed, "invalid value", detail));
+        }
+    }
+
+    fn single<T: TryInto<i64>>(
+        &mut self,
+        quantity: Quantity,
+        valid: RangeInclusive<i64>,
+        call: impl FnOnce(&Dcmi, Address) -> Result<T, Error>,
+    ) {
+        if let Some(raw) = self.ask(Query::Value(quantity), call) {
+            self.put(quantity, raw, valid);
+        }
+    }
+
+    fn utilization(&mut self) {
+        let all = self.ask(Query::Whole(Group::Utilization), Dcmi::multi_utilization);
+        for &(quantity, kind) in self.family.loads {
+            match (all, quantity) {
+                (Some(all), Quantity::CorePercent) => self.put(quantity, all.core, PERCENT),
+                (Some(all), Quantity::VectorPercent) => self.put(quantity, all.vector, PERCENT),
+                (Some(all), Quantity::CubePercent) => self.put(quantity, all.cube, PERCENT),
+                (Some(all), Quantity::OverallPercent) => self.put(quantity, all.overall, PERCENT),
+                _ => self.single(quantity, PERCENT, |dcmi, at| dcmi.utilization(at, kind)),
+            }
+        }
+    }
+
+    fn sensors(&mut self) {
+        let power =
+            if self.family.card_power { Dcmi::card_deciwatts } else { Dcmi::chip_deciwatts };
+        self.single(Quantity::Celsius, CELSIUS, Dcmi::celsius);
+        self.single(Quantity::Watts, POSITIVE, power);
+        self.single(Quantity::Volts, POSITIVE, Dcmi::centivolts);
+        self.single(Quantity::CoreMegahertz, POSITIVE, Dcmi::core_megahertz);
+    }
+
+    fn hbm(&mut self) {
+        let total = Quantity::TotalMebibytes(Memory::Hbm);
+        if let Some(hbm) = self.ask(Query::Value(total), Dcmi::hbm) {
+            self.put(total, hbm.size_mb, POSITIVE);
+            self.put(Quantity::UsedMebibytes(Memory::Hbm), hbm.used_mb, POSITIVE);
+            self.put(Quantity::HbmCelsius, hbm.celsius, POSITIVE);
+            self.put(Quantity::HbmBandwidthPercent, hbm.bandwidth_percent, PERCENT);
+        }
+        self.single(Quantity::HbmUsedPercent, PERCENT, |dcmi, at| {
+            dcmi.utilization(at, abi::UTILIZATION_HBM)
+        });
+    }
+
+    fn ddr(&mut self) {
+        let total = Quantity::TotalMebibytes(Memory::Ddr);
+        if let Some(ddr) = self.ask(Query::Value(total), Dcmi::ddr) {
+            let used = i128::from(ddr.size_mb) - i128::from(ddr.available_mb);
+            self.put(total, ddr.size_mb, POSITIVE);
+            self.put(Quantity::UsedMebibytes(Memory::Ddr), used, POSITIVE);
+        }
+    }
+
+    fn ecc(&mut self) {
+        let Some(memory) = self.family.ecc else { return };
+        let kind = if memory == Memory::Hbm { abi::ECC_HBM } else { abi::ECC_DDR };
+        let Some(ecc) = self.ask(Query::Whole(Group::Ecc), |dcmi, at| dcmi.ecc(at, kind)) else {
+            return;
+        };
+        for (counter, count) in [
+            (EccCounter::Enabled, u32::from(ecc.enable_flag != 0)),
+            (EccCounter::SingleBit, ecc.single_bit),
+            (EccCounter::DoubleBit, ecc.double_bit),
+            (EccCounter::LifetimeSingleBit, ecc.total_single_bit),
+            (EccCounter::LifetimeDoubleBit, ecc.total_double_bit),
+            (EccCounter::SingleBitPagesRetired, ecc.single_bit_isolated_pages),
+            (EccCounter::DoubleBitPagesRetired, ecc.double_bit_isolated_pages),
+        ] {
+            self.put(Quantity::Ecc(memory, counter), count, 0..=i64::from(u32::MAX) - 1);
+        }
+    }
+
+    fn processes(&mut self) {
+        self.sample.processes =
+            self.ask(Query::Whole(Group::Processes), Dcmi::processes).map(|all| {
+                let process = |info: abi::ProcessInfo| Process {
+                    pid: info.pid.cast_unsigned(),
+                    memory_bytes: info.memory_bytes,
+                };
+                all.into_iter().map(process).collect()
+            });
+    }
+}

@@ -1,0 +1,50 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{Device, Error, FaultEvent, Group, Health, Sample};
+
+/// One accelerator driver, opened.
+///
+/// A method that takes a [`Slot`] and talks to the chip may block for minutes and cannot be
+/// cancelled. Call those from threads that can be left behind, in a process that can crash.
+pub trait Backend: Send + Sync {
+    /// The chips that the driver knew of when it was opened. Talks to no chip.
+    fn list(&self) -> Listing;
+
+    /// Asks a chip what it is. Calling again fills in what failed before.
+    fn describe(&self, slot: Slot) -> Result<Device, Error>;
+
+    /// The best guess at a chip that has not described itself, enough to list it as unfit.
+    /// Talks to no chip.
+    fn sketch(&self, slot: Slot) -> Option<Device>;
+
+    /// Asks a chip how it is.
+    fn health(&self, slot: Slot) -> Result<Health, Error>;
+
+    /// Reads one group of a chip's measurements.
+    fn sample(&self, slot: Slot, group: Group) -> Sample;
+
+    /// Sends fault events to `sink` until the process ends. Events can be lost, so poll too.
+    fn subscribe(&self, sink: EventSink) -> Result<(), Error>;
+
+    /// What has changed on the host, if only opening the driver afresh would show it.
+    /// Talks to no chip.
+    fn outdated(&self) -> Option<String>;
+}
+
+/// Runs on a thread of the driver's, so it must neither block nor panic.
+pub type EventSink = Box<dyn Fn(Slot, FaultEvent) + Send + Sync>;
+
+/// A chip's handle in one open [`Backend`]. It means nothing to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot(pub u32);
+
+/// The driver's table of chips.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Listing {
+    #[serde(skip)]
+    pub slots: Vec<Slot>,
+    /// Cards that the driver counts but cannot address, usually because they are booting.
+    pub pending: usize,
+    pub driver_version: Option<String>,
+}

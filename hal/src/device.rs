@@ -1,0 +1,138 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize)]
+        pub struct $name(pub u32);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+number! {
+    /// A chip's host-wide number. It survives reboots and may have gaps.
+    PhysicalId
+}
+number! {
+    /// A chip's index among those the driver shows this process. It shifts when one is missing.
+    LogicalId
+}
+number! {
+    /// A card's slot number. It is sparse and need not start at 0.
+    CardId
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardPosition {
+    pub card: CardId,
+    /// The chip's index on its card.
+    pub chip: u32,
+}
+
+/// The name that kubelet knows a device by, such as `Ascend910-3`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct DeviceId(pub String);
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// All that the agent needs to offer one chip, with no knowledge of its family.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Device {
+    pub id: DeviceId,
+    /// The extended resource, such as `huawei.com/Ascend910`.
+    pub resource: String,
+    pub physical: PhysicalId,
+    pub logical: Option<LogicalId>,
+    pub card: Option<CardPosition>,
+    pub identity: Identity,
+    pub numa_node: Option<u32>,
+    /// Absent where chips have no links of their own, or the backend does not know them.
+    pub wiring: Option<Wiring>,
+    pub access: Access,
+}
+
+/// What a chip says it is. The text is the driver's, less control characters.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Identity {
+    /// Such as `910B3`.
+    pub name: String,
+    /// Such as `910B3-Ascend-V1`.
+    pub model: String,
+    /// The backend's name for this kind of board; absent if it does not recognise it.
+    pub board: Option<String>,
+    pub cores: Option<u32>,
+    pub uuid: Option<String>,
+    pub serial_number: Option<String>,
+    pub product: Option<String>,
+    /// In lower case, as sysfs has it. Chips on one card may share it.
+    pub pci_address: Option<String>,
+}
+
+/// Which chips have fast links to this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wiring {
+    /// Shared by the chips of one ring, mesh or card.
+    pub group: u32,
+    /// The chip's place in its group.
+    pub position: u32,
+    pub packing: Packing,
+}
+
+/// How to choose among groups that all have room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Packing {
+    /// The group with the fewest free chips.
+    Tightest,
+    /// For one or two chips, a group that is left with an even number.
+    KeepPairs,
+    /// As `KeepPairs` for one chip, else as `Tightest`.
+    SinglesKeepPairs,
+    /// As `Tightest`; a job that spans two groups takes the same positions in both.
+    Mirrored,
+}
+
+/// What a container needs in order to use a chip. Parts shared by all chips repeat on each.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Access {
+    pub nodes: Vec<DeviceNode>,
+    /// Driver files and folders that exist on the host, to mount read-only at the same path.
+    pub files: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    pub runtime: Option<RuntimeHook>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceNode {
+    pub host: PathBuf,
+    pub container: PathBuf,
+}
+
+/// How to ask the vendor's container runtime for a chip.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RuntimeHook {
+    /// Holds the numbers of the container's chips, joined by commas.
+    pub list_variable: String,
+    pub number: u32,
+    pub env: BTreeMap<String, String>,
+}

@@ -1,0 +1,93 @@
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+/// Linux's own limit on the links that one look-up may follow.
+const MAX_LINKS: usize = 40;
+
+/// The host's file system, as seen from wherever it is mounted.
+#[derive(Clone, Debug)]
+pub struct Host {
+    root: PathBuf,
+}
+
+impl Host {
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    /// Where this process finds the host's `path`, if it exists.
+    ///
+    /// Absolute links are followed from the host's root, not ours. `openat2` could do that, but
+    /// needs Linux 5.6, and many Ascend servers run 4.19.
+    pub fn locate(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
+        let mut found = PathBuf::new();
+        let mut rest = path.as_ref().to_owned();
+        let mut links = 0;
+        loop {
+            let mut parts = rest.components();
+            let Some(part) = parts.next() else { return Some(self.root.join(found)) };
+            let mut after = parts.as_path().to_owned();
+            match part {
+                Component::RootDir => found.clear(),
+                Component::ParentDir => drop(found.pop()),
+                Component::Normal(name) => {
+                    let here = self.root.join(&found).join(name);
+                    if !here.symlink_metadata().ok()?.is_symlink() {
+                        found.push(name);
+                    } else if links == MAX_LINKS {
+                        return None;
+                    } else {
+                        links += 1;
+                        after = here.read_link().ok()?.join(after);
+                    }
+                }
+                Component::CurDir | Component::Prefix(_) => {}
+            }
+            rest = after;
+        }
+    }
+
+    pub(crate) fn has(&self, path: impl AsRef<Path>) -> bool {
+        self.locate(path).is_some()
+    }
+
+    /// The host paths of a folder's entries, sorted.
+    pub(crate) fn entries(&self, folder: &str) -> Vec<PathBuf> {
+        let entries = self.locate(folder).and_then(|path| fs::read_dir(path).ok());
+        let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let mut paths: Vec<_> = names.map(|name| Path::new(folder).join(name)).collect();
+        paths.sort();
+        paths
+    }
+
+    /// Absent where the kernel says -1.
+    pub(crate) fn numa_node(&self, pci_address: &str) -> Option<u32> {
+        let file = self.locate(format!("/sys/bus/pci/devices/{pci_address}/numa_node"))?;
+        fs::read_to_string(file).ok()?.trim().parse().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_stay_inside_the_hosts_root() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        fs::create_dir(at("opt")).unwrap();
+        fs::write(at("opt/tool"), "").unwrap();
+        symlink("/opt", at("absolute")).unwrap();
+        symlink("../../../opt/tool", at("opt/climbing")).unwrap();
+        symlink("/proc", at("ours-only")).unwrap();
+        symlink("loop", at("loop")).unwrap();
+
+        let host = Host::new(root.path());
+        assert_eq!(host.locate("/absolute/tool"), Some(at("opt/tool")));
+        assert_eq!(host.locate("/opt/climbing"), Some(at("opt/tool")));
+        assert_eq!(host.locate("/ours-only"), None);
+        assert_eq!(host.locate("/loop"), None);
+    }
+}
