@@ -1,1 +1,20 @@
+//! A simulated Ascend server. It lives in a folder, so it outlives the programs that use it and
+//! can be broken from outside while they run.
+//!
+//! It has two faces. Built as a shared library, this crate is a `libdcmi.so` that any DCMI program
+//! can load. [`open_backend`] reaches the same functions without the loader.
+//!
+//! The Rust items serve npu-agent and its tests, and are not a stable interface.
+#![doc(hidden)]
 
+mod backend;
+mod driver;
+mod machine;
+mod readings;
+mod spec;
+mod state;
+
+pub use backend::open_backend;
+pub use machine::Machine;
+pub use spec::{CATALOGUE, Spec};
+pub use state::{ChipState, Crash, Effect, Presence, Process, State, Trouble};

@@ -1,0 +1,69 @@
+//! The `Backend` face: the real Ascend backend on this crate's own DCMI functions, so that the two
+//! faces cannot drift apart.
+#![allow(unsafe_code)]
+
+use std::path::Path;
+
+use anyhow::Result;
+use npu_hal::ascend::Ascend;
+use npu_hal::{Backend, Device, Error, EventSink, Group, Health, Host, Listing, Sample, Slot};
+
+use crate::{Machine, driver};
+
+/// Opens the machine in `dir`. As with the real driver, a process can open only one.
+pub fn open_backend(dir: &Path) -> Result<Box<dyn Backend>> {
+    let machine = Machine::open(dir)?;
+    let host = Host::new(machine.host_root());
+    let missing = machine.spec().missing_symbols.clone();
+    driver::attach(machine)?;
+    let find = |name: &str| {
+        if missing.iter().any(|gone| gone == name) {
+            std::ptr::null()
+        } else {
+            driver::symbol(name)
+        }
+    };
+    // SAFETY: these are the functions that the shared library exports.
+    Ok(Box::new(Simulated(unsafe { Ascend::linked(host, &find) }?)))
+}
+
+struct Simulated(Ascend);
+
+/// The real host has none of the machine's files, and a pod must start all the same.
+fn without_host_files(mut device: Device) -> Device {
+    device.access.files.clear();
+    for node in &mut device.access.nodes {
+        node.host = "/dev/null".into();
+    }
+    device
+}
+
+impl Backend for Simulated {
+    fn list(&self) -> Listing {
+        self.0.list()
+    }
+
+    fn describe(&self, slot: Slot) -> Result<Device, Error> {
+        self.0.describe(slot).map(without_host_files)
+    }
+
+    fn sketch(&self, slot: Slot) -> Option<Device> {
+        self.0.sketch(slot).map(without_host_files)
+    }
+
+    fn health(&self, slot: Slot) -> Result<Health, Error> {
+        self.0.health(slot)
+    }
+
+    fn sample(&self, slot: Slot, group: Group) -> Sample {
+        self.0.sample(slot, group)
+    }
+
+    fn subscribe(&self, sink: EventSink) -> Result<(), Error> {
+        self.0.subscribe(sink)
+    }
+
+    fn outdated(&self) -> Option<String> {
+        self.0.outdated()
+    }
+}

@@ -1,0 +1,86 @@
+//! Who is calling, and the claim that an ordinary container puts on each chip that it lists.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use npu_hal::ascend::abi;
+
+use super::Reply;
+use crate::machine::mount_namespace;
+use crate::state::State;
+
+/// The bytes of the claims file that belong to one chip: one for each possible container.
+const REGION: i64 = 1 << 40;
+
+pub enum Caller {
+    Administrator,
+    Container { id: i64, sees_all: bool },
+}
+
+fn privileged() -> bool {
+    const CAPABILITIES_0_TO_37: u64 = (1 << 38) - 1;
+    // A sandbox may keep this one from everything in it, privileged containers included.
+    const CAP_SYS_RESOURCE: u64 = 1 << 24;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let held = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    held.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).is_some_and(|held| {
+        (held | CAP_SYS_RESOURCE) & CAPABILITIES_0_TO_37 == CAPABILITIES_0_TO_37
+    })
+}
+
+fn region(kind: libc::c_int, start: i64, end: i64) -> libc::flock {
+    libc::flock {
+        l_type: kind as libc::c_short,
+        l_whence: libc::SEEK_SET as libc::c_short,
+        l_start: start,
+        l_len: end - start,
+        l_pid: 0,
+    }
+}
+
+impl Caller {
+    pub fn identify(state: &State) -> Self {
+        let container = |key: &dyn Fn(&mut DefaultHasher), sees_all| {
+            let mut hasher = DefaultHasher::new();
+            key(&mut hasher);
+            // Never a region's first or last byte: a lock of length 0 would mean "to the end".
+            Self::Container {
+                id: 1 + hasher.finish().cast_signed().rem_euclid(REGION - 2),
+                sees_all,
+            }
+        };
+        let namespace = mount_namespace();
+        match std::env::var_os("NPU_MOCK_CONTAINER") {
+            Some(name) => container(&|hasher| name.hash(hasher), true),
+            None if namespace == state.host_namespace || privileged() => Self::Administrator,
+            None => container(&|hasher| namespace.hash(hasher), false),
+        }
+    }
+
+    pub fn sees(&self, node_number: usize) -> bool {
+        !matches!(self, Self::Container { sees_all: false, .. })
+            || Path::new(&format!("/dev/davinci{node_number}")).exists()
+    }
+
+    /// Holds the chip until `claims` is closed. Read locks need no write access, and a pod gets
+    /// the driver's folder read-only.
+    pub fn claim(&self, claims: &File, physical: u8) -> Reply {
+        let Self::Container { id, .. } = self else { return Ok(()) };
+        let first = i64::from(physical) * REGION;
+        let own = first + id;
+        let failed = |_| abi::INNER_ERROR;
+        fcntl(claims, FcntlArg::F_OFD_SETLK(&region(libc::F_RDLCK, own, own + 1)))
+            .map_err(failed)?;
+        for (start, end) in [(first, own), (own + 1, first + REGION)] {
+            let mut other = region(libc::F_WRLCK, start, end);
+            fcntl(claims, FcntlArg::F_OFD_GETLK(&mut other)).map_err(failed)?;
+            if libc::c_int::from(other.l_type) != libc::F_UNLCK {
+                return Err(abi::OCCUPIED);
+            }
+        }
+        Ok(())
+    }
+}

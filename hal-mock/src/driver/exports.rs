@@ -1,0 +1,197 @@
+//! The symbols of `libdcmi.so`.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use npu_hal::ascend::abi;
+
+use super::table::Target;
+use super::{Call, Reply, driver, events};
+
+/// A caller's output parameter, which may be null.
+#[repr(transparent)]
+struct Out<T>(*mut T);
+
+impl<T: Copy> Out<T> {
+    fn set(self, value: T) -> Reply {
+        self.fill(&[value], 1)
+    }
+
+    /// A buffer that is too short fails; it is not filled in part.
+    fn fill(self, values: &[T], capacity: impl TryInto<usize>) -> Reply {
+        if self.0.is_null() || !capacity.try_into().is_ok_and(|room| room >= values.len()) {
+            return Err(abi::INVALID_PARAMETER);
+        }
+        // SAFETY: DCMI's caller promises room for `capacity` values.
+        unsafe { self.0.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+        Ok(())
+    }
+
+    fn list(self, count: Out<c_int>, values: &[T], capacity: impl TryInto<usize>) -> Reply {
+        self.fill(values, capacity)?;
+        count.set(values.len() as c_int)
+    }
+}
+
+impl Out<u8> {
+    fn text(self, text: &str, capacity: impl Into<i64>, least: i64) -> Reply {
+        let capacity = capacity.into();
+        self.fill(&[text.as_bytes(), &[0]].concat(), if capacity < least { 0 } else { capacity })
+    }
+}
+
+fn status(name: &'static str, body: impl FnOnce(Call) -> Reply) -> c_int {
+    driver().and_then(|driver| driver.enter(name)).and_then(body).err().unwrap_or(0)
+}
+
+/// Defines the functions. `plain` ones are exported as written. A `per_chip` one is exported
+/// twice: with `int card, int chip` first under its old name, and `int logical` under its new.
+macro_rules! exports {
+    (
+        |$call:ident, $at:ident|
+        plain { $($name:ident($($arg:ident: $type:ty),*) => $body:expr;)* }
+        per_chip { $($old:ident | $new:ident($($chip_arg:ident: $chip_type:ty),*) => $chip_body:expr;)* }
+    ) => {
+        $(
+            #[unsafe(no_mangle)]
+            #[allow(unused_mut, reason = "only some calls leave the chip table")]
+            unsafe extern "C" fn $name($($arg: $type),*) -> c_int {
+                status(stringify!($name), |mut $call| $body)
+            }
+        )*
+        $(
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $old(card: c_int, chip: c_int, $($chip_arg: $chip_type),*) -> c_int {
+                let $at = Target::Card(card, chip);
+                status(stringify!($old), |mut $call| $chip_body)
+            }
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $new(logical: c_int, $($chip_arg: $chip_type),*) -> c_int {
+                let $at = Target::Logical(logical);
+                status(stringify!($new), |mut $call| $chip_body)
+            }
+        )*
+
+        /// What `dlsym` would give.
+        pub fn symbol(name: &str) -> *const c_void {
+            match name {
+                $(stringify!($name) => $name as *const c_void,)*
+                $(
+                    stringify!($old) => $old as *const c_void,
+                    stringify!($new) => $new as *const c_void,
+                )*
+                _ => std::ptr::null(),
+            }
+        }
+    };
+}
+
+type Handler = Option<abi::EventHandler>;
+
+exports! {
+    |call, at|
+    plain {
+        dcmi_init() => call.init();
+        dcmiv2_init() => call.init();
+        dcmi_get_dcmi_version(out: Out<u8>, len: c_uint) => version(&call, out, len);
+        dcmiv2_get_dcmi_version(out: Out<u8>, len: c_uint) => version(&call, out, len);
+        dcmi_get_card_list(count: Out<c_int>, list: Out<c_int>, len: c_int) =>
+            list.list(count, &call.table()?.cards, len);
+        dcmiv2_get_device_list(list: Out<c_int>, count: Out<c_int>, len: c_int) =>
+            list.list(count, &Vec::from_iter(0..call.table()?.chips.len() as c_int), len);
+        dcmiv2_get_all_device_count(out: Out<c_int>) => out.set(call.table()?.chips.len() as c_int);
+        dcmi_get_device_num_in_card(card: c_int, out: Out<c_int>) => {
+            let table = call.table()?;
+            table.logical(Target::Card(card, 0))?;
+            out.set(table.on_card(card).count() as c_int)
+        };
+        dcmi_get_device_logic_id(out: Out<c_int>, card: c_int, chip: c_int) =>
+            out.set(call.table()?.logical(Target::Card(card, chip))? as c_int);
+        dcmi_get_card_id_device_id_from_logicid(card: Out<c_int>, chip: Out<c_int>, logical: c_uint) => {
+            let position = call.table()?.card_position(logical as usize)?;
+            card.set(position.0).and(chip.set(position.1))
+        };
+        dcmi_get_device_phyid_from_logicid(logical: c_uint, out: Out<c_uint>) =>
+            out.set(call.physical_id(logical.cast_signed())?);
+        dcmiv2_get_chip_phy_id_by_dev_id(logical: c_int, out: Out<c_uint>) =>
+            out.set(call.physical_id(logical)?);
+        dcmi_get_device_logicid_from_phyid(physical: c_uint, out: Out<c_uint>) =>
+            out.set(call.table()?.logical_of(physical)? as c_uint);
+        dcmiv2_get_dev_id_by_chip_phy_id(physical: c_uint, out: Out<c_uint>) =>
+            out.set(call.table()?.logical_of(physical)? as c_uint);
+        dcmi_get_device_chip_info(card: c_int, chip: c_int, out: Out<abi::ChipInfo>) =>
+            out.set(call.chip(Target::Card(card, chip))?.info().base);
+        dcmi_get_product_type(card: c_int, chip: c_int, out: Out<u8>, len: c_int) =>
+            out.text(call.chip(Target::Card(card, chip))?.product()?, len, 32);
+        dcmi_get_card_elabel_v2(card: c_int, out: Out<abi::ElabelInfo>) =>
+            out.set(call.chip(Target::Card(card, 0))?.label());
+        dcmiv2_get_device_elabel_info(logical: c_int, out: Out<abi::ElabelInfo>) =>
+            out.set(call.chip(Target::Logical(logical))?.label());
+        dcmi_mcu_get_power_info(card: c_int, out: Out<c_int>) =>
+            out.set(call.chip(Target::Card(card, 0))?.deciwatts(true)?);
+        dcmi_get_device_memory_info_v3(card: c_int, chip: c_int, out: Out<abi::DdrInfo>) =>
+            out.set(call.chip(Target::Card(card, chip))?.ddr()?);
+        dcmi_subscribe_fault_event(card: c_int, chip: c_int, filter: abi::EventFilter, handler: Handler) =>
+            events::subscribe(call, Target::Card(card, chip), filter, handler);
+        dcmiv2_subscribe_fault_event(logical: c_int, filter: abi::EventFilter, handler: Handler) =>
+            events::subscribe(call, Target::Logical(logical), filter, handler);
+    }
+    per_chip {
+        dcmi_get_device_type | dcmiv2_get_device_type(out: Out<c_int>) => call.chip(at).and(out.set(0));
+        dcmi_get_device_chip_info_v2 | dcmiv2_get_device_chip_info(out: Out<abi::ChipInfoV2>) =>
+            out.set(call.chip(at)?.info());
+        dcmi_get_device_board_info | dcmiv2_get_device_board_info(out: Out<abi::BoardInfo>) =>
+            out.set(call.chip(at)?.board());
+        dcmi_get_mainboard_id | dcmiv2_get_mainboard_id(out: Out<c_uint>) =>
+            out.set(call.chip(at)?.mainboard_id()?);
+        dcmi_get_device_die_v2 | dcmiv2_get_device_die_id(kind: c_int, out: Out<abi::DieId>) =>
+            out.set(call.chip(at)?.die_id(kind)?);
+        dcmi_get_device_pcie_info_v2 | dcmiv2_get_device_pcie_info(out: Out<abi::PcieInfo>) =>
+            out.set(call.chip(at)?.pcie()?);
+        dcmi_get_device_info | dcmiv2_get_device_info(
+            main: c_int, sub: c_uint, out: *mut c_void, size: Option<&c_uint>
+        ) => {
+            let chip = call.chip(at)?;
+            match (main, sub) {
+                abi::INFO_SUPER_POD => exactly(chip.super_pod()?, out, size),
+                _ => Err(abi::NOT_SUPPORTED),
+            }
+        };
+        dcmi_get_device_health | dcmiv2_get_device_health(out: Out<c_uint>) =>
+            out.set(call.health(at)?);
+        dcmi_get_device_errorcode_v2 | dcmiv2_get_device_error_code_list(
+            count: Out<c_int>, list: Out<c_uint>, len: c_uint
+        ) => list.list(count, &call.fault_codes(at)?, len);
+        dcmi_get_device_temperature | dcmiv2_get_device_temperature(out: Out<c_int>) =>
+            out.set(call.chip(at)?.celsius()?);
+        dcmi_get_device_voltage | dcmiv2_get_device_voltage(out: Out<c_uint>) =>
+            out.set(call.chip(at)?.centivolts()?);
+        dcmi_get_device_power_info | dcmiv2_get_device_power_info(out: Out<c_int>) =>
+            out.set(call.chip(at)?.deciwatts(false)?);
+        dcmi_get_device_frequency | dcmiv2_get_device_frequency(kind: c_int, out: Out<c_uint>) =>
+            out.set(call.chip(at)?.megahertz(kind)?);
+        dcmi_get_device_utilization_rate | dcmiv2_get_device_utilization_rate(kind: c_int, out: Out<c_uint>) =>
+            out.set(call.chip(at)?.utilization(kind)?);
+        dcmi_get_device_multi_utilization_rate | dcmiv2_get_device_multi_utilization_rate(
+            out: Out<abi::MultiUtilization>
+        ) => out.set(call.chip(at)?.multi_utilization()?);
+        dcmi_get_device_hbm_info | dcmiv2_get_device_hbm_info(out: Out<abi::HbmInfo>) =>
+            out.set(call.chip(at)?.hbm()?);
+        dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(kind: c_int, out: Out<abi::EccInfo>) =>
+            out.set(call.chip(at)?.ecc(kind)?);
+        // As in the real call, the caller cannot say how much room it has.
+        dcmi_get_device_resource_info | dcmiv2_get_device_proc_mem_info(
+            list: Out<abi::ProcessInfo>, count: Out<c_int>
+        ) => list.list(count, &call.chip(at)?.processes()?, usize::MAX);
+    }
+}
+
+fn version(call: &Call, out: Out<u8>, len: c_uint) -> Reply {
+    out.text(&call.driver.machine.spec().driver_version, len, 16)
+}
+
+/// `dcmi_get_device_info` takes the struct's own size and no other.
+fn exactly<T: Copy>(value: T, out: *mut c_void, size: Option<&c_uint>) -> Reply {
+    let fits = size.is_some_and(|size| *size as usize == size_of::<T>());
+    Out(out.cast::<T>()).fill(&[value], usize::from(fits))
+}

@@ -1,0 +1,259 @@
+//! What a chip answers, in DCMI's units, and which families answer at all.
+
+use std::ffi::{c_int, c_uint};
+use std::sync::Arc;
+
+use npu_hal::ascend::abi::{self, Plain};
+
+use super::table::Target;
+use super::{Call, Reply};
+use crate::readings::Readings;
+use crate::spec::Family::{self, A3, A310, A310p, A910a, A910b, A950};
+use crate::spec::{Chip, Spec};
+use crate::state::{ChipState, Effect, Presence, State};
+
+const MCU_READ_FAILED: c_int = 0x7fff;
+const MAX_PROCESSES: usize = 64;
+
+/// Like `strncpy`: text that fills the field gets no NUL.
+pub fn c_text<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+}
+
+pub fn fault_text(code: u32) -> String {
+    format!(
+        "simulated fault in module {:#04x}, sensor {:#04x}",
+        code >> 17 & 0xff,
+        code >> 9 & 0xff
+    )
+}
+
+/// A chip that a call has reached.
+pub struct Reached {
+    spec: &'static Spec,
+    chip: Chip,
+    index_on_card: u32,
+    state: Arc<State>,
+    garbled: bool,
+}
+
+impl Call {
+    /// Reaches a chip, up or not.
+    fn approach(&mut self, target: Target) -> Reply<Reached> {
+        let table = self.table()?;
+        let logical = table.logical(target)?;
+        let chip = table.chips[logical];
+        self.travel(Some(chip.physical))?;
+        Ok(Reached {
+            spec: self.driver.machine.spec(),
+            chip,
+            index_on_card: table.card_position(logical).map_or(0, |(_, at)| at.cast_unsigned()),
+            state: self.state.clone(),
+            garbled: self.state.effect(self.name, Some(chip.physical.into()))
+                == Some(Effect::Sentinel),
+        })
+    }
+
+    pub fn chip(&mut self, target: Target) -> Reply<Reached> {
+        let reached = self.approach(target)?;
+        match self.state.presence(reached.chip.physical) {
+            Presence::Up => Ok(reached),
+            Presence::Absent => Err(abi::NO_SUCH_DEVICE),
+            Presence::NotReady | Presence::Unlisted => Err(abi::NOT_READY),
+        }
+    }
+
+    /// The kernel answers this, so a hung chip does not hold it up.
+    pub fn physical_id(&mut self, logical: c_int) -> Reply<c_uint> {
+        let table = self.table()?;
+        let physical = table.chips[table.logical(Target::Logical(logical))?].physical;
+        self.travel(None)?;
+        match self.state.presence(physical) {
+            Presence::Up | Presence::NotReady => Ok(physical.into()),
+            Presence::Absent | Presence::Unlisted => Err(abi::NO_SUCH_DEVICE),
+        }
+    }
+
+    pub fn health(&mut self, target: Target) -> Reply<c_uint> {
+        match self.chip(target) {
+            Ok(chip) => Ok(chip.state()?.faults.values().max().map_or(0, |worst| *worst as c_uint)),
+            Err(abi::NO_SUCH_DEVICE) => Ok(abi::HEALTH_ABSENT),
+            Err(status) => Err(status),
+        }
+    }
+
+    /// Every failure below this call comes out as the catch-all.
+    pub fn fault_codes(&mut self, target: Target) -> Reply<Vec<c_uint>> {
+        self.table()?.logical(target)?;
+        let chip = self.chip(target).map_err(|_| abi::INNER_ERROR)?;
+        Ok(chip.state()?.faults.keys().copied().collect())
+    }
+}
+
+fn offered<T>(value: Option<T>) -> Reply<T> {
+    value.ok_or(abi::NOT_SUPPORTED)
+}
+
+impl Reached {
+    fn state(&self) -> Reply<&ChipState> {
+        self.state.chips.get(&self.chip.physical.into()).ok_or(abi::INNER_ERROR)
+    }
+
+    fn only(&self, families: &[Family]) -> Reply {
+        offered(families.contains(&self.spec.family).then_some(()))
+    }
+
+    fn readings(&self) -> Reply<Readings> {
+        Ok(Readings::now(&self.spec.readings, self.chip.physical, self.state()?))
+    }
+
+    fn measured(&self, value: f64) -> c_int {
+        if self.garbled { MCU_READ_FAILED } else { value.round() as c_int }
+    }
+
+    pub fn info(&self) -> abi::ChipInfoV2 {
+        let base = abi::ChipInfo {
+            chip_type: c_text("Ascend"),
+            chip_name: c_text(&self.spec.chip_name),
+            chip_ver: c_text("V1"),
+            aicore_cnt: self.spec.cores.unwrap_or(0),
+        };
+        abi::ChipInfoV2 { base, npu_name: c_text(if self.spec.family == A3 { "9372" } else { "" }) }
+    }
+
+    pub fn board(&self) -> abi::BoardInfo {
+        let slot_id = self.chip.card.unwrap_or(0).into();
+        abi::BoardInfo { board_id: self.spec.board_id, slot_id, ..Plain::zeroed() }
+    }
+
+    pub fn mainboard_id(&self) -> Reply<c_uint> {
+        offered(self.spec.mainboard_id)
+    }
+
+    pub fn product(&self) -> Reply<&str> {
+        offered(self.spec.product.as_deref())
+    }
+
+    pub fn die_id(&self, kind: c_int) -> Reply<abi::DieId> {
+        match kind {
+            0 => self.only(&[A910a]),
+            abi::DIE_VDIE => self.only(&[A310, A310p, A910a, A910b, A3]),
+            abi::DIE_DDIE => self.only(&[A950]),
+            _ => Err(abi::INVALID_PARAMETER),
+        }?;
+        let chip = u32::from(self.chip.physical);
+        Ok(abi::DieId {
+            words: [0x5EED_0000 | chip, self.spec.board_id, 0x0A0B_0C0D, 0x2000, 0xC0DE],
+        })
+    }
+
+    pub fn label(&self) -> abi::ElabelInfo {
+        let card = self.chip.card.unwrap_or(self.chip.physical.into());
+        abi::ElabelInfo {
+            product_name: c_text(&self.spec.description),
+            serial_number: c_text(&format!("MOCK{card:06}")),
+            ..Plain::zeroed()
+        }
+    }
+
+    pub fn pcie(&self) -> Reply<abi::PcieInfo> {
+        let bus = offered(self.chip.pci_bus)?.into();
+        Ok(abi::PcieInfo { vendor_id: 0x19e5, bus, ..Plain::zeroed() })
+    }
+
+    pub fn super_pod(&self) -> Reply<abi::SuperPodInfo> {
+        let pod = offered(self.spec.super_pod)?;
+        let (card, die) = (u32::from(self.chip.card.unwrap_or(0)), self.index_on_card);
+        Ok(abi::SuperPodInfo {
+            sdid: pod.server_index << 22 | card << 18 | die << 16 | (card * 2 + die),
+            super_pod_size: pod.size,
+            super_pod_id: pod.id,
+            server_index: pod.server_index,
+            super_pod_type: pod.kind,
+            ..Plain::zeroed()
+        })
+    }
+
+    pub fn celsius(&self) -> Reply<c_int> {
+        Ok(self.measured(self.readings()?.celsius))
+    }
+
+    pub fn centivolts(&self) -> Reply<c_uint> {
+        Ok(self.measured(self.readings()?.volts * 100.0).cast_unsigned())
+    }
+
+    pub fn deciwatts(&self, through_mcu: bool) -> Reply<c_int> {
+        self.only(if through_mcu { &[A310, A310p] } else { &[A310, A910a, A910b, A3, A950] })?;
+        Ok(self.measured(self.readings()?.watts * 10.0))
+    }
+
+    pub fn megahertz(&self, kind: c_int) -> Reply<c_uint> {
+        match kind {
+            abi::FREQUENCY_CORE => Ok(self.readings()?.megahertz as c_uint),
+            9 => Ok(self.spec.readings.megahertz[1] as c_uint),
+            _ => Err(abi::NOT_SUPPORTED),
+        }
+    }
+
+    pub fn utilization(&self, kind: c_int) -> Reply<c_uint> {
+        let load = self.readings()?.load;
+        let share = match kind {
+            abi::UTILIZATION_CORE => load,
+            abi::UTILIZATION_HBM => {
+                self.hbm().map(|hbm| hbm.used_mb as f64 / hbm.size_mb as f64)?
+            }
+            abi::UTILIZATION_VECTOR => self.only(&[A310p, A910b, A3, A950]).map(|()| load * 0.4)?,
+            abi::UTILIZATION_OVERALL => self.only(&[A910b, A3, A950]).map(|()| load * 0.95)?,
+            abi::UTILIZATION_CUBE => self.only(&[A950]).map(|()| load * 0.8)?,
+            _ => return Err(abi::NOT_SUPPORTED),
+        };
+        Ok(self.measured(share * 100.0).cast_unsigned())
+    }
+
+    pub fn multi_utilization(&self) -> Reply<abi::MultiUtilization> {
+        self.only(&[A910b, A3, A950])?;
+        let load = self.readings()?.load;
+        let [cube, vector, core, overall] =
+            [80.0, 40.0, 100.0, 95.0].map(|full| self.measured(load * full).cast_unsigned());
+        Ok(abi::MultiUtilization { cube, vector, core, overall, ..Plain::zeroed() })
+    }
+
+    pub fn hbm(&self) -> Reply<abi::HbmInfo> {
+        let (size_mb, now) = (offered(self.spec.hbm_mb)?, self.readings()?);
+        // Where there is DDR as well, the chip's own system lives there.
+        let system = self.spec.ddr_mb.map_or(0, |_| self.spec.readings.idle_memory_mb);
+        Ok(abi::HbmInfo {
+            size_mb,
+            megahertz: 1600,
+            used_mb: size_mb.min(now.used_memory_mb - system),
+            celsius: self.measured(now.celsius - 2.0),
+            bandwidth_percent: (now.load * 60.0) as c_uint,
+        })
+    }
+
+    pub fn ddr(&self) -> Reply<abi::DdrInfo> {
+        let size_mb = offered(self.spec.ddr_mb)?;
+        let used = match self.spec.hbm_mb {
+            Some(_) => self.spec.readings.idle_memory_mb,
+            None => self.readings()?.used_memory_mb,
+        };
+        Ok(abi::DdrInfo { size_mb, available_mb: size_mb.saturating_sub(used), ..Plain::zeroed() })
+    }
+
+    pub fn ecc(&self, kind: c_int) -> Reply<abi::EccInfo> {
+        match kind {
+            abi::ECC_HBM => self.only(&[A910a, A910b, A3, A950]),
+            abi::ECC_DDR => self.only(&[A310p]),
+            _ => Err(abi::NOT_SUPPORTED),
+        }?;
+        let total_single_bit = (self.chip.physical % 4).into();
+        Ok(abi::EccInfo { enable_flag: 1, total_single_bit, ..Plain::zeroed() })
+    }
+
+    pub fn processes(&self) -> Reply<Vec<abi::ProcessInfo>> {
+        let all = self.state()?.processes.iter().take(MAX_PROCESSES);
+        Ok(all
+            .map(|it| abi::ProcessInfo { pid: it.pid, memory_bytes: it.memory_mb << 20 })
+            .collect())
+    }
+}

@@ -1,0 +1,89 @@
+//! The table of cards and chips. Init builds it, and nothing else refreshes it.
+
+use std::ffi::c_int;
+use std::fs::File;
+
+use npu_hal::ascend::abi;
+
+use super::Reply;
+use super::caller::Caller;
+use crate::machine::{CLAIMS, Machine};
+use crate::spec::Chip;
+use crate::state::{Presence, State};
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    Card(c_int, c_int),
+    Logical(c_int),
+}
+
+pub struct Table {
+    /// By logical id.
+    pub chips: Vec<Chip>,
+    /// -1 for a card that was not up.
+    pub cards: Vec<c_int>,
+    _claims: File,
+}
+
+impl Table {
+    pub fn build(machine: &Machine, state: &State) -> Reply<Self> {
+        let spec = machine.spec();
+        let caller = Caller::identify(state);
+        let claims = File::open(machine.dir().join(CLAIMS)).map_err(|_| abi::INNER_ERROR)?;
+        let down = |chip: &Chip| {
+            let together = |other: &&Chip| {
+                other.physical == chip.physical || chip.card.is_some() && other.card == chip.card
+            };
+            spec.chips
+                .iter()
+                .filter(together)
+                .any(|it| state.presence(it.physical) == Presence::Unlisted)
+        };
+        let (mut chips, mut cards) = (Vec::new(), Vec::new());
+        for (index, chip) in spec.chips.iter().enumerate() {
+            if !caller.sees(spec.node_number(index)) {
+                continue;
+            }
+            let up = !down(chip);
+            if up {
+                caller.claim(&claims, chip.physical)?;
+                chips.push(*chip);
+            }
+            if let Some(card) = chip.card.filter(|card| !cards.contains(&(*card, up))) {
+                cards.push((card, up));
+            }
+        }
+        if chips.is_empty() && cards.is_empty() {
+            return Err(abi::INNER_ERROR);
+        }
+        let cards = cards.into_iter().map(|(card, up)| if up { card.into() } else { -1 }).collect();
+        Ok(Self { chips, cards, _claims: claims })
+    }
+
+    /// The logical ids of a card's chips.
+    pub fn on_card(&self, card: c_int) -> impl Iterator<Item = usize> {
+        (0..self.chips.len()).filter(move |at| self.chips[*at].card.map(c_int::from) == Some(card))
+    }
+
+    pub fn logical(&self, target: Target) -> Reply<usize> {
+        let found = match target {
+            Target::Card(card, chip) => {
+                chip.try_into().ok().and_then(|n| self.on_card(card).nth(n))
+            }
+            Target::Logical(id) => id.try_into().ok().filter(|id| *id < self.chips.len()),
+        };
+        found.ok_or(abi::INVALID_PARAMETER)
+    }
+
+    pub fn logical_of(&self, physical: u32) -> Reply<usize> {
+        let found = self.chips.iter().position(|chip| u32::from(chip.physical) == physical);
+        found.ok_or(abi::INVALID_PARAMETER)
+    }
+
+    pub fn card_position(&self, logical: usize) -> Reply<(c_int, c_int)> {
+        let card =
+            self.chips.get(logical).and_then(|chip| chip.card).ok_or(abi::INVALID_PARAMETER)?;
+        let index = self.on_card(card.into()).take_while(|other| *other != logical).count();
+        Ok((card.into(), index as c_int))
+    }
+}

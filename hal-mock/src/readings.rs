@@ -1,0 +1,36 @@
+//! Believable readings: they follow a chip's processes, and drift.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::spec::Ranges;
+use crate::state::ChipState;
+
+pub struct Readings {
+    /// 0 to 1.
+    pub load: f64,
+    pub watts: f64,
+    pub celsius: f64,
+    pub megahertz: f64,
+    pub volts: f64,
+    pub used_memory_mb: u64,
+}
+
+impl Readings {
+    pub fn now(ranges: &Ranges, physical: u8, chip: &ChipState) -> Self {
+        let seconds =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        let wave = |period: f64| (seconds / period + f64::from(physical) * 1.7).sin();
+        let busy = chip.processes.iter().any(|process| process.busy);
+        let load = if busy { 0.82 + 0.1 * wave(3.1) + 0.05 * wave(0.7) } else { 0.0 };
+        let between = |[idle, full]: [f64; 2], share: f64| idle + (full - idle) * share;
+        let held = chip.processes.iter().map(|process| process.memory_mb);
+        Self {
+            load,
+            watts: between(ranges.watts, load) * (1.0 + 0.02 * wave(1.3)),
+            celsius: between(ranges.celsius, load) + 1.5 * wave(9.0),
+            megahertz: between(ranges.megahertz, f64::from(busy)),
+            volts: ranges.volts,
+            used_memory_mb: held.fold(ranges.idle_memory_mb, u64::saturating_add),
+        }
+    }
+}

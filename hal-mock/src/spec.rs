@@ -1,0 +1,120 @@
+//! The machine file: what a server is made of.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+macro_rules! catalogue {
+    ($($name:literal,)*) => {
+        &[$(($name, include_str!(concat!("../machines/", $name, ".yaml"))),)*]
+    };
+}
+
+/// The built-in machine files, by name.
+pub const CATALOGUE: &[(&str, &str)] = catalogue![
+    "atlas-200t-a2-box16",
+    "atlas-300i-a2",
+    "atlas-300i-duo",
+    "atlas-300i-pro",
+    "atlas-300i",
+    "atlas-300t-a2",
+    "atlas-300t",
+    "atlas-300v",
+    "atlas-350",
+    "atlas-800-9000",
+    "atlas-800i-a2",
+    "atlas-800t-a2",
+    "atlas-850",
+    "atlas-900-a3",
+    "atlas-9000-a3",
+    "atlas-950-superpod",
+];
+
+const MAX_CHIPS: usize = 256;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Spec {
+    pub description: String,
+    /// Decides which calls the driver supports.
+    pub family: Family,
+    pub driver_version: String,
+    pub chip_name: String,
+    pub board_id: u32,
+    pub mainboard_id: Option<u32>,
+    pub product: Option<String>,
+    pub cores: Option<u32>,
+    pub hbm_mb: Option<u64>,
+    pub ddr_mb: Option<u64>,
+    pub super_pod: Option<SuperPod>,
+    /// Functions that an older library lacks. Only the `Backend` face can hide them.
+    #[serde(default)]
+    pub missing_symbols: Vec<String>,
+    pub readings: Ranges,
+    /// In the order of their logical ids.
+    pub chips: Vec<Chip>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    A310,
+    A310p,
+    A910a,
+    A910b,
+    A3,
+    A950,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct SuperPod {
+    pub id: u32,
+    pub size: u32,
+    pub server_index: u32,
+    pub kind: u32,
+}
+
+/// Pairs are the value at idle and at full load.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Ranges {
+    pub watts: [f64; 2],
+    pub celsius: [f64; 2],
+    pub megahertz: [f64; 2],
+    pub volts: f64,
+    pub idle_memory_mb: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Chip {
+    pub physical: u8,
+    /// A 950 has none.
+    pub card: Option<u16>,
+    pub pci_bus: Option<u8>,
+    pub numa_node: Option<u8>,
+}
+
+impl Spec {
+    pub fn parse(yaml: &str) -> Result<Self> {
+        let spec: Self = serde_saphyr::from_str(yaml)?;
+        ensure!(spec.chips.len() <= MAX_CHIPS, "a machine has at most {MAX_CHIPS} chips");
+        let mut seen = BTreeSet::new();
+        for chip in &spec.chips {
+            ensure!(seen.insert(chip.physical), "two chips have physical id {}", chip.physical);
+            ensure!(
+                chip.card.is_none() == (spec.family == Family::A950),
+                "chip {}: a950 chips have no `card`, and all others need one",
+                chip.physical
+            );
+        }
+        Ok(spec)
+    }
+
+    /// The number in the name of a chip's device node.
+    pub(crate) fn node_number(&self, index: usize) -> usize {
+        if self.family == Family::A950 { index } else { self.chips[index].physical.into() }
+    }
+}

@@ -1,0 +1,96 @@
+//! What is wrong with a machine, and what runs on it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use npu_hal::Severity;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    /// By physical id.
+    pub chips: BTreeMap<u32, ChipState>,
+    pub troubles: Vec<Trouble>,
+    /// Added to every call that does more than read the chip table.
+    pub latency: Duration,
+    pub crash: Crash,
+    /// Where the machine was made. Like the real driver, the library trusts callers there.
+    pub(crate) host_namespace: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ChipState {
+    pub presence: Presence,
+    pub faults: BTreeMap<u32, Severity>,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Presence {
+    #[default]
+    Up,
+    /// Listed, but every call to it gives -8012.
+    NotReady,
+    /// Its health call succeeds, with the value that means "no such chip".
+    Absent,
+    /// Not ready, without a device node, and its card is -1 in a table built meanwhile.
+    Unlisted,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    pub memory_mb: u64,
+    /// It computes, rather than only holding memory.
+    pub busy: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Crash {
+    /// A process segfaults at its first call after this rises.
+    pub count: u64,
+    /// Every call segfaults.
+    pub always: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trouble {
+    /// A physical id, or else the whole driver.
+    pub chip: Option<u32>,
+    /// Part of a function's name, or else every function.
+    pub call: Option<String>,
+    pub effect: Effect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Effect {
+    /// The call returns only once the trouble has gone.
+    Hang,
+    /// The call returns this status.
+    Fail(i32),
+    /// The call succeeds, with the value that means "read failed".
+    Sentinel,
+}
+
+/// One line of the machine's event log.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Event {
+    pub chip: u32,
+    pub code: u32,
+    pub severity: Severity,
+    pub assertion: npu_hal::Assertion,
+}
+
+impl State {
+    pub(crate) fn effect(&self, call: &str, chip: Option<u32>) -> Option<Effect> {
+        let applies = |trouble: &&Trouble| {
+            (trouble.chip.is_none() || trouble.chip == chip)
+                && trouble.call.as_ref().is_none_or(|part| call.contains(part))
+        };
+        self.troubles.iter().rfind(applies).map(|trouble| trouble.effect)
+    }
+
+    pub(crate) fn presence(&self, chip: u8) -> Presence {
+        self.chips.get(&chip.into()).map_or(Presence::Up, |chip| chip.presence)
+    }
+}

@@ -1,0 +1,207 @@
+//! The shared library as a C program meets it. Signatures and numbers are spelled out here, not
+//! taken from the HAL, so that a mistake shared by the HAL and the mock shows.
+#![allow(unsafe_code, clippy::undocumented_unsafe_blocks, clippy::unwrap_used)]
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+
+use libloading::Library;
+use npu_hal::Severity;
+use npu_hal_mock::{CATALOGUE, Effect, Machine, Presence, Process, Trouble};
+
+struct Dcmi {
+    library: &'static Library,
+    machine: Machine,
+    _dir: tempfile::TempDir,
+}
+
+macro_rules! call {
+    ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {
+        unsafe {
+            let function = $library.get::<unsafe extern "C" fn($($type),*) -> i32>(stringify!($name));
+            function.unwrap()($($value),*)
+        }
+    };
+}
+
+fn load(path: &Path) -> &'static Library {
+    Box::leak(Box::new(unsafe { Library::new(path) }.unwrap()))
+}
+
+impl Dcmi {
+    /// Each copy of the file is a library of its own, with its own statics.
+    fn new(model: &str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let yaml = CATALOGUE.iter().find(|(name, _)| *name == model).unwrap().1;
+        let machine = Machine::create(dir.path(), yaml).unwrap();
+        let built = std::env::current_exe().unwrap().with_file_name("libnpu_hal_mock.so");
+        Self { library: load(&machine.install_library(&built).unwrap()), machine, _dir: dir }
+    }
+
+    fn init(&self) {
+        assert_eq!(call!(self.library, dcmi_init()), 0);
+    }
+
+    fn cards(&self) -> Vec<i32> {
+        let (mut count, mut list) = (0, [0; 64]);
+        let status = call!(self.library, dcmi_get_card_list(
+            &mut count => *mut i32, list.as_mut_ptr() => *mut i32, 64 => i32));
+        assert_eq!(status, 0);
+        list[..count as usize].to_vec()
+    }
+
+    fn health(&self, card: i32, chip: i32) -> (i32, u32) {
+        let mut health = 0;
+        let status = call!(self.library, dcmi_get_device_health(
+            card => i32, chip => i32, &mut health => *mut u32));
+        (status, health)
+    }
+
+    fn codes(&self, card: i32, room: u32) -> (i32, Vec<u32>) {
+        let (mut count, mut list) = (0, [0; 128]);
+        let status = call!(self.library, dcmi_get_device_errorcode_v2(
+            card => i32, 0 => i32, &mut count => *mut i32, list.as_mut_ptr() => *mut u32, room => u32));
+        (status, list[..count as usize].to_vec())
+    }
+
+    fn subscribe(&self, filter: [u64; 6], handler: Handler) -> i32 {
+        call!(self.library, dcmi_subscribe_fault_event(
+            -1 => i32, -1 => i32, Filter(filter) => Filter, handler => Handler))
+    }
+
+    fn set(&self, chip: u32, presence: Presence) {
+        self.machine.update_chip(chip, |chip| chip.presence = presence).unwrap();
+    }
+}
+
+#[repr(C)]
+struct Filter([u64; 6]);
+type Handler = Option<extern "C" fn(&[u8; 360])>;
+
+#[test]
+fn the_chip_table_is_built_at_init_and_only_then() {
+    let dcmi = Dcmi::new("atlas-300i-pro");
+    dcmi.set(2, Presence::Unlisted);
+    dcmi.init();
+    assert_eq!(dcmi.cards(), [1, -1, 6, 7]);
+    dcmi.set(2, Presence::Up);
+    assert_eq!(dcmi.cards(), [1, -1, 6, 7]);
+    assert_eq!(dcmi.health(2, 0).0, -8001);
+
+    dcmi.init();
+    assert_eq!(dcmi.cards(), [1, 2, 6, 7]);
+    let (mut logical, mut physical) = (0, 0);
+    call!(dcmi.library, dcmi_get_device_logic_id(&mut logical => *mut i32, 7 => i32, 0 => i32));
+    call!(dcmi.library, dcmi_get_device_phyid_from_logicid(3 => u32, &mut physical => *mut u32));
+    assert_eq!((logical, physical), (3, 5));
+}
+
+#[test]
+fn failures_have_the_real_codes() {
+    let dcmi = Dcmi::new("atlas-800t-a2");
+    assert_eq!(call!(dcmi.library, dcmiv2_init()), -8255);
+    dcmi.init();
+    dcmi.set(1, Presence::NotReady);
+    dcmi.set(2, Presence::Absent);
+    dcmi.machine.raise(3, 0x80E0_1801, Severity::Major, false).unwrap();
+    dcmi.machine.raise(3, 0x80E1_8402, Severity::Critical, false).unwrap();
+
+    assert_eq!(dcmi.health(0, 1).0, -8001);
+    assert_eq!(dcmi.health(1, 0).0, -8012);
+    assert_eq!(dcmi.codes(1, 128).0, -8005);
+    assert_eq!(dcmi.health(2, 0), (0, 0xFFFF_FFFF));
+    assert_eq!(dcmi.health(3, 0), (0, 3));
+    assert_eq!(dcmi.codes(3, 128), (0, vec![0x80E0_1801, 0x80E1_8402]));
+    assert_eq!(dcmi.codes(3, 1).0, -8001);
+}
+
+#[test]
+fn a_950_refuses_the_old_interface() {
+    let dcmi = Dcmi::new("atlas-850");
+    assert_eq!(call!(dcmi.library, dcmi_init()), -8255);
+    assert_eq!(call!(dcmi.library, dcmiv2_init()), 0);
+    assert_eq!(dcmi.health(0, 0).0, -8255);
+    let (mut count, mut list) = (0, [-1; 64]);
+    call!(dcmi.library, dcmiv2_get_device_list(
+        list.as_mut_ptr() => *mut i32, &mut count => *mut i32, 64 => i32));
+    assert_eq!(list[..count as usize], [0, 1, 2, 3, 4, 5, 6, 7]);
+}
+
+#[test]
+fn the_process_call_writes_64_entries_unasked() {
+    let dcmi = Dcmi::new("atlas-800t-a2");
+    dcmi.init();
+    let processes = (1..=70).map(|pid| Process { pid, memory_mb: 2, busy: false }).collect();
+    dcmi.machine.update_chip(0, |chip| chip.processes = processes).unwrap();
+    let (mut count, mut list) = (0, [[0u64; 2]; 1024]);
+    call!(dcmi.library, dcmi_get_device_resource_info(
+        0 => i32, 0 => i32, list.as_mut_ptr() => *mut [u64; 2], &mut count => *mut i32));
+    assert_eq!((count, list[63][0] as i32, list[63][1], list[64][1]), (64, 64, 2 << 20, 0));
+}
+
+#[test]
+fn one_subscription_gets_filtered_events_by_logical_id() {
+    static EVENTS: OnceLock<mpsc::Sender<[u8; 360]>> = OnceLock::new();
+    extern "C" fn handle(event: &[u8; 360]) {
+        EVENTS.get().unwrap().send(*event).unwrap();
+    }
+    let (sender, events) = mpsc::channel();
+    EVENTS.set(sender).unwrap();
+    let dcmi = Dcmi::new("atlas-300i-pro");
+    dcmi.init();
+    dcmi.machine.raise(0, 0xBEEF, Severity::Major, true).unwrap();
+
+    let only_beef = [1, 0xBEEF, 0, 0, 0, 0];
+    assert_eq!(dcmi.subscribe(only_beef, None), -8001);
+    assert_eq!(dcmi.subscribe(only_beef, Some(handle)), 0);
+    assert_eq!(dcmi.subscribe(only_beef, Some(handle)), -8020);
+    dcmi.machine.raise(3, 0xF00D, Severity::Major, true).unwrap();
+    dcmi.machine.raise(5, 0xBEEF, Severity::Critical, true).unwrap();
+
+    let event = events.recv_timeout(Duration::from_secs(30)).unwrap();
+    assert_eq!(event[8..14], [0xEF, 0xBE, 0, 0, 3, 0], "code, then logical id");
+    assert_eq!(event[18..20], [3, 1], "severity, then assertion");
+}
+
+#[test]
+fn a_refused_subscription_cannot_be_retried() {
+    extern "C" fn ignore(_: &[u8; 360]) {}
+    let dcmi = Dcmi::new("atlas-800t-a2");
+    dcmi.init();
+    let trouble =
+        Trouble { chip: None, call: Some("subscribe".into()), effect: Effect::Fail(-8009) };
+    dcmi.machine.trouble(trouble).unwrap();
+    assert_eq!(dcmi.subscribe([0; 6], Some(ignore)), -8009);
+    dcmi.machine.mend(None).unwrap();
+    assert_eq!(dcmi.subscribe([0; 6], Some(ignore)), -8020);
+}
+
+/// Runs again as each container in turn: the first holds its claim while it starts the others.
+#[test]
+fn an_ordinary_container_claims_the_chips_that_it_lists() {
+    let rerun = |library: &Path, container: Option<&str>, step: &str| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", "an_ordinary_container_claims_the_chips_that_it_lists"]);
+        command.env("LIBRARY", library).env("STEP", step).env_remove("NPU_MOCK_CONTAINER");
+        command.envs(container.map(|name| ("NPU_MOCK_CONTAINER", name)));
+        let output = command.output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{container:?} {step}: {report}");
+    };
+    let (Ok(library), Ok(step)) = (std::env::var("LIBRARY"), std::env::var("STEP")) else {
+        let dcmi = Dcmi::new("atlas-800t-a2");
+        let library =
+            dcmi.machine.host_root().join("usr/local/Ascend/driver/lib64/driver/libdcmi.so");
+        rerun(&library, Some("first"), "hold");
+        return rerun(&library, Some("second"), "succeed");
+    };
+    let library = Path::new(&library);
+    assert_eq!(call!(load(library), dcmi_init()), if step == "refused" { -8020 } else { 0 });
+    if step == "hold" {
+        rerun(library, Some("second"), "refused");
+        rerun(library, Some("first"), "succeed");
+        rerun(library, None, "succeed");
+    }
+}
