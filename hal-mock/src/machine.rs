@@ -136,18 +136,18 @@ impl Machine {
         Ok(fs::rename(staged, self.dir.join(STATE))?)
     }
 
-    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> Result<T> {
         let folder = File::open(&self.dir)?;
         folder.lock()?;
         let mut state = self.state()?;
-        let outcome = change(&mut state)?;
+        let outcome = change(&mut state);
         self.save(&state)?;
         Ok(outcome)
     }
 
     pub fn update_chip<T>(&self, chip: u32, change: impl FnOnce(&mut ChipState) -> T) -> Result<T> {
         self.check_chip(chip)?;
-        self.update(|state| Ok(change(state.chips.entry(chip).or_default())))
+        self.update(|state| change(state.chips.entry(chip).or_default()))
     }
 
     fn check_chip(&self, physical: u32) -> Result<()> {
@@ -197,10 +197,7 @@ impl Machine {
 
     pub fn trouble(&self, trouble: Trouble) -> Result<()> {
         trouble.chip.map(|chip| self.check_chip(chip)).transpose()?;
-        self.update(|state| {
-            state.troubles.push(trouble);
-            Ok(())
-        })
+        self.update(|state| state.troubles.push(trouble))
     }
 
     /// Ends every trouble of one chip, or of the whole machine. Processes run on.
@@ -214,12 +211,12 @@ impl Machine {
                 state.crash.always = false;
             }
             let chips = state.chips.iter_mut().filter(|(id, _)| chosen(**id));
-            Ok(chips
+            chips
                 .filter_map(|(id, chip)| {
                     chip.presence = Presence::Up;
                     (!chip.faults.is_empty()).then_some(*id)
                 })
-                .collect())
+                .collect()
         })?;
         faulty.into_iter().try_for_each(|chip| self.clear(chip, None, true))
     }

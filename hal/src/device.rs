@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Memory;
+
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -62,6 +64,8 @@ pub struct Device {
     pub card: Option<CardPosition>,
     pub identity: Identity,
     pub numa_node: Option<u32>,
+    /// The memory that models live in.
+    pub main_memory: Option<Memory>,
     /// Absent where chips have no links of their own, or the backend does not know them.
     pub wiring: Option<Wiring>,
     pub access: Access,

@@ -165,6 +165,10 @@ impl Kubelet {
         self.service.view.send_modify(|view| view.pods.push(pod));
     }
 
+    pub fn forget_lists(&self) {
+        self.service.view.send_modify(|view| view.lists.clear());
+    }
+
     pub fn remove(&self, pod: &str) {
         self.service.view.send_modify(|view| view.pods.retain(|it| it.name != pod));
     }

@@ -104,6 +104,7 @@ impl Facts {
                 ..self.identity.clone()
             },
             numa_node: self.numa_node,
+            main_memory: family.memories.first().copied(),
             wiring: board.and_then(|board| board.wiring(physical, at.card)),
             access: installation.access(generation, node_number, topology),
         }

@@ -33,21 +33,23 @@ const FILES: [&str; 11] = [
 const MANAGER: &str = "/dev/davinci_manager";
 const CHIP_NODE: &str = "/dev/davinci";
 
-/// Where `libdcmi.so` may be: at its usual paths, and at those under the host's root.
+/// The paths that exist under the host's root, then all of them under ours.
+fn on_host_then_here(host: &Host, paths: &[&str]) -> Vec<PathBuf> {
+    let mut found: Vec<_> = paths.iter().filter_map(|path| host.locate(path)).collect();
+    let here: Vec<_> =
+        paths.iter().map(PathBuf::from).filter(|path| !found.contains(path)).collect();
+    found.extend(here);
+    found
+}
+
 pub fn library_candidates(host: &Host) -> Vec<PathBuf> {
-    let mut paths = Vec::new();
-    for path in LIBRARIES {
-        paths.push(PathBuf::from(path));
-        paths.extend(host.locate(path).filter(|found| found != Path::new(path)));
-    }
-    paths
+    on_host_then_here(host, &LIBRARIES)
 }
 
 /// What `LD_LIBRARY_PATH` must hold, from the start of the process, for the library to find its
 /// own dependencies.
 pub fn library_folders(host: &Host) -> Vec<PathBuf> {
-    let on_host = LIBRARY_FOLDERS.iter().filter_map(|folder| host.locate(folder));
-    LIBRARY_FOLDERS.iter().map(PathBuf::from).chain(on_host).collect()
+    on_host_then_here(host, &LIBRARY_FOLDERS)
 }
 
 /// Whether Ascend Docker Runtime started this process's container, judged as its vendor does.

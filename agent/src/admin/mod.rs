@@ -1,0 +1,16 @@
+//! The socket through which the command line reaches a running agent: one line of JSON each way.
+
+mod client;
+mod server;
+pub mod status;
+pub mod table;
+
+pub use client::ask;
+use serde::{Deserialize, Serialize};
+pub use server::Server;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Request {
+    Status,
+}

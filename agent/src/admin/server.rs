@@ -1,0 +1,68 @@
+use std::fs::{self, Permissions};
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
+
+use super::Request;
+use super::status::Status;
+use crate::views::Views;
+
+const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const EXCHANGE_LIMIT: Duration = Duration::from_secs(15);
+
+pub struct Server {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Server {
+    pub fn bind(path: &Path) -> Result<Self> {
+        let bind = || {
+            fs::create_dir_all(path.parent().unwrap_or(path))?;
+            if path.metadata().is_ok_and(|file| file.file_type().is_socket()) {
+                let answers = std::os::unix::net::UnixStream::connect(path).is_ok();
+                ensure!(!answers, "another agent is using it");
+                fs::remove_file(path)?;
+            }
+            let listener = UnixListener::bind(path)?;
+            fs::set_permissions(path, Permissions::from_mode(0o600))?;
+            Ok(Self { listener, path: path.to_owned() })
+        };
+        bind().with_context(|| format!("cannot make the admin socket {}", path.display()))
+    }
+
+    pub async fn serve(self, views: Views, http: SocketAddr) -> Result<()> {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(timeout(
+                    EXCHANGE_LIMIT,
+                    exchange(stream, views.clone(), http),
+                ))),
+                // Out of descriptors: accepting again at once would spin.
+                Err(_) => sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+async fn exchange(mut stream: UnixStream, views: Views, http: SocketAddr) -> Result<()> {
+    let mut line = Vec::new();
+    BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
+    let reply = match serde_json::from_slice(&line) {
+        Ok(Request::Status) => Ok(Status::gather(&views, http)),
+        Err(error) => Err(format!("the agent does not understand the request: {error}")),
+    };
+    Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
+}

@@ -1,0 +1,147 @@
+//! The document behind `status --json`. Scripts read it: add fields, and change none.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use npu_hal::{FaultCode, Quantity};
+use serde::{Deserialize, Serialize};
+
+use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut};
+use crate::readings::Fresh;
+use crate::views::Views;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub ready: bool,
+    /// What keeps the agent from being ready, or limits it.
+    pub problems: Vec<String>,
+    pub driver_version: Option<String>,
+    pub http_address: SocketAddr,
+    pub chips: Vec<Chip>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Chip {
+    pub id: String,
+    pub resource: String,
+    pub physical_id: u32,
+    pub logical_id: Option<u32>,
+    pub card_id: Option<u32>,
+    pub model: String,
+    pub board: Option<String>,
+    pub numa_node: Option<u32>,
+    pub wiring_group: Option<u32>,
+    pub offered: bool,
+    pub must_leave: bool,
+    pub pods: Vec<Holder>,
+    pub reasons: Vec<Reason>,
+    pub readings: Readings,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reason {
+    pub kind: String,
+    pub impact: Impact,
+    pub code: Option<FaultCode>,
+    pub level: Option<String>,
+    pub meaning: String,
+    /// RFC 3339.
+    pub since: String,
+    pub age_seconds: u64,
+    pub way_out: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Readings {
+    pub utilization_percent: Option<f64>,
+    pub memory_used_mib: Option<f64>,
+    pub memory_total_mib: Option<f64>,
+    pub celsius: Option<f64>,
+    pub watts: Option<f64>,
+    pub pids: Option<Vec<u32>>,
+}
+
+/// To the second, and in no more than two units.
+pub fn span(duration: Duration) -> String {
+    let whole = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
+    whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+impl Status {
+    pub fn gather(views: &Views, http_address: SocketAddr) -> Self {
+        let (snapshot, readings, now) =
+            (views.current(), views.readings.borrow(), views.clock.now().at);
+        let mut problems = views.not_ready();
+        let ready = problems.is_empty();
+        if let Some(trouble @ core::Trouble::Incomplete(_)) = &snapshot.trouble {
+            problems.push(trouble.to_string());
+            problems.dedup();
+        }
+        if let Some(why) = snapshot.no_attribution.as_ref().filter(|_| !snapshot.chips.is_empty()) {
+            problems.push(format!("pods are not shown: {why}"));
+        }
+        let chip = |chip: &ChipView| {
+            Chip::new(chip, &readings.fresh(&chip.device.id, &views.timing, now), now)
+        };
+        Self {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            ready,
+            problems,
+            driver_version: snapshot.driver_version.clone(),
+            http_address,
+            chips: snapshot.chips.iter().map(chip).collect(),
+        }
+    }
+}
+
+impl Chip {
+    fn new(chip: &ChipView, fresh: &Fresh, now: Moment) -> Self {
+        let device = &chip.device;
+        let (memory_used_mib, memory_total_mib) = fresh.main_memory(device);
+        Self {
+            id: device.id.to_string(),
+            resource: device.resource.clone(),
+            physical_id: device.physical.0,
+            logical_id: device.logical.map(|id| id.0),
+            card_id: device.card.map(|at| at.card.0),
+            model: device.identity.name.clone(),
+            board: device.identity.board.clone(),
+            numa_node: device.numa_node,
+            wiring_group: device.wiring.map(|wiring| wiring.group),
+            offered: chip.offered(),
+            must_leave: chip.must_leave(),
+            pods: chip.holder.iter().cloned().collect(),
+            reasons: chip.reasons.iter().map(|reason| Reason::new(reason, now)).collect(),
+            readings: Readings {
+                utilization_percent: fresh.get(Quantity::CorePercent),
+                memory_used_mib,
+                memory_total_mib,
+                celsius: fresh.get(Quantity::Celsius),
+                watts: fresh.get(Quantity::Watts),
+                pids: fresh.processes().map(|all| all.iter().map(|it| it.pid).collect()),
+            },
+        }
+    }
+}
+
+impl Reason {
+    fn new(reason: &core::Reason, now: Moment) -> Self {
+        let graded = reason.cause.graded();
+        let from_now = |at: Moment| span(at.since(now) + Duration::from_millis(999));
+        Self {
+            kind: reason.cause.kind().to_owned(),
+            impact: reason.impact,
+            code: graded.map(|(code, _)| code),
+            level: graded.map(|(_, level)| level.to_string()),
+            meaning: reason.cause.to_string(),
+            since: humantime::format_rfc3339_seconds(reason.since.wall).to_string(),
+            age_seconds: now.since(reason.since.at).as_secs(),
+            way_out: match reason.way_out {
+                WayOut::Clears => "ends when the driver clears it".to_owned(),
+                WayOut::Answers => "ends when the chip answers and is well".to_owned(),
+                WayOut::Settles(at) => format!("over; ends in {} if it stays so", from_now(at)),
+            },
+        }
+    }
+}

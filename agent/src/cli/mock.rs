@@ -1,0 +1,233 @@
+//! `npu-agent mock`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand, ValueEnum};
+use npu_hal::{Assertion, FaultCode, Severity};
+use npu_hal_mock::{CATALOGUE, Effect, Machine, Presence, Process, Spec, Trouble};
+
+#[derive(Args)]
+pub struct Options {
+    /// The machine's folder.
+    #[arg(
+        long,
+        global = true,
+        env = "NPU_AGENT_MOCK_DIR",
+        hide_env_values = true,
+        default_value = "npu-mock"
+    )]
+    dir: PathBuf,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List the built-in machines.
+    List,
+    /// Make a healthy, idle machine.
+    Create {
+        /// A built-in machine, or the path of a machine file.
+        #[arg(default_value = "atlas-800t-a2")]
+        machine: String,
+        /// Install this build of libnpu_hal_mock.so as the machine's libdcmi.so.
+        #[arg(long, value_name = "FILE")]
+        library: Option<PathBuf>,
+    },
+    #[command(flatten)]
+    Change(Change),
+}
+
+#[derive(Subcommand)]
+enum Change {
+    /// Raise a fault.
+    Raise {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(value_parser = code)]
+        code: u32,
+        #[arg(long, ignore_case = true, default_value = "major")]
+        severity: DriverSeverity,
+        /// Lose the event, so that only polling finds the fault.
+        #[arg(long)]
+        no_event: bool,
+        /// Send a one-off event, and leave no fault active.
+        #[arg(long, conflicts_with = "no_event")]
+        once: bool,
+    },
+    /// Clear one fault, or all of a chip's.
+    Clear {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(value_parser = code)]
+        code: Option<u32>,
+        /// Lose the recovery event.
+        #[arg(long)]
+        no_event: bool,
+    },
+    /// Take a chip off the bus.
+    Drop {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(long = "as", ignore_case = true, default_value = "not-ready")]
+        how: Absence,
+    },
+    /// Make calls block until mended.
+    Hang(Calls),
+    /// Make calls fail until mended.
+    Fail {
+        #[command(flatten)]
+        calls: Calls,
+        /// The driver's return code.
+        #[arg(long, default_value_t = -8005, allow_negative_numbers = true)]
+        status: i32,
+        /// Succeed instead, with the value that means "read failed".
+        #[arg(long, conflicts_with = "status")]
+        sentinel: bool,
+    },
+    /// Delay every call.
+    Slow {
+        /// Such as 200ms.
+        #[arg(value_parser = humantime::parse_duration)]
+        delay: Duration,
+    },
+    /// Make every process that has the library open segfault at its next call.
+    Crash {
+        /// New processes too, until mended.
+        #[arg(long)]
+        always: bool,
+    },
+    /// Put a process on a chip.
+    AddProcess {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+        pid: i32,
+        #[arg(long, default_value_t = 4096)]
+        memory_mb: u32,
+        /// It holds memory and computes nothing.
+        #[arg(long)]
+        idle: bool,
+    },
+    /// Take one process off a chip, or all of them.
+    EndProcess {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        pid: Option<i32>,
+    },
+    /// End every fault and trouble of one chip, or of the whole machine.
+    Mend {
+        #[arg(value_parser = chip)]
+        chip: Option<u32>,
+    },
+}
+
+#[derive(Args)]
+struct Calls {
+    /// A chip's physical id; without it, the whole driver.
+    #[arg(value_parser = chip)]
+    chip: Option<u32>,
+    /// Only the functions whose names contain this, such as `temperature`.
+    #[arg(long, value_name = "TEXT")]
+    call: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DriverSeverity {
+    Warning,
+    Minor,
+    Major,
+    Critical,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Absence {
+    /// Calls to it give -8012.
+    NotReady,
+    /// Its health call succeeds with 0xFFFFFFFF.
+    Absent,
+    /// It has no device node, and a new listing leaves it out.
+    Unlisted,
+}
+
+fn chip(text: &str) -> Result<u32> {
+    let number = text.rsplit_once('-').map_or(text, |(_, number)| number);
+    number.parse().ok().context("expected a physical id, such as 3 or Ascend910-3")
+}
+
+fn code(text: &str) -> Result<u32> {
+    text.parse::<FaultCode>()?.0.try_into().ok().context("a driver's code has at most 8 digits")
+}
+
+/// Returns what to print.
+pub fn run(Options { dir, action }: Options) -> Result<String> {
+    match action {
+        Action::List => {
+            let line = |(name, yaml): &(&str, &str)| {
+                Ok(format!("{name:<22}{}\n", Spec::parse(yaml)?.description))
+            };
+            CATALOGUE.iter().map(line).collect()
+        }
+        Action::Create { machine, library } => {
+            let yaml = match CATALOGUE.iter().find(|(name, _)| name.eq_ignore_ascii_case(&machine))
+            {
+                Some((_, yaml)) => (*yaml).to_owned(),
+                None => fs::read_to_string(&machine).with_context(|| {
+                    format!(
+                        "{machine} is not in `npu-agent mock list`, and cannot be read as a file"
+                    )
+                })?,
+            };
+            let machine = Machine::create(&dir, &yaml)?;
+            library.map(|file| machine.install_library(&file)).transpose()?;
+            Ok(format!("Made {} in {}\n", machine.spec().description, dir.display()))
+        }
+        Action::Change(change) => apply(&Machine::open(&dir)?, change).map(|()| String::new()),
+    }
+}
+
+fn apply(machine: &Machine, change: Change) -> Result<()> {
+    let trouble = |Calls { chip, call }, effect| machine.trouble(Trouble { chip, call, effect });
+    match change {
+        Change::Raise { chip, code, severity, no_event, once } => {
+            let severity = match severity {
+                DriverSeverity::Warning => Severity::Warning,
+                DriverSeverity::Minor => Severity::Minor,
+                DriverSeverity::Major => Severity::Major,
+                DriverSeverity::Critical => Severity::Critical,
+            };
+            if once {
+                machine.emit(chip, code, severity, Assertion::OneOff)
+            } else {
+                machine.raise(chip, code, severity, !no_event)
+            }
+        }
+        Change::Clear { chip, code, no_event } => machine.clear(chip, code, !no_event),
+        Change::Drop { chip, how } => machine.update_chip(chip, |chip| {
+            chip.presence = match how {
+                Absence::NotReady => Presence::NotReady,
+                Absence::Absent => Presence::Absent,
+                Absence::Unlisted => Presence::Unlisted,
+            };
+        }),
+        Change::Hang(calls) => trouble(calls, Effect::Hang),
+        Change::Fail { calls, sentinel: true, .. } => trouble(calls, Effect::Sentinel),
+        Change::Fail { calls, status, .. } => trouble(calls, Effect::Fail(status)),
+        Change::Slow { delay } => machine.update(|state| state.latency = delay),
+        Change::Crash { always } => machine.update(|state| {
+            state.crash.count += 1;
+            state.crash.always = always;
+        }),
+        Change::AddProcess { chip, pid, memory_mb, idle } => machine.update_chip(chip, |chip| {
+            chip.processes.retain(|process| process.pid != pid);
+            chip.processes.push(Process { pid, memory_mb: memory_mb.into(), busy: !idle });
+        }),
+        Change::EndProcess { chip, pid } => machine.update_chip(chip, |chip| {
+            chip.processes.retain(|process| pid.is_some_and(|pid| pid != process.pid));
+        }),
+        Change::Mend { chip } => machine.mend(chip),
+    }
+}

@@ -1,0 +1,45 @@
+//! What the core is told.
+
+use npu_hal::{Device, DeviceId, Error, FaultEvent, Group, Health, Listing, Sample};
+use serde::{Deserialize, Serialize};
+
+/// News from the driver.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Observation {
+    Described(Box<Device>),
+    /// Sent once the driver is open and its chips have had time to answer, then on change.
+    Roster(Roster),
+    Health(DeviceId, Result<Health, Error>),
+    Event(DeviceId, FaultEvent),
+    Sample(DeviceId, Group, Sample),
+    /// The host has changed in a way that only opening the driver afresh would show.
+    Outdated(String),
+    /// The driver is not open, for this reason.
+    Unavailable(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    pub listing: Listing,
+    pub described: Vec<DeviceId>,
+    /// Guesses at chips that have not described themselves.
+    pub sketches: Vec<Device>,
+    /// Chips of which not even the id is known.
+    pub unidentified: usize,
+    /// Why faults are found by polling alone.
+    pub no_events: Option<String>,
+}
+
+/// A container that kubelet has given a chip.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+}
+
+pub enum Input {
+    Driver(Observation),
+    /// Every chip that kubelet has given out, or else why it could not say.
+    Holders(Result<Vec<(DeviceId, Holder)>, String>),
+}

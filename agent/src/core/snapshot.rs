@@ -1,0 +1,103 @@
+//! What the core has decided, for everyone else to read.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use npu_hal::{Device, DeviceId, Severity};
+
+use super::{Holder, Impact, Reason};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub driver: DriverState,
+    pub driver_version: Option<String>,
+    /// Why faults are found by polling alone.
+    pub no_events: Option<String>,
+    /// What opening the driver afresh might cure.
+    pub trouble: Option<Trouble>,
+    /// Why it is not known which pod holds which chip.
+    pub no_attribution: Option<String>,
+    /// By resource, then physical id.
+    pub chips: Vec<ChipView>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum DriverState {
+    #[default]
+    Opening,
+    Open,
+    Unavailable(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trouble {
+    Outdated(String),
+    /// Not one chip answers.
+    DriverSilent,
+    /// Not one chip gives readings.
+    NoReadings,
+    /// This many cards or chips cannot be addressed or identified.
+    Incomplete(usize),
+    NoChips,
+    /// Some chip is lost, missing, silent or without readings.
+    ChipUnreachable,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ChipView {
+    pub device: Arc<Device>,
+    /// Worst first.
+    pub reasons: Vec<Reason>,
+    pub answer: Answer,
+    pub holder: Option<Holder>,
+}
+
+/// The driver's own current word on a chip, before any grading.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Answer {
+    Unknown,
+    Well,
+    Alarm(Severity),
+}
+
+impl Snapshot {
+    pub fn chip(&self, id: &DeviceId) -> Option<&ChipView> {
+        self.chips.iter().find(|chip| chip.device.id == *id)
+    }
+
+    pub fn resources(&self) -> BTreeSet<&str> {
+        self.chips.iter().map(|chip| chip.device.resource.as_str()).collect()
+    }
+
+    pub fn chips_of<'a>(&'a self, resource: &'a str) -> impl Iterator<Item = &'a ChipView> {
+        self.chips.iter().filter(move |chip| chip.device.resource == resource)
+    }
+}
+
+impl ChipView {
+    /// May new work land here?
+    pub fn offered(&self) -> bool {
+        self.reasons.iter().all(|reason| reason.impact == Impact::Report)
+    }
+
+    /// Must running work leave?
+    pub fn must_leave(&self) -> bool {
+        self.reasons.iter().any(|reason| reason.impact == Impact::Evict)
+    }
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Outdated(change) => f.write_str(change),
+            Self::DriverSilent => f.write_str("the whole driver gives no answer, for any chip"),
+            Self::NoReadings => f.write_str("the driver gives no readings, for any chip"),
+            Self::Incomplete(count) => {
+                write!(f, "{count} of the driver's cards or chips cannot be identified")
+            }
+            Self::NoChips => f.write_str("the driver lists no chips"),
+            Self::ChipUnreachable => f.write_str("a chip cannot be reached"),
+        }
+    }
+}

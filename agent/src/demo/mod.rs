@@ -1,0 +1,77 @@
+//! The real agent between a simulated server and a simulated kubelet.
+
+mod screen;
+mod story;
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use npu_hal_mock::{CATALOGUE, Machine};
+use npu_kubelet::simulator::Kubelet;
+use tokio::sync::mpsc;
+
+use crate::agent::{self, Agent};
+use crate::config::{BackendChoice, Inject, Overrides, Settings};
+use crate::logging;
+
+const MACHINE: &str = "atlas-800t-a2";
+const RESOURCE: &str = "huawei.com/Ascend910";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Stop after this long, such as 20s, rather than at Ctrl-C.
+    #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    duration: Option<Duration>,
+    /// The address of /metrics; port 0 takes any free one.
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0")]
+    listen: SocketAddr,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let interrupted = agent::termination()?;
+    let dir = tempfile::Builder::new().prefix("npu-demo-").tempdir()?;
+    let at = |name: &str| dir.path().join(name);
+    let (_, yaml) = CATALOGUE.iter().find(|(name, _)| *name == MACHINE).context(MACHINE)?;
+    let machine = Machine::create(&at("machine"), yaml)?;
+    let chosen = Overrides {
+        backend: Some(BackendChoice::Mock),
+        inject: Some(Inject::Devices),
+        mock_dir: Some(machine.dir().into()),
+        device_plugin_dir: Some(at("plugins")),
+        pod_resources_socket: Some(at("pods.sock")),
+        admin_socket: Some(at("admin.sock")),
+        listen: Some(options.listen),
+        ..Overrides::default()
+    };
+    let settings = Settings::resolve(chosen, Overrides::default())?;
+    logging::start(&settings, Mutex::new(File::create(at("agent.log"))?));
+    let mut kubelet = Kubelet::new(&settings.device_plugin_dir, &settings.pod_resources_socket);
+    kubelet.start()?;
+    let agent = Agent::start(settings).await?;
+
+    let program = std::env::args().next().unwrap_or_else(|| "npu-agent".to_owned());
+    let footer = format!(
+        "Metrics:  curl http://{}/metrics\n\
+         Try:      {program} mock --dir {machine} raise 0 80E18402\n\
+         Then:     {program} mock --dir {machine} mend\n\
+         Log:      {}\n",
+        agent.http_address,
+        at("agent.log").display(),
+        machine = machine.dir().display(),
+    );
+    let (narrator, lines) = mpsc::unbounded_channel();
+    let screen = screen::Screen::new(&machine.spec().description, footer);
+    let show = screen.show(agent.views.clone(), agent.http_address, lines);
+    let stop = async {
+        tokio::select! {
+            told = story::tell(&machine, &kubelet, narrator) => told,
+            shown = show => shown,
+            stopped = interrupted => stopped,
+            () = tokio::time::sleep(options.duration.unwrap_or(Duration::MAX)) => Ok(()),
+        }
+    };
+    agent.run_until(stop).await
+}

@@ -1,0 +1,53 @@
+//! Offers chips to kubelet, and learns from it which pod holds each.
+
+mod inject;
+mod plugin;
+mod pod_resources;
+mod registration;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use crate::config::Settings;
+use crate::engine::Inbox;
+use crate::views::Views;
+
+/// Runs one device plugin for each resource that appears.
+pub async fn serve(settings: Settings, inbox: Inbox, views: Views) -> Result<()> {
+    let mut snapshots = views.snapshot.clone();
+    let mut served = BTreeSet::new();
+    let mut tasks = JoinSet::new();
+    let pods_changed = Arc::new(Notify::new());
+    let injector = inject::Injector::new(&settings);
+    loop {
+        for resource in views.current().resources() {
+            if !served.insert(resource.to_owned()) {
+                continue;
+            }
+            if served.len() == 1 {
+                let socket = settings.pod_resources_socket.clone();
+                tasks.spawn(pod_resources::follow(
+                    socket,
+                    pods_changed.clone(),
+                    inbox.clone(),
+                    views.clone(),
+                ));
+            }
+            let offer = plugin::Offer {
+                resource: resource.to_owned(),
+                views: views.clone(),
+                injector,
+                pods_changed: pods_changed.clone(),
+            };
+            tasks.spawn(registration::maintain(settings.device_plugin_dir.clone(), offer));
+        }
+        tokio::select! {
+            changed = snapshots.changed() => changed?,
+            Some(ended) = tasks.join_next() => bail!("a kubelet task ended: {ended:?}"),
+        }
+    }
+}

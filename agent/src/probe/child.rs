@@ -1,0 +1,60 @@
+//! The probe's main thread: it opens the driver, starts the lanes and keeps the roster.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+
+use super::lanes::{Lanes, Reporter};
+use super::{Assignment, open};
+use crate::core::Observation;
+
+/// How many polls pass between looks at the host.
+const POLLS_PER_SURVEY: u32 = 5;
+
+/// Runs until killed. Standard input is the socket to the agent.
+pub fn serve() -> Result<()> {
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    // The driver starts programs of its own, which must not inherit the socket.
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
+    let mut line = String::new();
+    BufReader::new(&socket).read_line(&mut line).context("only the agent runs this command")?;
+    let assignment: Assignment = serde_json::from_str(&line)?;
+
+    let reporter = Reporter::new(socket);
+    match open::backend(&assignment) {
+        Ok(backend) => {
+            let (progress, progressed) = mpsc::channel();
+            let lanes = Lanes::start(backend, reporter, assignment.timing, progress)?;
+            keep_roster(&lanes, &progressed, &assignment)
+        }
+        Err(error) => reporter.send(&Observation::Unavailable(format!("{error:#}"))),
+    }
+    Ok(())
+}
+
+fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assignment) -> ! {
+    let deadline = Instant::now() + assignment.patience;
+    while !lanes.all_tried() && Instant::now() < deadline {
+        let _ = progressed.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+    }
+    let mut sent = None;
+    loop {
+        let roster = lanes.roster();
+        if sent.as_ref() != Some(&roster) {
+            lanes.reporter.send(&Observation::Roster(roster.clone()));
+            sent = Some(roster);
+        }
+        if let Some(change) = lanes.backend.outdated() {
+            lanes.reporter.send(&Observation::Outdated(change));
+        }
+        let _ = progressed.recv_timeout(assignment.timing.poll_interval * POLLS_PER_SURVEY);
+    }
+}

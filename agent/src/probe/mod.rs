@@ -1,0 +1,48 @@
+//! The driver's own process, and its supervision.
+//!
+//! The driver can hang or crash, builds its chip table once, cannot be unloaded, and needs
+//! `LD_LIBRARY_PATH` from the start. So the agent runs itself again as a probe, which alone holds a
+//! backend and sends observations, one JSON value a line, over a socket of its own.
+
+mod child;
+mod lanes;
+mod open;
+mod process;
+mod supervisor;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use child::serve;
+use serde::{Deserialize, Serialize};
+pub use supervisor::supervise;
+
+use crate::config::{BackendChoice, Settings};
+use crate::core::Timing;
+
+/// The first line that a probe reads.
+#[derive(Clone, Serialize, Deserialize)]
+struct Assignment {
+    backend: BackendChoice,
+    host_root: PathBuf,
+    driver_library: Option<PathBuf>,
+    allow_unprivileged: bool,
+    mock_dir: PathBuf,
+    timing: Timing,
+    /// How long slow chips may hold up the first roster.
+    patience: Duration,
+}
+
+impl Assignment {
+    fn new(settings: &Settings, patience: Duration) -> Self {
+        Self {
+            backend: settings.backend,
+            host_root: settings.host_root.clone(),
+            driver_library: settings.driver_library.clone(),
+            allow_unprivileged: settings.allow_unprivileged,
+            mock_dir: settings.mock_dir.clone(),
+            timing: settings.timing(),
+            patience,
+        }
+    }
+}

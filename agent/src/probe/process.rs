@@ -1,0 +1,89 @@
+//! One probe, as the agent sees it.
+
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
+use tokio::process::{Child, Command};
+use tokio::time::Instant;
+use tokio_stream::StreamExt;
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tracing::info;
+
+use super::{Assignment, open};
+use crate::core::Observation;
+
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
+const MAX_OUTPUT_LINE_BYTES: u64 = 1024;
+const MAX_OUTPUT_LINES_PER_MINUTE: u32 = 60;
+
+pub struct Probe {
+    child: Child,
+    messages: FramedRead<UnixStream, LinesCodec>,
+    pub started: Instant,
+}
+
+impl Probe {
+    pub fn spawn(assignment: &Assignment) -> Result<Self> {
+        let (mut ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        writeln!(ours, "{}", serde_json::to_string(assignment)?)?;
+        ours.set_nonblocking(true)?;
+        let (output, printed) = std::io::pipe()?;
+        // This path still works after the file has been replaced, so both ends are one version.
+        let child = Command::new("/proc/self/exe")
+            .arg0("npu-agent")
+            .arg("probe")
+            .env("LD_LIBRARY_PATH", open::library_path(assignment)?)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(printed.try_clone()?)
+            .stderr(printed)
+            // Out of reach of Ctrl-C, which would look like a crash.
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()?;
+        tokio::spawn(log_output(pipe::Receiver::from_owned_fd(output.into())?));
+        let codec = LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES);
+        let messages = FramedRead::new(UnixStream::from_std(ours)?, codec);
+        Ok(Self { child, messages, started: Instant::now() })
+    }
+
+    /// `None` once the probe has ended, or makes no sense. Safe to cancel.
+    pub async fn next(&mut self) -> Option<Observation> {
+        serde_json::from_str(&self.messages.next().await?.ok()?).ok()
+    }
+
+    /// How the probe ended, after [`Self::next`] has given `None`.
+    pub async fn ending(&mut self) -> String {
+        match tokio::time::timeout(Duration::from_millis(200), self.child.wait()).await {
+            Ok(Ok(status)) => format!("the driver's process ended ({status})"),
+            _ => "the driver's process stopped reporting".to_owned(),
+        }
+    }
+
+    /// Kills the probe. One that is stuck in the kernel may outlive this for long.
+    pub async fn end(mut self) {
+        let _ = self.child.kill().await;
+    }
+}
+
+/// What the driver prints becomes log entries, so that it cannot break or forge ours.
+async fn log_output(output: pipe::Receiver) {
+    let mut output = BufReader::new(output);
+    let (mut minute, mut lines) = (Instant::now(), 0u32);
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut output).take(MAX_OUTPUT_LINE_BYTES).read_until(b'\n', &mut line).await
+    {
+        if minute.elapsed().as_secs() >= 60 {
+            (minute, lines) = (Instant::now(), 0);
+        }
+        lines = lines.saturating_add(1);
+        if lines <= MAX_OUTPUT_LINES_PER_MINUTE {
+            info!(text = String::from_utf8_lossy(&line).trim_end(), "the driver printed");
+        }
+        line.clear();
+    }
+}

@@ -1,0 +1,175 @@
+//! Keeps one working probe. A successor starts beside the probe that it replaces, and takes over
+//! only once it has the driver open, so that a slow or failed start costs no chip its answers.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tracing::{debug, warn};
+
+use super::Assignment;
+use super::process::Probe;
+use crate::backoff::Backoff;
+use crate::config::Settings;
+use crate::core::{Input, Observation, Trouble};
+use crate::engine::Inbox;
+use crate::views::Views;
+
+/// Killed probes that may be stuck in the kernel before no new one is started.
+const MAX_UNKILLABLE: usize = 3;
+/// With the default time-out this is 2 minutes: one request to a dead chip can take one.
+const TIMEOUTS_TO_OPEN: u32 = 12;
+/// A probe that lived this long did not die of starting.
+const STABLE: Duration = Duration::from_secs(60);
+/// Slow chips delay the others by no more than this when nothing is being served.
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+
+struct Supervisor {
+    settings: Settings,
+    inbox: Inbox,
+    views: Views,
+    serving: Option<Probe>,
+    opening: Option<Probe>,
+    /// What the opening probe has said so far.
+    held_back: Vec<Observation>,
+    dying: JoinSet<()>,
+    trouble: Option<Trouble>,
+    next_start: Instant,
+    after_failure: Backoff,
+    after_trouble: Backoff,
+    ever_opened: bool,
+}
+
+async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
+    match probe {
+        Some(probe) => probe.next().await,
+        None => std::future::pending().await,
+    }
+}
+
+pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result<()> {
+    let mut snapshots = views.snapshot.clone();
+    let poll = settings.poll_interval;
+    let open_limit = settings.answer_timeout * TIMEOUTS_TO_OPEN;
+    let mut this = Supervisor {
+        serving: None,
+        opening: None,
+        held_back: Vec::new(),
+        dying: JoinSet::new(),
+        trouble: None,
+        next_start: Instant::now(),
+        after_failure: Backoff::new(Duration::from_millis(50), settings.answer_timeout / 2),
+        after_trouble: Backoff::new(poll * 2, poll * 60),
+        ever_opened: false,
+        settings,
+        inbox,
+        views,
+    };
+    loop {
+        let wanted = this.serving.is_none() || this.trouble.is_some();
+        let may_start = wanted && this.opening.is_none() && this.dying.len() < MAX_UNKILLABLE;
+        let overdue = this.opening.as_ref().map(|probe| probe.started + open_limit);
+        tokio::select! {
+            observation = next(&mut this.serving) => match observation {
+                Some(observation) => this.inbox.send([Input::Driver(observation)]).await,
+                None => this.lose_serving().await,
+            },
+            observation = next(&mut this.opening) => this.hear_opening(observation).await,
+            () = sleep_until(this.next_start), if may_start => this.start().await,
+            () = sleep_until(overdue.unwrap_or(this.next_start)), if overdue.is_some() => {
+                let limit = humantime::format_duration(open_limit);
+                this.fail_opening(format!("the driver did not open within {limit}")).await;
+            }
+            changed = snapshots.changed() => {
+                changed?;
+                let trouble = snapshots.borrow_and_update().trouble.clone();
+                this.note(trouble);
+            }
+            Some(_) = this.dying.join_next() => {}
+        }
+    }
+}
+
+impl Supervisor {
+    fn note(&mut self, trouble: Option<Trouble>) {
+        if trouble != self.trouble && self.serving.is_some() {
+            self.after_trouble.reset();
+            self.next_start = Instant::now() + self.after_trouble.next();
+        }
+        self.trouble = trouble;
+    }
+
+    async fn start(&mut self) {
+        let patience =
+            if self.serving.is_some() { self.settings.answer_timeout } else { FIRST_PATIENCE };
+        match Probe::spawn(&Assignment::new(&self.settings, patience)) {
+            Ok(probe) => self.opening = Some(probe),
+            Err(error) => {
+                self.fail_opening(format!("cannot start the driver's process: {error:#}")).await
+            }
+        }
+    }
+
+    async fn hear_opening(&mut self, observation: Option<Observation>) {
+        match observation {
+            Some(Observation::Unavailable(why)) => self.fail_opening(why).await,
+            Some(roster @ Observation::Roster(_)) => self.promote(roster).await,
+            // While both run, the same news from each would count twice.
+            Some(Observation::Health(..) | Observation::Event(..)) if self.serving.is_some() => {}
+            Some(observation) => self.held_back.push(observation),
+            None => {
+                let Some(probe) = &mut self.opening else { return };
+                let why = probe.ending().await;
+                self.fail_opening(why).await;
+            }
+        }
+    }
+
+    async fn promote(&mut self, roster: Observation) {
+        let old = std::mem::replace(&mut self.serving, self.opening.take());
+        self.retire(old);
+        if std::mem::replace(&mut self.ever_opened, true) {
+            self.views.counters.probe_restarts.fetch_add(1, Ordering::Relaxed);
+        }
+        self.next_start = Instant::now() + self.after_trouble.next();
+        // As one message, so that kubelet's first list already reflects a real check.
+        self.inbox.send(self.held_back.drain(..).chain([roster]).map(Input::Driver)).await;
+    }
+
+    async fn fail_opening(&mut self, why: String) {
+        let failed = self.opening.take();
+        self.retire(failed);
+        self.held_back.clear();
+        if self.serving.is_some() {
+            debug!(why, "cannot open the driver afresh; keeping the open one");
+            self.next_start = Instant::now() + self.after_trouble.next();
+        } else {
+            self.be_without_driver(why).await;
+        }
+    }
+
+    async fn lose_serving(&mut self) {
+        let Some(mut probe) = self.serving.take() else { return };
+        if probe.started.elapsed() >= STABLE {
+            self.after_failure.reset();
+        }
+        let why = probe.ending().await;
+        self.retire(Some(probe));
+        self.be_without_driver(why).await;
+    }
+
+    async fn be_without_driver(&mut self, why: String) {
+        self.next_start = Instant::now() + self.after_failure.next();
+        self.inbox.send([Input::Driver(Observation::Unavailable(why))]).await;
+    }
+
+    fn retire(&mut self, probe: Option<Probe>) {
+        let Some(probe) = probe else { return };
+        self.dying.spawn(probe.end());
+        if self.dying.len() >= MAX_UNKILLABLE {
+            warn!("killed driver processes are stuck in the kernel; waiting for one to end");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The latest measurements. They travel apart from verdicts, so that a new temperature wakes
+//! nobody who only cares about health.
+
+use std::collections::BTreeMap;
+
+use npu_hal::{Device, DeviceId, Group, Process, Quantity, Sample};
+
+use crate::core::{Moment, Observation, Timing};
+
+#[derive(Default)]
+pub struct Readings(BTreeMap<DeviceId, ChipReadings>);
+
+#[derive(Default)]
+pub struct ChipReadings {
+    pub samples: BTreeMap<Group, (Moment, Sample)>,
+    /// Failed calls, by the name of the call.
+    pub errors: BTreeMap<String, u64>,
+}
+
+/// The samples of one chip that are young enough to show.
+#[derive(Default)]
+pub struct Fresh<'a>(Vec<&'a Sample>);
+
+impl Readings {
+    pub fn record(&mut self, observation: &Observation, now: Moment) {
+        let (id, errors) = match observation {
+            Observation::Sample(id, _, sample) => (id, sample.errors.as_slice()),
+            Observation::Health(id, Err(error)) => (id, std::slice::from_ref(error)),
+            _ => return,
+        };
+        let chip = self.0.entry(id.clone()).or_default();
+        for error in errors {
+            *chip.errors.entry(error.call.clone()).or_default() += 1;
+        }
+        if let Observation::Sample(_, group, sample) = observation {
+            chip.samples.insert(*group, (now, sample.clone()));
+        }
+    }
+
+    pub fn of(&self, id: &DeviceId) -> Option<&ChipReadings> {
+        self.0.get(id)
+    }
+
+    pub fn fresh(&self, id: &DeviceId, timing: &Timing, now: Moment) -> Fresh<'_> {
+        let samples = self.of(id).into_iter().flat_map(|chip| &chip.samples);
+        let young =
+            samples.filter(|(group, (taken, _))| now.since(*taken) <= timing.max_age(**group));
+        Fresh(young.map(|(_, (_, sample))| sample).collect())
+    }
+}
+
+impl Fresh<'_> {
+    pub fn get(&self, quantity: Quantity) -> Option<f64> {
+        self.0.iter().find_map(|sample| sample.get(quantity))
+    }
+
+    pub fn processes(&self) -> Option<&[Process]> {
+        self.0.iter().find_map(|sample| sample.processes.as_deref())
+    }
+
+    /// Used and total MiB of the memory that models live in.
+    pub fn main_memory(&self, device: &Device) -> (Option<f64>, Option<f64>) {
+        let Some(memory) = device.main_memory else { return (None, None) };
+        (self.get(Quantity::UsedMebibytes(memory)), self.get(Quantity::TotalMebibytes(memory)))
+    }
+}

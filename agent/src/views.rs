@@ -1,0 +1,56 @@
+//! What the agent's outputs read. None of it waits on the driver.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use tokio::sync::watch;
+
+use crate::clock::Clock;
+use crate::core::{DriverState, Snapshot, Timing, Trouble};
+use crate::readings::Readings;
+
+/// For each resource: whether kubelet is watching its list, or else why not.
+pub type Registrations = BTreeMap<String, Result<(), String>>;
+
+#[derive(Default)]
+pub struct Counters {
+    pub probe_restarts: AtomicU64,
+    pub split_placements: AtomicU64,
+}
+
+#[derive(Clone)]
+pub struct Views {
+    pub snapshot: watch::Receiver<Arc<Snapshot>>,
+    pub readings: watch::Receiver<Readings>,
+    pub registrations: watch::Sender<Registrations>,
+    pub counters: Arc<Counters>,
+    pub clock: Clock,
+    pub timing: Timing,
+}
+
+impl Views {
+    pub fn current(&self) -> Arc<Snapshot> {
+        self.snapshot.borrow().clone()
+    }
+
+    /// Why the agent is not serving chips. A sick chip is no such reason: reporting it is the job.
+    pub fn not_ready(&self) -> Vec<String> {
+        let snapshot = self.current();
+        let driver = match (&snapshot.driver, &snapshot.trouble) {
+            (DriverState::Opening, _) => Some("the driver is being opened".to_owned()),
+            (DriverState::Unavailable(why), _) => Some(why.clone()),
+            (_, Some(it @ (Trouble::DriverSilent | Trouble::NoReadings))) => Some(it.to_string()),
+            (_, Some(it)) if snapshot.chips.is_empty() => Some(it.to_string()),
+            (DriverState::Open, _) => None,
+        };
+        let registrations = self.registrations.borrow();
+        let kubelet = snapshot.resources().into_iter().filter_map(|resource| {
+            let why = registrations
+                .get(resource)
+                .map_or(Some("not tried yet"), |it| it.as_ref().err().map(String::as_str))?;
+            Some(format!("{resource} is not registered with kubelet: {why}"))
+        });
+        driver.into_iter().chain(kubelet).collect()
+    }
+}

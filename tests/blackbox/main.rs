@@ -1,0 +1,14 @@
+//! The real binary, between the mock's real `libdcmi.so` and a simulated kubelet. Needs no root.
+//!
+//! A name that starts like `k1_` is the test of that row of `docs/failures.md`.
+#![allow(clippy::unwrap_used)]
+
+mod allocation;
+mod command_line;
+mod discovery;
+mod health;
+mod metrics;
+mod node;
+mod page;
+mod placement;
+mod registration;
