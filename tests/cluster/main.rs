@@ -1,1 +1,6 @@
-fn main() {}
+//! The agent as a DaemonSet on a real kubelet, containerd and API server. See `tests/lab/README.md`.
+#![allow(clippy::unwrap_used)]
+
+mod lab;
+mod node;
+mod serving;

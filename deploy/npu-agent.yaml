@@ -1,0 +1,92 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: npu-agent
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: npu-agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: npu-agent
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: npu-agent
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8082"
+    spec:
+      priorityClassName: system-node-critical
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # The driver names a chip's processes by their host PIDs.
+      hostPID: true
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: npu-agent
+          image: npu-agent:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [npu-agent, run]
+          env:
+            - name: NPU_AGENT_HOST_ROOT
+              value: /host
+          ports:
+            - name: http
+              containerPort: 8082
+          # Otherwise the driver would claim the chips for this container and lock workloads out.
+          securityContext:
+            privileged: true
+          # The default is under /dev, which is the host's here.
+          terminationMessagePath: /run/termination-log
+          resources:
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: http
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: http
+            periodSeconds: 2
+          volumeMounts:
+            - name: host
+              mountPath: /host
+              readOnly: true
+              mountPropagation: HostToContainer
+            # A container's own /dev is a copy made at its start, without chips that come up later.
+            - name: dev
+              mountPath: /dev
+            # The library reads files of its own from here.
+            - name: driver
+              mountPath: /usr/local/Ascend
+              readOnly: true
+            - name: device-plugins
+              mountPath: /var/lib/kubelet/device-plugins
+            - name: pod-resources
+              mountPath: /var/lib/kubelet/pod-resources
+              readOnly: true
+      volumes:
+        - name: host
+          hostPath:
+            path: /
+        - name: dev
+          hostPath:
+            path: /dev
+        - name: driver
+          hostPath:
+            path: /usr/local/Ascend
+            type: DirectoryOrCreate
+        - name: device-plugins
+          hostPath:
+            path: /var/lib/kubelet/device-plugins
+        - name: pod-resources
+          hostPath:
+            path: /var/lib/kubelet/pod-resources

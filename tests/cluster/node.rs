@@ -1,0 +1,130 @@
+//! A lab whose node is a simulated Ascend server, with the agent from `deploy/` on it.
+
+use std::fs;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::lab::{Lab, REPOSITORY, eventually};
+
+pub const ASCEND910: &str = "huawei.com/Ascend910";
+const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
+const IMAGE: &str = concat!("npu-agent:", env!("CARGO_PKG_VERSION"));
+const DRIVER: &str = "/usr/local/Ascend/driver";
+
+pub struct Node(Lab);
+
+impl Deref for Node {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.0
+    }
+}
+
+fn built(path: &str) -> PathBuf {
+    let file = Path::new(BINARY).parent().unwrap().join(path);
+    assert!(file.exists(), "{} is missing; run `cargo test --workspace` first", file.display());
+    file
+}
+
+/// A pod that sleeps, with no privilege but a container's default.
+pub fn pod(name: &str, chips: u32) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name},
+        "spec": {
+            "terminationGracePeriodSeconds": 0,
+            "containers": [{
+                "name": "main",
+                "image": IMAGE,
+                "imagePullPolicy": "Never",
+                "command": ["sleep", "3600"],
+                "resources": {"limits": {ASCEND910: chips}},
+            }],
+        },
+    })
+}
+
+impl Node {
+    /// A node with neither driver nor agent.
+    pub fn bare() -> Self {
+        let lab = Lab::up();
+        lab.image(IMAGE, &[Path::new(BINARY), &built("examples/list_chips")]);
+        Self(lab)
+    }
+
+    /// The machine lives beside the library, so that pods get both with the driver's folder.
+    pub fn install_driver(&self, machine: &str) {
+        let library = built("deps/libnpu_hal_mock.so");
+        self.mock(&format!("create {machine}"));
+        self.sh(&format!(
+            "cd {DRIVER}/lib64/driver
+             for node in machine/host/dev/*; do mknod -m 666 \"/dev/${{node##*/}}\" c 1 5; done
+             cp -r machine/host/{{etc,usr}} /
+             cp '{}' libdcmi.new
+             mv libdcmi.new libdcmi.so",
+            library.display()
+        ));
+    }
+
+    pub fn deploy(&self) {
+        self.apply(&fs::read_to_string(format!("{REPOSITORY}/deploy/npu-agent.yaml")).unwrap());
+    }
+
+    pub fn serving(machine: &str) -> Self {
+        let node = Self::bare();
+        node.install_driver(machine);
+        node.deploy();
+        node.allocatable(8);
+        node
+    }
+
+    pub fn mock(&self, line: &str) {
+        self.sh(&format!("'{BINARY}' mock --dir {DRIVER}/lib64/driver/machine {line}"));
+    }
+
+    pub fn allocatable(&self, chips: u32) -> Value {
+        let expected = chips.to_string();
+        self.until("node/lab", &format!("{chips} allocatable"), |node| {
+            node["status"]["allocatable"][ASCEND910] == expected.as_str()
+        })
+    }
+
+    pub fn agent_pod(&self) -> Value {
+        self.get("pods -n kube-system -l app.kubernetes.io/name=npu-agent")["items"][0].clone()
+    }
+
+    /// Runs the command line inside the agent's pod, as an operator would.
+    pub fn agent(&self, line: &str) -> Result<String, String> {
+        self.try_sh(&format!("kubectl exec -n kube-system ds/npu-agent -- npu-agent {line}"))
+    }
+
+    pub fn status_when(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        eventually(what, || {
+            serde_json::from_str(&self.agent("status --json").ok()?).ok().filter(&condition)
+        })
+    }
+
+    pub fn running(&self, name: &str) -> Value {
+        self.until(&format!("pod/{name}"), "running", |pod| pod["status"]["phase"] == "Running")
+    }
+
+    pub fn run(&self, pod: &Value) -> Value {
+        self.apply(&pod.to_string());
+        self.running(pod["metadata"]["name"].as_str().unwrap())
+    }
+
+    pub fn exec(&self, pod: &str, line: &str) -> Result<String, String> {
+        self.try_sh(&format!("kubectl exec {pod} -- sh -ec '{line}'"))
+    }
+
+    /// The first container's id and start, which a restart would change.
+    pub fn incarnation(pod: &Value) -> Value {
+        let container = &pod["status"]["containerStatuses"][0];
+        assert!(container["state"]["running"].is_object(), "{container}");
+        json!([container["containerID"], container["state"], container["restartCount"]])
+    }
+}

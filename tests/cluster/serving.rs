@@ -1,0 +1,111 @@
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::lab::eventually;
+use crate::node::{ASCEND910, Node, pod};
+
+const SERVER: &str = "atlas-800t-a2";
+/// Prints each device node of the driver's that can be opened for reading and writing.
+const OPEN_NODES: &str =
+    "cd /dev; for node in davinci* devmm* hisi*; do : <>$node; echo $node; done";
+
+#[test]
+fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
+    let node = Node::serving(SERVER);
+    assert_eq!(node.get("node/lab")["status"]["capacity"][ASCEND910], "8");
+    node.run(&pod("first", 1));
+    node.run(&pod("second", 2));
+
+    let opened = node.exec("second", OPEN_NODES).unwrap();
+    let expected = ["davinci1", "davinci2", "davinci_manager", "devmm_svm", "hisi_hdc"];
+    assert_eq!(opened.lines().collect::<Vec<_>>(), expected);
+    assert_eq!(node.exec("second", "list_chips").unwrap(), "Ascend910-1 910B3\nAscend910-2 910B3");
+    let write = node.exec("second", "touch /usr/local/Ascend/driver/lib64/x").unwrap_err();
+    assert!(write.contains("Read-only file system"), "{write}");
+    let status = node.status_when("attribution", |it| it["chips"][2]["pods"][0]["pod"] == "second");
+    assert_eq!(status["chips"][0]["pods"][0]["pod"], "first");
+
+    // As recipes written for the vendor's plugin do: a parent of our mounts, and one of the same.
+    let mut own_mounts = pod("own-mounts", 1);
+    own_mounts["spec"]["volumes"] = json!([
+        {"name": "driver", "hostPath": {"path": "/usr/local/Ascend/driver"}},
+        {"name": "info", "hostPath": {"path": "/etc/ascend_install.info"}},
+    ]);
+    own_mounts["spec"]["containers"][0]["volumeMounts"] = json!([
+        {"name": "driver", "mountPath": "/usr/local/Ascend/driver", "readOnly": true},
+        {"name": "info", "mountPath": "/etc/ascend_install.info"},
+    ]);
+    node.run(&own_mounts);
+    assert_eq!(node.exec("own-mounts", "list_chips").unwrap(), "Ascend910-3 910B3");
+}
+
+#[test]
+fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade() {
+    let node = Node::serving(SERVER);
+    let job = Node::incarnation(&node.run(&pod("job", 2)));
+    let agent = Node::incarnation(&node.agent_pod());
+    let fault_comes_and_goes = |chip: u32| {
+        node.mock(&format!("raise {chip} 80E18402"));
+        assert_eq!(node.allocatable(7)["status"]["capacity"][ASCEND910], "8");
+        node.mock("mend");
+        node.allocatable(8);
+    };
+    fault_comes_and_goes(0);
+
+    node.control("restart-kubelet", &[]);
+    fault_comes_and_goes(3);
+
+    node.mock("crash");
+    let logged = || {
+        node.try_sh("kubectl logs -n kube-system ds/npu-agent")
+            .ok()
+            .filter(|it| it.contains("SIGSEGV"))
+    };
+    eventually("the crash", logged);
+    fault_comes_and_goes(5);
+    assert_eq!(Node::incarnation(&node.agent_pod()), agent);
+
+    node.sh("kubectl rollout restart -n kube-system ds/npu-agent
+             kubectl rollout status -n kube-system ds/npu-agent --timeout=90s");
+    node.run(&pod("rest", 6));
+    assert_eq!(Node::incarnation(&node.get("pod/job")), job);
+    assert_eq!(node.exec("job", "list_chips").unwrap(), "Ascend910-0 910B3\nAscend910-1 910B3");
+}
+
+#[test]
+fn a_driver_installed_late_is_served_and_prometheus_scrapes_it() {
+    let node = Node::bare();
+    node.deploy();
+    let unloadable =
+        |it: &Value| it["problems"][0].as_str().is_some_and(|it| it.contains("cannot load"));
+    node.status_when("the lack of a driver", unloadable);
+    assert_eq!(node.agent_pod()["status"]["containerStatuses"][0]["ready"], false);
+    node.install_driver(SERVER);
+    node.allocatable(8);
+    node.run(&pod("job", 1));
+    node.mock("raise 4 80E01801");
+
+    let address = node.agent_pod()["status"]["podIP"].as_str().unwrap().to_owned();
+    let scrape = json!({
+        "global": {"scrape_interval": "1s"},
+        "scrape_configs": [{"job_name": "npu", "static_configs": [{"targets": [format!("{address}:8082")]}]}],
+    });
+    fs::write(node.scratch("prometheus.yaml"), scrape.to_string()).unwrap();
+    let _prometheus = node.background(
+        "prometheus --config.file=prometheus.yaml --storage.tsdb.path=tsdb --web.listen-address=127.0.0.1:9090",
+    );
+    for (query, expected) in [
+        ("up", "1"),
+        ("sum(npu_chip_info_health_status)", "7"),
+        ("sum(npu_chip_info_hbm_total_memory)", "524288"),
+        ("count(npu_chip_info_temperature{pod_name=\"job\",id=\"0\"} > 20)", "1"),
+    ] {
+        eventually(query, || {
+            let reply = node
+                .try_sh(&format!("promtool query instant -o json http://127.0.0.1:9090 '{query}'"));
+            let reply: Value = serde_json::from_str(&reply.ok()?).unwrap();
+            (reply[0]["value"][1] == expected).then_some(())
+        });
+    }
+}
