@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use npu_hal::{Device, DeviceId, Group, Process, Quantity, Sample};
+use npu_hal::{Device, DeviceId, ErrorKind, Group, Health, Process, Quantity, Sample};
 
 use crate::core::{Moment, Observation, Timing};
 
@@ -25,7 +25,11 @@ impl Readings {
     pub fn record(&mut self, observation: &Observation, now: Moment) {
         let (id, errors) = match observation {
             Observation::Sample(id, _, sample) => (id, sample.errors.as_slice()),
-            Observation::Health(id, Err(error)) => (id, std::slice::from_ref(error)),
+            Observation::Health(id, Err(error) | Ok(Health::Present { codes: Err(error), .. }))
+                if error.kind != ErrorKind::Unsupported =>
+            {
+                (id, std::slice::from_ref(error))
+            }
             _ => return,
         };
         let chip = self.0.entry(id.clone()).or_default();

@@ -14,6 +14,8 @@ pub struct State {
     /// Added to every call that does more than read the chip table.
     pub latency: Duration,
     pub crash: Crash,
+    /// The multi-die policy of an A3.
+    pub dies_independent: bool,
     /// Where the machine was made. Like the real driver, the library trusts callers there.
     pub(crate) host_namespace: u64,
 }

@@ -10,7 +10,8 @@ pub trait Backend: Send + Sync {
     /// The chips that the driver knew of when it was opened. Talks to no chip.
     fn list(&self) -> Listing;
 
-    /// Asks a chip what it is. Calling again fills in what failed before.
+    /// Asks a chip what it is. The first call asks only for what offering it needs. Later ones
+    /// fill in the rest, and whatever failed before.
     fn describe(&self, slot: Slot) -> Result<Device, Error>;
 
     /// The best guess at a chip that has not described itself, enough to list it as unfit.

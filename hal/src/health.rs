@@ -3,14 +3,16 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize, de};
 
+use crate::Error;
+
 /// A chip's answer when asked how it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Health {
     Present {
         /// The worst active alarm, if there is one.
         alarm: Option<Severity>,
-        /// The active faults; absent if they could not be read.
-        codes: Option<Vec<FaultCode>>,
+        /// The active faults.
+        codes: Result<Vec<FaultCode>, Error>,
     },
     /// The driver says that the chip is booting, resetting or off the bus.
     Gone,

@@ -93,9 +93,11 @@ async fn s1_a_late_card_appears_and_the_others_keep_their_ids() {
 #[tokio::test]
 async fn s1_a_late_950_is_noticed_by_its_device_node_alone() {
     let mut node = Node::new("atlas-350");
-    node.mock("drop 7 --as unlisted").await;
+    node.mock("drop 0 --as unlisted").await;
     node.start(&[]);
     node.kubelet_sees("7 chips", |view| view.allocatable("huawei.com/npu").len() == 7).await;
+    let (_, given) = node.kubelet.admit("job", "huawei.com/npu", 1).await.unwrap();
+    assert_eq!(given.devices.last().unwrap().host_path, "/dev/davinci1");
     node.mock("mend").await;
     node.unhealthy(&[]).await;
 }

@@ -83,7 +83,11 @@ async fn h4_a_lost_chip_stays_listed_and_the_others_carry_on() {
             it.node("npu_agent_probe_restarts_total") > Some(0.0)
         })
         .await;
-        assert_eq!(verdict(&node.status().await, 0), json!(["lost", false, true]), "{how}");
+        // A new probe cannot tell which chip is absent, so the old one may be the last to say so.
+        let lost =
+            |it: &Value| it["kind"] == "lost" && (it["impact"] == "evict" || how != "not-ready");
+        node.status_when(how, |it| it["chips"][0]["reasons"].as_array().unwrap().iter().any(lost))
+            .await;
         assert_eq!(node.admit("job", 7).await, [1, 2, 3, 4, 5, 6, 7]);
 
         node.mock("mend").await;
@@ -211,4 +215,35 @@ async fn a_slow_driver_is_not_a_sick_chip() {
     node.mock("raise 2 80E18402 --no-event").await;
     node.unhealthy(&[2]).await;
     assert_eq!(node.history(), [vec![], vec![2]]);
+}
+
+#[tokio::test]
+async fn a_slow_successor_takes_over_only_once_it_has_heard_from_the_chips() {
+    let node = Node::running(SERVER, &["--answer-timeout=3s"]).await;
+    node.mock("slow 500ms").await;
+    node.mock("drop 3").await;
+    node.metrics_when("a new probe", |it| it.node("npu_agent_probe_restarts_total") > Some(0.0))
+        .await;
+    node.polls(2).await;
+    assert_eq!(node.history(), [vec![], vec![3]]);
+}
+
+#[tokio::test]
+async fn a_chip_that_drops_while_the_driver_crashes_is_withheld_at_once() {
+    let node = Node::running(SERVER, &["--answer-timeout=1h"]).await;
+    node.machine
+        .update(|state| {
+            state.crash.count += 1;
+            state.chips.get_mut(&2).unwrap().presence = npu_hal_mock::Presence::Absent;
+        })
+        .unwrap();
+    node.unhealthy(&[2]).await;
+}
+
+#[tokio::test]
+async fn a_stuck_card_controller_keeps_no_chip_from_work() {
+    let mut node = Node::new(SERVER);
+    node.mock("hang --call elabel").await;
+    node.start(&[]);
+    node.unhealthy(&[]).await;
 }

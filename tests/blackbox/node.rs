@@ -213,7 +213,8 @@ impl Node {
 
     pub async fn admit(&self, pod: &str, count: usize) -> Vec<u32> {
         let resource = self.kubelet.view().borrow().plugins.keys().next().unwrap().clone();
-        let (ids, _) = self.kubelet.admit(pod, &resource, count).await.unwrap();
+        let (ids, _) =
+            timeout(PATIENCE, self.kubelet.admit(pod, &resource, count)).await.unwrap().unwrap();
         let mut numbers: Vec<_> = ids.iter().map(|id| number(id)).collect();
         numbers.sort();
         numbers

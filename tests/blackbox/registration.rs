@@ -22,7 +22,8 @@ fn endpoint(node: &Node) -> String {
 async fn k1_it_registers_when_kubelet_appears_with_the_same_ids_at_every_boot() {
     let mut node = Node::bare(machine_file("atlas-300i-pro"));
     for _boot in 0..2 {
-        node.start(&[]);
+        // No timer can find the socket in time, so only noticing it can.
+        node.start(&["--poll-interval=30m", "--answer-timeout=1h"]);
         node.not_ready("is not registered with kubelet: cannot reach").await;
         node.kubelet.start().unwrap();
         node.ready().await;

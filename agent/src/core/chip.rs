@@ -40,14 +40,24 @@ impl Chip {
         match health {
             Ok(Health::Present { alarm, codes }) => {
                 // Without the list, no alarm at all still means that every fault has gone.
-                if let Some(codes) = codes.or_else(|| alarm.is_none().then(Vec::new)) {
+                if let Some(codes) = codes.ok().or_else(|| alarm.is_none().then(Vec::new)) {
                     self.faults.polled(&codes, alarm, table, now);
                 }
-                self.contact.present(alarm, self.faults.any_active(), timing, now);
+                self.contact.present(alarm, self.faults.explain(alarm), timing, now);
             }
             Ok(Health::Gone) => self.contact.gone(timing, now),
             Err(error) => self.contact.failed(error.to_string()),
         }
+    }
+
+    /// A new probe asks for some facts only later, and the same chip still has them.
+    pub fn redescribe(&mut self, mut device: Device) {
+        let (old, new) = (&self.device.identity, &mut device.identity);
+        if new.uuid == old.uuid {
+            new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
+            new.product = new.product.take().or_else(|| old.product.clone());
+        }
+        self.device = Arc::new(device);
     }
 
     pub fn sampled(&mut self, sample: &Sample, now: Moment) {

@@ -16,7 +16,11 @@ use super::{Cause, Impact, Level, Moment, Reason, Stamp, WayOut};
 const MAX_FAULTS: usize = 256;
 
 #[derive(Default)]
-pub struct Faults(BTreeMap<FaultCode, Fault>);
+pub struct Faults {
+    known: BTreeMap<FaultCode, Fault>,
+    /// The alarm and the codes of the last poll that gave both.
+    last_poll: (Option<Severity>, Vec<FaultCode>),
+}
 
 struct Fault {
     since: Stamp,
@@ -33,7 +37,8 @@ struct Fault {
 enum Evidence {
     /// An event said so.
     Event(Severity),
-    /// The chip's alarm, while this was its only fault.
+    /// The chip's alarm, in two polls running that listed only this fault. One is not enough: the
+    /// alarm is read before the codes, so it may be that of a fault that has just gone.
     SoleAlarm(Severity),
     /// The chip's alarm, which may be another fault's.
     SharedAlarm(Severity),
@@ -58,8 +63,8 @@ impl Faults {
         now: Stamp,
     ) -> Option<&mut Fault> {
         let harmless = table.level(code).unwrap_or(evidence.level()).impact() == Impact::Report;
-        let full = self.0.len() >= if harmless { MAX_FAULTS } else { 2 * MAX_FAULTS };
-        if code == BOOT_FINISHED || full && !self.0.contains_key(&code) {
+        let full = self.known.len() >= if harmless { MAX_FAULTS } else { 2 * MAX_FAULTS };
+        if code == BOOT_FINISHED || full && !self.known.contains_key(&code) {
             return None;
         }
         let new = || Fault {
@@ -69,7 +74,7 @@ impl Faults {
             cleared: None,
             just_raised: false,
         };
-        let fault = self.0.entry(code).or_insert_with(new);
+        let fault = self.known.entry(code).or_insert_with(new);
         fault.cleared = None;
         fault.evidence = match (fault.evidence, evidence) {
             (known @ Evidence::Event(_), Evidence::SoleAlarm(_) | Evidence::SharedAlarm(_))
@@ -81,7 +86,7 @@ impl Faults {
 
     pub fn event(&mut self, event: FaultEvent, table: &Catalogue, now: Stamp) {
         let fault = match event.assertion {
-            Assertion::Recovered => self.0.get_mut(&event.code),
+            Assertion::Recovered => self.known.get_mut(&event.code),
             _ => self.raise(event.code, Evidence::Event(event.severity), table, now),
         };
         if let Some(fault) = fault {
@@ -97,18 +102,16 @@ impl Faults {
         table: &Catalogue,
         now: Stamp,
     ) {
-        for (code, fault) in &mut self.0 {
+        for (code, fault) in &mut self.known {
             if !std::mem::take(&mut fault.just_raised) && !codes.contains(code) {
                 fault.cleared.get_or_insert(now.at);
             }
         }
-        // The alarm was read just before the codes, so it may be that of one that has just gone.
-        let others = self.0.iter().any(|(code, fault)| {
-            !codes.contains(code) && fault.cleared.is_none_or(|at| at == now.at)
-        });
+        let poll = (alarm, codes.to_vec());
+        let repeated = std::mem::replace(&mut self.last_poll, poll) == self.last_poll;
         let severity = alarm.unwrap_or(Severity::Warning);
         let evidence = match codes {
-            [_] if !others => Evidence::SoleAlarm(severity),
+            [_] if repeated => Evidence::SoleAlarm(severity),
             _ => Evidence::SharedAlarm(severity),
         };
         for code in codes {
@@ -116,16 +119,17 @@ impl Faults {
         }
     }
 
-    pub fn any_active(&self) -> bool {
-        self.0.values().any(|fault| fault.cleared.is_none())
+    /// Whether listed faults account for an alarm. They do not if it has grown since they were read.
+    pub fn explain(&self, alarm: Option<Severity>) -> bool {
+        !self.last_poll.1.is_empty() && alarm <= self.last_poll.0
     }
 
     pub fn expire(&mut self, delay: Duration, now: Moment) {
-        self.0.retain(|_, fault| fault.cleared.is_none_or(|cleared| now < cleared + delay));
+        self.known.retain(|_, fault| fault.cleared.is_none_or(|cleared| now < cleared + delay));
     }
 
     pub fn reasons(&self, table: &Catalogue, delay: Duration) -> impl Iterator<Item = Reason> {
-        self.0.iter().map(move |(&code, fault)| {
+        self.known.iter().map(move |(&code, fault)| {
             let level = table.level(code).unwrap_or(fault.evidence.level());
             let meaning = match (table.meaning(code), fault.driver_text.as_str()) {
                 (Some(meaning), _) => meaning,

@@ -89,7 +89,7 @@ impl Core {
 
     fn know(&mut self, device: Device, now: Stamp) {
         match self.chips.get_mut(&device.id) {
-            Some(chip) => chip.device = device.into(),
+            Some(chip) => chip.redescribe(device),
             None => drop(self.chips.insert(device.id.clone(), Chip::new(device, now))),
         }
     }
@@ -99,10 +99,7 @@ impl Core {
             self.chips.entry(sketch.id.clone()).or_insert_with(|| Chip::new(sketch.clone(), now));
         }
         for (id, chip) in &mut self.chips {
-            let listed =
-                roster.described.contains(id) || roster.sketches.iter().any(|it| it.id == *id);
-            // Otherwise it may be one of the unidentified, and its silence will tell.
-            if !listed && roster.unidentified == 0 {
+            if !roster.described.contains(id) && !roster.awaits(id) {
                 chip.contact.unlisted(now);
             }
         }

@@ -30,6 +30,14 @@ pub struct Roster {
     pub no_events: Option<String>,
 }
 
+impl Roster {
+    /// Whether a chip that has not described itself may yet do so.
+    pub fn awaits(&self, id: &DeviceId) -> bool {
+        !self.described.contains(id)
+            && (self.unidentified > 0 || self.sketches.iter().any(|it| it.id == *id))
+    }
+}
+
 /// A container that kubelet has given a chip.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {

@@ -60,7 +60,7 @@ impl Bench {
     }
 
     fn poll(&mut self, alarm: Option<Severity>, codes: &[u64]) -> &mut Self {
-        let codes = Some(codes.iter().copied().map(FaultCode).collect());
+        let codes = Ok(codes.iter().copied().map(FaultCode).collect());
         self.health(Ok(Health::Present { alarm, codes }))
     }
 
@@ -135,7 +135,13 @@ fn a_known_code_is_graded_by_the_table_whatever_its_severity() {
 
 #[test]
 fn an_unknown_code_evicts_only_on_a_severity_that_is_surely_its_own() {
-    let polled = |alarm, codes| Bench::new().poll(Some(alarm), codes).impact();
+    let polled =
+        |alarm, codes| Bench::new().poll(Some(alarm), codes).poll(Some(alarm), codes).impact();
+    let blip = Bench::new()
+        .poll(Some(Severity::Minor), &[UNKNOWN])
+        .poll(Some(Severity::Major), &[UNKNOWN])
+        .impact();
+    assert_eq!(blip, Some(Impact::Withhold));
     assert_eq!(polled(Severity::Minor, &[UNKNOWN]), Some(Impact::Report));
     assert_eq!(polled(Severity::Major, &[UNKNOWN]), Some(Impact::Evict));
     assert_eq!(polled(Severity::Major, &[HARMLESS, UNKNOWN]), Some(Impact::Withhold));
@@ -170,11 +176,20 @@ fn work_must_leave_only_when_the_chip_is_gone_twice_running() {
 
 #[test]
 fn a_serious_alarm_without_a_code_withholds_when_it_lasts() {
-    let unreadable = || Ok(Health::Present { alarm: Some(Severity::Critical), codes: None });
+    let unreadable = || {
+        Ok(Health::Present {
+            alarm: Some(Severity::Critical),
+            codes: Err(Error::new(ErrorKind::Failed, "codes", "")),
+        })
+    };
     let mut bench = Bench::new();
     assert_eq!(bench.well().health(unreadable()).impact(), None);
     assert_eq!(bench.wait(1000).health(unreadable()).impact(), Some(Impact::Withhold));
     assert_eq!(Bench::new().health(unreadable()).impact(), Some(Impact::Withhold));
+
+    let mut bench = Bench::new();
+    bench.poll(Some(Severity::Minor), &[HARMLESS]).health(unreadable()).health(unreadable());
+    assert_eq!(bench.impact(), Some(Impact::Withhold), "a harmless code does not explain it");
 }
 
 #[test]

@@ -32,6 +32,7 @@ const MAX_DELAY: Duration = Duration::from_secs(5);
 /// Kubelet's plugin folder.
 struct Folder {
     path: PathBuf,
+    recheck: Duration,
     changes: Option<EventStream<[u8; 1024]>>,
 }
 
@@ -54,7 +55,7 @@ impl Folder {
                 return;
             }
             match &mut self.changes {
-                Some(changes) if watching => drop(timeout(MAX_DELAY, changes.next()).await),
+                Some(changes) if watching => drop(timeout(self.recheck, changes.next()).await),
                 _ => sleep(Duration::from_millis(250)).await,
             }
         }
@@ -62,7 +63,7 @@ impl Folder {
 }
 
 pub async fn maintain(path: PathBuf, offer: Offer) -> Infallible {
-    let mut folder = Folder { path, changes: None };
+    let mut folder = Folder { path, recheck: offer.views.timing.poll_interval * 5, changes: None };
     // Kubelet's socket exists a moment before it accepts.
     let mut after_refusal = Backoff::new(Duration::from_millis(2), MAX_DELAY);
     let mut after_loss = Backoff::new(AFTER_LOSS, MAX_DELAY);
@@ -92,7 +93,7 @@ pub async fn maintain(path: PathBuf, offer: Offer) -> Infallible {
             }
             Err(error) => {
                 report(&offer, Err(format!("{error:#}")));
-                after_refusal.next()
+                if kubelet.is_some() { after_refusal.next() } else { Duration::MAX }
             }
         };
         let _ = timeout(delay, folder.until(replaced)).await;

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
@@ -15,6 +15,8 @@ use super::lanes::{Lanes, Reporter};
 use super::{Assignment, open};
 use crate::core::Observation;
 
+/// How long slow chips may hold up the first roster.
+const PATIENCE: Duration = Duration::from_secs(1);
 /// How many polls pass between looks at the host.
 const POLLS_PER_SURVEY: u32 = 5;
 
@@ -41,7 +43,7 @@ pub fn serve() -> Result<()> {
 }
 
 fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assignment) -> ! {
-    let deadline = Instant::now() + assignment.patience;
+    let deadline = Instant::now() + PATIENCE;
     while !lanes.all_tried() && Instant::now() < deadline {
         let _ = progressed.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     }
@@ -50,6 +52,7 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
         let roster = lanes.roster();
         if sent.as_ref() != Some(&roster) {
             lanes.reporter.send(&Observation::Roster(roster.clone()));
+            let _ = lanes.roster_sent.set(());
             sent = Some(roster);
         }
         if let Some(change) = lanes.backend.outdated() {

@@ -42,6 +42,7 @@ impl Reporter {
 #[derive(Default)]
 struct Lane {
     tried: AtomicBool,
+    gone: AtomicBool,
     /// As first described. It is set only once the agent has been told.
     device: OnceLock<Device>,
 }
@@ -53,6 +54,8 @@ pub struct Lanes {
     chips: BTreeMap<Slot, Lane>,
     /// The subscription's error, once it has been tried.
     subscription: OnceLock<Option<String>>,
+    /// Readings wait for this, so that one that crashes the driver cannot keep health from the agent.
+    pub roster_sent: OnceLock<()>,
     timing: Timing,
     started: Instant,
     /// Told when the roster may have changed.
@@ -70,6 +73,7 @@ impl Lanes {
         let lanes = Arc::new(Self {
             chips: listing.slots.iter().map(|slot| (*slot, Lane::default())).collect(),
             subscription: OnceLock::new(),
+            roster_sent: OnceLock::new(),
             started: Instant::now(),
             backend,
             reporter,
@@ -111,6 +115,7 @@ impl Lanes {
                 Some(device) => roster.described.push(device.id.clone()),
                 None => match self.backend.sketch(*slot) {
                     Some(sketch) => roster.sketches.push(sketch),
+                    None if lane.gone.load(Ordering::Relaxed) => roster.listing.pending += 1,
                     None => roster.unidentified += 1,
                 },
             }
@@ -148,6 +153,7 @@ impl Lanes {
         loop {
             let description = lane.device.get().is_none().then(|| self.backend.describe(slot));
             let health = self.backend.health(slot);
+            lane.gone.store(health == Ok(Health::Gone), Ordering::Relaxed);
             match description {
                 None => self.report_health(slot, health),
                 Some(Ok(device)) => {
@@ -178,11 +184,12 @@ impl Lanes {
     }
 
     fn take_readings(&self, slot: Slot) {
+        self.roster_sent.wait();
         let mut device = self.chips[&slot].device.wait().clone();
         let mut groups =
             self.timing.schedule().map(|(group, period)| (group, period, self.started));
         let description_period = self.timing.poll_interval * POLLS_PER_DESCRIPTION;
-        let mut description_due = self.next_tick(description_period);
+        let mut description_due = self.started;
         loop {
             for (group, period, due) in groups.iter_mut().filter(|(.., due)| *due <= Instant::now())
             {

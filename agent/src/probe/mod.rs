@@ -11,7 +11,6 @@ mod process;
 mod supervisor;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 pub use child::serve;
 use serde::{Deserialize, Serialize};
@@ -29,12 +28,10 @@ struct Assignment {
     allow_unprivileged: bool,
     mock_dir: PathBuf,
     timing: Timing,
-    /// How long slow chips may hold up the first roster.
-    patience: Duration,
 }
 
 impl Assignment {
-    fn new(settings: &Settings, patience: Duration) -> Self {
+    fn new(settings: &Settings) -> Self {
         Self {
             backend: settings.backend,
             host_root: settings.host_root.clone(),
@@ -42,7 +39,6 @@ impl Assignment {
             allow_unprivileged: settings.allow_unprivileged,
             mock_dir: settings.mock_dir.clone(),
             timing: settings.timing(),
-            patience,
         }
     }
 }

@@ -18,6 +18,7 @@ use super::{Assignment, open};
 use crate::core::Observation;
 
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
+const MAX_UNREAD: usize = 1024;
 const MAX_OUTPUT_LINE_BYTES: u64 = 1024;
 const MAX_OUTPUT_LINES_PER_MINUTE: u32 = 60;
 
@@ -54,6 +55,17 @@ impl Probe {
     /// `None` once the probe has ended, or makes no sense. Safe to cancel.
     pub async fn next(&mut self) -> Option<Observation> {
         serde_json::from_str(&self.messages.next().await?.ok()?).ok()
+    }
+
+    /// What the probe has sent so far, without waiting for more.
+    pub async fn unread(&mut self) -> Vec<Observation> {
+        let mut unread = Vec::new();
+        while unread.len() < MAX_UNREAD
+            && let Ok(Some(observation)) = tokio::time::timeout(Duration::ZERO, self.next()).await
+        {
+            unread.push(observation);
+        }
+        unread
     }
 
     /// How the probe ended, after [`Self::next`] has given `None`.

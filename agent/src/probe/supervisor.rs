@@ -1,5 +1,5 @@
 //! Keeps one working probe. A successor starts beside the probe that it replaces, and takes over
-//! only once it has the driver open, so that a slow or failed start costs no chip its answers.
+//! only once it has heard from the chips, so that a slow or failed start costs no chip its answers.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use super::Assignment;
 use super::process::Probe;
 use crate::backoff::Backoff;
 use crate::config::Settings;
-use crate::core::{Input, Observation, Trouble};
+use crate::core::{Answer, Input, Observation, Roster, Trouble};
 use crate::engine::Inbox;
 use crate::views::Views;
 
@@ -23,8 +23,6 @@ const MAX_UNKILLABLE: usize = 3;
 const TIMEOUTS_TO_OPEN: u32 = 12;
 /// A probe that lived this long did not die of starting.
 const STABLE: Duration = Duration::from_secs(60);
-/// Slow chips delay the others by no more than this when nothing is being served.
-const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 
 struct Supervisor {
     settings: Settings,
@@ -34,6 +32,7 @@ struct Supervisor {
     opening: Option<Probe>,
     /// What the opening probe has said so far.
     held_back: Vec<Observation>,
+    held_roster: Option<Roster>,
     dying: JoinSet<()>,
     trouble: Option<Trouble>,
     next_start: Instant,
@@ -57,6 +56,7 @@ pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result
         serving: None,
         opening: None,
         held_back: Vec::new(),
+        held_roster: None,
         dying: JoinSet::new(),
         trouble: None,
         next_start: Instant::now(),
@@ -68,8 +68,13 @@ pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result
         views,
     };
     loop {
-        let wanted = this.serving.is_none() || this.trouble.is_some();
-        let may_start = wanted && this.opening.is_none() && this.dying.len() < MAX_UNKILLABLE;
+        this.promote_if_ready().await;
+        let may_start = this.opening.is_none()
+            && match this.serving {
+                // A mere hope of a cure must not use up the allowance that a crash would need.
+                Some(_) => this.trouble.is_some() && this.dying.is_empty(),
+                None => this.dying.len() < MAX_UNKILLABLE,
+            };
         let overdue = this.opening.as_ref().map(|probe| probe.started + open_limit);
         tokio::select! {
             observation = next(&mut this.serving) => match observation {
@@ -94,7 +99,8 @@ pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result
 
 impl Supervisor {
     fn note(&mut self, trouble: Option<Trouble>) {
-        if trouble != self.trouble && self.serving.is_some() {
+        let news = self.trouble.is_none() || matches!(trouble, Some(Trouble::Outdated(_)));
+        if news && trouble != self.trouble && self.serving.is_some() {
             self.after_trouble.reset();
             self.next_start = Instant::now() + self.after_trouble.next();
         }
@@ -102,9 +108,7 @@ impl Supervisor {
     }
 
     async fn start(&mut self) {
-        let patience =
-            if self.serving.is_some() { self.settings.answer_timeout } else { FIRST_PATIENCE };
-        match Probe::spawn(&Assignment::new(&self.settings, patience)) {
+        match Probe::spawn(&Assignment::new(&self.settings)) {
             Ok(probe) => self.opening = Some(probe),
             Err(error) => {
                 self.fail_opening(format!("cannot start the driver's process: {error:#}")).await
@@ -115,9 +119,16 @@ impl Supervisor {
     async fn hear_opening(&mut self, observation: Option<Observation>) {
         match observation {
             Some(Observation::Unavailable(why)) => self.fail_opening(why).await,
-            Some(roster @ Observation::Roster(_)) => self.promote(roster).await,
-            // While both run, the same news from each would count twice.
-            Some(Observation::Health(..) | Observation::Event(..)) if self.serving.is_some() => {}
+            Some(Observation::Roster(roster)) => self.held_roster = Some(roster),
+            // While both probes report, the same news from each would count twice.
+            Some(event @ Observation::Event(..)) if self.serving.is_some() => {
+                if self.trouble == Some(Trouble::DriverSilent)
+                    || self.views.current().no_events.is_some()
+                {
+                    self.inbox.send([Input::Driver(event)]).await;
+                }
+            }
+            Some(Observation::Health(..) | Observation::Sample(..)) if self.serving.is_some() => {}
             Some(observation) => self.held_back.push(observation),
             None => {
                 let Some(probe) = &mut self.opening else { return };
@@ -127,21 +138,35 @@ impl Supervisor {
         }
     }
 
-    async fn promote(&mut self, roster: Observation) {
-        let old = std::mem::replace(&mut self.serving, self.opening.take());
+    /// Whether a successor still owes word of a chip that the serving probe hears from.
+    fn lags(&self, roster: &Roster) -> bool {
+        let snapshot = self.views.current();
+        let mut answering = snapshot.chips.iter().filter(|chip| chip.answer != Answer::Unknown);
+        self.serving.is_some() && answering.any(|chip| roster.awaits(&chip.device.id))
+    }
+
+    async fn promote_if_ready(&mut self) {
+        if self.held_roster.as_ref().is_none_or(|roster| self.lags(roster)) {
+            return;
+        }
+        let mut old = std::mem::replace(&mut self.serving, self.opening.take());
+        if let Some(old) = &mut old {
+            self.inbox.send(old.unread().await.into_iter().map(Input::Driver)).await;
+        }
         self.retire(old);
+        let roster = self.held_roster.take().map(Observation::Roster);
         if std::mem::replace(&mut self.ever_opened, true) {
             self.views.counters.probe_restarts.fetch_add(1, Ordering::Relaxed);
         }
         self.next_start = Instant::now() + self.after_trouble.next();
         // As one message, so that kubelet's first list already reflects a real check.
-        self.inbox.send(self.held_back.drain(..).chain([roster]).map(Input::Driver)).await;
+        self.inbox.send(self.held_back.drain(..).chain(roster).map(Input::Driver)).await;
     }
 
     async fn fail_opening(&mut self, why: String) {
         let failed = self.opening.take();
         self.retire(failed);
-        self.held_back.clear();
+        (self.held_back, self.held_roster) = (Vec::new(), None);
         if self.serving.is_some() {
             debug!(why, "cannot open the driver afresh; keeping the open one");
             self.next_start = Instant::now() + self.after_trouble.next();

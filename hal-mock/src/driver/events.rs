@@ -79,7 +79,7 @@ impl Subscription {
         let wanted = self.only.is_none_or(|only| only == logical)
             && (filter.flags & FILTER_EVENT_ID == 0 || filter.event_id == event.code)
             && (filter.flags & FILTER_SEVERITY == 0 || severity >= filter.severity);
-        let presence = self.call.driver.state()?.presence(table.chips[logical].physical);
+        let presence = self.call.driver.state()?.presence(table.chips[&logical].physical);
         if !wanted || matches!(presence, Presence::Absent | Presence::Unlisted) {
             return Ok(());
         }

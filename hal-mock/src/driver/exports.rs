@@ -98,7 +98,7 @@ exports! {
         dcmi_get_card_list(count: Out<c_int>, list: Out<c_int>, len: c_int) =>
             list.list(count, &call.table()?.cards, len);
         dcmiv2_get_device_list(list: Out<c_int>, count: Out<c_int>, len: c_int) =>
-            list.list(count, &Vec::from_iter(0..call.table()?.chips.len() as c_int), len);
+            list.list(count, &Vec::from_iter(call.table()?.chips.keys().map(|id| *id as c_int)), len);
         dcmiv2_get_all_device_count(out: Out<c_int>) => out.set(call.table()?.chips.len() as c_int);
         dcmi_get_device_num_in_card(card: c_int, out: Out<c_int>) => {
             let table = call.table()?;
@@ -131,6 +131,8 @@ exports! {
             out.set(call.chip(Target::Card(card, 0))?.deciwatts(true)?);
         dcmi_get_device_memory_info_v3(card: c_int, chip: c_int, out: Out<abi::DdrInfo>) =>
             out.set(call.chip(Target::Card(card, chip))?.ddr()?);
+        dcmi_get_multi_die_policy(out: Out<c_int>) => out.set(call.die_policy(None)?);
+        dcmi_set_multi_die_policy(policy: c_int) => call.die_policy(Some(policy)).map(drop);
         dcmi_subscribe_fault_event(card: c_int, chip: c_int, filter: abi::EventFilter, handler: Handler) =>
             events::subscribe(call, Target::Card(card, chip), filter, handler);
         dcmiv2_subscribe_fault_event(logical: c_int, filter: abi::EventFilter, handler: Handler) =>

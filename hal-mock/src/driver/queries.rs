@@ -42,7 +42,7 @@ impl Call {
     fn approach(&mut self, target: Target) -> Reply<Reached> {
         let table = self.table()?;
         let logical = table.logical(target)?;
-        let chip = table.chips[logical];
+        let chip = table.chips[&logical];
         self.travel(Some(chip.physical))?;
         Ok(Reached {
             spec: self.driver.machine.spec(),
@@ -66,7 +66,7 @@ impl Call {
     /// The kernel answers this, so a hung chip does not hold it up.
     pub fn physical_id(&mut self, logical: c_int) -> Reply<c_uint> {
         let table = self.table()?;
-        let physical = table.chips[table.logical(Target::Logical(logical))?].physical;
+        let physical = table.chips[&table.logical(Target::Logical(logical))?].physical;
         self.travel(None)?;
         match self.state.presence(physical) {
             Presence::Up | Presence::NotReady => Ok(physical.into()),
@@ -80,6 +80,18 @@ impl Call {
             Err(abi::NO_SUCH_DEVICE) => Ok(abi::HEALTH_ABSENT),
             Err(status) => Err(status),
         }
+    }
+
+    /// Reads the host-wide policy, after setting it if one is given.
+    pub fn die_policy(&mut self, new: Option<c_int>) -> Reply<c_int> {
+        let machine = &self.driver.machine;
+        offered((machine.spec().family == A3).then_some(()))?;
+        self.travel(None)?;
+        let Some(policy) = new else { return Ok(self.state.dies_independent.into()) };
+        machine
+            .update(|state| state.dies_independent = policy == 1)
+            .map_err(|_| abi::INNER_ERROR)?;
+        Ok(policy)
     }
 
     /// Every failure below this call comes out as the catch-all.

@@ -1,5 +1,6 @@
 //! The table of cards and chips. Init builds it, and nothing else refreshes it.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::fs::File;
 
@@ -19,7 +20,7 @@ pub enum Target {
 
 pub struct Table {
     /// By logical id.
-    pub chips: Vec<Chip>,
+    pub chips: BTreeMap<usize, Chip>,
     /// -1 for a card that was not up.
     pub cards: Vec<c_int>,
     _claims: File,
@@ -39,7 +40,7 @@ impl Table {
                 .filter(together)
                 .any(|it| state.presence(it.physical) == Presence::Unlisted)
         };
-        let (mut chips, mut cards) = (Vec::new(), Vec::new());
+        let (mut chips, mut cards) = (BTreeMap::new(), Vec::new());
         for (index, chip) in spec.chips.iter().enumerate() {
             if !caller.sees(spec.node_number(index)) {
                 continue;
@@ -47,7 +48,9 @@ impl Table {
             let up = !down(chip);
             if up {
                 caller.claim(&claims, chip.physical)?;
-                chips.push(*chip);
+                // On the host, a 950's logical id names its device node, and so cannot close up.
+                let fixed = chip.card.is_none() && matches!(caller, Caller::Administrator);
+                chips.insert(if fixed { index } else { chips.len() }, *chip);
             }
             if let Some(card) = chip.card.filter(|card| !cards.contains(&(*card, up))) {
                 cards.push((card, up));
@@ -62,7 +65,10 @@ impl Table {
 
     /// The logical ids of a card's chips.
     pub fn on_card(&self, card: c_int) -> impl Iterator<Item = usize> {
-        (0..self.chips.len()).filter(move |at| self.chips[*at].card.map(c_int::from) == Some(card))
+        self.chips
+            .iter()
+            .filter(move |(_, it)| it.card.map(c_int::from) == Some(card))
+            .map(|(id, _)| *id)
     }
 
     pub fn logical(&self, target: Target) -> Reply<usize> {
@@ -70,19 +76,19 @@ impl Table {
             Target::Card(card, chip) => {
                 chip.try_into().ok().and_then(|n| self.on_card(card).nth(n))
             }
-            Target::Logical(id) => id.try_into().ok().filter(|id| *id < self.chips.len()),
+            Target::Logical(id) => id.try_into().ok().filter(|id| self.chips.contains_key(id)),
         };
         found.ok_or(abi::INVALID_PARAMETER)
     }
 
     pub fn logical_of(&self, physical: u32) -> Reply<usize> {
-        let found = self.chips.iter().position(|chip| u32::from(chip.physical) == physical);
-        found.ok_or(abi::INVALID_PARAMETER)
+        let found = self.chips.iter().find(|(_, chip)| u32::from(chip.physical) == physical);
+        found.map(|(logical, _)| *logical).ok_or(abi::INVALID_PARAMETER)
     }
 
     pub fn card_position(&self, logical: usize) -> Reply<(c_int, c_int)> {
         let card =
-            self.chips.get(logical).and_then(|chip| chip.card).ok_or(abi::INVALID_PARAMETER)?;
+            self.chips.get(&logical).and_then(|chip| chip.card).ok_or(abi::INVALID_PARAMETER)?;
         let index = self.on_card(card.into()).take_while(|other| *other != logical).count();
         Ok((card.into(), index as c_int))
     }

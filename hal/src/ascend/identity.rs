@@ -57,14 +57,18 @@ impl Facts {
         fill(&mut identity.uuid, || {
             Ok(dcmi.die_id(at)?.words.map(|word| format!("{word:08X}")).join("-"))
         });
-        fill(&mut identity.serial_number, || dcmi.serial_number(at));
-        fill(&mut identity.product, || dcmi.product(at));
         fill(&mut identity.pci_address, || {
             let pci = dcmi.pcie(at)?;
             Ok(format!("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.device, pci.function))
         });
         // Not the driver's affinity call, which reads the same file and turns "none" into node 0.
         self.numa_node = identity.pci_address.as_deref().and_then(|pci| host.numa_node(pci));
+    }
+
+    /// These may go through the card's MCU, which can be stuck while its chips work.
+    pub fn ask_card(&mut self, dcmi: &Dcmi, at: Address) {
+        fill(&mut self.identity.serial_number, || dcmi.serial_number(at));
+        fill(&mut self.identity.product, || dcmi.product(at));
     }
 
     /// The facts that a neighbour in the same server shares.

@@ -104,8 +104,12 @@ impl Backend for Ascend {
             None => self.dcmi.physical_id(chip.at).map(|id| *chip.physical.get_or_init(|| id))?,
         };
         let known = lock(&chip.facts).clone();
+        let again = known.is_some();
         let mut facts = known.map_or_else(|| Facts::begin(&self.dcmi, chip.at), Ok)?;
         facts.complete(&self.dcmi, chip.at, &self.host);
+        if again {
+            facts.ask_card(&self.dcmi, chip.at);
+        }
         let device = facts.device(self.dcmi.generation, chip.at, physical, &self.installation);
         *lock(&chip.facts) = Some(facts);
         // A refusal can end with a change of the chip's mode.
@@ -137,7 +141,7 @@ impl Backend for Ascend {
             Err(error) if error.kind == ErrorKind::Gone => return Ok(Health::Gone),
             Err(error) => return Err(error),
         };
-        let codes = self.dcmi.fault_codes(at).ok().map(|codes| {
+        let codes = self.dcmi.fault_codes(at).map(|codes| {
             codes.into_iter().filter(|code| *code != 0).map(|code| FaultCode(code.into())).collect()
         });
         Ok(Health::Present { alarm, codes })
