@@ -68,6 +68,11 @@ spec:
             - name: driver
               mountPath: /usr/local/Ascend
               readOnly: true
+            - name: state
+              mountPath: /var/lib/npu-agent
+            - name: settings
+              mountPath: /etc/npu-agent
+              readOnly: true
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
             - name: pod-resources
@@ -84,6 +89,15 @@ spec:
           hostPath:
             path: /usr/local/Ascend
             type: DirectoryOrCreate
+        - name: state
+          hostPath:
+            path: /var/lib/npu-agent
+            type: DirectoryOrCreate
+        # Its keys are file names: config.yaml, faultCode.json and so on.
+        - name: settings
+          configMap:
+            name: npu-agent
+            optional: true
         - name: device-plugins
           hostPath:
             path: /var/lib/kubelet/device-plugins

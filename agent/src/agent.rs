@@ -1,40 +1,75 @@
 //! Wires the agent's tasks together.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tracing::info;
+use tokio::time::sleep;
+use tracing::{info, warn};
 
 use crate::config::Settings;
-use crate::engine::Engine;
+use crate::engine::{Engine, Inbox, Links};
+use crate::store::Store;
 use crate::views::Views;
-use crate::{admin, http, kubelet, probe};
+use crate::{admin, http, kubelet, policy, probe};
+
+const LOCK_RETRY: Duration = Duration::from_millis(100);
+const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Agent {
     pub views: Views,
     pub http_address: SocketAddr,
+    inbox: Inbox,
     tasks: JoinSet<Result<()>>,
 }
 
 impl Agent {
+    /// Waits for as long as another agent has the state folder.
     pub async fn start(settings: Settings) -> Result<Self> {
-        let listener = TcpListener::bind(settings.listen).await;
-        let listener = listener.with_context(|| format!("cannot listen on {}", settings.listen))?;
-        let http_address = listener.local_addr()?;
-        let admin = admin::Server::bind(&settings.admin_socket)?;
-        info!(version = env!("CARGO_PKG_VERSION"), http = %http_address, "starting");
-
-        let (engine, inbox, views) = Engine::new(settings.timing());
         let mut tasks = JoinSet::new();
-        tasks.spawn(probe::supervise(settings.clone(), inbox.clone(), views.clone()));
+        let phase = watch::Sender::new(Err(String::new()));
+        let mut listen = async || {
+            let listener = TcpListener::bind(settings.listen).await?;
+            let address = listener.local_addr()?;
+            info!(version = env!("CARGO_PKG_VERSION"), http = %address, "starting");
+            tasks.spawn(http::serve(listener, phase.subscribe()));
+            anyhow::Ok(address)
+        };
+        let mut listening = listen().await;
+        let (store, recalled) = loop {
+            match Store::open(&settings) {
+                Ok(opened) => break opened,
+                Err(why) if phase.borrow().as_ref().err() == Some(&why) => sleep(LOCK_RETRY).await,
+                Err(why) => {
+                    warn!(why, "another agent is running");
+                    phase.send_modify(|phase| *phase = Err(why));
+                }
+            }
+        };
+        // The other agent may have had the port too.
+        if listening.is_err() {
+            listening = listen().await;
+        }
+        let http_address =
+            listening.with_context(|| format!("cannot listen on {}", settings.listen))?;
+        let admin = admin::Server::bind(&settings.admin_socket)?;
+
+        let sources = policy::Sources::load(&settings, recalled.policy);
+        let (engine, links) =
+            Engine::new(settings.timing(), sources.policy(), recalled.memory, recalled.clock);
+        let Links { inbox, views, memory, resets } = links;
+        phase.send_modify(|phase| *phase = Ok((inbox.clone(), views.clone())));
+        tasks.spawn(probe::supervise(settings.clone(), resets, inbox.clone(), views.clone()));
         tasks.spawn(engine.run());
+        tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
+        tasks.spawn(sources.follow(inbox.clone(), views.clone()));
         tasks.spawn(kubelet::serve(settings, inbox.clone(), views.clone()));
-        tasks.spawn(http::serve(listener, inbox, views.clone()));
-        tasks.spawn(admin.serve(views.clone(), http_address));
-        Ok(Self { views, http_address, tasks })
+        tasks.spawn(admin.serve(inbox.clone(), views.clone(), http_address));
+        Ok(Self { views, http_address, inbox, tasks })
     }
 
     /// Runs until `stop` ends. No task ends of its own accord, so one that does is a failure.
@@ -44,6 +79,7 @@ impl Agent {
             Some(ended) = self.tasks.join_next() => ended?.and(Err(anyhow!("a task ended"))),
         };
         info!("stopping");
+        let _ = self.inbox.stored(&self.views, FLUSH_LIMIT).await;
         // Dropping the tasks kills the probe and removes our sockets.
         self.tasks.shutdown().await;
         outcome

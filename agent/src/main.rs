@@ -10,8 +10,12 @@ mod engine;
 mod http;
 mod kubelet;
 mod logging;
+mod mindcluster;
+mod policy;
 mod probe;
 mod readings;
+mod store;
+mod text_file;
 mod views;
 
 use std::io::{self, Write};
@@ -20,9 +24,16 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     match cli::run() {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(io::stderr(), "npu-agent: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+/// A reader that has seen enough, such as `head`, is no error. Other broken pipes have a context.
+fn reader_left(error: &anyhow::Error) -> bool {
+    let bare = error.chain().next().and_then(|outermost| outermost.downcast_ref::<io::Error>());
+    bare.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }

@@ -7,11 +7,21 @@ use std::sync::atomic::AtomicU64;
 use tokio::sync::watch;
 
 use crate::clock::Clock;
-use crate::core::{DriverState, Snapshot, Timing, Trouble};
+use crate::core::{DriverState, Policy, Snapshot, Timing, Trouble};
 use crate::readings::Readings;
+use crate::store::Written;
+use tracing::{info, warn};
 
 /// For each resource: whether kubelet is watching its list, or else why not.
 pub type Registrations = BTreeMap<String, Result<(), String>>;
+
+/// Something that can limit the agent without stopping it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    Policy,
+    Store,
+    LostState,
+}
 
 #[derive(Default)]
 pub struct Counters {
@@ -24,6 +34,9 @@ pub struct Views {
     pub snapshot: watch::Receiver<Arc<Snapshot>>,
     pub readings: watch::Receiver<Readings>,
     pub registrations: watch::Sender<Registrations>,
+    pub notices: watch::Sender<BTreeMap<Topic, String>>,
+    pub policy: watch::Sender<Arc<Policy>>,
+    pub written: watch::Sender<Written>,
     pub counters: Arc<Counters>,
     pub clock: Clock,
     pub timing: Timing,
@@ -32,6 +45,30 @@ pub struct Views {
 impl Views {
     pub fn current(&self) -> Arc<Snapshot> {
         self.snapshot.borrow().clone()
+    }
+
+    /// Records a problem or its end, and logs it if that is news.
+    pub fn notice(&self, topic: Topic, problem: Option<String>) {
+        self.notices.send_if_modified(|notices| {
+            if notices.get(&topic) == problem.as_ref() {
+                return false;
+            }
+            match problem {
+                Some(why) => {
+                    warn!(?topic, why, "problem");
+                    notices.insert(topic, why)
+                }
+                None => {
+                    info!(?topic, "problem over");
+                    notices.remove(&topic)
+                }
+            };
+            true
+        });
+    }
+
+    pub fn all_well(&self, topic: Topic) -> bool {
+        !self.notices.borrow().contains_key(&topic)
     }
 
     /// Why the agent is not serving chips. A sick chip is no such reason: reporting it is the job.

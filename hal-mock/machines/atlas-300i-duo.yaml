@@ -13,9 +13,9 @@ readings:
   volts: 0.8
   idle-memory-mb: 1500
 chips:
-  - { physical: 0, card: 7, pci-bus: 0x01, numa-node: 0 }
-  - { physical: 1, card: 7, pci-bus: 0x01, numa-node: 0 }
-  - { physical: 2, card: 224, pci-bus: 0x41, numa-node: 0 }
-  - { physical: 3, card: 224, pci-bus: 0x41, numa-node: 0 }
-  - { physical: 4, card: 1536, pci-bus: 0x81, numa-node: 1 }
-  - { physical: 5, card: 1536, pci-bus: 0x81, numa-node: 1 }
+  - { physical: 0, card: 7, pci-bus: 0x01, numa-node: 0, reset-group: 0 }
+  - { physical: 1, card: 7, pci-bus: 0x01, numa-node: 0, reset-group: 0 }
+  - { physical: 2, card: 224, pci-bus: 0x41, numa-node: 0, reset-group: 1 }
+  - { physical: 3, card: 224, pci-bus: 0x41, numa-node: 0, reset-group: 1 }
+  - { physical: 4, card: 1536, pci-bus: 0x81, numa-node: 1, reset-group: 2 }
+  - { physical: 5, card: 1536, pci-bus: 0x81, numa-node: 1, reset-group: 2 }

@@ -12,11 +12,11 @@ readings:
   volts: 0.8
   idle-memory-mb: 580
 chips:
-  - { physical: 0, card: 1, pci-bus: 0x03, numa-node: 0 }
-  - { physical: 1, card: 1, pci-bus: 0x04, numa-node: 0 }
-  - { physical: 2, card: 1, pci-bus: 0x05, numa-node: 0 }
-  - { physical: 3, card: 1, pci-bus: 0x06, numa-node: 0 }
-  - { physical: 4, card: 6, pci-bus: 0x83, numa-node: 1 }
-  - { physical: 5, card: 6, pci-bus: 0x84, numa-node: 1 }
-  - { physical: 6, card: 6, pci-bus: 0x85, numa-node: 1 }
-  - { physical: 7, card: 6, pci-bus: 0x86, numa-node: 1 }
+  - { physical: 0, card: 1, pci-bus: 0x03, numa-node: 0, reset-group: 0 }
+  - { physical: 1, card: 1, pci-bus: 0x04, numa-node: 0, reset-group: 0 }
+  - { physical: 2, card: 1, pci-bus: 0x05, numa-node: 0, reset-group: 0 }
+  - { physical: 3, card: 1, pci-bus: 0x06, numa-node: 0, reset-group: 0 }
+  - { physical: 4, card: 6, pci-bus: 0x83, numa-node: 1, reset-group: 1 }
+  - { physical: 5, card: 6, pci-bus: 0x84, numa-node: 1, reset-group: 1 }
+  - { physical: 6, card: 6, pci-bus: 0x85, numa-node: 1, reset-group: 1 }
+  - { physical: 7, card: 6, pci-bus: 0x86, numa-node: 1, reset-group: 1 }

@@ -5,6 +5,7 @@ chip-name: "910B3"
 board-id: 0x11
 cores: 20
 hbm-mb: 65536
+roce: true
 readings:
   watts: [92, 424]
   celsius: [36, 66]

@@ -7,6 +7,7 @@ board-id: 0x01
 cores: 30
 hbm-mb: 32768
 ddr-mb: 13553
+roce: true
 readings:
   watts: [70, 250]
   celsius: [37, 78]

@@ -5,6 +5,7 @@ chip-name: "910B4"
 board-id: 0x3C
 cores: 20
 hbm-mb: 32768
+roce: true
 readings:
   watts: [85, 300]
   celsius: [34, 60]

@@ -7,6 +7,7 @@ mainboard-id: 0x1C
 cores: 24
 hbm-mb: 65536
 super-pod: { id: 3, size: 384, server-index: 1, kind: 0 }
+roce: true
 readings:
   watts: [170, 400]
   celsius: [32, 49]
@@ -14,11 +15,11 @@ readings:
   volts: 0.85
   idle-memory-mb: 3200
 chips:
-  - { physical: 0, card: 0, pci-bus: 0x9D }
-  - { physical: 1, card: 0, pci-bus: 0x9F }
-  - { physical: 2, card: 1, pci-bus: 0x99 }
-  - { physical: 3, card: 1, pci-bus: 0x9B }
-  - { physical: 4, card: 2, pci-bus: 0x95 }
-  - { physical: 5, card: 2, pci-bus: 0x97 }
-  - { physical: 6, card: 3, pci-bus: 0x91 }
-  - { physical: 7, card: 3, pci-bus: 0x93 }
+  - { physical: 0, card: 0, pci-bus: 0x9D, reset-group: 0 }
+  - { physical: 1, card: 0, pci-bus: 0x9F, reset-group: 0 }
+  - { physical: 2, card: 1, pci-bus: 0x99, reset-group: 1 }
+  - { physical: 3, card: 1, pci-bus: 0x9B, reset-group: 1 }
+  - { physical: 4, card: 2, pci-bus: 0x95, reset-group: 2 }
+  - { physical: 5, card: 2, pci-bus: 0x97, reset-group: 2 }
+  - { physical: 6, card: 3, pci-bus: 0x91, reset-group: 3 }
+  - { physical: 7, card: 3, pci-bus: 0x93, reset-group: 3 }

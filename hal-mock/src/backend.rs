@@ -6,7 +6,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use npu_hal::ascend::Ascend;
-use npu_hal::{Backend, Device, Error, EventSink, Group, Health, Host, Listing, Sample, Slot};
+use npu_hal::{
+    Backend, Device, Error, EventSink, FaultCode, Group, Health, Host, Listing, ResetChannel,
+    Sample, Slot,
+};
 
 use crate::{Machine, driver};
 
@@ -61,6 +64,18 @@ impl Backend for Simulated {
 
     fn subscribe(&self, sink: EventSink) -> Result<(), Error> {
         self.0.subscribe(sink)
+    }
+
+    fn fault_text(&self, slot: Slot, code: FaultCode) -> Option<String> {
+        self.0.fault_text(slot, code)
+    }
+
+    fn reset(&self, slot: Slot, channel: ResetChannel) -> Result<(), Error> {
+        self.0.reset(slot, channel)
+    }
+
+    fn booted(&self, slot: Slot) -> Result<bool, Error> {
+        self.0.booted(slot)
     }
 
     fn outdated(&self) -> Option<String> {

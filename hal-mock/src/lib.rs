@@ -9,6 +9,7 @@
 
 mod backend;
 mod driver;
+mod host;
 mod machine;
 mod readings;
 mod spec;
@@ -17,4 +18,4 @@ mod state;
 pub use backend::open_backend;
 pub use machine::Machine;
 pub use spec::{CATALOGUE, Spec};
-pub use state::{ChipState, Crash, Effect, Presence, Process, State, Trouble};
+pub use state::{ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Trouble};

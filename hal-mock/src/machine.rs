@@ -2,22 +2,24 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use npu_hal::{Assertion, Severity};
 
-use crate::spec::{Family, Spec};
-use crate::state::{ChipState, Event, Presence, State, Trouble};
+use crate::host::{self, LIBRARY_FOLDER, write_file};
+use crate::spec::Spec;
+use crate::state::{ChipState, Cure, Event, Presence, Reset, State, Trouble};
 
 const SPEC: &str = "machine.yaml";
 pub(crate) const STATE: &str = "state.json";
 pub(crate) const EVENTS: &str = "events.jsonl";
 pub(crate) const CLAIMS: &str = "claims";
-/// The library looks for its machine under this name, beside itself.
-pub(crate) const BESIDE_LIBRARY: &str = "machine";
-const LIBRARY_FOLDER: &str = "usr/local/Ascend/driver/lib64/driver";
+
+const LINK_DOWN: u32 = 0x8107_8603;
+const CORE_BUS_FAULT: u32 = 0x80C9_8009;
 
 #[derive(Clone, Debug)]
 pub struct Machine {
@@ -29,14 +31,6 @@ pub(crate) fn mount_namespace() -> u64 {
     fs::metadata("/proc/self/ns/mnt").map_or(0, |namespace| namespace.ino())
 }
 
-fn write_file(path: &Path, contents: &str) -> Result<()> {
-    let write = || {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        fs::write(path, contents)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
 impl Machine {
     /// Makes a healthy, idle machine in a folder that is new or empty.
     pub fn create(dir: &Path, yaml: &str) -> Result<Self> {
@@ -44,7 +38,7 @@ impl Machine {
         let occupied = fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
         ensure!(!occupied, "{} is not empty; choose another folder or remove it", dir.display());
         let machine = Self { dir: std::path::absolute(dir)?, spec };
-        machine.lay_out_host()?;
+        host::lay_out(&machine)?;
         for name in [EVENTS, CLAIMS] {
             write_file(&dir.join(name), "")?;
         }
@@ -52,6 +46,7 @@ impl Machine {
             machine.spec.chips.iter().map(|chip| (chip.physical.into(), ChipState::default()));
         machine.save(&State {
             chips: chips.collect(),
+            boot_time: Duration::from_secs(5),
             host_namespace: mount_namespace(),
             ..State::default()
         })?;
@@ -82,34 +77,10 @@ impl Machine {
         self.dir.join("host")
     }
 
-    fn lay_out_host(&self) -> Result<()> {
-        let put = |path: &str, contents: &str| write_file(&self.host_root().join(path), contents);
-        let control: &[&str] = match self.spec.family {
-            Family::A950 => &["davinci_manager", "hisi_hdc", "uburma/udma0", "ummu/tid"],
-            _ => &["davinci_manager", "hisi_hdc", "devmm_svm"],
-        };
-        control.iter().try_for_each(|name| put(&format!("dev/{name}"), ""))?;
-        for chip in &self.spec.chips {
-            let Some(bus) = chip.pci_bus else { continue };
-            let node = chip.numa_node.map_or(-1, i32::from);
-            put(
-                &format!("sys/bus/pci/devices/0000:{bus:02x}:00.0/numa_node"),
-                &format!("{node}\n"),
-            )?;
-        }
-        let version = format!("Version={}\n", self.spec.driver_version);
-        put("usr/local/Ascend/driver/version.info", &version)?;
-        put("etc/ascend_install.info", "Driver_Install_Path_Param=/usr/local/Ascend\n")?;
-        Ok(fs::create_dir_all(self.host_root().join(LIBRARY_FOLDER))?)
-    }
-
     /// Copies a build of this crate to the driver's usual path under the host root.
     pub fn install_library(&self, library: &Path) -> Result<PathBuf> {
         let folder = self.host_root().join(LIBRARY_FOLDER);
         let (staged, installed) = (folder.join("libdcmi.new"), folder.join("libdcmi.so"));
-        if !folder.join(BESIDE_LIBRARY).exists() {
-            symlink(&self.dir, folder.join(BESIDE_LIBRARY))?;
-        }
         fs::copy(library, &staged).with_context(|| format!("cannot copy {}", library.display()))?;
         fs::rename(staged, &installed)?;
         Ok(installed)
@@ -122,15 +93,7 @@ impl Machine {
     }
 
     fn save(&self, state: &State) -> Result<()> {
-        for (index, chip) in self.spec.chips.iter().enumerate() {
-            let node =
-                self.host_root().join(format!("dev/davinci{}", self.spec.node_number(index)));
-            match (state.presence(chip.physical) != Presence::Unlisted, node.exists()) {
-                (true, false) => write_file(&node, "")?,
-                (false, true) => fs::remove_file(&node)?,
-                _ => {}
-            }
-        }
+        host::reflect(self, state)?;
         let staged = self.dir.join("state.new");
         write_file(&staged, &serde_json::to_string_pretty(state)?)?;
         Ok(fs::rename(staged, self.dir.join(STATE))?)
@@ -200,6 +163,37 @@ impl Machine {
         self.update(|state| state.troubles.push(trouble))
     }
 
+    /// Resets these chips: their processes die, curable faults go, and they boot.
+    pub(crate) fn reset(&self, chips: Vec<u32>, out_of_band: bool) -> Result<()> {
+        // As on real hardware, going down shows as faults that mean nothing.
+        for (&chip, code) in chips.iter().zip([LINK_DOWN, CORE_BUS_FAULT].into_iter().cycle()) {
+            self.emit(chip, code, Severity::Major, Assertion::OneOff)?;
+        }
+        self.update(|state| {
+            let mut victims = Vec::new();
+            for (_, chip) in state.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
+                victims.extend(chip.processes.drain(..).map(|process| process.pid));
+                chip.booting_until = Some(SystemTime::now() + state.boot_time);
+                if chip.cure == Cure::AnyReset || chip.cure == Cure::OutOfBand && out_of_band {
+                    chip.faults.clear();
+                    chip.presence = Presence::Up;
+                }
+            }
+            state.resets.push(Reset { chips, out_of_band, victims });
+        })
+    }
+
+    /// Gives the host a new boot id, ends every process, and boots every chip. Faults stay.
+    pub fn reboot(&self) -> Result<()> {
+        self.update(|state| {
+            state.boots += 1;
+            for chip in state.chips.values_mut() {
+                chip.processes.clear();
+                chip.booting_until = Some(SystemTime::now() + state.boot_time);
+            }
+        })
+    }
+
     /// Ends every trouble of one chip, or of the whole machine. Processes run on.
     pub fn mend(&self, only: Option<u32>) -> Result<()> {
         only.map(|chip| self.check_chip(chip)).transpose()?;
@@ -213,7 +207,8 @@ impl Machine {
             let chips = state.chips.iter_mut().filter(|(id, _)| chosen(**id));
             chips
                 .filter_map(|(id, chip)| {
-                    chip.presence = Presence::Up;
+                    (chip.presence, chip.link_down, chip.cure) =
+                        (Presence::Up, false, Cure::AnyReset);
                     (!chip.faults.is_empty()).then_some(*id)
                 })
                 .collect()

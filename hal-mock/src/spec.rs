@@ -48,6 +48,9 @@ pub struct Spec {
     pub hbm_mb: Option<u64>,
     pub ddr_mb: Option<u64>,
     pub super_pod: Option<SuperPod>,
+    /// Whether each chip has a RoCE port with an address.
+    #[serde(default)]
+    pub roce: bool,
     /// Functions that an older library lacks. Only the `Backend` face can hide them.
     #[serde(default)]
     pub missing_symbols: Vec<String>,
@@ -93,8 +96,17 @@ pub struct Chip {
     pub physical: u8,
     /// A 950 has none.
     pub card: Option<u16>,
+    /// Chips with the same one are reset together. Without one, a chip is reset alone.
+    pub reset_group: Option<u8>,
     pub pci_bus: Option<u8>,
     pub numa_node: Option<u8>,
+}
+
+impl Chip {
+    /// In a range that is set aside for documentation.
+    pub(crate) fn address(&self) -> [u8; 4] {
+        [192, 0, 2, self.physical.wrapping_add(10)]
+    }
 }
 
 impl Spec {

@@ -1,7 +1,7 @@
 //! What is wrong with a machine, and what runs on it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use npu_hal::Severity;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,11 @@ pub struct State {
     pub crash: Crash,
     /// The multi-die policy of an A3.
     pub dies_independent: bool,
+    /// How long a chip takes to boot after a reset.
+    pub boot_time: Duration,
+    pub boots: u32,
+    /// Every reset so far.
+    pub resets: Vec<Reset>,
     /// Where the machine was made. Like the real driver, the library trusts callers there.
     pub(crate) host_namespace: u64,
 }
@@ -25,6 +30,26 @@ pub struct ChipState {
     pub presence: Presence,
     pub faults: BTreeMap<u32, Severity>,
     pub processes: Vec<Process>,
+    /// What a reset must be to clear the faults.
+    pub cure: Cure,
+    pub booting_until: Option<SystemTime>,
+    pub link_down: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Cure {
+    #[default]
+    AnyReset,
+    OutOfBand,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reset {
+    pub chips: Vec<u32>,
+    pub out_of_band: bool,
+    /// The processes that it destroyed.
+    pub victims: Vec<i32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -93,6 +118,15 @@ impl State {
     }
 
     pub(crate) fn presence(&self, chip: u8) -> Presence {
-        self.chips.get(&chip.into()).map_or(Presence::Up, |chip| chip.presence)
+        match self.chips.get(&chip.into()).map_or(Presence::Up, |chip| chip.presence) {
+            // Health answers a little before the boot is over, as a trap for those who trust it.
+            Presence::Up if self.boot_left(chip) > self.boot_time / 4 => Presence::NotReady,
+            presence => presence,
+        }
+    }
+
+    pub(crate) fn boot_left(&self, chip: u8) -> Duration {
+        let until = self.chips.get(&chip.into()).and_then(|chip| chip.booting_until);
+        until.and_then(|at| at.duration_since(SystemTime::now()).ok()).unwrap_or_default()
     }
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Error, FaultEvent, Group, Health, Sample};
+use crate::{Device, Error, FaultCode, FaultEvent, Group, Health, ResetChannel, Sample};
 
 /// One accelerator driver, opened.
 ///
@@ -26,6 +26,22 @@ pub trait Backend: Send + Sync {
 
     /// Sends fault events to `sink` until the process ends. Events can be lost, so poll too.
     fn subscribe(&self, sink: EventSink) -> Result<(), Error>;
+
+    /// The driver's own words for a fault.
+    fn fault_text(&self, _slot: Slot, _code: FaultCode) -> Option<String> {
+        None
+    }
+
+    /// Resets a chip, and with it every chip of its reset group. No work may be on any of them.
+    /// Success proves little: wait for [`Self::booted`], then check health.
+    fn reset(&self, _slot: Slot, _channel: ResetChannel) -> Result<(), Error> {
+        Err(Error::new(crate::ErrorKind::Unsupported, "reset", "this backend cannot reset"))
+    }
+
+    /// Whether a chip has finished booting.
+    fn booted(&self, _slot: Slot) -> Result<bool, Error> {
+        Ok(true)
+    }
 
     /// What has changed on the host, if only opening the driver afresh would show it.
     /// Talks to no chip.

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ impl fmt::Display for DeviceId {
 }
 
 /// All that the agent needs to offer one chip, with no knowledge of its family.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Device {
@@ -68,11 +69,15 @@ pub struct Device {
     pub main_memory: Option<Memory>,
     /// Absent where chips have no links of their own, or the backend does not know them.
     pub wiring: Option<Wiring>,
+    /// Absent where the backend does not know what a reset would hit.
+    pub reset: Option<ResetPlan>,
+    pub port: Port,
+    pub super_pod: Option<SuperPod>,
     pub access: Access,
 }
 
 /// What a chip says it is. The text is the driver's, less control characters.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Identity {
@@ -114,8 +119,48 @@ pub enum Packing {
     Mirrored,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResetPlan {
+    /// Shared by the chips that are reset together.
+    pub group: u32,
+    /// In the order to try them.
+    pub channels: Vec<ResetChannel>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ResetChannel {
+    /// Through the chip's own driver.
+    InBand,
+    /// Through the server's management controller.
+    OutOfBand,
+}
+
+/// A chip's own network port, where it has one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Port {
+    pub address: Option<IpAddr>,
+    /// The address that the host's configuration gives it.
+    pub configured: Option<IpAddr>,
+}
+
+/// A chip's place in a cluster of servers that share one fabric.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SuperPod {
+    pub id: u32,
+    pub server_index: u32,
+    pub rack: u32,
+    pub kind: u32,
+    /// The chip's id within the super pod.
+    pub chip: u32,
+}
+
 /// What a container needs in order to use a chip. Parts shared by all chips repeat on each.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Access {
@@ -133,7 +178,7 @@ pub struct DeviceNode {
 }
 
 /// How to ask the vendor's container runtime for a chip.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RuntimeHook {
     /// Holds the numbers of the container's chips, joined by commas.
     pub list_variable: String,

@@ -60,10 +60,22 @@ impl Host {
         paths
     }
 
+    pub fn read(&self, path: impl AsRef<Path>) -> Option<String> {
+        fs::read(self.locate(path)?).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// User and system time of one of the host's processes.
+    pub(crate) fn cpu_milliseconds(&self, pid: u32) -> Option<u64> {
+        const MILLISECONDS_PER_TICK: u64 = 10;
+        let stat = self.read(format!("/proc/{pid}/stat"))?;
+        // The name before the other fields can hold anything, brackets included.
+        let mut times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).map(str::parse::<u64>);
+        times.next()?.ok()?.checked_add(times.next()?.ok()?)?.checked_mul(MILLISECONDS_PER_TICK)
+    }
+
     /// Absent where the kernel says -1.
     pub(crate) fn numa_node(&self, pci_address: &str) -> Option<u32> {
-        let file = self.locate(format!("/sys/bus/pci/devices/{pci_address}/numa_node"))?;
-        fs::read_to_string(file).ok()?.trim().parse().ok()
+        self.read(format!("/sys/bus/pci/devices/{pci_address}/numa_node"))?.trim().parse().ok()
     }
 }
 

@@ -12,7 +12,7 @@ mod reading;
 pub use backend::{Backend, EventSink, Listing, Slot};
 pub use device::{
     Access, CardId, CardPosition, Device, DeviceId, DeviceNode, Identity, LogicalId, Packing,
-    PhysicalId, RuntimeHook, Wiring,
+    PhysicalId, Port, ResetChannel, ResetPlan, RuntimeHook, SuperPod, Wiring,
 };
 pub use error::{Error, ErrorKind};
 pub use health::{Assertion, FaultCode, FaultEvent, Health, ParseFaultCodeError, Severity};

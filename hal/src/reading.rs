@@ -13,6 +13,8 @@ pub enum Group {
     Memory,
     Ecc,
     Processes,
+    /// The chip's own network port.
+    Network,
 }
 
 impl Group {
@@ -23,6 +25,7 @@ impl Group {
             Self::Memory => "memory",
             Self::Ecc => "ecc",
             Self::Processes => "processes",
+            Self::Network => "network",
         }
     }
 }
@@ -46,6 +49,10 @@ pub enum Quantity {
     HbmBandwidthPercent,
     HbmCelsius,
     Ecc(Memory, EccCounter),
+    /// 1 or 0.
+    LinkUp,
+    /// Sent and received since boot.
+    NetworkPackets,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -67,11 +74,14 @@ pub enum EccCounter {
     DoubleBitPagesRetired,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Process {
     /// In the host's PID namespace.
     pub pid: u32,
     pub memory_bytes: u64,
+    /// Host CPU time so far.
+    pub cpu_milliseconds: Option<u64>,
 }
 
 /// One reading of a [`Group`]. What failed or is unsupported is left out, never zero.

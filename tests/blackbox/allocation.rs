@@ -12,7 +12,7 @@ use crate::node::*;
 
 const CONTROL: [&str; 3] = ["/dev/davinci_manager", "/dev/hisi_hdc", "/dev/devmm_svm"];
 
-async fn allocate(node: &Node, ids: &[&str]) -> Result<ContainerAllocateResponse, Status> {
+pub async fn allocate(node: &Node, ids: &[&str]) -> Result<ContainerAllocateResponse, Status> {
     let mut plugin = node.kubelet.view().borrow().plugins.values().next().unwrap().client.clone();
     let device_ids = ids.iter().map(|id| id.to_string()).collect();
     let request =
@@ -110,6 +110,7 @@ async fn i3_a_stock_runtime_gets_nodes_and_the_driver_files_that_exist() {
     );
     let expected = [
         "/etc/ascend_install.info",
+        "/etc/hccn.conf",
         "/usr/local/Ascend/driver/lib64",
         "/usr/local/Ascend/driver/version.info",
         "/usr/local/bin/npu-smi",

@@ -5,10 +5,15 @@
 
 mod allocation;
 mod command_line;
+mod control;
 mod discovery;
 mod health;
+mod memory;
 mod metrics;
 mod node;
 mod page;
 mod placement;
+mod policy;
 mod registration;
+mod repair;
+mod suspicion;

@@ -66,6 +66,14 @@ pub async fn eventually<T>(what: &str, check: impl AsyncFn() -> Option<T>) -> T 
     }
 }
 
+pub async fn get(address: &str, path: &str) -> (u16, String) {
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+    let mut reply = String::new();
+    timeout(PATIENCE, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
+    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
 impl Node {
     /// A machine with its driver installed. Neither kubelet nor the agent runs yet.
     pub fn bare(machine_file: &str) -> Self {
@@ -111,6 +119,8 @@ impl Node {
             ("NPU_AGENT_DEVICE_PLUGIN_DIR", self.path("plugins")),
             ("NPU_AGENT_POD_RESOURCES_SOCKET", self.path("pods/kubelet.sock")),
             ("NPU_AGENT_ADMIN_SOCKET", self.path("admin.sock")),
+            ("NPU_AGENT_STATE_DIR", self.path("state")),
+            ("NPU_AGENT_POLICY_DIR", self.path("")),
             ("NPU_MOCK_TRACE", self.path("calls")),
         ]);
         command.envs([
@@ -233,13 +243,27 @@ impl Node {
         self.status_when("a status", |_| true).await
     }
 
+    /// Waits until a chip's reasons are of exactly these kinds.
+    pub async fn reasons(&self, chip: usize, kinds: &[&str]) -> Value {
+        self.status_when(&format!("{kinds:?} on chip {chip}"), |status| {
+            let reasons = status["chips"][chip]["reasons"].as_array();
+            reasons.is_some_and(|all| all.iter().map(|it| &it["kind"]).eq(kinds.iter().copied()))
+        })
+        .await
+    }
+
+    /// One fault, seen to come and to go.
+    pub async fn blip(&self, chip: usize, code: &str) {
+        let active =
+            |it: &Value| it["chips"][chip]["reasons"].to_string().contains(r#""kind":"fault""#);
+        self.mock(&format!("raise {chip} {code}")).await;
+        self.status_when("the fault", active).await;
+        self.mock(&format!("clear {chip}")).await;
+        self.status_when("its end", |it| !active(it)).await;
+    }
+
     pub async fn get(&self, path: &str) -> (u16, String) {
-        let address = self.status().await["http_address"].as_str().unwrap().to_owned();
-        let mut stream = TcpStream::connect(address).await.unwrap();
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-        let mut reply = String::new();
-        timeout(PATIENCE, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
-        (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+        get(self.status().await["http_address"].as_str().unwrap(), path).await
     }
 
     /// Waits until `/readyz` fails with these words, and returns all of them.

@@ -42,7 +42,7 @@ async fn k2_the_new_instance_registers_again_when_the_old_one_takes_it_down() {
     let mut node = Node::running(SERVER, &[]).await;
     let old_socket = endpoint(&node);
     let mut old = node.agent.take().unwrap();
-    node.start(&["--admin-socket=new.sock"]);
+    node.start(&["--admin-socket=new.sock", "--state-dir=new-state"]);
     node.kubelet_sees("two streams", |view| view.open_streams == 2).await;
     assert!(sockets(&node).contains(&old_socket), "the other instance's socket stays");
 

@@ -63,6 +63,7 @@ impl Node {
         self.sh(&format!(
             "cd {DRIVER}/lib64/driver
              for node in machine/host/dev/*; do mknod -m 666 \"/dev/${{node##*/}}\" c 1 5; done
+             rm machine/host{DRIVER}/lib64/driver/machine
              cp -r machine/host/{{etc,usr}} /
              cp '{}' libdcmi.new
              mv libdcmi.new libdcmi.so",

@@ -13,4 +13,6 @@ pub use server::Server;
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Request {
     Status,
+    Explain { code: npu_hal::FaultCode },
+    Act { chip: String, action: crate::core::Action },
 }

@@ -5,15 +5,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::Request;
 use super::status::Status;
+use crate::core::Action;
+use crate::engine::Inbox;
+use crate::policy::explain::explain;
 use crate::views::Views;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
 const EXCHANGE_LIMIT: Duration = Duration::from_secs(15);
 
 pub struct Server {
@@ -37,12 +43,12 @@ impl Server {
         bind().with_context(|| format!("cannot make the admin socket {}", path.display()))
     }
 
-    pub async fn serve(self, views: Views, http: SocketAddr) -> Result<()> {
+    pub async fn serve(self, inbox: Inbox, views: Views, http: SocketAddr) -> Result<()> {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(timeout(
                     EXCHANGE_LIMIT,
-                    exchange(stream, views.clone(), http),
+                    exchange(stream, inbox.clone(), views.clone(), http),
                 ))),
                 // Out of descriptors: accepting again at once would spin.
                 Err(_) => sleep(Duration::from_millis(100)).await,
@@ -57,12 +63,41 @@ impl Drop for Server {
     }
 }
 
-async fn exchange(mut stream: UnixStream, views: Views, http: SocketAddr) -> Result<()> {
+async fn exchange(
+    mut stream: UnixStream,
+    inbox: Inbox,
+    views: Views,
+    http: SocketAddr,
+) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
     let reply = match serde_json::from_slice(&line) {
-        Ok(Request::Status) => Ok(Status::gather(&views, http)),
+        Ok(Request::Status) => {
+            // What an operator has been shown should survive a crash, but a bad disk hides nothing.
+            let status = Status::gather(&views, http);
+            let _ = inbox.stored(&views, STATUS_PATIENCE).await;
+            Ok(json!(status))
+        }
+        Ok(Request::Explain { code }) => {
+            Ok(json!(explain(code, &views.policy.borrow(), &views.current())))
+        }
+        Ok(Request::Act { chip, action }) => {
+            act(chip, action, &inbox, &views).await.map(|done| json!(done))
+        }
         Err(error) => Err(format!("the agent does not understand the request: {error}")),
     };
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
+}
+
+async fn act(chip: String, action: Action, inbox: &Inbox, views: &Views) -> Result<String, String> {
+    let consequence = match action {
+        Action::Reset => "the reset is called off",
+        _ => "the change holds for now, and a restart would undo it",
+    };
+    let done = inbox.act(chip, action).await?;
+    inbox
+        .stored(views, COMMAND_PATIENCE)
+        .await
+        .map_err(|why| format!("not stored, so {consequence}: {why}"))?;
+    Ok(done)
 }

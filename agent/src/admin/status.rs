@@ -6,7 +6,8 @@ use std::time::Duration;
 use npu_hal::{FaultCode, Quantity};
 use serde::{Deserialize, Serialize};
 
-use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut};
+use crate::clock::rfc3339;
+use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut, span};
 use crate::readings::Fresh;
 use crate::views::Views;
 
@@ -34,6 +35,7 @@ pub struct Chip {
     pub wiring_group: Option<u32>,
     pub offered: bool,
     pub must_leave: bool,
+    pub network_healthy: bool,
     pub pods: Vec<Holder>,
     pub reasons: Vec<Reason>,
     pub readings: Readings,
@@ -50,6 +52,8 @@ pub struct Reason {
     pub since: String,
     pub age_seconds: u64,
     pub way_out: String,
+    /// Where a clock will end it.
+    pub ends_in_seconds: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,12 +64,6 @@ pub struct Readings {
     pub celsius: Option<f64>,
     pub watts: Option<f64>,
     pub pids: Option<Vec<u32>>,
-}
-
-/// To the second, and in no more than two units.
-pub fn span(duration: Duration) -> String {
-    let whole = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
-    whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
 }
 
 impl Status {
@@ -81,6 +79,7 @@ impl Status {
         if let Some(why) = snapshot.no_attribution.as_ref().filter(|_| !snapshot.chips.is_empty()) {
             problems.push(format!("pods are not shown: {why}"));
         }
+        problems.extend(views.notices.borrow().values().cloned());
         let chip = |chip: &ChipView| {
             Chip::new(chip, &readings.fresh(&chip.device.id, &views.timing, now), now)
         };
@@ -111,6 +110,7 @@ impl Chip {
             wiring_group: device.wiring.map(|wiring| wiring.group),
             offered: chip.offered(),
             must_leave: chip.must_leave(),
+            network_healthy: chip.network_healthy(),
             pods: chip.holder.iter().cloned().collect(),
             reasons: chip.reasons.iter().map(|reason| Reason::new(reason, now)).collect(),
             readings: Readings {
@@ -135,11 +135,16 @@ impl Reason {
             code: graded.map(|(code, _)| code),
             level: graded.map(|(_, level)| level.to_string()),
             meaning: reason.cause.to_string(),
-            since: humantime::format_rfc3339_seconds(reason.since.wall).to_string(),
+            since: rfc3339(reason.since),
             age_seconds: now.since(reason.since.at).as_secs(),
+            ends_in_seconds: reason.way_out.deadline().map(|at| at.since(now).as_secs()),
             way_out: match reason.way_out {
                 WayOut::Clears => "ends when the driver clears it".to_owned(),
                 WayOut::Answers => "ends when the chip answers and is well".to_owned(),
+                WayOut::Described(text) => text.to_owned(),
+                WayOut::Released(at) => {
+                    format!("ends in {}, or with `npu-agent release`", from_now(at))
+                }
                 WayOut::Settles(at) => format!("over; ends in {} if it stays so", from_now(at)),
             },
         }

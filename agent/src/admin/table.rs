@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use comfy_table::{Table, presets};
 
-use super::status::{Chip, Reason, Status, span};
+use super::status::{Chip, Reason, Status};
+use crate::core::{Impact, span};
+
+pub const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 /// Names come from outside, and must not reach a terminal as escape sequences.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
@@ -20,8 +23,8 @@ pub fn render(status: &Status) -> String {
         }
         None => format!("{offered} of {} chips offered", status.chips.len()),
     }];
-    let heading = if status.ready { "Note" } else { "Not ready" };
-    lines.extend(status.problems.iter().map(|problem| format!("{heading}: {problem}")));
+    lines.extend((!status.ready).then(|| "The agent is not ready.".to_owned()));
+    lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
     if !status.chips.is_empty() {
         let mut table = Table::new();
         table.load_style(presets::NOTHING);
@@ -35,18 +38,19 @@ pub fn render(status: &Status) -> String {
         lines.extend([String::new(), format!("{} is {}:", chip.id, state(chip))]);
         lines.extend(chip.reasons.iter().flat_map(explain));
         if let Some(pod) = chip.pods.first().filter(|_| chip.must_leave) {
-            lines.push(format!(
-                "  Kubelet will not evict {}/{}; move it yourself.",
-                pod.namespace, pod.pod
-            ));
+            lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
         }
     }
     lines.iter().map(|line| printable(line).trim_end().to_owned() + "\n").collect()
 }
 
 fn state(chip: &Chip) -> &'static str {
+    let only = |kind| chip.reasons.iter().all(|it| it.impact == Impact::Report || it.kind == kind);
     match (chip.must_leave, chip.offered, chip.reasons.is_empty()) {
+        (true, ..) if chip.reasons.iter().any(|it| it.kind == "separation") => "SEPARATED",
         (true, ..) => "FAULTY",
+        (_, false, _) if only("cordon") => "CORDONED",
+        (_, false, _) if only("resetting") => "RESETTING",
         (_, false, _) => "WITHHELD",
         (.., false) => "degraded",
         _ => "healthy",
@@ -69,7 +73,7 @@ fn row(chip: &Chip) -> [String; 8] {
         ),
         measured(readings.celsius, " C"),
         measured(readings.watts, " W"),
-        or_dash(chip.pods.first().map(|it| format!("{}/{}", it.namespace, it.pod))),
+        or_dash(chip.pods.first().map(ToString::to_string)),
     ]
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use npu_hal::{Assertion, FaultCode, Severity};
-use npu_hal_mock::{CATALOGUE, Effect, Machine, Presence, Process, Spec, Trouble};
+use npu_hal_mock::{CATALOGUE, Cure, Effect, Machine, Presence, Process, Spec, Trouble};
 
 #[derive(Args)]
 pub struct Options {
@@ -91,7 +91,7 @@ enum Change {
     /// Delay every call.
     Slow {
         /// Such as 200ms.
-        #[arg(value_parser = humantime::parse_duration)]
+        #[arg(value_parser = duration)]
         delay: Duration,
     },
     /// Make every process that has the library open segfault at its next call.
@@ -118,6 +118,27 @@ enum Change {
         chip: u32,
         pid: Option<i32>,
     },
+    /// Take a chip's link down or up, so that only hccn_tool shows it.
+    Link {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(ignore_case = true, value_parser = ["up", "down"])]
+        state: String,
+    },
+    /// Say what a reset must be to clear a chip's faults.
+    Cure {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(ignore_case = true)]
+        by: Remedy,
+    },
+    /// Set how long a chip takes to boot.
+    BootTime {
+        #[arg(value_parser = duration)]
+        time: Duration,
+    },
+    /// Give the host a new boot id, end every process and boot every chip.
+    Reboot,
     /// End every fault and trouble of one chip, or of the whole machine.
     Mend {
         #[arg(value_parser = chip)]
@@ -151,6 +172,19 @@ enum Absence {
     Absent,
     /// It has no device node, and a new listing leaves it out.
     Unlisted,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Remedy {
+    AnyReset,
+    OutOfBand,
+    None,
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    Some(humantime::parse_duration(text)?)
+        .filter(|it| it.as_secs() <= 86_400)
+        .context("at most a day")
 }
 
 fn chip(text: &str) -> Result<u32> {
@@ -228,6 +262,18 @@ fn apply(machine: &Machine, change: Change) -> Result<()> {
         Change::EndProcess { chip, pid } => machine.update_chip(chip, |chip| {
             chip.processes.retain(|process| pid.is_some_and(|pid| pid != process.pid));
         }),
+        Change::Link { chip, state } => {
+            machine.update_chip(chip, |chip| chip.link_down = state.eq_ignore_ascii_case("down"))
+        }
+        Change::Cure { chip, by } => machine.update_chip(chip, |chip| {
+            chip.cure = match by {
+                Remedy::AnyReset => Cure::AnyReset,
+                Remedy::OutOfBand => Cure::OutOfBand,
+                Remedy::None => Cure::None,
+            };
+        }),
+        Change::BootTime { time } => machine.update(|state| state.boot_time = time),
+        Change::Reboot => machine.reboot(),
         Change::Mend { chip } => machine.mend(chip),
     }
 }

@@ -1,17 +1,20 @@
 //! The command line.
 
 mod mock;
+mod operate;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Parser};
+use clap::Parser;
+use npu_hal::FaultCode;
+use operate::{Chip, RunningAgent};
 
-use crate::admin::status::Status;
-use crate::admin::{self, Request};
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, SettingsFile};
+use crate::core::Action;
 use crate::{demo, logging, probe};
 
 /// Kubernetes node agent for Huawei Ascend NPUs: device plugin, health and metrics.
@@ -28,33 +31,32 @@ enum Command {
     /// Run the agent on a simulated server and kubelet. Needs no root, cluster or hardware.
     Demo(demo::Options),
     /// Show each chip, its pod, and why it is not offered.
-    Status {
-        /// Print JSON.
-        #[arg(long)]
-        json: bool,
+    Status(operate::StatusOptions),
+    /// Say what a fault code means, and what is done about it.
+    Explain {
+        /// In hexadecimal, such as 80E01801.
+        code: FaultCode,
         #[command(flatten)]
         agent: RunningAgent,
     },
+    /// Keep new work off a chip. Running pods are left alone.
+    Cordon {
+        #[command(flatten)]
+        chip: Chip,
+        /// Why, for `status` to show.
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// Lift a cordon.
+    Uncordon(Chip),
+    /// Lift a chip's separation and clear its counts, or forget a chip that was removed.
+    Release(Chip),
+    /// Reset a chip and its reset group, once they have stayed idle.
+    Reset(Chip),
     /// Make a simulated server, break it and mend it.
     Mock(mock::Options),
     #[command(hide = true)]
     Probe,
-}
-
-#[derive(Args)]
-struct RunningAgent {
-    #[command(flatten)]
-    file: SettingsFile,
-    /// The agent's socket [default: as the settings say]
-    #[arg(long, env = "NPU_AGENT_ADMIN_SOCKET", hide_env_values = true, value_name = "PATH")]
-    admin_socket: Option<PathBuf>,
-}
-
-impl RunningAgent {
-    fn socket(self) -> Result<PathBuf> {
-        self.admin_socket
-            .map_or_else(|| Ok(self.file.beneath(Overrides::default())?.admin_socket), Ok)
-    }
 }
 
 pub fn run() -> Result<()> {
@@ -63,19 +65,20 @@ pub fn run() -> Result<()> {
             let settings = file.beneath(*flags)?;
             logging::start(&settings, io::stderr);
             block_on(async {
-                let stop = agent::termination()?;
-                Agent::start(settings).await?.run_until(stop).await
+                let mut stop = pin!(agent::termination()?);
+                tokio::select! {
+                    started = Agent::start(settings) => started?.run_until(stop).await,
+                    stopped = &mut stop => stopped,
+                }
             })
         }
         Command::Demo(options) => block_on(demo::run(options)),
-        Command::Status { json, agent } => {
-            let status: Status = admin::ask(&agent.socket()?, &Request::Status)?;
-            print(&if json {
-                serde_json::to_string_pretty(&status)? + "\n"
-            } else {
-                admin::table::render(&status)
-            })
-        }
+        Command::Status(options) => operate::status(options),
+        Command::Explain { code, agent } => operate::explain(code, agent),
+        Command::Cordon { chip, note } => chip.act(Action::Cordon { note }),
+        Command::Uncordon(chip) => chip.act(Action::Uncordon),
+        Command::Release(chip) => chip.act(Action::Release),
+        Command::Reset(chip) => chip.act(Action::Reset),
         Command::Mock(options) => print(&mock::run(options)?),
         Command::Probe => probe::serve(),
     }
@@ -83,13 +86,14 @@ pub fn run() -> Result<()> {
 
 /// One thread is plenty. It also outlives every probe, whose death signal is tied to it.
 fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A write to a dead disk must not keep the agent from exiting.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    outcome
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
 fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
+    let mut stdout = io::stdout();
+    Ok(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())?)
 }

@@ -1,21 +1,22 @@
 //! Settings: a flag beats an `NPU_AGENT_*` variable, which beats the file.
 
+mod policy;
 mod value;
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+pub use policy::{FreeHours, PolicyOverrides, Threshold, WindowHours};
 use serde::{Deserialize, Serialize};
-use value::{Value, from_yaml, one_of};
+pub use value::Value;
+use value::{from_yaml, one_of};
 
 use crate::core::Timing;
+use crate::text_file;
 
 const DEFAULT_FILE: &str = "/etc/npu-agent/config.yaml";
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 macro_rules! choices {
     ($($type:ident { $($variant:ident = $name:literal),* })*) => {$(
@@ -54,15 +55,22 @@ macro_rules! settings {
                 help = match $default { "" => $help, _ => concat!($help, " [default: ", $default, "]") },
             )]
             #[serde(deserialize_with = "from_yaml")]
-            pub $name: Option<$type>,
-        )*}
+            pub $name: Option<$type>,)*
+            #[arg(skip)]
+            pub policy: Option<PolicyOverrides>,
+        }
 
         #[derive(Clone, Debug)]
-        pub struct Settings { $(pub $name: $type,)* }
+        pub struct Settings {
+            $(pub $name: $type,)*
+            pub policy: PolicyOverrides,
+            /// The file that `policy` is read from again while the agent runs.
+            pub file: Option<SettingsFile>,
+        }
 
         impl Settings {
             fn merge(first: Overrides, second: Overrides) -> Result<Self, String> {
-                Ok(Self {$(
+                Ok(Self { policy: second.policy.unwrap_or_default(), file: None, $(
                     $name: first.$name.or(second.$name).map_or_else(|| <$type>::parse($default), Ok)?,
                 )*})
             }
@@ -85,6 +93,14 @@ settings! {
         "Open the driver without CAP_SYS_ADMIN. In a container that locks workloads out of the chips";
     mock_dir: PathBuf = "npu-mock", "MOCK_DIR",
         "The folder of the simulated machine";
+    hot_reset: bool = "false", "HOT_RESET",
+        "Reset a faulty chip once its whole reset group is idle";
+    volcano: bool = "false", "VOLCANO",
+        "Work under Volcano and ClusterD";
+    policy_dir: PathBuf = "/etc/npu-agent", "POLICY_DIR",
+        "The folder of faultCode.json and the vendor's other policy files";
+    state_dir: PathBuf = "/var/lib/npu-agent", "STATE_DIR",
+        "Where separations, cordons and counts are kept";
     device_plugin_dir: PathBuf = "/var/lib/kubelet/device-plugins", "DEVICE_PLUGIN_DIR",
         "Kubelet's folder for device plugin sockets";
     pod_resources_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock", "POD_RESOURCES_SOCKET",
@@ -99,6 +115,14 @@ settings! {
         "How long a chip may give no answer before it is withheld";
     recovery_delay: Duration = "5s", "RECOVERY_DELAY",
         "How long a chip must be well before it is offered again";
+    process_grace: Duration = "60s", "PROCESS_GRACE",
+        "How long a process may be on a chip without its pod before that is a reason";
+    boot_grace: Duration = "60s", "BOOT_GRACE",
+        "How long after a chip's boot its faults count towards no rule";
+    boot_timeout: Duration = "3m", "BOOT_TIMEOUT",
+        "How long a chip may take to boot";
+    reset_idle: Duration = "60s", "RESET_IDLE",
+        "How long a reset group must stay idle before it is reset";
     log_format: LogFormat = "text", "LOG_FORMAT",
         "text or json";
     log_level: tracing::Level = "info", "LOG_LEVEL",
@@ -116,23 +140,22 @@ pub struct SettingsFile {
 impl SettingsFile {
     /// The settings that result from laying `flags` over this file.
     pub fn beneath(&self, flags: Overrides) -> Result<Settings> {
-        let path = self.config.as_deref().unwrap_or(Path::new(DEFAULT_FILE));
-        let file = match File::open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && self.config.is_none() => {
-                Ok(Overrides::default())
-            }
-            opened => opened.map_err(Into::into).and_then(read),
-        };
-        Settings::resolve(flags, file.with_context(|| format!("settings in {}", path.display()))?)
+        let file = self.parse(&text_file::read(self.path()));
+        let file = file.with_context(|| format!("settings in {}", self.path().display()))?;
+        Ok(Settings { file: Some(self.clone()), ..Settings::resolve(flags, file)? })
     }
-}
 
-fn read(file: File) -> Result<Overrides> {
-    let mut bytes = Vec::new();
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the file is over 1 MiB");
-    let parsed: Result<Option<Overrides>, _> = serde_saphyr::from_reader(bytes.as_slice());
-    Ok(parsed.map_err(|error| anyhow!("{}", error.without_snippet()))?.unwrap_or_default())
+    pub fn path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
+    }
+
+    pub fn parse(&self, contents: &text_file::Contents) -> Result<Overrides> {
+        let text = contents.as_ref().map_err(|error| anyhow!("{error}"))?;
+        ensure!(text.is_some() || self.config.is_none(), "No such file");
+        let parsed: Result<Option<Overrides>, _> =
+            serde_saphyr::from_str(text.as_deref().unwrap_or_default());
+        Ok(parsed.map_err(|error| anyhow!("{}", error.without_snippet()))?.unwrap_or_default())
+    }
 }
 
 impl Settings {
@@ -150,6 +173,10 @@ impl Settings {
             poll_interval: self.poll_interval,
             answer_timeout: self.answer_timeout,
             recovery_delay: self.recovery_delay,
+            process_grace: self.process_grace,
+            boot_grace: self.boot_grace,
+            boot_timeout: self.boot_timeout,
+            reset_idle: self.reset_idle,
         }
     }
 }

@@ -1,39 +1,78 @@
-//! One chip: its sources of reasons, folded into a view.
+//! One chip: its sources of reasons.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
-use npu_hal::{Device, Error, Health, Sample};
+use npu_hal::{Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sample};
 
-use super::catalogue::Catalogue;
 use super::contact::Contact;
-use super::faults::Faults;
-use super::{ChipView, Holder, Moment, Stamp, Timing};
+use super::hang::HangWatch;
+use super::memory::{Record, Remembered};
+use super::occupancy::Occupancy;
+use super::policy::{BOOT_FINISHED, CHIP_LOST, Check};
+use super::{
+    Answer, Cause, Impact, Level, Moment, Policy, Reason, ResetCounts, Stamp, Timing, WayOut,
+};
 
 pub struct Chip {
     pub device: Arc<Device>,
+    pub record: Record,
     pub contact: Contact,
-    pub faults: Faults,
-    /// Oldest first. Kubelets before 1.34 list finished pods too, so only the last one counts.
-    holders: Vec<Holder>,
+    pub occupancy: Occupancy,
+    pub resets: ResetCounts,
+    hang: HangWatch,
+    misaddressed: Option<Stamp>,
     sampled: Moment,
 }
 
 impl Chip {
     pub fn new(device: Device, now: Stamp) -> Self {
+        Self::recall(Remembered { device: Arc::new(device), ..Remembered::default() }, now)
+    }
+
+    pub fn recall(
+        Remembered { device, doubts, leftovers, hung_since, record }: Remembered,
+        now: Stamp,
+    ) -> Self {
         Self {
-            device: Arc::new(device),
-            contact: Contact::new(now),
-            faults: Faults::default(),
-            holders: Vec::new(),
+            device,
+            record,
+            contact: Contact::new(doubts, now),
+            occupancy: Occupancy::recall(leftovers),
+            resets: ResetCounts::default(),
+            hang: HangWatch::recall(hung_since),
+            misaddressed: None,
             sampled: now.at,
         }
+    }
+
+    pub fn remember(&self) -> Remembered {
+        Remembered {
+            device: self.device.clone(),
+            doubts: self.contact.doubts.clone(),
+            leftovers: self.occupancy.remember(),
+            hung_since: self.hang.since,
+            record: self.record.clone(),
+        }
+    }
+
+    pub fn redescribe(&mut self, mut device: Device) {
+        let (old, new) = (&self.device.identity, &mut device.identity);
+        if old.uuid.is_some() && new.uuid.is_some() && old.uuid != new.uuid {
+            // A replacement does not inherit a record, and a cordon is for the operator to lift.
+            self.record = Record { cordon: self.record.cordon.take(), ..Record::default() };
+        } else {
+            // A new probe asks for some facts only later.
+            new.uuid = new.uuid.take().or_else(|| old.uuid.clone());
+            new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
+            new.product = new.product.take().or_else(|| old.product.clone());
+        }
+        self.device = Arc::new(device);
     }
 
     pub fn checked(
         &mut self,
         health: Result<Health, Error>,
-        table: &Catalogue,
+        policy: &Policy,
         timing: &Timing,
         now: Stamp,
     ) {
@@ -41,54 +80,149 @@ impl Chip {
             Ok(Health::Present { alarm, codes }) => {
                 // Without the list, no alarm at all still means that every fault has gone.
                 if let Some(codes) = codes.ok().or_else(|| alarm.is_none().then(Vec::new)) {
-                    self.faults.polled(&codes, alarm, table, now);
+                    self.record.faults.polled(codes, alarm, policy, now);
                 }
-                self.contact.present(alarm, self.faults.explain(alarm), timing, now);
+                self.contact.present(alarm, self.record.faults.explain(alarm), timing, now);
             }
             Ok(Health::Gone) => self.contact.gone(timing, now),
             Err(error) => self.contact.failed(error.to_string()),
         }
     }
 
-    /// A new probe asks for some facts only later, and the same chip still has them.
-    pub fn redescribe(&mut self, mut device: Device) {
-        let (old, new) = (&self.device.identity, &mut device.identity);
-        if new.uuid == old.uuid {
-            new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
-            new.product = new.product.take().or_else(|| old.product.clone());
+    pub fn event(&mut self, event: FaultEvent, policy: &Policy, timing: &Timing, now: Stamp) {
+        if event.code == BOOT_FINISHED {
+            self.contact.booted(timing, now.at);
         }
-        self.device = Arc::new(device);
+        self.record.faults.event(event, policy, now);
     }
 
-    pub fn sampled(&mut self, sample: &Sample, now: Moment) {
-        if !sample.values.is_empty() {
-            self.sampled = now;
-        }
-    }
-
-    /// When the chip's readings will count as having stopped.
-    pub fn readings_stop_at(&self, timing: &Timing) -> Moment {
-        self.sampled + timing.poll_interval * 5 + timing.answer_timeout
-    }
-
-    pub fn held_by(&mut self, listed: Vec<Holder>) {
-        self.holders.retain(|known| listed.contains(known));
-        for holder in listed {
-            if !self.holders.contains(&holder) {
-                self.holders.push(holder);
+    /// Counts each new occurrence, and returns the codes of the harmful ones. `confirmed` says
+    /// that the driver has just listed the active faults.
+    pub fn judge(&mut self, confirmed: bool, policy: &Policy, now: Stamp) -> Vec<FaultCode> {
+        let booting = self.contact.booting(now.at);
+        let mut harmful = Vec::new();
+        for (code, level, active, it) in self.record.faults.occurrences(policy, now.at) {
+            if !std::mem::replace(&mut it.counted, true) {
+                it.excused = booting;
+                if !it.excused {
+                    self.record.escalations.occurred(code, policy, now);
+                }
+            }
+            if level.impact() > Impact::Report
+                && !it.excused
+                && !std::mem::replace(&mut it.charged, true)
+            {
+                harmful.push(code);
+            }
+            if confirmed && active && !booting {
+                let began = self.contact.boot_ended().map_or(it.began, |end| end.max(it.began));
+                self.record.escalations.lasted(
+                    code,
+                    began,
+                    !it.excused && began == it.began,
+                    policy,
+                    now,
+                );
             }
         }
+        harmful
     }
 
-    pub fn view(&self, table: &Catalogue, timing: &Timing) -> ChipView {
-        let faults = self.faults.reasons(table, timing.recovery_delay);
-        let mut reasons: Vec<_> = self.contact.reasons().chain(faults).collect();
-        reasons.sort_by_key(|it| Reverse((it.impact, it.cause.graded().map(|(_, level)| level))));
-        ChipView {
-            device: self.device.clone(),
-            reasons,
-            answer: self.contact.answer(),
-            holder: self.holders.last().cloned(),
+    pub fn sampled(
+        &mut self,
+        group: Group,
+        sample: &Sample,
+        policy: &Policy,
+        timing: &Timing,
+        now: Stamp,
+    ) {
+        if !sample.values.is_empty() {
+            self.sampled = now.at;
         }
+        match group {
+            Group::Processes => self.occupancy.running(sample.processes.as_deref(), now.at),
+            Group::Network => {
+                self.record.faults.link(sample.get(Quantity::LinkUp).map(|up| up > 0.0))
+            }
+            _ => {}
+        }
+        self.hang.sampled(group, sample, policy, timing, now);
+    }
+
+    pub fn readings_stopped(&self, timing: &Timing, now: Moment) -> bool {
+        now.since(self.sampled) >= timing.max_age(Group::Sensors)
+    }
+
+    pub fn advance(&mut self, policy: &Policy, timing: &Timing, now: Stamp) {
+        let Record { faults, escalations, offences, budget, .. } = &mut self.record;
+        self.contact.advance(timing, now);
+        self.occupancy.advance(timing, now);
+        escalations.advance(faults, policy, now.at);
+        offences.advance(policy, now.at);
+        faults.expire(timing.recovery_delay, now.at);
+        if self.contact.answer() == Answer::Well {
+            budget.mended();
+        }
+        let port = self.device.port;
+        self.misaddressed = self
+            .misaddressed
+            .or(Some(now))
+            .filter(|_| port.configured.is_some_and(|it| Some(it) != port.address));
+    }
+
+    fn graded(
+        &self,
+        policy: &Policy,
+        timing: &Timing,
+        now: Moment,
+    ) -> impl Iterator<Item = Reason> {
+        let Record { faults, escalations, offences, .. } = &self.record;
+        faults
+            .reasons(policy, timing.recovery_delay, now)
+            .chain(escalations.reasons(policy))
+            .chain(offences.reasons(policy))
+    }
+
+    /// Since when a reset has been the cure. It is none for a chip that is out for another reason.
+    pub fn needs_reset(&self, policy: &Policy, timing: &Timing, now: Moment) -> Option<Stamp> {
+        // Until then it may only be booting.
+        let lost =
+            self.contact.lost_since().filter(|since| now.since(since.at) >= timing.boot_timeout);
+        let mut since = lost.filter(|_| policy.level(CHIP_LOST).is_none_or(Level::wants_reset));
+        let alarmed = matches!(self.contact.answer(), Answer::Alarm(_));
+        for reason in self.graded(policy, timing, now).filter(|it| it.impact == Impact::Evict) {
+            match reason.cause.graded() {
+                Some((code, level)) if level.wants_reset() => {
+                    since =
+                        since
+                            .or((alarmed && self.record.faults.is_active(code))
+                                .then_some(reason.since));
+                }
+                _ => return None,
+            }
+        }
+        since.filter(|_| self.record.cordon.is_none())
+    }
+
+    pub fn reasons(&self, policy: &Policy, timing: &Timing, now: Moment) -> Vec<Reason> {
+        let cordon = self.record.cordon.as_ref().map(|cordon| Reason {
+            cause: Cause::Cordon { note: cordon.note.clone() },
+            impact: Impact::Withhold,
+            since: cordon.since,
+            way_out: WayOut::Described("ends with `npu-agent uncordon`"),
+        });
+        let port = self.device.port;
+        let address = port.address.zip(port.configured).zip(self.misaddressed).map(
+            |((actual, configured), since)| Reason {
+                cause: Cause::Address { actual, configured },
+                impact: policy.impact_of(Check::Address),
+                since,
+                way_out: WayOut::Described("ends when the two agree"),
+            },
+        );
+        (self.contact.reasons().chain(self.graded(policy, timing, now)))
+            .chain(self.occupancy.reasons(policy, timing, now))
+            .chain([cordon, address, self.hang.reason(policy)].into_iter().flatten())
+            .collect()
     }
 }

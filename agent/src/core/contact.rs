@@ -1,38 +1,79 @@
 //! Whether a chip is there and answering.
 
 use npu_hal::Severity;
+use serde::{Deserialize, Serialize};
 
 use super::{Answer, Cause, Impact, Moment, Reason, Stamp, Timing, WayOut};
 
 /// A reason that outlasts its cause by the recovery delay.
-#[derive(Default)]
-struct Latch(Option<Reason>);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Latch(Option<Held>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Held {
+    since: Stamp,
+    impact: Impact,
+    /// Set once the cause has gone.
+    until: Option<Moment>,
+}
 
 impl Latch {
-    fn set(&mut self, cause: Cause, impact: Impact, way_out: WayOut, now: Stamp) {
-        let (since, impact) =
-            self.0.as_ref().map_or((now, impact), |it| (it.since, it.impact.max(impact)));
-        self.0 = Some(Reason { cause, impact, since, way_out });
+    fn set(&mut self, impact: Impact, now: Stamp) {
+        let held = self.0.get_or_insert(Held { since: now, impact, until: None });
+        (held.impact, held.until) = (held.impact.max(impact), None);
     }
 
     fn active(&self) -> bool {
-        self.0.as_ref().is_some_and(|reason| !matches!(reason.way_out, WayOut::Settles(_)))
+        self.0.is_some_and(|held| held.until.is_none())
     }
 
-    fn clear(&mut self, until: Moment) {
-        if self.active()
-            && let Some(reason) = &mut self.0
-        {
-            reason.way_out = WayOut::Settles(until);
+    fn clear(&mut self, timing: &Timing, now: Stamp) {
+        if let Some(held) = &mut self.0 {
+            held.until.get_or_insert(now.at + timing.recovery_delay);
         }
     }
 
-    fn expire(&mut self, now: Moment) {
-        self.0.take_if(|reason| matches!(reason.way_out, WayOut::Settles(until) if now >= until));
+    fn reason(&self, cause: impl FnOnce() -> Cause, way_out: WayOut) -> Option<Reason> {
+        let Held { since, impact, until } = self.0?;
+        Some(Reason {
+            cause: cause(),
+            impact,
+            since,
+            way_out: until.map_or(way_out, WayOut::Settles),
+        })
+    }
+}
+
+/// The part that a restart must not forget.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Doubts {
+    lost: Latch,
+    missing: Latch,
+    silent: Latch,
+    unexplained: Latch,
+    boot: Boot,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Boot {
+    #[default]
+    Over,
+    /// The chip has been away, and has not answered since.
+    Underway,
+    /// It answers, and its links and services are still coming up.
+    Until(Moment),
+}
+
+impl Doubts {
+    pub fn after_reboot() -> Self {
+        Self { boot: Boot::Underway, ..Self::default() }
     }
 }
 
 pub struct Contact {
+    pub doubts: Doubts,
     /// The last answer, or else when the chip became known.
     heard: Stamp,
     answered: bool,
@@ -40,33 +81,26 @@ pub struct Contact {
     last_error: Option<String>,
     /// When the health call began to say, without a break, that the chip is gone.
     gone_since: Option<Moment>,
-    alarm_was_unexplained: bool,
-    lost: Latch,
-    missing: Latch,
-    silent: Latch,
-    unexplained: Latch,
+    unexplained_before: bool,
 }
 
 impl Contact {
-    pub fn new(now: Stamp) -> Self {
+    pub fn new(doubts: Doubts, now: Stamp) -> Self {
         Self {
+            doubts,
             heard: now,
             answered: false,
             alarm: None,
             last_error: None,
             gone_since: None,
-            alarm_was_unexplained: false,
-            lost: Latch::default(),
-            missing: Latch::default(),
-            silent: Latch::default(),
-            unexplained: Latch::default(),
+            unexplained_before: false,
         }
     }
 
     fn hear(&mut self, timing: &Timing, now: Stamp) {
         (self.heard, self.answered, self.last_error) = (now, true, None);
-        self.silent.clear(now.at + timing.recovery_delay);
-        self.missing.clear(now.at + timing.recovery_delay);
+        self.doubts.silent.clear(timing, now);
+        self.doubts.missing.clear(timing, now);
     }
 
     /// `explained` says whether some active fault accounts for the alarm.
@@ -80,27 +114,28 @@ impl Contact {
         let first_check = !self.answered;
         self.hear(timing, now);
         (self.alarm, self.gone_since) = (alarm, None);
-        self.lost.clear(now.at + timing.recovery_delay);
-        let unexplained = alarm.filter(|alarm| !explained && *alarm >= Severity::Major);
-        match unexplained {
-            // Once may be a fault that cleared between the health call and the codes call. A chip
-            // that has never been offered is not offered on that chance.
-            Some(alarm) if self.alarm_was_unexplained || first_check => {
-                self.unexplained.set(Cause::Alarm(alarm), Impact::Withhold, WayOut::Clears, now);
-            }
-            Some(_) => {}
-            None => self.unexplained.clear(now.at + timing.recovery_delay),
+        self.doubts.lost.clear(timing, now);
+        if self.doubts.boot == Boot::Underway {
+            self.booted(timing, now.at);
         }
-        self.alarm_was_unexplained = unexplained.is_some();
+        let unexplained = !explained && alarm >= Some(Severity::Major);
+        // Once may be a fault that cleared between the health call and the codes call. A chip
+        // that has never been offered is not offered on that chance.
+        if !unexplained {
+            self.doubts.unexplained.clear(timing, now);
+        } else if self.unexplained_before || first_check {
+            self.doubts.unexplained.set(Impact::Withhold, now);
+        }
+        self.unexplained_before = unexplained;
     }
 
     pub fn gone(&mut self, timing: &Timing, now: Stamp) {
         self.hear(timing, now);
+        self.doubts.boot = Boot::Underway;
         // Two probes can each report the same instant, and that is not twice.
         let first = *self.gone_since.get_or_insert(now.at);
         let twice = now.at.since(first) >= timing.poll_interval / 2;
-        let impact = if twice { Impact::Evict } else { Impact::Withhold };
-        self.lost.set(Cause::Lost, impact, WayOut::Answers, now);
+        self.doubts.lost.set(if twice { Impact::Evict } else { Impact::Withhold }, now);
     }
 
     pub fn failed(&mut self, error: String) {
@@ -108,34 +143,63 @@ impl Contact {
     }
 
     pub fn unlisted(&mut self, now: Stamp) {
-        self.missing.set(Cause::Missing, Impact::Withhold, WayOut::Answers, now);
+        self.doubts.missing.set(Impact::Withhold, now);
+        (self.doubts.silent, self.doubts.boot) = (Latch::default(), Boot::Underway);
+    }
+
+    pub fn booted(&mut self, timing: &Timing, now: Moment) {
+        self.doubts.boot = Boot::Until(now + timing.boot_grace);
+    }
+
+    pub fn resetting(&mut self) {
+        self.doubts.boot = Boot::Underway;
+    }
+
+    pub fn boot_ended(&self) -> Option<Moment> {
+        match self.doubts.boot {
+            Boot::Until(end) => Some(end),
+            _ => None,
+        }
+    }
+
+    pub fn booting(&self, now: Moment) -> bool {
+        match self.doubts.boot {
+            Boot::Over => false,
+            Boot::Underway => true,
+            Boot::Until(end) => now < end,
+        }
     }
 
     pub fn advance(&mut self, timing: &Timing, now: Stamp) {
-        if self.silent_at(timing).is_some_and(|at| now.at >= at) || self.silent.active() {
-            let cause = Cause::NoAnswer { last_error: self.last_error.clone() };
-            self.silent.set(cause, Impact::Withhold, WayOut::Answers, now);
+        if self.silent_at(timing).is_some_and(|at| now.at >= at) {
+            self.doubts.silent.set(Impact::Withhold, now);
         }
-        if self.missing.active() {
-            self.silent = Latch::default();
-        }
-        for latch in [&mut self.lost, &mut self.missing, &mut self.silent, &mut self.unexplained] {
-            latch.expire(now.at);
+        let Doubts { lost, missing, silent, unexplained, .. } = &mut self.doubts;
+        for latch in [lost, missing, silent, unexplained] {
+            latch.0.take_if(|held| held.until.is_some_and(|until| now.at >= until));
         }
     }
 
     /// When the chip's silence will become a reason.
     pub fn silent_at(&self, timing: &Timing) -> Option<Moment> {
-        (!self.missing.active() && !self.silent.active())
-            .then(|| self.heard.at + timing.answer_timeout)
+        (!self.is_missing() && !self.is_silent()).then(|| self.heard.at + timing.answer_timeout)
     }
 
     pub fn is_silent(&self) -> bool {
-        self.silent.active()
+        self.doubts.silent.active()
+    }
+
+    pub fn is_missing(&self) -> bool {
+        self.doubts.missing.active()
+    }
+
+    /// When the driver began to say that the chip is gone, if it still does.
+    pub fn lost_since(&self) -> Option<Stamp> {
+        self.doubts.lost.0.filter(|held| held.until.is_none()).map(|held| held.since)
     }
 
     pub fn unreachable(&self) -> bool {
-        self.lost.active() || self.missing.active() || self.silent.active()
+        self.doubts.lost.active() || self.is_missing() || self.is_silent()
     }
 
     pub fn answer(&self) -> Answer {
@@ -146,14 +210,29 @@ impl Contact {
         }
     }
 
-    pub fn reasons(&self) -> impl Iterator<Item = Reason> {
-        let unchecked = (!self.answered && !self.unreachable()).then_some(Reason {
+    pub fn reasons(&self) -> impl Iterator<Item = Reason> + use<> {
+        let Doubts { lost, missing, silent, unexplained, .. } = &self.doubts;
+        let gone_for_good =
+            WayOut::Described("ends when the chip is back, or with `npu-agent release`");
+        let alarm =
+            || Cause::Alarm(self.alarm.map_or(Severity::Major, |it| it.max(Severity::Major)));
+        let unchecked = Reason {
             cause: Cause::Unchecked,
             impact: Impact::Withhold,
             since: self.heard,
             way_out: WayOut::Answers,
-        });
-        let latches = [&self.lost, &self.missing, &self.silent, &self.unexplained];
-        latches.into_iter().filter_map(|latch| latch.0.clone()).chain(unchecked)
+        };
+        [
+            lost.reason(|| Cause::Lost, WayOut::Answers),
+            missing.reason(|| Cause::Missing, gone_for_good),
+            silent.reason(
+                || Cause::NoAnswer { last_error: self.last_error.clone() },
+                WayOut::Answers,
+            ),
+            unexplained.reason(alarm, WayOut::Clears),
+            (!self.answered && !self.unreachable()).then_some(unchecked),
+        ]
+        .into_iter()
+        .flatten()
     }
 }

@@ -7,33 +7,60 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_hal::{Assertion, FaultCode, FaultEvent, Severity};
+use serde::{Deserialize, Serialize};
 
-use super::catalogue::{BOOT_FINISHED, Catalogue};
-use super::{Cause, Impact, Level, Moment, Reason, Stamp, WayOut};
+use super::policy::{BOOT_FINISHED, LINK_DOWN};
+use super::{Cause, Impact, Level, Moment, Policy, Reason, Stamp, WayOut};
 
 /// Twice what the driver can list. As many again may be harmful ones, so that a flood of harmless
 /// codes cannot hide them.
 const MAX_FAULTS: usize = 256;
 
-#[derive(Default)]
+/// This HBM error also trips the cores that read the bad page. An operator who gives it a duration
+/// rule means to ride it out, so those echoes must not kill the job instead.
+const HBM_ERROR: FaultCode = FaultCode(0x80E0_1801);
+const ECHOES: [FaultCode; 2] = [FaultCode(0x80C9_8009), FaultCode(0x80CB_8009)];
+const ECHO_WINDOW: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Faults {
     known: BTreeMap<FaultCode, Fault>,
     /// The alarm and the codes of the last poll that gave both.
     last_poll: (Option<Severity>, Vec<FaultCode>),
+    /// Where the link can be read apart from the driver's list, which may leave it out.
+    link_up: Option<bool>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Fault {
     since: Stamp,
     evidence: Evidence,
     driver_text: String,
     /// When a poll first left it out.
     cleared: Option<Moment>,
+    last_event: Option<Assertion>,
     /// Its event came after the last poll, so the next one may have been under way already.
     just_raised: bool,
+    occurrence: Occurrence,
+}
+
+/// One unbroken stretch of a fault, which counts once however it is seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Occurrence {
+    pub began: Moment,
+    /// It began while the chip was booting, so it counts towards no rule.
+    pub excused: bool,
+    pub counted: bool,
+    /// It has been held against the chip as a harmful fault.
+    pub charged: bool,
+    echo: bool,
 }
 
 /// How bad the driver thinks a fault is, for codes that the table lacks.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 enum Evidence {
     /// An event said so.
     Event(Severity),
@@ -45,12 +72,21 @@ enum Evidence {
 }
 
 impl Evidence {
-    fn level(self) -> Level {
-        match self {
+    fn level(self, code: FaultCode, policy: &Policy) -> Level {
+        policy.level(code).unwrap_or(match self {
             Self::Event(it) | Self::SoleAlarm(it) if it >= Severity::Major => Level::Separate,
             Self::SharedAlarm(it) if it >= Severity::Major => Level::PreSeparate,
             _ => Level::NotHandle,
-        }
+        })
+    }
+}
+
+impl Occurrence {
+    /// Whether it may yet turn out to be an echo.
+    fn in_doubt(&self, code: FaultCode, policy: &Policy, now: Moment) -> bool {
+        ECHOES.contains(&code)
+            && policy.duration.contains_key(&HBM_ERROR)
+            && now <= self.began + ECHO_WINDOW
     }
 }
 
@@ -59,23 +95,28 @@ impl Faults {
         &mut self,
         code: FaultCode,
         evidence: Evidence,
-        table: &Catalogue,
+        anew: bool,
+        policy: &Policy,
         now: Stamp,
     ) -> Option<&mut Fault> {
-        let harmless = table.level(code).unwrap_or(evidence.level()).impact() == Impact::Report;
+        let harmless = evidence.level(code, policy).impact() == Impact::Report;
         let full = self.known.len() >= if harmless { MAX_FAULTS } else { 2 * MAX_FAULTS };
         if code == BOOT_FINISHED || full && !self.known.contains_key(&code) {
             return None;
         }
-        let new = || Fault {
+        let occurrence = Occurrence { began: now.at, ..Occurrence::default() };
+        let fault = self.known.entry(code).or_insert_with(|| Fault {
             since: now,
             evidence,
             driver_text: String::new(),
             cleared: None,
+            last_event: None,
             just_raised: false,
-        };
-        let fault = self.known.entry(code).or_insert_with(new);
-        fault.cleared = None;
+            occurrence,
+        });
+        if fault.cleared.take().is_some() || anew {
+            (fault.occurrence, fault.last_event) = (occurrence, None);
+        }
         fault.evidence = match (fault.evidence, evidence) {
             (known @ Evidence::Event(_), Evidence::SoleAlarm(_) | Evidence::SharedAlarm(_))
             | (known @ Evidence::SoleAlarm(_), Evidence::SharedAlarm(_)) => known,
@@ -84,38 +125,59 @@ impl Faults {
         Some(fault)
     }
 
-    pub fn event(&mut self, event: FaultEvent, table: &Catalogue, now: Stamp) {
-        let fault = match event.assertion {
-            Assertion::Recovered => self.known.get_mut(&event.code),
-            _ => self.raise(event.code, Evidence::Event(event.severity), table, now),
+    pub fn event(&mut self, event: FaultEvent, policy: &Policy, now: Stamp) {
+        let FaultEvent { code, assertion, severity, text } = event;
+        if let Some(up) =
+            self.link_up.as_mut().filter(|_| code == LINK_DOWN && assertion != Assertion::OneOff)
+        {
+            *up = assertion == Assertion::Recovered;
+        }
+        let last_event = self.known.get(&code).and_then(|fault| fault.last_event);
+        let anew = matches!(last_event, Some(Assertion::Recovered | Assertion::OneOff));
+        let fault = match assertion {
+            Assertion::Recovered => self.known.get_mut(&code),
+            _ => self.raise(code, Evidence::Event(severity), anew, policy, now),
         };
         if let Some(fault) = fault {
-            fault.just_raised = event.assertion == Assertion::Raised;
-            fault.driver_text = event.text;
+            (fault.last_event, fault.just_raised) =
+                (Some(assertion), assertion == Assertion::Raised);
+            self.describe(code, text);
         }
+    }
+
+    pub fn describe(&mut self, code: FaultCode, text: String) {
+        if let Some(fault) = self.known.get_mut(&code).filter(|fault| fault.driver_text.is_empty())
+        {
+            fault.driver_text = text;
+        }
+    }
+
+    pub fn link(&mut self, up: Option<bool>) {
+        self.link_up = up;
     }
 
     pub fn polled(
         &mut self,
-        codes: &[FaultCode],
+        mut codes: Vec<FaultCode>,
         alarm: Option<Severity>,
-        table: &Catalogue,
+        policy: &Policy,
         now: Stamp,
     ) {
+        let repeated =
+            std::mem::replace(&mut self.last_poll, (alarm, codes.clone())) == self.last_poll;
+        let severity = alarm.unwrap_or(Severity::Warning);
+        let evidence = match codes[..] {
+            [_] if repeated => Evidence::SoleAlarm(severity),
+            _ => Evidence::SharedAlarm(severity),
+        };
+        codes.extend((self.link_up == Some(false)).then_some(LINK_DOWN));
         for (code, fault) in &mut self.known {
             if !std::mem::take(&mut fault.just_raised) && !codes.contains(code) {
                 fault.cleared.get_or_insert(now.at);
             }
         }
-        let poll = (alarm, codes.to_vec());
-        let repeated = std::mem::replace(&mut self.last_poll, poll) == self.last_poll;
-        let severity = alarm.unwrap_or(Severity::Warning);
-        let evidence = match codes {
-            [_] if repeated => Evidence::SoleAlarm(severity),
-            _ => Evidence::SharedAlarm(severity),
-        };
         for code in codes {
-            self.raise(*code, evidence, table, now);
+            self.raise(code, evidence, false, policy, now);
         }
     }
 
@@ -124,21 +186,58 @@ impl Faults {
         !self.last_poll.1.is_empty() && alarm <= self.last_poll.0
     }
 
+    pub fn is_active(&self, code: FaultCode) -> bool {
+        self.known.get(&code).is_some_and(|fault| fault.cleared.is_none())
+    }
+
+    /// Each occurrence that is ready to be judged, with its code, its level and whether it goes on.
+    pub fn occurrences(
+        &mut self,
+        policy: &Policy,
+        now: Moment,
+    ) -> Vec<(FaultCode, Level, bool, &mut Occurrence)> {
+        let source =
+            self.known.get(&HBM_ERROR).filter(|_| policy.duration.contains_key(&HBM_ERROR));
+        let source = source.map(|fault| fault.occurrence.began);
+        let ready = self.known.iter_mut().filter_map(|(&code, fault)| {
+            let it = &mut fault.occurrence;
+            let near = |at: Moment| at.since(it.began).max(it.began.since(at)) <= ECHO_WINDOW;
+            it.echo |= ECHOES.contains(&code) && source.is_some_and(near);
+            let ready = !it.echo && !it.in_doubt(code, policy, now);
+            ready.then(|| (code, fault.evidence.level(code, policy), fault.cleared.is_none(), it))
+        });
+        ready.collect()
+    }
+
     pub fn expire(&mut self, delay: Duration, now: Moment) {
         self.known.retain(|_, fault| fault.cleared.is_none_or(|cleared| now < cleared + delay));
     }
 
-    pub fn reasons(&self, table: &Catalogue, delay: Duration) -> impl Iterator<Item = Reason> {
+    pub fn reasons(
+        &self,
+        policy: &Policy,
+        delay: Duration,
+        now: Moment,
+    ) -> impl Iterator<Item = Reason> {
         self.known.iter().map(move |(&code, fault)| {
-            let level = table.level(code).unwrap_or(fault.evidence.level());
-            let meaning = match (table.meaning(code), fault.driver_text.as_str()) {
+            let level = if fault.occurrence.echo {
+                Level::NotHandle
+            } else {
+                fault.evidence.level(code, policy)
+            };
+            let meaning = match (policy.meaning(code), fault.driver_text.as_str()) {
                 (Some(meaning), _) => meaning,
                 (None, "") => "no description is known",
                 (None, text) => text,
             };
+            let limit = if fault.occurrence.in_doubt(code, policy, now) {
+                Impact::Withhold
+            } else {
+                Impact::Evict
+            };
             Reason {
                 cause: Cause::Fault { code, level, meaning: meaning.to_owned() },
-                impact: level.impact(),
+                impact: policy.impact(code, level).min(limit),
                 since: fault.since,
                 way_out: fault.cleared.map_or(WayOut::Clears, |at| WayOut::Settles(at + delay)),
             }

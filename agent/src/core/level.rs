@@ -33,6 +33,16 @@ impl Level {
         Self::NAMES[self as usize].0
     }
 
+    /// Whether a reset is the cure.
+    pub fn wants_reset(self) -> bool {
+        (Self::RestartRequest..=Self::Restart).contains(&self)
+    }
+
+    /// The worse of two. `PreSeparateNPU` ranks above the restart levels, and must not hide one.
+    pub fn worse(self, other: Self) -> Self {
+        std::cmp::max_by_key(self, other, |level| (level.impact(), *level))
+    }
+
     pub fn impact(self) -> Impact {
         match self {
             Self::NotHandle | Self::SubHealth => Impact::Report,

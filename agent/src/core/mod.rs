@@ -1,55 +1,109 @@
 //! Decides which chips are fit for work. It does no I/O and reads no clock.
 
-mod catalogue;
+mod budget;
 mod chip;
+mod command;
 mod contact;
+mod escalation;
 mod faults;
+mod hang;
 mod level;
+mod memory;
 mod observation;
+mod occupancy;
+mod offences;
 pub mod placement;
+pub mod policy;
 mod reason;
+mod repair;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod time;
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use catalogue::Catalogue;
 use chip::Chip;
+pub use command::Action;
 pub use level::Level;
-use npu_hal::{Device, DeviceId};
+pub use memory::Memory;
+use npu_hal::{Device, DeviceId, Health};
 pub use observation::{Holder, Input, Observation, Roster};
-pub use reason::{Cause, Impact, Reason, WayOut};
+pub use policy::Policy;
+pub use reason::{Cause, Impact, Reason, Rule, WayOut};
+use repair::Repair;
+pub use repair::{ResetCounts, ResetOrder, ResetReport};
 pub use snapshot::{Answer, ChipView, DriverState, Snapshot, Trouble};
-pub use time::{Moment, Stamp, Timing};
+pub use time::{Moment, Stamp, Timing, span};
 
 pub struct Core {
     timing: Timing,
-    table: Catalogue,
+    policy: Arc<Policy>,
+    started: Moment,
     chips: BTreeMap<DeviceId, Chip>,
     driver: DriverState,
     roster: Roster,
     outdated: Option<String>,
     no_attribution: Option<String>,
+    repair: Option<Repair>,
+    /// The chips that a probe started after the reset has seen finish booting.
+    booted: BTreeSet<DeviceId>,
+    /// The latest memory handed out to be stored, and its number.
+    remembered: Memory,
+    revision: u64,
+    stored: u64,
+    store_error: Option<String>,
+}
+
+/// What follows from all that the core has been told.
+pub struct Decision {
+    pub snapshot: Snapshot,
+    /// When to ask again, if no input comes first.
+    pub deadline: Moment,
+    /// Set if there is something new to store.
+    pub memory: Option<Memory>,
+    /// The number of the latest memory.
+    pub revision: u64,
+    pub reset: Option<ResetOrder>,
 }
 
 impl Core {
-    pub fn new(timing: Timing) -> Self {
+    pub fn new(timing: Timing, policy: Arc<Policy>, memory: Memory, now: Stamp) -> Self {
+        let Memory { chips, mut repair } = memory.clone();
+        repair.iter_mut().for_each(|repair| repair.resume(now.at));
         Self {
             timing,
-            table: Catalogue::built_in(),
-            chips: BTreeMap::new(),
+            policy,
+            started: now.at,
+            chips: chips
+                .into_iter()
+                .map(|it| (it.device.id.clone(), Chip::recall(it, now)))
+                .collect(),
             driver: DriverState::Opening,
             roster: Roster::default(),
             outdated: None,
             no_attribution: Some("kubelet has not been asked yet".to_owned()),
+            repair,
+            booted: BTreeSet::new(),
+            remembered: memory,
+            revision: 0,
+            stored: 0,
+            store_error: None,
         }
     }
 
     pub fn handle(&mut self, input: Input, now: Stamp) {
         match input {
             Input::Driver(observation) => self.observe(observation, now),
+            Input::Policy(policy) => self.policy = policy,
+            Input::Stored(Ok(revision)) => (self.stored, self.store_error) = (revision, None),
+            Input::Stored(Err(error)) => self.store_error = Some(error),
+            Input::Allocated(ids) => {
+                let given = self.chips.iter_mut().filter(|(id, _)| ids.contains(id));
+                given.for_each(|(_, chip)| chip.occupancy.allocated = Some(now.at));
+            }
             Input::Holders(listed) => {
                 self.no_attribution = listed.as_ref().err().cloned();
                 let mut by_chip = BTreeMap::<_, Vec<_>>::new();
@@ -57,33 +111,76 @@ impl Core {
                     by_chip.entry(id).or_default().push(holder);
                 }
                 for (id, chip) in &mut self.chips {
-                    chip.held_by(by_chip.remove(id).unwrap_or_default());
+                    let holders = self
+                        .no_attribution
+                        .is_none()
+                        .then(|| by_chip.remove(id).unwrap_or_default());
+                    chip.occupancy.held_by(holders, now.at);
                 }
             }
         }
     }
 
     fn observe(&mut self, observation: Observation, now: Stamp) {
+        let (policy, timing) = (&*self.policy, &self.timing);
         match observation {
             Observation::Described(device) => self.know(*device, now),
             Observation::Roster(roster) => self.take_roster(roster, now),
             Observation::Health(id, health) => {
-                if let Some(chip) = self.chips.get_mut(&id) {
-                    chip.checked(health, &self.table, &self.timing, now);
+                let confirmed = matches!(health, Ok(Health::Present { codes: Ok(_), .. }));
+                if health == Ok(Health::Gone) {
+                    self.booted.remove(&id);
                 }
+                self.chips
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(|chip| chip.checked(health.clone(), policy, timing, now));
+                self.judge(&id, confirmed, now);
             }
             Observation::Event(id, event) => {
                 if let Some(chip) = self.chips.get_mut(&id) {
-                    chip.faults.event(event, &self.table, now);
+                    chip.event(event, policy, timing, now);
                 }
+                self.judge(&id, false, now);
             }
-            Observation::Sample(id, _, sample) => {
+            Observation::Sample(id, group, sample) => {
                 if let Some(chip) = self.chips.get_mut(&id) {
-                    chip.sampled(&sample, now.at);
+                    chip.sampled(group, &sample, policy, timing, now);
                 }
             }
+            Observation::FaultText(id, code, text) => {
+                if let Some(chip) = self.chips.get_mut(&id) {
+                    chip.record.faults.describe(code, text);
+                }
+            }
+            Observation::Booted(id) => drop(self.booted.insert(id)),
+            Observation::Reset(report) => self.reset_reported(report, now.at),
             Observation::Outdated(change) => self.outdated = Some(change),
             Observation::Unavailable(why) => self.driver = DriverState::Unavailable(why),
+        }
+    }
+
+    /// Applies the rules to a chip's new faults. Sparing a pod's chips takes a look at all of them.
+    fn judge(&mut self, id: &DeviceId, confirmed: bool, now: Stamp) {
+        let Some(chip) = self.chips.get_mut(id) else { return };
+        if self.repair.as_ref().is_some_and(|repair| repair.issued(id).is_some()) {
+            chip.contact.resetting();
+        }
+        let harmful = chip.judge(confirmed, &self.policy, now);
+        let Some(rule) = self.policy.repeat.filter(|_| !harmful.is_empty()) else { return };
+        let pod = chip.occupancy.holder().cloned();
+        let same_pod = |other: &Chip| {
+            other.occupancy.holder().zip(pod.as_ref()).is_some_and(|(a, b)| a.same_pod(b))
+        };
+        let fellows = self.chips.iter().filter(|(other, chip)| *other != id && same_pod(chip));
+        let fellows: Vec<_> = fellows.map(|(other, _)| other.clone()).collect();
+        for code in harmful {
+            let shared =
+                self.chips.values_mut().map(|other| other.record.offences.share(code, id, now.at));
+            let excused = shared.filter(|shared| *shared).count() > 0;
+            if let Some(chip) = self.chips.get_mut(id) {
+                chip.record.offences.charge(code, fellows.clone(), excused, &rule, now);
+            }
         }
     }
 
@@ -106,43 +203,84 @@ impl Core {
         (self.driver, self.roster, self.outdated) = (DriverState::Open, roster, None);
     }
 
-    /// Applies all that is due by `now`. Also says when more will be, if no input comes first.
-    pub fn advance(&mut self, now: Stamp) -> (Snapshot, Option<Moment>) {
-        let timing = &self.timing;
-        let mut chips = Vec::with_capacity(self.chips.len());
-        let mut deadlines = Vec::new();
+    /// Applies all that is due by `now`.
+    pub fn advance(&mut self, now: Stamp) -> Decision {
         for chip in self.chips.values_mut() {
-            chip.contact.advance(timing, now);
-            chip.faults.expire(timing.recovery_delay, now.at);
-            let view = chip.view(&self.table, timing);
-            deadlines.extend(chip.contact.silent_at(timing));
-            deadlines.push(chip.readings_stop_at(timing));
-            deadlines.extend(view.reasons.iter().filter_map(|reason| match reason.way_out {
-                WayOut::Settles(at) => Some(at),
-                _ => None,
-            }));
-            chips.push(view);
+            chip.advance(&self.policy, &self.timing, now);
         }
+        let reset = self.advance_repair(now);
+        let snapshot = self.snapshot(now.at);
+        let reasons = snapshot.chips.iter().flat_map(|chip| &chip.reasons);
+        let deadline = (reasons.filter_map(|reason| reason.way_out.deadline()))
+            .chain(self.chips.values().filter_map(|chip| chip.contact.silent_at(&self.timing)))
+            .filter(|at| *at > now.at)
+            .fold(now.at + self.timing.poll_interval, Moment::min);
+        let memory = Memory {
+            chips: self.chips.values().map(Chip::remember).collect(),
+            repair: self.repair.clone(),
+        };
+        let memory = (memory != self.remembered).then_some(memory);
+        if let Some(memory) = &memory {
+            (self.remembered, self.revision) = (memory.clone(), self.revision + 1);
+        }
+        Decision { snapshot, deadline, memory, revision: self.revision, reset }
+    }
+
+    fn view(&self, chip: &Chip, now: Moment) -> ChipView {
+        let mut reasons = chip.reasons(&self.policy, &self.timing, now);
+        if let Some(repair) = self.repair.as_ref().filter(|repair| repair.involves(&chip.device.id))
+        {
+            let ours = |reason: &&mut Reason| {
+                repair.issued(&chip.device.id).is_some_and(|at| reason.since.at >= at)
+            };
+            reasons
+                .iter_mut()
+                .filter(ours)
+                .for_each(|reason| reason.impact = reason.impact.min(Impact::Withhold));
+            reasons.insert(0, repair.reason());
+        }
+        reasons.extend(self.unrepaired(chip, now));
+        reasons.sort_by_key(|it| Reverse((it.impact, it.cause.graded().map(|(_, level)| level))));
+        ChipView {
+            device: chip.device.clone(),
+            reasons,
+            answer: chip.contact.answer(),
+            holder: chip.occupancy.holder().cloned(),
+            resets: chip.resets,
+        }
+    }
+
+    fn snapshot(&self, now: Moment) -> Snapshot {
+        // Remembered chips are all unchecked at first, and a list of those would fail waiting pods.
+        let too_early =
+            self.driver == DriverState::Opening && now < self.started + self.timing.answer_timeout;
+        let mut chips: Vec<_> =
+            self.chips.values().filter(|_| !too_early).map(|chip| self.view(chip, now)).collect();
         chips.sort_by(|a, b| {
             (&a.device.resource, a.device.physical).cmp(&(&b.device.resource, b.device.physical))
         });
-        let snapshot = Snapshot {
+        Snapshot {
             driver: self.driver.clone(),
             driver_version: self.roster.listing.driver_version.clone(),
             no_events: self.roster.no_events.clone(),
-            trouble: self.trouble(now.at),
+            trouble: self.trouble(now),
+            mid_reset: self.repair.as_ref().is_some_and(Repair::in_mid_reset),
+            checking_boot: self.repair.as_ref().is_some_and(Repair::is_checking),
             no_attribution: self.no_attribution.clone(),
             chips,
-        };
-        (snapshot, deadlines.into_iter().filter(|at| *at > now.at).min())
+        }
     }
 
     fn trouble(&self, now: Moment) -> Option<Trouble> {
         let chips = || self.chips.values();
-        let unread = |chip: &Chip| now >= chip.readings_stop_at(&self.timing);
+        let unread = |chip: &Chip| chip.readings_stopped(&self.timing, now);
         let incomplete = self.roster.listing.pending + self.roster.unidentified;
+        let repair = self.repair.as_ref();
         Some(match &self.outdated {
-            _ if self.driver != DriverState::Open => return None,
+            _ if self.driver != DriverState::Open || repair.is_some_and(Repair::in_mid_reset) => {
+                return None;
+            }
+            _ if repair.is_some_and(Repair::awaits_boot) => Trouble::AfterReset,
             Some(change) => Trouble::Outdated(change.clone()),
             None if self.chips.is_empty() && incomplete > 0 => Trouble::Incomplete(incomplete),
             None if self.chips.is_empty() => Trouble::NoChips,

@@ -1,7 +1,12 @@
 //! What the core is told.
 
-use npu_hal::{Device, DeviceId, Error, FaultEvent, Group, Health, Listing, Sample};
+use std::fmt;
+use std::sync::Arc;
+
+use npu_hal::{Device, DeviceId, Error, FaultCode, FaultEvent, Group, Health, Listing, Sample};
 use serde::{Deserialize, Serialize};
+
+use super::{Policy, ResetReport};
 
 /// News from the driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -12,6 +17,10 @@ pub enum Observation {
     Health(DeviceId, Result<Health, Error>),
     Event(DeviceId, FaultEvent),
     Sample(DeviceId, Group, Sample),
+    FaultText(DeviceId, FaultCode, String),
+    /// Sent only by a probe that was started to check a reset.
+    Booted(DeviceId),
+    Reset(ResetReport),
     /// The host has changed in a way that only opening the driver afresh would show.
     Outdated(String),
     /// The driver is not open, for this reason.
@@ -46,7 +55,24 @@ pub struct Holder {
     pub container: String,
 }
 
+impl Holder {
+    pub fn same_pod(&self, other: &Self) -> bool {
+        (&self.namespace, &self.pod) == (&other.namespace, &other.pod)
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.pod)
+    }
+}
+
 pub enum Input {
+    Policy(Arc<Policy>),
+    /// Kubelet has just been granted these chips.
+    Allocated(Vec<DeviceId>),
+    /// The memory of this number is on disk, or else why the latest is not.
+    Stored(Result<u64, String>),
     Driver(Observation),
     /// Every chip that kubelet has given out, or else why it could not say.
     Holders(Result<Vec<(DeviceId, Holder)>, String>),

@@ -31,6 +31,32 @@ pub fn choose<'a>(free: &[&'a Device], required: &[&'a Device], size: usize) -> 
     chosen
 }
 
+/// As [`choose`], but takes from `doubtful` only what `good` cannot give without a split.
+pub fn choose_sparing<'a>(
+    good: &[&'a Device],
+    doubtful: &[&'a Device],
+    required: &[&'a Device],
+    size: usize,
+) -> Vec<&'a Device> {
+    let all = [good, doubtful].concat();
+    let spared = choose(good, required, size);
+    let best = choose(&all, required, size);
+    let spans = |chosen: &[&'a Device]| by_group(chosen.iter().copied()).len();
+    if spared.len() == best.len() && spans(&spared) <= spans(&best) {
+        return spared;
+    }
+    // Stay in the groups of the best choice, and take their good chips first.
+    let near = |devices: &[&'a Device]| -> Vec<_> {
+        devices
+            .iter()
+            .copied()
+            .filter(|it| best.iter().any(|other| group(other) == group(it)))
+            .collect()
+    };
+    let mixed = choose(&near(doubtful), &choose(&near(good), required, size), size);
+    if spans(&best) == 1 { mixed } else { best }
+}
+
 /// Uses the fewest groups, and leaves the large ones whole.
 fn packed<'a>(free: Vec<&'a Device>, required: &[&'a Device], size: usize) -> Vec<&'a Device> {
     let mut chosen = required.to_vec();

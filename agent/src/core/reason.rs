@@ -1,11 +1,13 @@
 //! Why a chip is less than well. Every output explains itself from these.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use npu_hal::{FaultCode, Severity};
 use serde::{Deserialize, Serialize};
 
-use super::{Level, Moment, Stamp};
+use super::policy::{JOB_HUNG, NETWORK_CODES};
+use super::{Holder, Level, Moment, Stamp};
 
 /// What a reason does to its chip, mildest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,6 +18,12 @@ pub enum Impact {
     Withhold,
     /// Running work must leave, too. Only the driver's own word may lead to this.
     Evict,
+}
+
+impl Impact {
+    pub fn name(self) -> &'static str {
+        ["report", "withhold", "evict"][self as usize]
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +41,13 @@ pub enum Cause {
         level: Level,
         meaning: String,
     },
+    /// A rule has raised a code above its own level. `why` says what the rule saw.
+    Escalation {
+        code: FaultCode,
+        level: Level,
+        rule: Rule,
+        why: String,
+    },
     /// The driver raises an alarm, and names no code for it.
     Alarm(Severity),
     Lost,
@@ -42,6 +57,30 @@ pub enum Cause {
         last_error: Option<String>,
     },
     Unchecked,
+    Cordon {
+        note: Option<String>,
+    },
+    Hang(Level),
+    /// Processes that do not belong to the chip's pod, and the pod that left them, if any.
+    Processes {
+        pids: Vec<u32>,
+        left_by: Option<Holder>,
+    },
+    Address {
+        actual: IpAddr,
+        configured: IpAddr,
+    },
+    /// The chip's group is being reset.
+    Resetting(String),
+    /// Why a chip that needs a reset is not getting one.
+    Unrepaired(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rule {
+    Frequency,
+    Duration,
+    Repeat,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,32 +91,68 @@ pub enum WayOut {
     Answers,
     /// The cause has gone, and the reason ends then unless it comes back.
     Settles(Moment),
+    /// It is lifted then, or sooner by an operator.
+    Released(Moment),
+    Described(&'static str),
+}
+
+impl WayOut {
+    pub const OPERATOR: Self = Self::Described("ends only with `npu-agent release`");
+
+    pub fn deadline(self) -> Option<Moment> {
+        match self {
+            Self::Settles(at) | Self::Released(at) => Some(at),
+            _ => None,
+        }
+    }
 }
 
 impl Cause {
     pub fn kind(&self) -> &'static str {
         match self {
+            Self::Fault { .. } if self.is_network() => "network",
             Self::Fault { .. } => "fault",
+            Self::Escalation { level: Level::ManuallySeparate, .. } => "separation",
+            Self::Escalation { .. } => "escalation",
             Self::Alarm(_) => "alarm",
             Self::Lost => "lost",
             Self::Missing => "missing",
             Self::NoAnswer { .. } => "no-answer",
             Self::Unchecked => "unchecked",
+            Self::Cordon { .. } => "cordon",
+            Self::Hang(_) => "hang",
+            Self::Processes { left_by: Some(_), .. } => "leftover-process",
+            Self::Processes { left_by: None, .. } => "stray-process",
+            Self::Address { .. } => "address",
+            Self::Resetting(_) => "resetting",
+            Self::Unrepaired(_) => "unrepaired",
         }
     }
 
     pub fn graded(&self) -> Option<(FaultCode, Level)> {
         match self {
-            Self::Fault { code, level, .. } => Some((*code, *level)),
+            Self::Fault { code, level, .. } | Self::Escalation { code, level, .. } => {
+                Some((*code, *level))
+            }
+            Self::Hang(level) => Some((JOB_HUNG, *level)),
             _ => None,
         }
+    }
+
+    pub fn is_network(&self) -> bool {
+        self.graded().is_some_and(|(code, _)| NETWORK_CODES.contains(&code))
     }
 }
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Fault { meaning, .. } => f.write_str(meaning),
+            Self::Fault { meaning: text, .. }
+            | Self::Escalation { why: text, .. }
+            | Self::Resetting(text)
+            | Self::Unrepaired(text)
+            | Self::Cordon { note: Some(text) } => f.write_str(text),
+            Self::Cordon { note: None } => f.write_str("held by an operator"),
             Self::Alarm(severity) => {
                 let severity = format!("{severity:?}").to_lowercase();
                 write!(f, "the driver raises a {severity} alarm and gives no code")
@@ -89,6 +164,16 @@ impl fmt::Display for Cause {
                 write!(f, "health cannot be read: {error}")
             }
             Self::Unchecked => f.write_str("not checked yet"),
+            Self::Hang(_) => f.write_str("the job on the chip makes no progress"),
+            Self::Processes { pids, left_by: Some(pod) } => {
+                write!(f, "PIDs {pids:?} outlived pod {pod}")
+            }
+            Self::Processes { pids, left_by: None } => {
+                write!(f, "PIDs {pids:?} use the chip without having been given it")
+            }
+            Self::Address { actual, configured } => {
+                write!(f, "the port has {actual}, and /etc/hccn.conf says {configured}")
+            }
         }
     }
 }

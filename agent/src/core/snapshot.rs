@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use npu_hal::{Device, DeviceId, Severity};
 
-use super::{Holder, Impact, Reason};
+use super::{Cause, Holder, Impact, Level, Reason, ResetCounts};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
@@ -16,6 +16,10 @@ pub struct Snapshot {
     pub no_events: Option<String>,
     /// What opening the driver afresh might cure.
     pub trouble: Option<Trouble>,
+    /// The driver must not be opened afresh now, if that can be helped.
+    pub mid_reset: bool,
+    /// A new probe must report each chip's boot.
+    pub checking_boot: bool,
     /// Why it is not known which pod holds which chip.
     pub no_attribution: Option<String>,
     /// By resource, then physical id.
@@ -33,6 +37,8 @@ pub enum DriverState {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trouble {
     Outdated(String),
+    /// A reset may have changed the chips' ids.
+    AfterReset,
     /// Not one chip answers.
     DriverSilent,
     /// Not one chip gives readings.
@@ -51,6 +57,7 @@ pub struct ChipView {
     pub reasons: Vec<Reason>,
     pub answer: Answer,
     pub holder: Option<Holder>,
+    pub resets: ResetCounts,
 }
 
 /// The driver's own current word on a chip, before any grading.
@@ -81,6 +88,23 @@ impl ChipView {
         self.reasons.iter().all(|reason| reason.impact == Impact::Report)
     }
 
+    /// A verdict of its own: a chip without its network can still serve a job on one node.
+    pub fn network_healthy(&self) -> bool {
+        let graded = self
+            .reasons
+            .iter()
+            .filter(|it| it.cause.is_network())
+            .filter_map(|it| it.cause.graded());
+        graded.into_iter().all(|(_, level)| level == Level::NotHandle)
+    }
+
+    /// Whether another chip would be the better choice.
+    pub fn second_choice(&self) -> bool {
+        let doubtful =
+            |it: &Reason| matches!(it.cause, Cause::Processes { .. } | Cause::Address { .. });
+        !self.network_healthy() || self.reasons.iter().any(doubtful)
+    }
+
     /// Must running work leave?
     pub fn must_leave(&self) -> bool {
         self.reasons.iter().any(|reason| reason.impact == Impact::Evict)
@@ -91,6 +115,7 @@ impl fmt::Display for Trouble {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Outdated(change) => f.write_str(change),
+            Self::AfterReset => f.write_str("chips were reset"),
             Self::DriverSilent => f.write_str("the whole driver gives no answer, for any chip"),
             Self::NoReadings => f.write_str("the driver gives no readings, for any chip"),
             Self::Incomplete(count) => {

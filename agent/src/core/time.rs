@@ -1,16 +1,16 @@
-use std::ops::Add;
-use std::time::{Duration, SystemTime};
+use std::ops::{Add, Sub};
+use std::time::Duration;
 
 use npu_hal::Group;
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds on a clock that never steps. Every decision uses this.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(u64);
+/// Milliseconds on a clock that never steps, and runs on across restarts. Every decision uses this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Moment(i64);
 
 impl Moment {
     pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_millis(self.0.saturating_sub(earlier.0))
+        Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
 }
 
@@ -18,15 +18,37 @@ impl Add<Duration> for Moment {
     type Output = Self;
 
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(span.as_millis().try_into().unwrap_or(u64::MAX)))
+        Self(self.0.saturating_add(span.as_millis().try_into().unwrap_or(i64::MAX)))
     }
 }
 
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    fn sub(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_millis().try_into().unwrap_or(i64::MAX)))
+    }
+}
+
+/// To the second, and in no more than two units.
+pub fn span(duration: Duration) -> String {
+    let (hours, minutes, seconds) =
+        (duration.as_secs() / 3600, duration.as_secs() / 60 % 60, duration.as_secs() % 60);
+    let units =
+        if hours > 0 { [(hours, 'h'), (minutes, 'm')] } else { [(minutes, 'm'), (seconds, 's')] };
+    let words: Vec<_> = units
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .collect();
+    if words.is_empty() { "0s".to_owned() } else { words.join(" ") }
+}
+
 /// A moment, with what the wall clock said then. That is only ever shown.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     pub at: Moment,
-    pub wall: SystemTime,
+    pub unix_ms: u64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -34,17 +56,22 @@ pub struct Timing {
     pub poll_interval: Duration,
     pub answer_timeout: Duration,
     pub recovery_delay: Duration,
+    pub process_grace: Duration,
+    pub boot_grace: Duration,
+    pub boot_timeout: Duration,
+    pub reset_idle: Duration,
 }
 
 impl Timing {
     /// How often each group of readings is taken.
-    pub fn schedule(&self) -> [(Group, Duration); 5] {
+    pub fn schedule(&self) -> [(Group, Duration); 6] {
         [
             (Group::Utilization, 1),
             (Group::Sensors, 5),
             (Group::Memory, 5),
             (Group::Processes, 5),
             (Group::Ecc, 60),
+            (Group::Network, 60),
         ]
         .map(|(group, polls)| (group, self.poll_interval * polls))
     }

@@ -43,6 +43,8 @@ pub async fn run(options: Options) -> Result<()> {
         device_plugin_dir: Some(at("plugins")),
         pod_resources_socket: Some(at("pods.sock")),
         admin_socket: Some(at("admin.sock")),
+        state_dir: Some(at("state")),
+        policy_dir: Some(at("policy")),
         listen: Some(options.listen),
         ..Overrides::default()
     };
@@ -57,8 +59,10 @@ pub async fn run(options: Options) -> Result<()> {
         "Metrics:  curl http://{}/metrics\n\
          Try:      {program} mock --dir {machine} raise 0 80E18402\n\
          Then:     {program} mock --dir {machine} mend\n\
+         Status:   {program} status --admin-socket {}\n\
          Log:      {}\n",
         agent.http_address,
+        at("admin.sock").display(),
         at("agent.log").display(),
         machine = machine.dir().display(),
     );

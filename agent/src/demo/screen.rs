@@ -9,12 +9,11 @@ use anyhow::Result;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::admin::status::Status;
-use crate::admin::table;
+use crate::admin::table::{self, CLEAR_SCREEN};
 use crate::views::Views;
 
 const FRAME: Duration = Duration::from_millis(250);
 const STORY_LINES: usize = 8;
-pub const CLEAR: &str = "\x1b[H\x1b[J";
 
 pub struct Screen {
     title: String,
@@ -51,7 +50,7 @@ impl Screen {
                     let table = table::render(&status);
                     if live {
                         let story: String = story.iter().map(String::as_str).collect();
-                        write!(io::stdout(), "{CLEAR}{title}\n{table}\n{story}\n{footer}")?;
+                        write!(io::stdout(), "{CLEAR_SCREEN}{title}\n{table}\n{story}\n{footer}")?;
                     } else if !news.is_empty() {
                         writeln!(io::stdout(), "{news}\n{table}")?;
                     }

@@ -48,12 +48,22 @@ fn log_chip(old: Option<&ChipView>, new: &ChipView) {
         let code = graded.map(|(code, _)| code.to_string());
         let fault_level = graded.map(|(_, level)| level.name());
         let meaning = reason.cause.to_string();
-        let pod = new.holder.as_ref().map(|it| format!("{}/{}", it.namespace, it.pod));
+        let pod = new.holder.as_ref().map(ToString::to_string);
         match impact {
             Impact::Report => {
                 info!(chip, kind, code, fault_level, meaning, pod, "chip reports a problem")
             }
             _ => warn!(chip, kind, code, fault_level, meaning, pod, "chip withheld"),
+        }
+    }
+    let resets = old.map_or(new.resets, |old| old.resets);
+    for (outcome, before, now) in [
+        ("succeeded", resets.succeeded, new.resets.succeeded),
+        ("failed", resets.failed, new.resets.failed),
+        ("called off", resets.called_off, new.resets.called_off),
+    ] {
+        if now > before {
+            info!(chip, outcome, "reset over");
         }
     }
     if new.offered() && old.is_some_and(|old| !old.offered()) {

@@ -1,14 +1,16 @@
-//! The one task that owns the core: it feeds it inputs and time, and publishes what it decides.
+//! The one task that owns the core: it feeds it inputs and time, and carries out what it decides.
 
 mod journal;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot, watch};
+use tracing::{info, warn};
 
 use crate::clock::Clock;
-use crate::core::{Core, Input, Snapshot, Timing};
+use crate::core::{Action, Core, Input, Memory, Moment, Policy, ResetOrder, Snapshot, Timing};
 use crate::readings::Readings;
 use crate::views::Views;
 
@@ -17,7 +19,8 @@ const QUEUE: usize = 256;
 enum Message {
     /// Nothing is published between two inputs of one message.
     Inputs(Vec<Input>),
-    Ping(oneshot::Sender<()>),
+    Act(String, Action, oneshot::Sender<Result<String, String>>),
+    Ping(oneshot::Sender<u64>),
 }
 
 /// The way in. Sending fails only while the agent shuts down.
@@ -29,10 +32,34 @@ impl Inbox {
         let _ = self.0.send(Message::Inputs(inputs.into_iter().collect())).await;
     }
 
-    /// Returns once the engine has worked through all that was sent before.
-    pub async fn ping(&self) -> bool {
+    async fn ask<T>(
+        &self,
+        message: impl FnOnce(oneshot::Sender<T>) -> Message,
+    ) -> Result<T, String> {
         let (reply, replied) = oneshot::channel();
-        self.0.send(Message::Ping(reply)).await.is_ok() && replied.await.is_ok()
+        let _ = self.0.send(message(reply)).await;
+        replied.await.map_err(|_| "the agent is stopping".to_owned())
+    }
+
+    /// Waits until all that was sent before is published, and gives the number of that memory.
+    pub async fn ping(&self) -> Result<u64, String> {
+        self.ask(Message::Ping).await
+    }
+
+    /// Waits until all that was sent before is on disk, or has failed to get there.
+    pub async fn stored(&self, views: &Views, patience: Duration) -> Result<(), String> {
+        let mut written = views.written.subscribe();
+        let outcome = async {
+            let revision = self.ping().await?;
+            let written = written.wait_for(|it| it.revision >= revision).await;
+            written.map_err(|error| error.to_string())?.error.clone().map_or(Ok(()), Err)
+        };
+        let outcome = tokio::time::timeout(patience, outcome).await;
+        outcome.unwrap_or_else(|_| Err("the disk does not answer".to_owned()))
+    }
+
+    pub async fn act(&self, chip: String, action: Action) -> Result<String, String> {
+        self.ask(|reply| Message::Act(chip, action, reply)).await?
     }
 }
 
@@ -42,37 +69,50 @@ pub struct Engine {
     messages: mpsc::Receiver<Message>,
     snapshot: watch::Sender<Arc<Snapshot>>,
     readings: watch::Sender<Readings>,
+    memory: watch::Sender<(u64, Memory)>,
+    resets: mpsc::UnboundedSender<ResetOrder>,
+}
+
+/// The other ends of an engine's channels.
+pub struct Links {
+    pub inbox: Inbox,
+    pub views: Views,
+    pub memory: watch::Receiver<(u64, Memory)>,
+    pub resets: mpsc::UnboundedReceiver<ResetOrder>,
 }
 
 impl Engine {
-    pub fn new(timing: Timing) -> (Self, Inbox, Views) {
+    pub fn new(timing: Timing, policy: Arc<Policy>, memory: Memory, clock: Clock) -> (Self, Links) {
         let (inbox, messages) = mpsc::channel(QUEUE);
+        let (orders, resets) = mpsc::unbounded_channel();
         let engine = Self {
-            core: Core::new(timing),
-            clock: Clock::start(),
+            core: Core::new(timing, policy.clone(), memory.clone(), clock.now()),
+            clock,
             messages,
             snapshot: watch::Sender::default(),
             readings: watch::Sender::default(),
+            memory: watch::Sender::new((0, memory)),
+            resets: orders,
         };
         let views = Views {
             snapshot: engine.snapshot.subscribe(),
             readings: engine.readings.subscribe(),
             registrations: watch::Sender::default(),
+            notices: watch::Sender::default(),
+            policy: watch::Sender::new(policy),
+            written: watch::Sender::default(),
             counters: Arc::default(),
-            clock: engine.clock,
+            clock,
             timing,
         };
-        (engine, Inbox(inbox), views)
+        let memory = engine.memory.subscribe();
+        (engine, Links { inbox: Inbox(inbox), views, memory, resets })
     }
 
     pub async fn run(mut self) -> Result<()> {
         let mut batch = Vec::new();
         loop {
-            let (snapshot, deadline) = self.core.advance(self.clock.now());
-            if snapshot != **self.snapshot.borrow() {
-                let snapshot = Arc::new(snapshot);
-                journal::log_changes(&self.snapshot.send_replace(snapshot.clone()), &snapshot);
-            }
+            let (deadline, _) = self.decide();
             tokio::select! {
                 // Answers that are already waiting come before any time-out.
                 biased;
@@ -83,10 +123,31 @@ impl Engine {
         }
     }
 
+    fn decide(&mut self) -> (Moment, u64) {
+        let decision = self.core.advance(self.clock.now());
+        if decision.snapshot != **self.snapshot.borrow() {
+            let snapshot = Arc::new(decision.snapshot);
+            journal::log_changes(&self.snapshot.send_replace(snapshot.clone()), &snapshot);
+        }
+        if let Some(memory) = decision.memory {
+            self.memory.send_replace((decision.revision, memory));
+        }
+        if let Some(order) = decision.reset {
+            warn!(chip = order.target.0, chips = order.group.len(), channel = ?order.channel, "resetting");
+            let _ = self.resets.send(order);
+        }
+        (decision.deadline, decision.revision)
+    }
+
     fn handle(&mut self, message: Message) {
         let now = self.clock.now();
         match message {
-            Message::Ping(reply) => drop(reply.send(())),
+            Message::Ping(reply) => drop(reply.send(self.decide().1)),
+            Message::Act(chip, action, reply) => {
+                let outcome = self.core.act(&chip, action, now);
+                outcome.iter().for_each(|outcome| info!(outcome, "operator's command"));
+                let _ = reply.send(outcome);
+            }
             Message::Inputs(inputs) => {
                 for input in inputs {
                     if let Input::Driver(observation) = &input {

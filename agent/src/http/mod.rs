@@ -11,39 +11,52 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 use crate::engine::Inbox;
 use crate::views::Views;
 
 const PING_LIMIT: Duration = Duration::from_secs(2);
 
-pub async fn serve(listener: TcpListener, inbox: Inbox, views: Views) -> Result<()> {
+/// The running agent, or else what it is waiting for.
+type Phase = watch::Receiver<Result<(Inbox, Views), String>>;
+
+pub async fn serve(listener: TcpListener, phase: Phase) -> Result<()> {
     let routes = Router::new()
         .route("/metrics", get(scrape))
         .route("/readyz", get(ready))
-        .with_state(views)
-        .route("/healthz", get(live).with_state(inbox));
-    Ok(axum::serve(listener, routes).await?)
+        .route("/healthz", get(live));
+    Ok(axum::serve(listener, routes.with_state(phase)).await?)
 }
 
-async fn scrape(State(views): State<Views>) -> Response {
-    match metrics::render(&views) {
-        Ok(page) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], page).into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+async fn scrape(State(phase): State<Phase>) -> Response {
+    match phase.borrow().as_ref().map(|(_, views)| metrics::render(views)) {
+        Ok(Ok(page)) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], page).into_response(),
+        Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+        Err(waiting) => (StatusCode::SERVICE_UNAVAILABLE, waiting.clone()).into_response(),
     }
 }
 
-async fn ready(State(views): State<Views>) -> (StatusCode, String) {
-    match views.not_ready().as_slice() {
+async fn ready(State(phase): State<Phase>) -> (StatusCode, String) {
+    let problems = phase
+        .borrow()
+        .as_ref()
+        .map_or_else(|waiting| vec![waiting.clone()], |(_, views)| views.not_ready());
+    match problems.as_slice() {
         [] => (StatusCode::OK, "ok\n".to_owned()),
         problems => (StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
     }
 }
 
 /// A bad driver does not fail this, since restarting the agent would not mend it.
-async fn live(State(inbox): State<Inbox>) -> (StatusCode, &'static str) {
-    match tokio::time::timeout(PING_LIMIT, inbox.ping()).await {
-        Ok(true) => (StatusCode::OK, "ok\n"),
-        _ => (StatusCode::SERVICE_UNAVAILABLE, "the core is not taking inputs\n"),
+async fn live(State(phase): State<Phase>) -> (StatusCode, &'static str) {
+    let inbox = phase.borrow().as_ref().ok().map(|(inbox, _)| inbox.clone());
+    match inbox {
+        Some(inbox)
+            if !tokio::time::timeout(PING_LIMIT, inbox.ping()).await.is_ok_and(|it| it.is_ok()) =>
+        {
+            (StatusCode::SERVICE_UNAVAILABLE, "the core is not taking inputs\n")
+        }
+        _ => (StatusCode::OK, "ok\n"),
     }
 }

@@ -39,6 +39,7 @@ pub async fn serve(settings: Settings, inbox: Inbox, views: Views) -> Result<()>
             }
             let offer = plugin::Offer {
                 resource: resource.to_owned(),
+                inbox: inbox.clone(),
                 views: views.clone(),
                 injector,
                 pods_changed: pods_changed.clone(),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use npu_hal::Device;
+use npu_hal::{Device, DeviceId};
 use npu_kubelet::device_plugin::device_plugin_server::DevicePlugin;
 use npu_kubelet::device_plugin::{self as api, Empty};
 use tokio::sync::{Notify, mpsc, watch};
@@ -14,7 +14,8 @@ use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
 use super::inject::Injector;
-use crate::core::{ChipView, Snapshot, placement};
+use crate::core::{ChipView, Input, Snapshot, placement};
+use crate::engine::Inbox;
 use crate::views::Views;
 
 pub const OPTIONS: api::DevicePluginOptions = api::DevicePluginOptions {
@@ -26,6 +27,7 @@ pub const OPTIONS: api::DevicePluginOptions = api::DevicePluginOptions {
 #[derive(Clone)]
 pub struct Offer {
     pub resource: String,
+    pub inbox: Inbox,
     pub views: Views,
     pub injector: Injector,
     pub pods_changed: Arc<Notify>,
@@ -78,10 +80,15 @@ impl Offer {
                 snapshot.chips_of(&self.resource).filter(|chip| ids.contains(&chip.device.id.0));
             chips.filter(|chip| usable(chip)).map(|chip| &*chip.device).collect()
         };
-        let free = among(&request.available_device_ids, ChipView::offered);
+        let good = among(&request.available_device_ids, |it| it.offered() && !it.second_choice());
+        let doubtful =
+            among(&request.available_device_ids, |it| it.offered() && it.second_choice());
         let required = among(&request.must_include_device_ids, |_| true);
         let size = request.allocation_size.try_into().unwrap_or(0);
-        placement::choose(&free, &required, size).iter().map(|it| it.id.to_string()).collect()
+        placement::choose_sparing(&good, &doubtful, &required, size)
+            .iter()
+            .map(|it| it.id.to_string())
+            .collect()
     }
 
     fn grant(
@@ -170,6 +177,10 @@ impl DevicePlugin for Plugin {
             requests.map(|it| self.offer.grant(&snapshot, &it.device_ids)).collect();
         let container_responses =
             granted.inspect_err(|status| warn!(why = status.message(), "allocation refused"))?;
+        // Before the reply, so that no reset can be decided in ignorance of this.
+        let given =
+            request.into_inner().container_requests.into_iter().flat_map(|it| it.device_ids);
+        self.offer.inbox.send([Input::Allocated(given.map(DeviceId).collect())]).await;
         self.offer.pods_changed.notify_one();
         Ok(Response::new(api::AllocateResponse { container_responses }))
     }

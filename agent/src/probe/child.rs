@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 
 use super::lanes::{Lanes, Reporter};
-use super::{Assignment, open};
+use super::{Assignment, open, reset};
 use crate::core::Observation;
 
 /// How long slow chips may hold up the first roster.
@@ -27,14 +27,16 @@ pub fn serve() -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     let mut line = String::new();
-    BufReader::new(&socket).read_line(&mut line).context("only the agent runs this command")?;
+    let mut orders = BufReader::new(socket.try_clone()?);
+    orders.read_line(&mut line).context("only the agent runs this command")?;
     let assignment: Assignment = serde_json::from_str(&line)?;
 
     let reporter = Reporter::new(socket);
     match open::backend(&assignment) {
         Ok(backend) => {
             let (progress, progressed) = mpsc::channel();
-            let lanes = Lanes::start(backend, reporter, assignment.timing, progress)?;
+            let lanes = Lanes::start(backend, reporter, &assignment, progress)?;
+            lanes.spawn("resets".to_owned(), |lanes| reset::obey(lanes, orders))?;
             keep_roster(&lanes, &progressed, &assignment)
         }
         Err(error) => reporter.send(&Observation::Unavailable(format!("{error:#}"))),

@@ -10,15 +10,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{self, Signal};
-use npu_hal::{Backend, Device, DeviceId, Health, Listing, Slot};
+use npu_hal::{Backend, Device, DeviceId, FaultCode, Listing, Slot};
 
+use super::gate::Gate;
+use super::{Assignment, health_lane, readings_lane};
 use crate::core::{Observation, Roster, Timing};
 
 /// What C threads get by default. The driver's needs are unknown, and unused stack costs nothing.
 const STACK_BYTES: usize = 8 << 20;
 /// Events beyond this are dropped, and polling finds their faults.
 const EVENT_QUEUE: usize = 1024;
-const POLLS_PER_DESCRIPTION: u32 = 60;
 
 pub struct Reporter(Mutex<UnixStream>);
 
@@ -40,33 +41,39 @@ impl Reporter {
 }
 
 #[derive(Default)]
-struct Lane {
-    tried: AtomicBool,
-    gone: AtomicBool,
+pub struct Lane {
+    pub tried: AtomicBool,
+    pub gone: AtomicBool,
     /// As first described. It is set only once the agent has been told.
-    device: OnceLock<Device>,
+    pub device: OnceLock<Device>,
+    /// An event has come, so the link is worth another look.
+    pub stirred: AtomicBool,
+    /// As last polled, for the readings lane to find words for.
+    pub codes: Mutex<Vec<FaultCode>>,
+    pub gate: Gate,
 }
 
 pub struct Lanes {
     pub backend: Box<dyn Backend>,
     pub reporter: Reporter,
     listing: Listing,
-    chips: BTreeMap<Slot, Lane>,
+    pub chips: BTreeMap<Slot, Lane>,
     /// The subscription's error, once it has been tried.
     subscription: OnceLock<Option<String>>,
     /// Readings wait for this, so that one that crashes the driver cannot keep health from the agent.
     pub roster_sent: OnceLock<()>,
-    timing: Timing,
+    pub timing: Timing,
+    pub check_boot: bool,
     started: Instant,
     /// Told when the roster may have changed.
-    progress: mpsc::Sender<()>,
+    pub progress: mpsc::Sender<()>,
 }
 
 impl Lanes {
     pub fn start(
         backend: Box<dyn Backend>,
         reporter: Reporter,
-        timing: Timing,
+        assignment: &Assignment,
         progress: mpsc::Sender<()>,
     ) -> io::Result<Arc<Self>> {
         let listing = backend.list();
@@ -78,18 +85,22 @@ impl Lanes {
             backend,
             reporter,
             listing,
-            timing,
+            timing: assignment.timing,
+            check_boot: assignment.check_boot,
             progress,
         });
         lanes.spawn("events".to_owned(), Self::forward_events)?;
         for &slot in &lanes.listing.slots {
-            lanes.spawn(format!("health-{}", slot.0), move |lanes| lanes.poll_health(slot))?;
-            lanes.spawn(format!("readings-{}", slot.0), move |lanes| lanes.take_readings(slot))?;
+            lanes
+                .spawn(format!("health-{}", slot.0), move |lanes| health_lane::run(lanes, slot))?;
+            lanes.spawn(format!("readings-{}", slot.0), move |lanes| {
+                readings_lane::run(lanes, slot)
+            })?;
         }
         Ok(lanes)
     }
 
-    fn spawn(
+    pub fn spawn(
         self: &Arc<Self>,
         name: String,
         work: impl FnOnce(&Self) + Send + 'static,
@@ -123,13 +134,17 @@ impl Lanes {
         roster
     }
 
-    fn id(&self, slot: Slot) -> Option<DeviceId> {
+    pub fn id(&self, slot: Slot) -> Option<DeviceId> {
         let described = self.chips.get(&slot)?.device.get().map(|device| device.id.clone());
         described.or_else(|| self.backend.sketch(slot).map(|sketch| sketch.id))
     }
 
+    pub fn slot(&self, id: &DeviceId) -> Option<Slot> {
+        self.chips.keys().copied().find(|slot| self.id(*slot).as_ref() == Some(id))
+    }
+
     /// The next multiple of `period`. All lanes wake together, which costs less than apart.
-    fn next_tick(&self, period: Duration) -> Instant {
+    pub fn next_tick(&self, period: Duration) -> Instant {
         let into_period = self.started.elapsed().as_nanos() % period.as_nanos();
         Instant::now() + period - Duration::from_nanos(into_period as u64)
     }
@@ -143,73 +158,15 @@ impl Lanes {
         let _ = self.progress.send(());
         for (slot, event) in events {
             if let Some(id) = self.id(slot) {
+                self.chips[&slot].stirred.store(true, Ordering::Relaxed);
                 self.reporter.send(&Observation::Event(id, event));
             }
         }
     }
 
-    fn poll_health(&self, slot: Slot) {
-        let lane = &self.chips[&slot];
-        loop {
-            let description = lane.device.get().is_none().then(|| self.backend.describe(slot));
-            let health = self.backend.health(slot);
-            lane.gone.store(health == Ok(Health::Gone), Ordering::Relaxed);
-            match description {
-                None => self.report_health(slot, health),
-                Some(Ok(device)) => {
-                    self.reporter.send(&Observation::Described(Box::new(device.clone())));
-                    self.reporter.send(&Observation::Health(device.id.clone(), health));
-                    let _ = lane.device.set(device);
-                    let _ = self.progress.send(());
-                }
-                // A chip that cannot say what it is must not be offered on a guess.
-                Some(Err(error)) => {
-                    self.report_health(
-                        slot,
-                        health.and_then(|it| if it == Health::Gone { Ok(it) } else { Err(error) }),
-                    );
-                }
-            }
-            if !lane.tried.swap(true, Ordering::Release) {
-                let _ = self.progress.send(());
-            }
-            sleep_until(self.next_tick(self.timing.poll_interval));
-        }
+    pub fn wait_for_next_poll(&self) {
+        thread::sleep(
+            self.next_tick(self.timing.poll_interval).saturating_duration_since(Instant::now()),
+        );
     }
-
-    fn report_health(&self, slot: Slot, health: Result<Health, npu_hal::Error>) {
-        if let Some(id) = self.id(slot) {
-            self.reporter.send(&Observation::Health(id, health));
-        }
-    }
-
-    fn take_readings(&self, slot: Slot) {
-        self.roster_sent.wait();
-        let mut device = self.chips[&slot].device.wait().clone();
-        let mut groups =
-            self.timing.schedule().map(|(group, period)| (group, period, self.started));
-        let description_period = self.timing.poll_interval * POLLS_PER_DESCRIPTION;
-        let mut description_due = self.started;
-        loop {
-            for (group, period, due) in groups.iter_mut().filter(|(.., due)| *due <= Instant::now())
-            {
-                let sample = self.backend.sample(slot, *group);
-                self.reporter.send(&Observation::Sample(device.id.clone(), *group, sample));
-                *due = self.next_tick(*period);
-            }
-            if description_due <= Instant::now() {
-                description_due = self.next_tick(description_period);
-                if let Some(changed) = self.backend.describe(slot).ok().filter(|now| *now != device)
-                {
-                    self.reporter.send(&Observation::Described(Box::new(changed.clone())));
-                    device = changed;
-                }
-            }
-            sleep_until(groups.iter().map(|(.., due)| *due).fold(description_due, Instant::min));
-        }
-    }
-}
-
-fn sleep_until(deadline: Instant) {
-    thread::sleep(deadline.saturating_duration_since(Instant::now()));
 }

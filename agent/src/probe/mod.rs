@@ -5,9 +5,13 @@
 //! backend and sends observations, one JSON value a line, over a socket of its own.
 
 mod child;
+mod gate;
+mod health_lane;
 mod lanes;
 mod open;
 mod process;
+mod readings_lane;
+mod reset;
 mod supervisor;
 
 use std::path::PathBuf;
@@ -19,7 +23,7 @@ pub use supervisor::supervise;
 use crate::config::{BackendChoice, Settings};
 use crate::core::Timing;
 
-/// The first line that a probe reads.
+/// The first line that a probe reads. Each later one is a reset order.
 #[derive(Clone, Serialize, Deserialize)]
 struct Assignment {
     backend: BackendChoice,
@@ -28,10 +32,12 @@ struct Assignment {
     allow_unprivileged: bool,
     mock_dir: PathBuf,
     timing: Timing,
+    /// Report each chip that has finished booting.
+    check_boot: bool,
 }
 
 impl Assignment {
-    fn new(settings: &Settings) -> Self {
+    fn new(settings: &Settings, check_boot: bool) -> Self {
         Self {
             backend: settings.backend,
             host_root: settings.host_root.clone(),
@@ -39,6 +45,7 @@ impl Assignment {
             allow_unprivileged: settings.allow_unprivileged,
             mock_dir: settings.mock_dir.clone(),
             timing: settings.timing(),
+            check_boot,
         }
     }
 }

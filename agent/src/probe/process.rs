@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
@@ -15,7 +15,7 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 use tracing::info;
 
 use super::{Assignment, open};
-use crate::core::Observation;
+use crate::core::{Observation, ResetOrder};
 
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_UNREAD: usize = 1024;
@@ -55,6 +55,11 @@ impl Probe {
     /// `None` once the probe has ended, or makes no sense. Safe to cancel.
     pub async fn next(&mut self) -> Option<Observation> {
         serde_json::from_str(&self.messages.next().await?.ok()?).ok()
+    }
+
+    pub async fn order(&mut self, order: &ResetOrder) -> Result<()> {
+        let line = serde_json::to_string(order)? + "\n";
+        Ok(self.messages.get_mut().write_all(line.as_bytes()).await?)
     }
 
     /// What the probe has sent so far, without waiting for more.

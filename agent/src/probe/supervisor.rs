@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
@@ -13,7 +14,7 @@ use super::Assignment;
 use super::process::Probe;
 use crate::backoff::Backoff;
 use crate::config::Settings;
-use crate::core::{Answer, Input, Observation, Roster, Trouble};
+use crate::core::{Answer, Input, Observation, ResetOrder, ResetReport, Roster, Trouble};
 use crate::engine::Inbox;
 use crate::views::Views;
 
@@ -48,7 +49,12 @@ async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
     }
 }
 
-pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result<()> {
+pub async fn supervise(
+    settings: Settings,
+    mut resets: mpsc::UnboundedReceiver<ResetOrder>,
+    inbox: Inbox,
+    views: Views,
+) -> Result<()> {
     let mut snapshots = views.snapshot.clone();
     let poll = settings.poll_interval;
     let open_limit = settings.answer_timeout * TIMEOUTS_TO_OPEN;
@@ -92,6 +98,7 @@ pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result
                 let trouble = snapshots.borrow_and_update().trouble.clone();
                 this.note(trouble);
             }
+            Some(order) = resets.recv() => this.reset(order).await,
             Some(_) = this.dying.join_next() => {}
         }
     }
@@ -99,7 +106,8 @@ pub async fn supervise(settings: Settings, inbox: Inbox, views: Views) -> Result
 
 impl Supervisor {
     fn note(&mut self, trouble: Option<Trouble>) {
-        let news = self.trouble.is_none() || matches!(trouble, Some(Trouble::Outdated(_)));
+        let news = self.trouble.is_none()
+            || matches!(trouble, Some(Trouble::Outdated(_) | Trouble::AfterReset));
         if news && trouble != self.trouble && self.serving.is_some() {
             self.after_trouble.reset();
             self.next_start = Instant::now() + self.after_trouble.next();
@@ -107,8 +115,26 @@ impl Supervisor {
         self.trouble = trouble;
     }
 
+    async fn reset(&mut self, order: ResetOrder) {
+        // It would take over in mid-reset, and its init must not run beside one.
+        self.drop_opening();
+        let sent = match &mut self.serving {
+            Some(probe) => probe.order(&order).await.map_err(|error| error.to_string()),
+            None => Err("the driver is not open".to_owned()),
+        };
+        if let Err(why) = sent {
+            self.inbox.send([Input::Driver(Observation::Reset(ResetReport::Refused(why)))]).await;
+        }
+    }
+
+    fn drop_opening(&mut self) {
+        let opening = self.opening.take();
+        self.retire(opening);
+        (self.held_back, self.held_roster) = (Vec::new(), None);
+    }
+
     async fn start(&mut self) {
-        match Probe::spawn(&Assignment::new(&self.settings)) {
+        match Probe::spawn(&Assignment::new(&self.settings, self.views.current().checking_boot)) {
             Ok(probe) => self.opening = Some(probe),
             Err(error) => {
                 self.fail_opening(format!("cannot start the driver's process: {error:#}")).await
@@ -164,9 +190,7 @@ impl Supervisor {
     }
 
     async fn fail_opening(&mut self, why: String) {
-        let failed = self.opening.take();
-        self.retire(failed);
-        (self.held_back, self.held_roster) = (Vec::new(), None);
+        self.drop_opening();
         if self.serving.is_some() {
             debug!(why, "cannot open the driver afresh; keeping the open one");
             self.next_start = Instant::now() + self.after_trouble.next();
@@ -182,6 +206,8 @@ impl Supervisor {
         }
         let why = probe.ending().await;
         self.retire(Some(probe));
+        let unreported = Observation::Reset(ResetReport::Failed(why.clone()));
+        self.inbox.send(self.views.current().mid_reset.then_some(Input::Driver(unreported))).await;
         self.be_without_driver(why).await;
     }
 

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use npu_hal::ascend::abi;
 
+use super::queries::fault_text;
 use super::table::Target;
 use super::{Call, Reply, driver, events};
 
@@ -131,6 +132,18 @@ exports! {
             out.set(call.chip(Target::Card(card, 0))?.deciwatts(true)?);
         dcmi_get_device_memory_info_v3(card: c_int, chip: c_int, out: Out<abi::DdrInfo>) =>
             out.set(call.chip(Target::Card(card, chip))?.ddr()?);
+        dcmi_get_device_errorcode_string(card: c_int, chip: c_int, code: c_uint, out: Out<u8>, len: c_int) =>
+            call.chip(Target::Card(card, chip)).and_then(|_| out.text(&fault_text(code), len, 48));
+        dcmi_get_device_ip(
+            card: c_int, chip: c_int, port_kind: c_int, _port: c_int,
+            address: Option<&mut abi::IpAddress>, mask: Out<abi::IpAddress>
+        ) => {
+            let address = address.filter(|_| port_kind == abi::PORT_ROCE).ok_or(abi::INVALID_PARAMETER)?;
+            *address = call.chip(Target::Card(card, chip))?.address(address.is_v6)?;
+            mask.set(abi::IpAddress { bytes: std::array::from_fn(|at| if at < 3 { 255 } else { 0 }), is_v6: 0 })
+        };
+        dcmi_pre_reset_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
+        dcmi_rescan_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
         dcmi_get_multi_die_policy(out: Out<c_int>) => out.set(call.die_policy(None)?);
         dcmi_set_multi_die_policy(policy: c_int) => call.die_policy(Some(policy)).map(drop);
         dcmi_subscribe_fault_event(card: c_int, chip: c_int, filter: abi::EventFilter, handler: Handler) =>
@@ -159,6 +172,13 @@ exports! {
                 _ => Err(abi::NOT_SUPPORTED),
             }
         };
+        dcmi_get_device_boot_status | dcmiv2_get_device_boot_status(out: Out<c_int>) =>
+            out.set(call.boot_status(at)?);
+        dcmi_set_device_reset | dcmiv2_reset_device(channel: c_int) => call.reset(at, channel);
+        dcmi_get_device_outband_channel_state | dcmiv2_get_device_outband_channel_state(out: Out<c_int>) =>
+            call.out_of_band_step(at).and_then(|()| out.set(1));
+        dcmi_set_device_pre_reset | dcmiv2_pre_reset_device() => call.out_of_band_step(at);
+        dcmi_set_device_rescan | dcmiv2_rescan_device() => call.out_of_band_step(at);
         dcmi_get_device_health | dcmiv2_get_device_health(out: Out<c_uint>) =>
             out.set(call.health(at)?);
         dcmi_get_device_errorcode_v2 | dcmiv2_get_device_error_code_list(
@@ -181,10 +201,10 @@ exports! {
             out.set(call.chip(at)?.hbm()?);
         dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(kind: c_int, out: Out<abi::EccInfo>) =>
             out.set(call.chip(at)?.ecc(kind)?);
-        // As in the real call, the caller cannot say how much room it has.
+        // The caller cannot say how much room it has. The host answers, also for a dropped chip.
         dcmi_get_device_resource_info | dcmiv2_get_device_proc_mem_info(
             list: Out<abi::ProcessInfo>, count: Out<c_int>
-        ) => list.list(count, &call.chip(at)?.processes()?, usize::MAX);
+        ) => list.list(count, &call.approach(at)?.processes()?, usize::MAX);
     }
 }
 

@@ -5,6 +5,7 @@ mod caller;
 mod events;
 mod exports;
 mod queries;
+mod reset;
 mod table;
 
 use std::ffi::{CStr, OsStr, c_int};
@@ -26,7 +27,8 @@ use nix::sys::signal::{self, SigHandler, Signal};
 use npu_hal::ascend::abi;
 use table::Table;
 
-use crate::machine::{BESIDE_LIBRARY, Machine, STATE};
+use crate::host::BESIDE_LIBRARY;
+use crate::machine::{Machine, STATE};
 use crate::state::{Effect, State};
 
 /// The error is DCMI's status.

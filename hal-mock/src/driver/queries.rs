@@ -31,15 +31,15 @@ pub fn fault_text(code: u32) -> String {
 /// A chip that a call has reached.
 pub struct Reached {
     spec: &'static Spec,
-    chip: Chip,
-    index_on_card: u32,
+    pub chip: Chip,
+    pub index_on_card: u32,
     state: Arc<State>,
     garbled: bool,
 }
 
 impl Call {
     /// Reaches a chip, up or not.
-    fn approach(&mut self, target: Target) -> Reply<Reached> {
+    pub fn approach(&mut self, target: Target) -> Reply<Reached> {
         let table = self.table()?;
         let logical = table.logical(target)?;
         let chip = table.chips[&logical];
@@ -111,7 +111,7 @@ impl Reached {
         self.state.chips.get(&self.chip.physical.into()).ok_or(abi::INNER_ERROR)
     }
 
-    fn only(&self, families: &[Family]) -> Reply {
+    pub fn only(&self, families: &[Family]) -> Reply {
         offered(families.contains(&self.spec.family).then_some(()))
     }
 
@@ -184,6 +184,13 @@ impl Reached {
             super_pod_type: pod.kind,
             ..Plain::zeroed()
         })
+    }
+
+    pub fn address(&self, is_v6: c_int) -> Reply<abi::IpAddress> {
+        offered(self.spec.roce.then_some(()))?;
+        let [a, b, c, d] = self.chip.address();
+        let bytes = [a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        if is_v6 == 0 { Ok(abi::IpAddress { bytes, is_v6 }) } else { Err(abi::NOT_CONFIGURED) }
     }
 
     pub fn celsius(&self) -> Reply<c_int> {

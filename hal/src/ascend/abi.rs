@@ -13,6 +13,7 @@ pub const INVALID_DEVICE_ID: c_int = -8007;
 pub const NO_SUCH_DEVICE: c_int = -8008;
 pub const NOT_READY: c_int = -8012;
 pub const NOT_IN_CONTAINER: c_int = -8013;
+pub const RESET_FAILED: c_int = -8015;
 pub const UPGRADING: c_int = -8017;
 pub const OCCUPIED: c_int = -8020;
 pub const NOT_CONFIGURED: c_int = -8023;
@@ -38,6 +39,10 @@ pub const DIE_VDIE: c_int = 1;
 pub const DIE_DDIE: c_int = 2;
 /// The main and sub command of `dcmi_get_device_info` that fill a [`SuperPodInfo`].
 pub const INFO_SUPER_POD: (c_int, c_uint) = (12, 1);
+pub const PORT_ROCE: c_int = 1;
+pub const BOOT_READY: c_int = 16;
+pub const CHANNEL_OUT_OF_BAND: c_int = 0;
+pub const CHANNEL_IN_BAND: c_int = 1;
 pub const EVENT_FAULT: c_int = 0;
 
 pub type EventHandler = unsafe extern "C" fn(*mut Event);
@@ -112,6 +117,10 @@ layouts! {
         24 device: c_uint,
         28 function: c_uint,
         32 reserved: [u8; 32],
+    }
+    IpAddress = "dcmi_ip_addr", 20 bytes {
+        0 bytes: [u8; 16],
+        16 is_v6: c_int,
     }
     DieId = "dcmi_die_id", 20 bytes {
         0 words: [c_uint; 5],

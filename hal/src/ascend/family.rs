@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::abi::{UTILIZATION_CORE, UTILIZATION_CUBE, UTILIZATION_OVERALL, UTILIZATION_VECTOR};
 use super::binding::Generation;
-use crate::{CardPosition, Memory, Packing, PhysicalId, Quantity, Wiring};
+use crate::{CardPosition, Memory, Packing, PhysicalId, Quantity, ResetChannel, ResetPlan, Wiring};
 
 #[derive(Debug, PartialEq)]
 pub struct Family {
@@ -73,18 +73,44 @@ enum Links {
     Runs(u32, Packing),
 }
 
+/// What one in-band reset hits.
+#[derive(Clone, Copy, Debug)]
+enum Blast {
+    One,
+    WholeCard,
+    /// A run of this many consecutive physical ids.
+    Run(u32),
+    Server,
+    /// Both dies of cards k and k + 4.
+    Brothers,
+}
+
+const IN_BAND: &[ResetChannel] = &[ResetChannel::InBand];
+const OUT_OF_BAND: &[ResetChannel] = &[ResetChannel::OutOfBand];
+/// From a container, the driver allows the second only on A3 and 950 servers.
+const EITHER: &[ResetChannel] = &[ResetChannel::InBand, ResetChannel::OutOfBand];
+
 #[derive(Debug)]
 pub struct Board {
     pub name: &'static str,
     chip: Chip,
     when: Match,
     links: Links,
+    blast: Blast,
+    channels: &'static [ResetChannel],
     /// The stem of a 950 card's topology file. Servers name theirs by super pod type.
     pub topology_file: Option<&'static str>,
 }
 
-const fn board(name: &'static str, chip: Chip, when: Match, links: Links) -> Board {
-    Board { name, chip, when, links, topology_file: None }
+const fn board(
+    name: &'static str,
+    chip: Chip,
+    when: Match,
+    links: Links,
+    blast: Blast,
+    channels: &'static [ResetChannel],
+) -> Board {
+    Board { name, chip, when, links, blast, channels, topology_file: None }
 }
 
 const A3_BOARDS: Ids = &[0xB0..=0xB4, 0xD1..=0xD1, 0xD3..=0xD3, 0x81..=0x81, 0x83..=0x83];
@@ -92,26 +118,29 @@ const A3_BOARDS: Ids = &[0xB0..=0xB4, 0xD1..=0xD1, 0xD3..=0xD3, 0x81..=0x81, 0x8
 /// The first row that matches wins. Board ids repeat across families.
 #[rustfmt::skip]
 const BOARDS: &[Board] = {
-    use {Chip::*, Links::{Card, Runs}, Packing::*};
+    use {Blast::*, Chip::*, Links::{Card, Runs}, Packing::*};
     use Match::{Any, Board as Id, Mainboard};
     &[
-        board("Atlas 300I", A310, Any, Card(SinglesKeepPairs)),
-        board("Atlas 300I Duo", A310P, Id(&[0x97..=0x97, 0x99..=0x99]), Card(Tightest)),
-        board("Atlas 300I Pro or 300V", A310P, Id(&[0x64..=0x64, 0x68..=0x68, 0x6E..=0x6E]), Links::None),
-        board("Atlas 300T", A910A, Id(&[0x01..=0x01, 0x03..=0x03, 0x06..=0x06]), Links::None),
-        board("Atlas 800", A910A, Id(&[0x02..=0x02, 0x21..=0x21, 0x24..=0x24, 0x27..=0x28]), Runs(4, KeepPairs)),
-        board("Atlas 300I A2", A910B, Id(&[0x28..=0x29]), Links::None),
-        board("Atlas 300T A2", A910B, Id(&[0x10..=0x13]), Links::None),
-        board("Atlas 800I A2 without HCCS", A910B, Id(&[0x33..=0x33, 0x37..=0x37, 0x3C..=0x3C]), Links::None),
-        board("Atlas 800 or 900 A2", A910B, Id(&[0x30..=0x34, 0x37..=0x3E, 0x40..=0x43]), Runs(8, Tightest)),
-        board("Atlas 200T A2 Box16", A910B, Id(&[0x50..=0x54]), Runs(8, Mirrored)),
-        board("Atlas A3", A3, Any, Runs(2, Tightest)),
-        Board { topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None) },
-        board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest)),
-        Board { topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest)) },
-        board("Atlas 850", A950, Mainboard(&[0x21..=0x2F, 0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest)),
-        board("Atlas 950 SuperPoD", A950, Mainboard(&[0x03..=0x03, 0x05..=0x05, 0x07..=0x07]), Runs(8, Tightest)),
-        board("Ascend 950 server", A950, Mainboard(&[0x44..=0x44, 0x46..=0x46, 0x48..=0x48]), Links::None),
+        board("Atlas 300I", A310, Any, Card(SinglesKeepPairs), WholeCard, IN_BAND),
+        board("Atlas 300I Duo", A310P, Id(&[0x97..=0x97, 0x99..=0x99]), Card(Tightest), WholeCard, IN_BAND),
+        board("Atlas 300I Pro or 300V", A310P, Id(&[0x64..=0x64, 0x68..=0x68, 0x6E..=0x6E]), Links::None, One, IN_BAND),
+        board("Atlas 300T", A910A, Id(&[0x01..=0x01, 0x03..=0x03, 0x06..=0x06]), Links::None, Run(4), IN_BAND),
+        board("Atlas 800", A910A, Id(&[0x02..=0x02, 0x21..=0x21, 0x24..=0x24, 0x27..=0x28]), Runs(4, KeepPairs), Run(4), IN_BAND),
+        board("Atlas 300I A2", A910B, Id(&[0x28..=0x29]), Links::None, One, OUT_OF_BAND),
+        board("Atlas 300T A2", A910B, Id(&[0x10..=0x13]), Links::None, One, OUT_OF_BAND),
+        board("Atlas 800I A2 without HCCS", A910B, Id(&[0x33..=0x33, 0x3C..=0x3C]), Links::None, One, IN_BAND),
+        // The vendor's driver and plugin disagree on what a reset hits here, so assume the worse.
+        board("Atlas 800I A2 without HCCS", A910B, Id(&[0x37..=0x37]), Links::None, Server, IN_BAND),
+        board("Atlas 800 or 900 A2", A910B, Id(&[0x30..=0x34, 0x38..=0x3E, 0x40..=0x43]), Runs(8, Tightest), Server, IN_BAND),
+        board("Atlas 200T A2 Box16", A910B, Id(&[0x50..=0x54]), Runs(8, Mirrored), Server, IN_BAND),
+        board("Atlas A3", A3, Mainboard(&[0x1C..=0x1D]), Runs(2, Tightest), Run(2), EITHER),
+        board("Atlas A3", A3, Any, Runs(2, Tightest), Brothers, EITHER),
+        Board { topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None, One, IN_BAND) },
+        board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest), One, IN_BAND),
+        Board { topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest), One, IN_BAND) },
+        board("Atlas 850", A950, Mainboard(&[0x21..=0x2F, 0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest), One, EITHER),
+        board("Atlas 950 SuperPoD", A950, Mainboard(&[0x03..=0x03, 0x05..=0x05, 0x07..=0x07]), Runs(8, Tightest), One, EITHER),
+        board("Ascend 950 server", A950, Mainboard(&[0x44..=0x44, 0x46..=0x46, 0x48..=0x48]), Links::None, One, EITHER),
     ]
 };
 
@@ -163,6 +192,26 @@ pub fn classify(
 }
 
 impl Board {
+    pub fn reset_plan(
+        &self,
+        physical: PhysicalId,
+        card: Option<CardPosition>,
+    ) -> Option<ResetPlan> {
+        let group = match self.blast {
+            Blast::One => physical.0,
+            Blast::WholeCard => card?.card.0,
+            Blast::Run(size) => physical.0 / size,
+            Blast::Server => 0,
+            Blast::Brothers => physical.0 / 2 % 4,
+        };
+        Some(ResetPlan { group, channels: self.channels.to_vec() })
+    }
+
+    /// A 300I Duo refuses a reset that names its second chip.
+    pub fn resets_by_first_chip(&self) -> bool {
+        self.chip == Chip::A310P
+    }
+
     pub fn wiring(&self, physical: PhysicalId, card: Option<CardPosition>) -> Option<Wiring> {
         match self.links {
             Links::None => None,

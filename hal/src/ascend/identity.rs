@@ -1,9 +1,12 @@
 //! What a chip says about itself, and the [`Device`] that follows from it.
 
+use std::net::IpAddr;
+
 use super::binding::{Address, Dcmi, Generation, text};
 use super::family::{Board, Family, classify};
 use super::installation::Installation;
-use crate::{Device, DeviceId, Error, ErrorKind, Host, Identity, PhysicalId};
+use super::network;
+use crate::{Device, DeviceId, Error, ErrorKind, Host, Identity, PhysicalId, Port, SuperPod};
 
 /// A 950 server's topology file, by its super pod type.
 const TOPOLOGY_FILES: [&str; 5] = ["850_1", "950_1", "950_2", "850_2", "850_3"];
@@ -13,7 +16,8 @@ pub struct Facts {
     identity: Identity,
     board_id: Option<u32>,
     mainboard_id: Option<u32>,
-    super_pod_type: Option<u32>,
+    super_pod: Option<SuperPod>,
+    pub port: Port,
     numa_node: Option<u32>,
 }
 
@@ -42,17 +46,34 @@ impl Facts {
             identity,
             board_id: None,
             mainboard_id: None,
-            super_pod_type: None,
+            super_pod: None,
+            port: Port::default(),
             numa_node: None,
         })
     }
 
-    pub fn complete(&mut self, dcmi: &Dcmi, at: Address, host: &Host) {
+    pub fn complete(&mut self, dcmi: &Dcmi, at: Address, physical: PhysicalId, host: &Host) {
         fill(&mut self.board_id, || dcmi.board_id(at));
         fill(&mut self.mainboard_id, || dcmi.mainboard_id(at));
-        if dcmi.generation == Generation::Flat {
-            fill(&mut self.super_pod_type, || Ok(dcmi.super_pod(at)?.super_pod_type));
+        fill(&mut self.super_pod, || {
+            dcmi.super_pod(at).map(|info| SuperPod {
+                id: info.super_pod_id,
+                server_index: info.server_index,
+                rack: info.chassis_id,
+                kind: info.super_pod_type,
+                chip: info.sdid,
+            })
+        });
+        match dcmi.port_address(at) {
+            Ok(address) => self.port.address = Some(address).filter(|it| !it.is_unspecified()),
+            Err(error) if error.kind == ErrorKind::Unsupported => self.port.address = None,
+            Err(_) => {}
         }
+        self.port.configured = self
+            .port
+            .address
+            .filter(IpAddr::is_ipv4)
+            .and_then(|_| network::configured_address(host, physical));
         let identity = &mut self.identity;
         fill(&mut identity.uuid, || {
             Ok(dcmi.die_id(at)?.words.map(|word| format!("{word:08X}")).join("-"))
@@ -75,7 +96,7 @@ impl Facts {
     pub fn shared(&self) -> Self {
         let Identity { name, model, cores, .. } = self.identity.clone();
         let identity = Identity { name, model, cores, ..Identity::default() };
-        Self { identity, numa_node: None, ..*self }
+        Self { identity, numa_node: None, super_pod: None, port: Port::default(), ..*self }
     }
 
     pub fn classify(&self, generation: Generation) -> (&'static Family, Option<&'static Board>) {
@@ -96,7 +117,8 @@ impl Facts {
         };
         let topology = board
             .and_then(|board| board.topology_file)
-            .or_else(|| TOPOLOGY_FILES.get(self.super_pod_type? as usize).copied());
+            .or_else(|| TOPOLOGY_FILES.get(self.super_pod?.kind as usize).copied())
+            .filter(|_| generation == Generation::Flat);
         Device {
             id: DeviceId(format!("{}-{physical}", family.kind)),
             resource: format!("huawei.com/{}", family.kind),
@@ -110,6 +132,9 @@ impl Facts {
             numa_node: self.numa_node,
             main_memory: family.memories.first().copied(),
             wiring: board.and_then(|board| board.wiring(physical, at.card)),
+            reset: board.and_then(|board| board.reset_plan(physical, at.card)),
+            port: self.port,
+            super_pod: self.super_pod,
             access: installation.access(generation, node_number, topology),
         }
     }

@@ -5,9 +5,12 @@ pub mod abi;
 mod binding;
 mod events;
 mod family;
+mod functions;
 mod identity;
 mod installation;
 mod loader;
+mod network;
+mod reset;
 mod sampler;
 
 use std::collections::{BTreeMap, HashSet};
@@ -21,7 +24,7 @@ pub use installation::{library_folders, runtime_detected};
 
 use crate::{
     Backend, Device, Error, ErrorKind, EventSink, FaultCode, Group, Health, Host, Listing,
-    PhysicalId, Sample, Slot,
+    PhysicalId, ResetChannel, Sample, Slot,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -82,6 +85,14 @@ impl Ascend {
         })
     }
 
+    /// The chip's own facts, or else a neighbour's.
+    fn facts(&self, chip: &Chip) -> Option<Facts> {
+        let own = lock(&chip.facts).clone();
+        own.or_else(|| {
+            self.chips.values().find_map(|it| lock(&it.facts).as_ref().map(Facts::shared))
+        })
+    }
+
     fn chip(&self, slot: Slot) -> Result<&Chip, Error> {
         let unknown = || Error::new(ErrorKind::Failed, "slot", format!("{} is not listed", slot.0));
         self.chips.get(&slot).ok_or_else(unknown)
@@ -106,7 +117,7 @@ impl Backend for Ascend {
         let known = lock(&chip.facts).clone();
         let again = known.is_some();
         let mut facts = known.map_or_else(|| Facts::begin(&self.dcmi, chip.at), Ok)?;
-        facts.complete(&self.dcmi, chip.at, &self.host);
+        facts.complete(&self.dcmi, chip.at, physical, &self.host);
         if again {
             facts.ask_card(&self.dcmi, chip.at);
         }
@@ -120,9 +131,7 @@ impl Backend for Ascend {
     fn sketch(&self, slot: Slot) -> Option<Device> {
         let chip = self.chips.get(&slot)?;
         let physical = *chip.physical.get()?;
-        let facts =
-            self.chips.values().find_map(|other| lock(&other.facts).as_ref().map(Facts::shared))?;
-        Some(facts.device(self.dcmi.generation, chip.at, physical, &self.installation))
+        Some(self.facts(chip)?.device(self.dcmi.generation, chip.at, physical, &self.installation))
     }
 
     fn health(&self, slot: Slot) -> Result<Health, Error> {
@@ -148,10 +157,18 @@ impl Backend for Ascend {
     }
 
     fn sample(&self, slot: Slot, group: Group) -> Sample {
-        let described = self.chips.get(&slot).and_then(|chip| {
-            Some((chip, lock(&chip.facts).as_ref()?.classify(self.dcmi.generation).0))
-        });
-        let Some((chip, family)) = described else { return Sample::default() };
+        let Some(chip) = self.chips.get(&slot) else { return Sample::default() };
+        let known =
+            lock(&chip.facts).as_ref().map(|it| (it.classify(self.dcmi.generation).0, it.port));
+        let family = match (group, known, chip.physical.get()) {
+            (Group::Processes, ..) => return sampler::processes(&self.dcmi, chip.at, &self.host),
+            // A port without an address is not in use, and may well have no cable.
+            (Group::Network, Some((_, port)), Some(physical)) if port.address.is_some() => {
+                return network::sample(&self.host, *physical);
+            }
+            (_, Some((family, _)), _) => family,
+            (_, None, _) => return Sample::default(),
+        };
         let mut refused = lock(&chip.refused).clone();
         let sample = sampler::sample(&self.dcmi, chip.at, family, &mut refused, group);
         *lock(&chip.refused) = refused;
@@ -160,6 +177,32 @@ impl Backend for Ascend {
 
     fn subscribe(&self, sink: EventSink) -> Result<(), Error> {
         events::subscribe(&self.dcmi, sink)
+    }
+
+    fn fault_text(&self, slot: Slot, code: FaultCode) -> Option<String> {
+        let text = self.dcmi.fault_text(self.chips.get(&slot)?.at, code.0.try_into().ok()?);
+        text.ok().filter(|text| !text.is_empty())
+    }
+
+    fn reset(&self, slot: Slot, channel: ResetChannel) -> Result<(), Error> {
+        let chip = self.chip(slot)?;
+        let plan = |slot| self.sketch(slot)?.reset;
+        let board = self.facts(chip).and_then(|facts| facts.classify(self.dcmi.generation).1);
+        let (Some(board), Some(own)) = (board, plan(slot)) else {
+            return Err(Error::new(ErrorKind::Unsupported, "reset", "the board is not known"));
+        };
+        let members =
+            self.chips.iter().filter(|(other, _)| plan(**other).is_some_and(|it| it == own));
+        let group: Vec<_> = members.map(|(_, member)| member.at).collect();
+        match (channel, group.first()) {
+            (ResetChannel::OutOfBand, _) => reset::out_of_band(&self.dcmi, &group),
+            (_, Some(first)) if board.resets_by_first_chip() => reset::in_band(&self.dcmi, *first),
+            (ResetChannel::InBand, _) => reset::in_band(&self.dcmi, chip.at),
+        }
+    }
+
+    fn booted(&self, slot: Slot) -> Result<bool, Error> {
+        Ok(self.dcmi.boot_status(self.chip(slot)?.at)? == abi::BOOT_READY)
     }
 
     fn outdated(&self) -> Option<String> {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use super::abi;
 use super::binding::{Address, Dcmi};
 use super::family::Family;
-use crate::{EccCounter, Error, ErrorKind, Group, Memory, Process, Quantity, Sample};
+use crate::{EccCounter, Error, ErrorKind, Group, Host, Memory, Process, Quantity, Sample};
 
 const PERCENT: RangeInclusive<i64> = 0..=100;
 const CELSIUS: RangeInclusive<i64> = -275..=i32::MAX as i64 - 1;
@@ -43,7 +43,7 @@ pub fn sample(
             Memory::Ddr => sampler.ddr(),
         }),
         Group::Ecc => sampler.ecc(),
-        Group::Processes => sampler.processes(),
+        Group::Processes | Group::Network => {}
     }
     sampler.sample
 }
@@ -159,15 +159,23 @@ impl Sampler<'_> {
             self.put(Quantity::Ecc(memory, counter), count, 0..=i64::from(u32::MAX) - 1);
         }
     }
+}
 
-    fn processes(&mut self) {
-        self.sample.processes =
-            self.ask(Query::Whole(Group::Processes), Dcmi::processes).map(|all| {
-                let process = |info: abi::ProcessInfo| Process {
-                    pid: info.pid.cast_unsigned(),
-                    memory_bytes: info.memory_bytes,
-                };
-                all.into_iter().map(process).collect()
-            });
+/// The host's kernel answers this, so it needs nothing of the chip, not even its family.
+pub fn processes(dcmi: &Dcmi, at: Address, host: &Host) -> Sample {
+    let process = |info: abi::ProcessInfo| {
+        let pid = info.pid.cast_unsigned();
+        Process {
+            pid,
+            memory_bytes: info.memory_bytes,
+            cpu_milliseconds: host.cpu_milliseconds(pid),
+        }
+    };
+    match dcmi.processes(at) {
+        Ok(all) => {
+            Sample { processes: Some(all.into_iter().map(process).collect()), ..Sample::default() }
+        }
+        Err(error) if error.kind == ErrorKind::Unsupported => Sample::default(),
+        Err(error) => Sample { errors: vec![error], ..Sample::default() },
     }
 }

@@ -1,13 +1,17 @@
 //! What the agent decides and how it fares, under `npu_agent_`.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use npu_hal::{EccCounter, Memory, Quantity};
 
 use super::page::Page;
-use crate::core::{ChipView, DriverState, Moment, Snapshot};
+use crate::core::{Cause, ChipView, DriverState, Moment, Snapshot};
 use crate::readings::{ChipReadings, Fresh};
-use crate::views::Views;
+use crate::views::{Topic, Views};
+
+/// The worst ones. This bounds the series that a storm of faults can make.
+const MAX_REASONS: usize = 8;
 
 pub fn node(page: &mut Page, snapshot: &Snapshot, views: &Views) {
     for (name, help, holds) in [
@@ -21,6 +25,21 @@ pub fn node(page: &mut Page, snapshot: &Snapshot, views: &Views) {
             "npu_agent_attribution_up",
             "1 while kubelet says which pod holds which chip",
             snapshot.no_attribution.is_none(),
+        ),
+        (
+            "npu_agent_policy_valid",
+            "0 while a policy document is refused",
+            views.all_well(Topic::Policy),
+        ),
+        (
+            "npu_agent_state_stored",
+            "0 while the state cannot be written",
+            views.all_well(Topic::Store),
+        ),
+        (
+            "npu_agent_state_recovered",
+            "0 if the state was found damaged at start",
+            views.all_well(Topic::LostState),
         ),
     ] {
         page.gauge(name, help, &[], holds.into());
@@ -64,6 +83,32 @@ pub fn chip(
         &[name, id],
         chip.offered().into(),
     );
+    page.gauge(
+        "npu_agent_chip_must_leave",
+        "1 while running work must leave the chip",
+        &[name, id],
+        chip.must_leave().into(),
+    );
+    page.gauge(
+        "npu_agent_chip_network_healthy",
+        "0 while a network fault is above NotHandleFault",
+        &[name, id],
+        chip.network_healthy().into(),
+    );
+    let resets = chip.resets;
+    for (outcome, count) in [
+        ("succeeded", resets.succeeded),
+        ("failed", resets.failed),
+        ("called_off", resets.called_off),
+    ] {
+        page.counter(
+            "npu_agent_chip_resets_total",
+            "Resets made to repair the chip",
+            &[name, id, ("outcome", outcome)],
+            count as f64,
+        );
+    }
+    reasons(page, chip, [name, id]);
     for (counter, bits) in [(EccCounter::SingleBit, "single"), (EccCounter::DoubleBit, "multiple")]
     {
         if let Some(count) = fresh.get(Quantity::Ecc(Memory::Ddr, counter)) {
@@ -89,6 +134,38 @@ pub fn chip(
             help,
             &[name, id, ("call", call)],
             *count as f64,
+        );
+    }
+}
+
+fn reasons(page: &mut Page, chip: &ChipView, [name, id]: [(&str, &str); 2]) {
+    let holder = chip.holder.as_ref();
+    let mut seen = BTreeSet::new();
+    let distinct =
+        chip.reasons.iter().filter(|it| seen.insert((it.cause.kind(), it.cause.graded())));
+    for reason in distinct.take(MAX_REASONS) {
+        let graded = reason.cause.graded();
+        let code = graded.map(|(code, _)| code.to_string()).unwrap_or_default();
+        // The other causes name PIDs and errors, which would make series without end.
+        let steady = matches!(reason.cause, Cause::Fault { .. } | Cause::Escalation { .. });
+        let meaning = if steady { reason.cause.to_string() } else { String::new() };
+        let labels = [
+            name,
+            id,
+            ("kind", reason.cause.kind()),
+            ("impact", reason.impact.name()),
+            ("code", &code),
+            ("level", graded.map_or("", |(_, level)| level.name())),
+            ("meaning", &meaning),
+            ("namespace", holder.map_or("", |it| &it.namespace)),
+            ("pod_name", holder.map_or("", |it| &it.pod)),
+        ];
+        let began = reason.since.unix_ms as f64 / 1000.0;
+        page.gauge(
+            "npu_agent_chip_reason_start_time_seconds",
+            "When each of a chip's reasons began",
+            &labels,
+            began,
         );
     }
 }

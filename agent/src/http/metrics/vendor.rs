@@ -7,7 +7,7 @@ use npu_hal::Memory::{Ddr, Hbm};
 use npu_hal::Quantity::{self, *};
 
 use super::page::{Labels, Page};
-use crate::core::{Answer, ChipView, DriverState, Impact, Snapshot, WayOut};
+use crate::core::{Answer, Cause, ChipView, DriverState, Impact, Snapshot, WayOut};
 use crate::readings::Fresh;
 
 const MAX_ERROR_CODES: usize = 10;
@@ -133,7 +133,10 @@ fn health(page: &mut Page, chip: &ChipView, labels: &Labels) {
     if chip.answer == Answer::Unknown {
         return;
     }
-    let active = chip.reasons.iter().filter(|reason| reason.way_out == WayOut::Clears);
+    let active = chip
+        .reasons
+        .iter()
+        .filter(|it| matches!(it.cause, Cause::Fault { .. }) && it.way_out == WayOut::Clears);
     for (rank, (code, _)) in
         active.filter_map(|it| it.cause.graded()).take(MAX_ERROR_CODES).enumerate()
     {

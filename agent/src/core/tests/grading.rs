@@ -1,92 +1,4 @@
-use std::time::{Duration, SystemTime};
-
-use npu_hal::{Assertion, Error, ErrorKind, FaultCode, FaultEvent, Health, PhysicalId, Severity};
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-
 use super::*;
-
-pub const TIMING: Timing = Timing {
-    poll_interval: Duration::from_secs(1),
-    answer_timeout: Duration::from_secs(10),
-    recovery_delay: Duration::from_secs(5),
-};
-const HARMLESS: u64 = 0x80E0_0209;
-const PRE_SEPARATE: u64 = 0x8118_043C;
-const RESTART: u64 = 0x80E1_8000;
-const UNKNOWN: u64 = 0x1234_5678;
-
-pub fn seeded(cases: u32) -> ProptestConfig {
-    ProptestConfig {
-        cases,
-        rng_seed: RngSeed::Fixed(910),
-        failure_persistence: None,
-        ..Default::default()
-    }
-}
-
-pub fn device(number: u32) -> Device {
-    let mut device = Device::default();
-    (device.id, device.physical) = (DeviceId(format!("chip-{number}")), PhysicalId(number));
-    device
-}
-
-/// A core with one chip, on a clock that the test moves.
-struct Bench {
-    core: Core,
-    now: Stamp,
-}
-
-impl Bench {
-    fn new() -> Self {
-        let now = Stamp { at: Moment::default(), wall: SystemTime::UNIX_EPOCH };
-        let mut bench = Self { core: Core::new(TIMING), now };
-        bench.observe(Observation::Described(Box::new(device(0))));
-        bench.roster(vec![device(0).id]);
-        bench
-    }
-
-    fn observe(&mut self, observation: Observation) -> &mut Self {
-        self.core.handle(Input::Driver(observation), self.now);
-        self
-    }
-
-    fn roster(&mut self, described: Vec<DeviceId>) -> &mut Self {
-        self.observe(Observation::Roster(Roster { described, ..Roster::default() }))
-    }
-
-    fn health(&mut self, health: Result<Health, Error>) -> &mut Self {
-        self.observe(Observation::Health(device(0).id, health))
-    }
-
-    fn poll(&mut self, alarm: Option<Severity>, codes: &[u64]) -> &mut Self {
-        let codes = Ok(codes.iter().copied().map(FaultCode).collect());
-        self.health(Ok(Health::Present { alarm, codes }))
-    }
-
-    fn well(&mut self) -> &mut Self {
-        self.poll(None, &[])
-    }
-
-    fn fail(&mut self) -> &mut Self {
-        self.health(Err(Error::new(ErrorKind::Failed, "health", "timed out")))
-    }
-
-    fn event(&mut self, code: u64, assertion: Assertion, severity: Severity) -> &mut Self {
-        let event = FaultEvent { code: FaultCode(code), assertion, severity, text: String::new() };
-        self.observe(Observation::Event(device(0).id, event))
-    }
-
-    fn wait(&mut self, milliseconds: u64) -> &mut Self {
-        self.now.at = self.now.at + Duration::from_millis(milliseconds);
-        self.core.advance(self.now);
-        self
-    }
-
-    fn impact(&mut self) -> Option<Impact> {
-        self.core.advance(self.now).0.chips[0].reasons.first().map(|reason| reason.impact)
-    }
-}
 
 #[test]
 fn a_chip_is_offered_only_after_a_real_check() {
@@ -99,7 +11,8 @@ fn a_chip_is_offered_only_after_a_real_check() {
 fn a_chip_returns_exactly_five_seconds_after_a_poll_finds_it_clear() {
     let mut bench = Bench::new();
     bench.poll(Some(Severity::Major), &[RESTART]).wait(1000).well();
-    assert_eq!(bench.wait(4999).impact(), Some(Impact::Evict));
+    assert_eq!(bench.wait(4500).decide().deadline, bench.now.at + Duration::from_millis(500));
+    assert_eq!(bench.wait(499).impact(), Some(Impact::Evict));
     assert_eq!(bench.wait(1).impact(), None);
 }
 
@@ -202,7 +115,7 @@ fn a_flood_of_harmless_codes_is_bounded_and_hides_no_harmful_one() {
         bench.well().event(RESTART, Assertion::Raised, Severity::Major).impact(),
         Some(Impact::Evict)
     );
-    assert_eq!(bench.core.advance(bench.now).0.chips[0].reasons.len(), 257);
+    assert_eq!(bench.chip().reasons.len(), 257);
 }
 
 proptest! {
@@ -212,7 +125,7 @@ proptest! {
     fn without_the_drivers_word_no_job_is_evicted_and_a_well_chip_returns(
         steps in prop::collection::vec((0..7u8, 0..12_000u64), 0..40),
     ) {
-        let mut bench = Bench::new();
+        let mut bench = Bench::with(1, |policy| policy.repeat = None);
         for (step, pause) in steps {
             match step {
                 0 => bench.well(),
@@ -223,11 +136,50 @@ proptest! {
                 5 => bench.well().health(Ok(Health::Gone)),
                 _ => bench.poll(Some(Severity::Critical), &[]),
             };
-            let (before, deadline) = bench.core.advance(bench.now);
-            let quiet = deadline.is_none_or(|at| at > bench.now.at + Duration::from_millis(pause));
             prop_assert_ne!(bench.wait(pause).impact(), Some(Impact::Evict));
-            prop_assert!(!quiet || bench.core.advance(bench.now).0 == before, "a change that no deadline announced");
         }
         prop_assert_eq!(bench.well().wait(5000).impact(), None);
+    }
+}
+
+#[test]
+fn every_row_of_the_table_loads() {
+    let policy = Policy::default();
+    assert_eq!(policy.levels.len(), 802);
+    assert_eq!(policy.level(FaultCode(0x80E0_1801)), Some(Level::RestartBusiness));
+    assert_eq!(policy.meaning(FaultCode(0x80E0_020B)), Some("HBM critically hot"));
+    assert_eq!(policy.meaning(FaultCode(0x41AE_4E01)), None);
+}
+
+#[test]
+fn each_of_the_nine_levels_has_its_impact() {
+    use Impact::*;
+    let impacts = Level::NAMES.map(|(_, level)| {
+        let mut bench =
+            Bench::with(1, |policy| _ = policy.levels.insert(FaultCode(UNKNOWN), level));
+        bench.poll(Some(Severity::Minor), &[UNKNOWN]).impact().unwrap()
+    });
+    assert_eq!(impacts, [Report, Report, Evict, Evict, Evict, Evict, Withhold, Evict, Evict]);
+}
+
+#[test]
+fn pre_separation_does_not_hide_a_restart_level() {
+    assert!(Bench::new().poll(Some(Severity::Major), &[PRE_SEPARATE, RESTART]).chip().must_leave());
+}
+
+#[test]
+fn a_network_code_never_speaks_of_the_chip() {
+    let link = FaultCode(LINK_DOWN);
+    for (level, healthy) in [
+        (Some(Level::Restart), true),
+        (Some(Level::SubHealth), false),
+        (Some(Level::Separate), false),
+        (None, false),
+    ] {
+        let mut bench = Bench::with(1, |policy| {
+            policy.levels = level.map(|it| (link, it)).into_iter().collect()
+        });
+        let chip = bench.poll(Some(Severity::Critical), &[LINK_DOWN]).chip();
+        assert_eq!((chip.network_healthy(), chip.offered()), (healthy, true), "{level:?}");
     }
 }

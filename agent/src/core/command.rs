@@ -1,0 +1,102 @@
+//! What an operator can ask for.
+
+use npu_hal::DeviceId;
+use serde::{Deserialize, Serialize};
+
+use super::memory::Cordon;
+use super::{Cause, Core, Impact, Rule, Stamp, span};
+
+const MAX_NOTE_CHARACTERS: usize = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Cordon { note: Option<String> },
+    Uncordon,
+    Release,
+    Reset,
+}
+
+impl Core {
+    /// By physical id or device id, in any letter case.
+    fn find(&self, name: &str) -> Result<DeviceId, String> {
+        let name = name.trim();
+        let mut chips: Vec<_> = self.chips.values().map(|chip| &chip.device).collect();
+        chips.sort_by_key(|device| (&device.resource, device.physical));
+        let named = chips
+            .iter()
+            .filter(|it| it.id.0.eq_ignore_ascii_case(name) || name.parse() == Ok(it.physical.0));
+        let valid = chips.iter().map(|device| device.id.0.as_str()).collect::<Vec<_>>().join(", ");
+        match named.collect::<Vec<_>>()[..] {
+            [device] => Ok(device.id.clone()),
+            [] if chips.is_empty() => Err("no chips are known yet".to_owned()),
+            [] => Err(format!("there is no chip {name:.64?}; this node has {valid}")),
+            _ => Err(format!("{name} could be several chips; name one of {valid}")),
+        }
+    }
+
+    /// Returns what to tell the operator.
+    pub fn act(&mut self, name: &str, action: Action, now: Stamp) -> Result<String, String> {
+        let id = self.find(name)?;
+        let in_repair = self.repair.as_ref().is_some_and(|repair| repair.involves(&id));
+        let chip = self.chips.get_mut(&id).ok_or("no such chip")?;
+        let done = match action {
+            Action::Cordon { note: Some(note) } if note.chars().count() > MAX_NOTE_CHARACTERS => {
+                return Err(format!("a note has at most {MAX_NOTE_CHARACTERS} characters"));
+            }
+            Action::Cordon { note } => {
+                let cordon = chip.record.cordon.get_or_insert(Cordon { since: now, note: None });
+                cordon.note = note.filter(|note| !note.trim().is_empty()).or(cordon.note.take());
+                let running = chip.occupancy.holder().map(|pod| format!(" Pod {pod} runs on."));
+                return Ok(format!(
+                    "{id} is cordoned, and takes no new work.{}",
+                    running.unwrap_or_default()
+                ));
+            }
+            Action::Uncordon => {
+                if chip.record.cordon.take().is_some() {
+                    "is uncordoned"
+                } else {
+                    "was not cordoned"
+                }
+            }
+            Action::Release if chip.contact.is_missing() && !in_repair => {
+                self.chips.remove(&id);
+                return Ok(format!(
+                    "{id} is forgotten. If it comes back, it starts with a clean record."
+                ));
+            }
+            Action::Release => {
+                let counted = |cause: &Cause| {
+                    matches!(cause, Cause::Escalation { rule: Rule::Frequency | Rule::Repeat, .. })
+                };
+                let separated = chip
+                    .reasons(&self.policy, &self.timing, now.at)
+                    .iter()
+                    .any(|it| counted(&it.cause));
+                chip.record.escalations.release();
+                (chip.record.offences, chip.record.budget) = Default::default();
+                if separated {
+                    "is released, and its counts are cleared"
+                } else {
+                    "was not separated; its counts are cleared"
+                }
+            }
+            Action::Reset => {
+                let size = self
+                    .begin_repair(&id, true, now)
+                    .map_err(|why| format!("{id} cannot be reset: {why}"))?;
+                let idle = span(self.timing.reset_idle);
+                return Ok(format!(
+                    "The reset group of {id} ({size} in all) is withheld, and will be reset once it has stayed \
+                     idle for {idle}. `npu-agent status --watch` follows it."
+                ));
+            }
+        };
+        let reasons = self.view(&self.chips[&id], now.at).reasons;
+        let still = reasons.iter().find(|reason| reason.impact > Impact::Report);
+        let still =
+            still.map(|it| format!(" It is still withheld ({}: {}).", it.cause.kind(), it.cause));
+        Ok(format!("{id} {done}.{}", still.unwrap_or_default()))
+    }
+}

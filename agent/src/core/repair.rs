@@ -1,0 +1,363 @@
+//! Hot reset: one at a time, of a group that is surely idle.
+//!
+//! ```text
+//! Draining ─ idle throughout ─▶ Storing ─ on disk ─▶ Resetting ─▶ Booting ─▶ Checking ─▶ over
+//!    ▲  └─ work shows up: called off                                            │
+//!    └───────────────────────── failed, and there is another channel ───────────┘
+//! ```
+
+use npu_hal::{DeviceId, ResetChannel};
+use serde::{Deserialize, Serialize};
+
+use super::chip::Chip;
+use super::occupancy::Usage;
+use super::{Answer, Cause, Core, DriverState, Impact, Moment, Reason, Stamp, WayOut};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ResetOrder {
+    pub target: DeviceId,
+    /// Every chip that the reset hits, the target included.
+    pub group: Vec<DeviceId>,
+    pub channel: ResetChannel,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ResetReport {
+    Issued,
+    /// Nothing was done, for this reason.
+    Refused(String),
+    /// The chips may be resetting all the same.
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Repair {
+    order: ResetOrder,
+    /// An operator asked for it, so it goes ahead on a healthy chip too.
+    requested: bool,
+    since: Stamp,
+    phase: Phase,
+    phase_since: Moment,
+    /// When the first reset was issued. What the chips do from then on is our doing.
+    issued: Option<Moment>,
+    error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Phase {
+    Draining {
+        doubt_since: Option<Moment>,
+    },
+    Storing {
+        revision: u64,
+    },
+    Resetting,
+    /// Until the chips answer the old probe, or it is plain that they will not.
+    Booting,
+    /// A new probe finds the chips again and confirms their boot.
+    Checking {
+        booted_since: Option<Moment>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ResetCounts {
+    pub succeeded: u64,
+    pub failed: u64,
+    pub called_off: u64,
+}
+
+const DRAINING: Phase = Phase::Draining { doubt_since: None };
+const CHECKING: Phase = Phase::Checking { booted_since: None };
+
+impl Repair {
+    fn enter(&mut self, phase: Phase, now: Moment) {
+        (self.phase, self.phase_since) = (phase, now);
+    }
+
+    /// Nothing was watched while the agent was away, and a reset that was due may have been issued.
+    pub fn resume(&mut self, now: Moment) {
+        match self.phase {
+            Phase::Draining { .. } => self.enter(DRAINING, now),
+            _ => {
+                self.issued.get_or_insert(self.phase_since);
+                self.enter(CHECKING, now);
+            }
+        }
+    }
+
+    pub fn involves(&self, chip: &DeviceId) -> bool {
+        self.order.group.contains(chip)
+    }
+
+    pub fn issued(&self, chip: &DeviceId) -> Option<Moment> {
+        self.issued.filter(|_| self.involves(chip))
+    }
+
+    /// Whether opening the driver afresh must wait.
+    pub fn in_mid_reset(&self) -> bool {
+        matches!(self.phase, Phase::Storing { .. } | Phase::Resetting | Phase::Booting)
+    }
+
+    pub fn is_checking(&self) -> bool {
+        matches!(self.phase, Phase::Checking { .. })
+    }
+
+    /// Whether a new probe must find the chips again.
+    pub fn awaits_boot(&self) -> bool {
+        self.phase == CHECKING
+    }
+
+    pub fn reason(&self) -> Reason {
+        let doing = match self.phase {
+            Phase::Draining { .. } | Phase::Storing { .. } => "waiting for its group to stay idle",
+            Phase::Resetting => "resetting its group",
+            Phase::Booting | Phase::Checking { .. } => "waiting for its group to boot",
+        };
+        let how = if self.order.channel == ResetChannel::OutOfBand { ", out of band" } else { "" };
+        Reason {
+            cause: Cause::Resetting(format!("to repair {}{how}: {doing}", self.order.target)),
+            impact: Impact::Withhold,
+            since: self.since,
+            way_out: WayOut::Described("ends when the reset is over or called off"),
+        }
+    }
+}
+
+enum Outcome {
+    Succeeded,
+    Failed(String),
+    CalledOff,
+}
+
+impl Core {
+    fn members<'a>(&'a self, group: &'a [DeviceId]) -> impl Iterator<Item = &'a Chip> {
+        group.iter().filter_map(|id| self.chips.get(id))
+    }
+
+    fn usage(&self, group: &[DeviceId], now: Moment) -> Usage {
+        let named = |chip: &Chip| match chip.occupancy.usage(&self.timing, now) {
+            Usage::Idle => Usage::Idle,
+            Usage::Unknown(why) => Usage::Unknown(format!("{} {why}", chip.device.id)),
+            Usage::Busy(why) => Usage::Busy(format!("{} {why}", chip.device.id)),
+        };
+        let unseen = self.driver != DriverState::Open
+            || self.roster.listing.pending + self.roster.unidentified > 0;
+        let unseen = unseen.then(|| Usage::Unknown("not every chip is accounted for".to_owned()));
+        self.members(group).map(named).chain(unseen).max().unwrap_or(Usage::Idle)
+    }
+
+    /// A reset of `target` that could start now, or else why not.
+    fn plan(&self, target: &Chip, now: Moment) -> Result<ResetOrder, String> {
+        let plan = target
+            .device
+            .reset
+            .as_ref()
+            .and_then(|plan| Some((plan.group, *plan.channels.first()?)));
+        let (number, channel) =
+            plan.ok_or("it is not known what a reset would hit on this board")?;
+        // A chip whose own group is unknown may be in this one.
+        let hit = |chip: &&Chip| chip.device.reset.as_ref().is_none_or(|plan| plan.group == number);
+        let group: Vec<_> =
+            self.chips.values().filter(hit).map(|chip| chip.device.id.clone()).collect();
+        match (self.usage(&group, now), &self.repair, &self.store_error) {
+            (_, Some(other), _) => Err(format!("a reset of {} is under way", other.order.target)),
+            (Usage::Busy(why) | Usage::Unknown(why), ..) => {
+                Err(format!("its reset group is not idle: {why}"))
+            }
+            (.., Some(error)) => Err(format!("the intent cannot be stored: {error}")),
+            _ => Ok(ResetOrder { target: target.device.id.clone(), group, channel }),
+        }
+    }
+
+    pub(super) fn begin_repair(
+        &mut self,
+        target: &DeviceId,
+        requested: bool,
+        now: Stamp,
+    ) -> Result<usize, String> {
+        let order = self.plan(self.chips.get(target).ok_or("no such chip")?, now.at)?;
+        let size = order.group.len();
+        let (phase, phase_since) = (DRAINING, now.at);
+        self.repair = Some(Repair {
+            order,
+            requested,
+            since: now,
+            phase,
+            phase_since,
+            issued: None,
+            error: None,
+        });
+        Ok(size)
+    }
+
+    /// Why a chip that needs a reset is not getting one.
+    pub(super) fn unrepaired(&self, chip: &Chip, now: Moment) -> Option<Reason> {
+        let under_way = self.repair.as_ref().is_some_and(|repair| repair.involves(&chip.device.id));
+        let since = chip
+            .needs_reset(&self.policy, &self.timing, now)
+            .filter(|_| self.policy.hot_reset && !under_way)?;
+        let (why, way_out) = match chip.record.budget.refusal(&self.timing, now) {
+            Some((why, Some(until))) => (why, WayOut::Released(until)),
+            Some((why, None)) => {
+                (why, WayOut::Described("needs an operator: `npu-agent reset` tries again"))
+            }
+            None => (
+                self.plan(chip, now).err()?,
+                WayOut::Described("the chip is reset once that changes"),
+            ),
+        };
+        Some(Reason { cause: Cause::Unrepaired(why), impact: Impact::Report, since, way_out })
+    }
+
+    pub(super) fn reset_reported(&mut self, report: ResetReport, now: Moment) {
+        let Some(mut repair) = self.repair.take_if(|repair| repair.phase == Phase::Resetting)
+        else {
+            return;
+        };
+        match report {
+            ResetReport::Refused(_) => return self.call_off(&repair, now),
+            ResetReport::Failed(why) => repair.error = Some(why),
+            ResetReport::Issued => {}
+        }
+        repair.enter(Phase::Booting, now);
+        self.repair = Some(repair);
+    }
+
+    fn call_off(&mut self, repair: &Repair, now: Moment) {
+        let spent_for_nothing = repair.issued.is_none_or(|at| at == repair.phase_since)
+            && !matches!(repair.phase, Phase::Draining { .. });
+        if let Some(chip) = self.chips.get_mut(&repair.order.target) {
+            chip.record.budget.postpone(now + self.timing.reset_idle);
+            if spent_for_nothing {
+                chip.record.budget.refund();
+            } else if repair.issued.is_some() {
+                chip.record
+                    .budget
+                    .failed("it did not help, and the next channel could not be tried".to_owned());
+            }
+            chip.resets.called_off += 1;
+        }
+    }
+
+    /// Returns a reset to carry out now.
+    pub(super) fn advance_repair(&mut self, now: Stamp) -> Option<ResetOrder> {
+        let Some(mut repair) = self.repair.take() else {
+            let due = |chip: &&Chip| {
+                chip.needs_reset(&self.policy, &self.timing, now.at).is_some()
+                    && chip.record.budget.refusal(&self.timing, now.at).is_none()
+                    && self.plan(chip, now.at).is_ok()
+            };
+            let target =
+                self.chips.values().filter(|_| self.policy.hot_reset).find(due)?.device.id.clone();
+            return self.begin_repair(&target, false, now).ok().and(None);
+        };
+        let before = repair.phase;
+        let outcome = self.step(&mut repair, now.at);
+        let order = (repair.phase == Phase::Resetting && before != Phase::Resetting)
+            .then(|| repair.order.clone());
+        let Some(target) = self.chips.get_mut(&repair.order.target) else { return order };
+        let mut channels = target.device.reset.iter().flat_map(|plan| &plan.channels);
+        let fallback =
+            channels.by_ref().skip_while(|it| **it != repair.order.channel).nth(1).copied();
+        match (outcome, fallback) {
+            (None, _) => self.repair = Some(repair),
+            (Some(Outcome::CalledOff), _) => self.call_off(&repair, now.at),
+            (Some(Outcome::Failed(_)), Some(channel)) => {
+                (repair.order.channel, repair.error) = (channel, None);
+                repair.enter(DRAINING, now.at);
+                self.repair = Some(repair);
+            }
+            (Some(Outcome::Failed(why)), None) => {
+                target.record.budget.failed(why);
+                target.resets.failed += 1;
+            }
+            (Some(Outcome::Succeeded), _) => target.resets.succeeded += 1,
+        }
+        order
+    }
+
+    fn step(&mut self, repair: &mut Repair, now: Moment) -> Option<Outcome> {
+        let (timing, elapsed) = (self.timing, now.since(repair.phase_since));
+        let target = self.chips.get(&repair.order.target)?;
+        let answering =
+            self.members(&repair.order.group).all(|chip| chip.contact.answer() != Answer::Unknown);
+        match repair.phase {
+            Phase::Draining { doubt_since } => {
+                let checked =
+                    target.contact.answer() != Answer::Unknown || target.contact.unreachable();
+                let needed = repair.requested
+                    || self.policy.hot_reset
+                        && (!checked || target.needs_reset(&self.policy, &timing, now).is_some());
+                match self.usage(&repair.order.group, now) {
+                    _ if !needed || self.store_error.is_some() => return Some(Outcome::CalledOff),
+                    Usage::Busy(_) => return Some(Outcome::CalledOff),
+                    // Doubt breaks the idleness. It is normal after a restart, so it gets time to pass.
+                    Usage::Unknown(_) => match doubt_since.unwrap_or(now) {
+                        since if now.since(since) > timing.answer_timeout * 2 => {
+                            return Some(Outcome::CalledOff);
+                        }
+                        since if doubt_since.is_none() => {
+                            repair.enter(Phase::Draining { doubt_since: Some(since) }, now)
+                        }
+                        _ => {}
+                    },
+                    Usage::Idle if doubt_since.is_some() => repair.enter(DRAINING, now),
+                    Usage::Idle if elapsed >= timing.reset_idle => {
+                        if repair.issued.is_none() {
+                            self.chips.get_mut(&repair.order.target)?.record.budget.spend(now);
+                        }
+                        repair.enter(Phase::Storing { revision: self.revision + 1 }, now);
+                    }
+                    Usage::Idle => {}
+                }
+            }
+            Phase::Storing { revision } => {
+                let stuck = self.store_error.is_some() || elapsed > timing.answer_timeout;
+                if stuck || self.usage(&repair.order.group, now) != Usage::Idle {
+                    return Some(Outcome::CalledOff);
+                } else if self.stored >= revision {
+                    repair.issued.get_or_insert(now);
+                    repair.enter(Phase::Resetting, now);
+                }
+            }
+            Phase::Resetting if elapsed > timing.boot_timeout => {
+                repair.error = Some("the driver's call did not return".to_owned());
+                repair.enter(Phase::Booting, now);
+            }
+            Phase::Resetting => {}
+            Phase::Booting => {
+                if answering && elapsed >= timing.poll_interval * 2
+                    || elapsed >= timing.boot_timeout / 2
+                {
+                    self.booted.clear();
+                    repair.phase = CHECKING;
+                }
+            }
+            Phase::Checking { booted_since } => {
+                let booted =
+                    answering && repair.order.group.iter().all(|id| self.booted.contains(id));
+                let booted_since = booted_since.or(Some(now)).filter(|_| booted);
+                repair.phase = Phase::Checking { booted_since };
+                // By then, what the reset itself caused has cleared.
+                if booted_since.is_some_and(|at| {
+                    now.since(at) >= timing.recovery_delay + timing.poll_interval * 2
+                }) {
+                    let sick = target.needs_reset(&self.policy, &timing, now).is_some();
+                    let why = repair.error.clone().filter(|_| sick || repair.requested);
+                    let why = why.or_else(|| sick.then(|| "the fault is still there".to_owned()));
+                    return Some(why.map_or(Outcome::Succeeded, Outcome::Failed));
+                } else if !booted && elapsed > timing.boot_timeout {
+                    return Some(Outcome::Failed(
+                        repair
+                            .error
+                            .clone()
+                            .unwrap_or_else(|| "the chips did not boot in time".to_owned()),
+                    ));
+                }
+            }
+        }
+        None
+    }
+}

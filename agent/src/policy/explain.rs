@@ -1,0 +1,83 @@
+//! What a fault code means, and what a policy does about it.
+
+use npu_hal::FaultCode;
+
+use crate::core::policy::{BOOT_FINISHED, NETWORK_CODES};
+use crate::core::{Cause, Impact, Level, Policy, Snapshot, span};
+
+fn effect(code: FaultCode, level: Level, policy: &Policy) -> String {
+    let chip = match policy.impact(code, level) {
+        Impact::Report => "the chip stays in service",
+        Impact::Withhold => "the chip takes no new work, and running work may stay",
+        Impact::Evict => "the chip takes no new work, and running work must leave",
+    };
+    let more = match level {
+        Level::NotHandle => "",
+        _ if NETWORK_CODES.contains(&code) => "; its network counts as unhealthy",
+        _ if !level.wants_reset() => "",
+        _ if policy.hot_reset => "; it is reset once its group is idle",
+        _ => "; a reset is the cure, and hot-reset is off",
+    };
+    format!("{level}: {chip}{more}")
+}
+
+pub fn explain(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
+    let active = snapshot
+        .chips
+        .iter()
+        .flat_map(|chip| chip.reasons.iter().map(move |reason| (chip, &reason.cause)));
+    let active: Vec<_> = active
+        .filter_map(|(chip, cause)| match cause {
+            Cause::Fault { code: seen, meaning, .. } if *seen == code => {
+                Some((chip.device.id.0.as_str(), meaning.as_str()))
+            }
+            _ => None,
+        })
+        .collect();
+    let meaning = policy.meaning(code).or(active.first().map(|(_, text)| *text));
+    let mut lines = vec![format!("{code}: {}", meaning.unwrap_or("no description is known"))];
+    if code == BOOT_FINISHED {
+        return lines;
+    }
+    let level = policy.level(code);
+    lines.push(match level {
+        Some(level) => format!("Level {}.", effect(code, level, policy)),
+        None => "It is not in the table: SeparateNPU if the driver calls it major or critical, else NotHandleFault.".to_owned(),
+    });
+    let ending = |after: Option<_>, from| {
+        after.map_or("only an operator releases it".to_owned(), |it| {
+            format!("it ends {} after {from}", span(it))
+        })
+    };
+    if let Some(rule) = policy.duration.get(&code) {
+        let (effect, end) =
+            (effect(code, rule.level, policy), ending(Some(rule.recover), "the fault clears"));
+        lines.push(format!("For over {}, it is {effect}; {end}.", span(rule.timeout)));
+    }
+    if let Some(rule) = policy.frequency.get(&code) {
+        let (effect, end) =
+            (effect(code, rule.level, policy), ending(rule.release, "the fault last clears"));
+        lines.push(format!(
+            "{} times within {}, it is {effect}; {end}.",
+            rule.times,
+            span(rule.window)
+        ));
+    }
+    if let Some(rule) =
+        policy.repeat.filter(|_| level.is_none_or(|level| level.impact() > Impact::Report))
+    {
+        let end = ending(rule.release, "that last happened");
+        lines.push(format!(
+            "{} times within {} separate the chip as a repeat offender; {end}.",
+            rule.threshold,
+            span(rule.window)
+        ));
+    }
+    if !active.is_empty() {
+        lines.push(format!(
+            "Now on {}.",
+            active.iter().map(|(chip, _)| *chip).collect::<Vec<_>>().join(", ")
+        ));
+    }
+    lines
+}

@@ -1,0 +1,151 @@
+//! Puts the policy together from its sources, and keeps it current.
+//!
+//! A document that is bad is refused whole, and its last good version stays in force.
+
+pub mod explain;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use crate::config::{PolicyOverrides, Settings};
+use crate::core::{Input, Policy};
+use crate::engine::Inbox;
+use crate::mindcluster::policy_documents::{DOCUMENTS, Document};
+use crate::text_file::{self, Contents};
+use crate::views::{Topic, Views};
+
+/// The text of the vendor's documents, by name.
+pub type Documents = BTreeMap<String, String>;
+
+pub struct Sources {
+    settings: Settings,
+    overrides: PolicyOverrides,
+    pub good: watch::Sender<Documents>,
+    /// By source.
+    refusals: BTreeMap<String, String>,
+    /// What each file held when it was last taken.
+    taken: BTreeMap<PathBuf, Contents>,
+}
+
+impl Sources {
+    pub fn load(settings: &Settings, last_good: Documents) -> Self {
+        let mut sources = Self {
+            settings: settings.clone(),
+            overrides: settings.policy.clone(),
+            good: watch::Sender::new(last_good),
+            refusals: BTreeMap::new(),
+            taken: BTreeMap::new(),
+        };
+        sources.take(sources.read_files());
+        sources
+    }
+
+    fn read_files(&self) -> BTreeMap<PathBuf, Contents> {
+        let documents =
+            DOCUMENTS.iter().map(|document| self.settings.policy_dir.join(document.name));
+        let paths = documents.chain(self.settings.file.as_ref().map(|file| file.path().to_owned()));
+        paths.map(|path| (path.clone(), text_file::read(&path))).collect()
+    }
+
+    fn take(&mut self, files: BTreeMap<PathBuf, Contents>) {
+        for (path, contents) in files {
+            if self.taken.get(&path) == Some(&contents) {
+                continue;
+            }
+            let document =
+                DOCUMENTS.iter().find(|it| self.settings.policy_dir.join(it.name) == path);
+            let accepted = match (document, &self.settings.file) {
+                (Some(document), _) => self.accept(document, document.name, contents.clone()),
+                (None, Some(file)) => {
+                    let parsed = file.parse(&contents).map_err(|error| format!("{error:#}"));
+                    parsed.map(|file| self.overrides = file.policy.unwrap_or_default())
+                }
+                (None, None) => Ok(()),
+            };
+            self.record(path.display().to_string(), accepted);
+            self.taken.insert(path, contents);
+        }
+    }
+
+    fn accept(&self, document: &Document, key: &str, contents: Contents) -> Result<(), String> {
+        let text = contents?;
+        let unknown =
+            text.as_ref().map(|text| document.apply(text, &mut Policy::default())).transpose()?;
+        if let Some(unknown) = unknown.filter(|fields| !fields.is_empty()) {
+            warn!(
+                document = key,
+                fields = unknown[..unknown.len().min(10)].join(", "),
+                "ignoring unknown fields"
+            );
+        }
+        self.good.send_if_modified(|good| match text {
+            Some(text) => good.insert(key.to_owned(), text.clone()) != Some(text),
+            None => good.remove(key).is_some(),
+        });
+        Ok(())
+    }
+
+    fn record(&mut self, source: String, accepted: Result<(), String>) {
+        match accepted {
+            Ok(()) => self.refusals.remove(&source),
+            Err(why) => self.refusals.insert(source, why),
+        };
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        let mut policy = Policy::default();
+        policy.hot_reset = self.settings.hot_reset;
+        // ClusterD applies this rule itself.
+        policy.repeat = policy.repeat.filter(|_| !self.settings.volcano);
+        let good = self.good.borrow();
+        for document in &DOCUMENTS {
+            let mut changed = policy.clone();
+            if good
+                .get(document.name)
+                .is_some_and(|text| document.apply(text, &mut changed).is_ok())
+            {
+                policy = changed;
+            }
+        }
+        self.overrides.apply(&mut policy);
+        Arc::new(policy)
+    }
+
+    pub async fn follow(mut self, inbox: Inbox, views: Views) -> Result<()> {
+        loop {
+            let policy = self.policy();
+            if policy != *views.policy.borrow() {
+                info!("policy changed");
+                inbox.send([Input::Policy(policy.clone())]).await;
+                views.policy.send_replace(policy);
+            }
+            let refusals = self.refusals.iter().map(|(source, why)| {
+                format!("{source} is refused, and the last good policy stays: {why}")
+            });
+            views.notice(Topic::Policy, refusals.reduce(|all, next| all + "; " + &next));
+            let files = self.changed_files().await;
+            self.take(files);
+        }
+    }
+
+    /// Files count only once they have stayed the same for a poll: one that an editor has half
+    /// written may well be valid, and mean "off".
+    async fn changed_files(&self) -> BTreeMap<PathBuf, Contents> {
+        loop {
+            sleep(self.settings.poll_interval * 5).await;
+            let files = self.read_files();
+            if files != self.taken {
+                sleep(self.settings.poll_interval).await;
+                if files == self.read_files() {
+                    return files;
+                }
+            }
+        }
+    }
+}

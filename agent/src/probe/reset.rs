@@ -1,0 +1,37 @@
+//! Carrying out a reset, in the probe.
+
+use std::io::BufRead;
+use std::time::Duration;
+
+use npu_hal::Group;
+
+use super::lanes::Lanes;
+use crate::core::{Observation, ResetOrder, ResetReport};
+
+/// How long a chip's calls in flight may delay its reset.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub fn obey(lanes: &Lanes, orders: impl BufRead) {
+    for line in orders.lines().map_while(Result::ok) {
+        let order = serde_json::from_str(&line).map_err(|error| error.to_string());
+        let report =
+            order.and_then(|order| reset(lanes, &order)).unwrap_or_else(ResetReport::Refused);
+        lanes.reporter.send(&Observation::Reset(report));
+    }
+}
+
+fn reset(lanes: &Lanes, order: &ResetOrder) -> Result<ResetReport, String> {
+    let slot = |id| lanes.slot(id).ok_or_else(|| format!("the driver does not list {id}"));
+    let group = order.group.iter().map(slot).collect::<Result<Vec<_>, _>>()?;
+    let _exclusive: Vec<_> =
+        group.iter().map(|slot| lanes.chips[slot].gate.close(PATIENCE)).collect();
+    // The core's word is seconds old, and a process started on the host needs no allocation.
+    for (id, slot) in order.group.iter().zip(&group) {
+        if lanes.backend.sample(*slot, Group::Processes).processes.is_none_or(|all| !all.is_empty())
+        {
+            return Err(format!("{id} is not surely free of processes"));
+        }
+    }
+    let issued = lanes.backend.reset(slot(&order.target)?, order.channel);
+    Ok(issued.map_or_else(|error| ResetReport::Failed(error.to_string()), |()| ResetReport::Issued))
+}

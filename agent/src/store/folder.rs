@@ -1,0 +1,70 @@
+//! The state folder: its lock, and a file that is whole at every moment.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+const STATE: &str = "state.json";
+const STAGED: &str = "state.json.new";
+const HOLDER: &str = "holder";
+const MAX_STATE_BYTES: u64 = 64 << 20;
+
+pub struct Folder {
+    path: PathBuf,
+    /// The folder itself, since locking it needs no room on a full disk. Probes do not inherit it.
+    lock: File,
+}
+
+pub enum Unopened {
+    HeldBy(String),
+    Unusable(io::Error),
+}
+
+impl Folder {
+    pub fn lock(path: &Path) -> Result<Self, Unopened> {
+        let lock =
+            fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(Unopened::Unusable)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(error)) => return Err(Unopened::Unusable(error)),
+            Err(TryLockError::WouldBlock) => {
+                let holder =
+                    fs::read_to_string(path.join(HOLDER)).ok().filter(|name| !name.is_empty());
+                return Err(Unopened::HeldBy(holder.unwrap_or_else(|| "another agent".to_owned())));
+            }
+        }
+        let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        // Only for a message, so a full disk may refuse it.
+        let _ = fs::write(
+            path.join(HOLDER),
+            format!("the agent with PID {} on {}", std::process::id(), host.trim()),
+        );
+        Ok(Self { path: path.to_owned(), lock })
+    }
+
+    pub fn state_file(&self) -> PathBuf {
+        self.path.join(STATE)
+    }
+
+    pub fn read(&self) -> io::Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        match File::open(self.state_file()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            opened => opened?.take(MAX_STATE_BYTES).read_to_end(&mut bytes).map(|_| Some(bytes)),
+        }
+    }
+
+    pub fn set_aside(&self, stamp: u64) -> io::Result<PathBuf> {
+        let aside = self.path.join(format!("{STATE}.damaged-{stamp}"));
+        fs::rename(self.state_file(), &aside).map(|()| aside)
+    }
+
+    pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
+        let staged = self.path.join(STAGED);
+        let mut file = File::create(&staged)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(staged, self.state_file())?;
+        self.lock.sync_all()
+    }
+}
