@@ -1,3 +1,59 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: npu-agent
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: npu-agent
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # Policy, and the ConfigMaps of the jobs on the node, which may be in any namespace.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: npu-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: npu-agent}
+subjects:
+  - {kind: ServiceAccount, name: npu-agent, namespace: kube-system}
+---
+# For mindx-dl-deviceinfo-<node>. RBAC cannot match a prefix.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: npu-agent
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: npu-agent
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: npu-agent}
+subjects:
+  - {kind: ServiceAccount, name: npu-agent, namespace: kube-system}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,7 +74,7 @@ spec:
         prometheus.io/port: "8082"
     spec:
       priorityClassName: system-node-critical
-      automountServiceAccountToken: false
+      serviceAccountName: npu-agent
       enableServiceLinks: false
       # The driver names a chip's processes by their host PIDs.
       hostPID: true
@@ -34,6 +90,10 @@ spec:
           env:
             - name: NPU_AGENT_HOST_ROOT
               value: /host
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
           ports:
             - name: http
               containerPort: 8082
@@ -73,6 +133,10 @@ spec:
             - name: settings
               mountPath: /etc/npu-agent
               readOnly: true
+            - name: reset-files
+              mountPath: /user/restore/reset
+            - name: trace-files
+              mountPath: /user/cluster-info/datatrace-config
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
             - name: pod-resources
@@ -98,6 +162,14 @@ spec:
           configMap:
             name: npu-agent
             optional: true
+        - name: reset-files
+          hostPath:
+            path: /user/restore/reset
+            type: DirectoryOrCreate
+        - name: trace-files
+          hostPath:
+            path: /user/cluster-info/datatrace-config
+            type: DirectoryOrCreate
         - name: device-plugins
           hostPath:
             path: /var/lib/kubelet/device-plugins

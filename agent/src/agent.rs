@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -15,7 +15,7 @@ use crate::config::Settings;
 use crate::engine::{Engine, Inbox, Links};
 use crate::store::Store;
 use crate::views::Views;
-use crate::{admin, http, kubelet, policy, probe};
+use crate::{admin, cluster, http, kubelet, policy, probe};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
@@ -58,6 +58,7 @@ impl Agent {
             listening.with_context(|| format!("cannot listen on {}", settings.listen))?;
         let admin = admin::Server::bind(&settings.admin_socket)?;
 
+        let first_start = recalled.memory.is_empty();
         let sources = policy::Sources::load(&settings, recalled.policy);
         let (engine, links) =
             Engine::new(settings.timing(), sources.policy(), recalled.memory, recalled.clock);
@@ -66,8 +67,17 @@ impl Agent {
         tasks.spawn(probe::supervise(settings.clone(), resets, inbox.clone(), views.clone()));
         tasks.spawn(engine.run());
         tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
-        tasks.spawn(sources.follow(inbox.clone(), views.clone()));
-        tasks.spawn(kubelet::serve(settings, inbox.clone(), views.clone()));
+        let (documents, from_cluster) = mpsc::channel(4);
+        let api = cluster::Api::new(&views);
+        let link = cluster::Link {
+            settings: settings.clone(),
+            api: api.clone(),
+            inbox: inbox.clone(),
+            views: views.clone(),
+        };
+        tasks.spawn(link.run(documents, first_start));
+        tasks.spawn(sources.follow(from_cluster, inbox.clone(), views.clone()));
+        tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
         tasks.spawn(admin.serve(inbox.clone(), views.clone(), http_address));
         Ok(Self { views, http_address, inbox, tasks })
     }

@@ -18,6 +18,11 @@ impl Backoff {
         delay
     }
 
+    /// Half to all of the next delay, so that nodes do not all return at once.
+    pub fn jittered(&mut self) -> Duration {
+        self.next().mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+
     pub fn reset(&mut self) {
         self.next = self.first;
     }

@@ -3,6 +3,7 @@ mod agent;
 mod backoff;
 mod cli;
 mod clock;
+mod cluster;
 mod config;
 mod core;
 mod demo;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::clock::Clock;
 use crate::core::{DriverState, Policy, Snapshot, Timing, Trouble};
@@ -21,12 +21,18 @@ pub enum Topic {
     Policy,
     Store,
     LostState,
+    CordonAnnotation,
+    JobFiles,
+    /// One of the things that the agent reads from the API server, or writes to it.
+    Api(&'static str),
 }
 
 #[derive(Default)]
 pub struct Counters {
     pub probe_restarts: AtomicU64,
     pub split_placements: AtomicU64,
+    pub api_writes: AtomicU64,
+    pub api_errors: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -37,6 +43,8 @@ pub struct Views {
     pub notices: watch::Sender<BTreeMap<Topic, String>>,
     pub policy: watch::Sender<Arc<Policy>>,
     pub written: watch::Sender<Written>,
+    /// Told when kubelet's list of pods is worth asking for again.
+    pub pods_changed: Arc<Notify>,
     pub counters: Arc<Counters>,
     pub clock: Clock,
     pub timing: Timing,

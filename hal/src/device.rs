@@ -87,7 +87,14 @@ pub struct Identity {
     pub model: String,
     /// The backend's name for this kind of board; absent if it does not recognise it.
     pub board: Option<String>,
+    /// The backend's name for the chip's generation, such as `Ascend910B`.
+    pub family: String,
+    pub board_id: Option<u32>,
+    pub mainboard_id: Option<u32>,
     pub cores: Option<u32>,
+    /// The cores that virtual devices can be made of; 0 where the chip cannot be split.
+    pub splittable_cores: Option<u32>,
+    pub hbm_mib: Option<u64>,
     pub uuid: Option<String>,
     pub serial_number: Option<String>,
     pub product: Option<String>,
@@ -100,6 +107,9 @@ pub struct Identity {
 pub struct Wiring {
     /// Shared by the chips of one ring, mesh or card.
     pub group: u32,
+    /// Shared by all chips that can reach each other without the host: one group or more.
+    #[serde(default)]
+    pub domain: u32,
     /// The chip's place in its group.
     pub position: u32,
     pub packing: Packing,

@@ -23,6 +23,9 @@ async fn bad_settings_are_refused_by_name_and_line() {
         ("# a comment\ninject: cdo\n", ["\"cdo\" is not one of auto, devices, runtime", "line 2"]),
         ("recovery-delay: 5\n", ["\"5\" is not a time", "line 1"]),
         ("inject: auto\ninject: devices\n", ["duplicate", "line 2"]),
+        ("taint: gpu:Never\n", ["\"Never\" is not one of NoSchedule", "line 1"]),
+        ("node-labels: a=b, c=d e\n", ["\"d e\" is not a value", "line 1"]),
+        ("volcano: true\n", ["volcano needs", "NODE_NAME"]),
         ("answer-timeout: 60ms\n", ["answer-timeout", "twice poll-interval"]),
         (&"#".repeat(2 << 20), ["settings.yaml", "over 1 MiB"]),
     ] {

@@ -204,3 +204,12 @@ async fn an_upgraded_driver_is_loaded_with_its_folders_on_the_library_path() {
     assert!(environment.contains(&format!("LD_LIBRARY_PATH={0}:{0}/driver:", folder.display())));
     assert_eq!(node.history(), [NONE]);
 }
+
+#[tokio::test]
+async fn a_library_can_be_named() {
+    let mut node = Node::new(SERVER);
+    let moved = node.host_path(LIBRARY).with_file_name("elsewhere.so");
+    fs::rename(node.host_path(LIBRARY), &moved).unwrap();
+    node.start(&["--driver-library", moved.to_str().unwrap()]);
+    node.unhealthy(&[]).await;
+}

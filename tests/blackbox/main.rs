@@ -3,6 +3,7 @@
 //! A name that starts like `k1_` is the test of that row of `docs/failures.md`.
 #![allow(clippy::unwrap_used)]
 
+mod absent_api;
 mod allocation;
 mod command_line;
 mod control;

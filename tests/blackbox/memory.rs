@@ -180,9 +180,22 @@ async fn a_state_of_version_1_opens_whole() {
     node.mock("reboot").await;
     // Repeat offenders are off under Volcano but for the stored document, whose file is now bad.
     fs::write(node.path("manually_separate_policy.conf"), "enabled: perhaps").unwrap();
-    node.start(&["--volcano"]);
+    node.start(&VOLCANO);
     node.reasons(0, &["separation", "separation"]).await;
     let status = node.reasons(1, &["cordon"]).await;
     assert_eq!(status["chips"][1]["reasons"][0]["meaning"], "new fan on order");
-    assert_eq!(status["problems"].as_array().unwrap().len(), 1);
+    assert!(!status["problems"].to_string().contains("state"));
+}
+
+#[tokio::test]
+async fn a_state_folder_that_could_not_be_made_at_start_is_used_once_it_can() {
+    let mut node = Node::new(SERVER);
+    fs::write(node.path("state"), "").unwrap();
+    node.start(&[]);
+    node.unhealthy(&[]).await;
+    assert!(node.fail("cordon 1").await.contains("not stored"));
+    fs::remove_file(node.path("state")).unwrap();
+    node.status_when("the write", |it| it["problems"] == json!([])).await;
+    crash_and_start(&mut node).await;
+    node.unhealthy(&[1]).await;
 }

@@ -21,6 +21,8 @@ use crate::page::Page;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
 pub const ASCEND910: &str = "huawei.com/Ascend910";
 pub const SERVER: &str = "atlas-800t-a2";
+/// There is no API server for it to find.
+pub const VOLCANO: [&str; 2] = ["--volcano", "--node-name=node"];
 /// A list with no unhealthy chip.
 pub const NONE: [u32; 0] = [];
 /// For tests that wait for a time-out.
@@ -121,6 +123,7 @@ impl Node {
             ("NPU_AGENT_ADMIN_SOCKET", self.path("admin.sock")),
             ("NPU_AGENT_STATE_DIR", self.path("state")),
             ("NPU_AGENT_POLICY_DIR", self.path("")),
+            ("KUBECONFIG", self.path("kubeconfig")),
             ("NPU_MOCK_TRACE", self.path("calls")),
         ]);
         command.envs([

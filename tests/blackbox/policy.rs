@@ -67,7 +67,7 @@ async fn h3_a_level_changes_without_a_restart_and_our_settings_win() {
 
 #[tokio::test]
 async fn the_vendors_rules_load_whatever_their_padding_and_spelling() {
-    let node = Node::running(SERVER, &["--volcano"]).await;
+    let node = Node::running(SERVER, &VOLCANO).await;
     assert!(
         !node.succeed("explain 80E18000").await.contains("repeat offender"),
         "off under Volcano"
@@ -105,7 +105,7 @@ async fn the_vendors_rules_load_whatever_their_padding_and_spelling() {
 async fn a_bad_document_is_refused_whole_and_the_last_good_one_stays_even_over_a_restart() {
     let mut node = Node::new(SERVER);
     fs::write(node.path(CONF), "enabled: true\nseparate:\n  fault_threshold: 1\n").unwrap();
-    node.start(&["--volcano"]);
+    node.start(&VOLCANO);
     node.unhealthy(&[]).await;
     node.blip(4, "80E18000").await;
 
@@ -142,7 +142,7 @@ async fn a_bad_document_is_refused_whole_and_the_last_good_one_stays_even_over_a
     }
     assert_eq!(node.metrics().await.node("npu_agent_policy_valid"), Some(0.0));
     node.stop(Signal::SIGKILL).await;
-    node.start(&["--volcano"]);
+    node.start(&VOLCANO);
     node.reasons(4, &["separation"]).await;
     explains(&node, "80E01801", "Level RestartBusiness").await;
 }

@@ -81,7 +81,7 @@ async fn a_long_job_delays_the_reset_and_costs_the_node_nothing_more() {
 
 #[tokio::test]
 async fn an_init_container_that_kubelet_does_not_list_is_not_reset() {
-    let node = repairing(SERVER, &QUICK).await;
+    let node = repairing(SERVER, &["--hot-reset", "--reset-idle=1s"]).await;
     allocate(&node, &["Ascend910-2"]).await.unwrap();
     node.mock("raise 7 80E18000").await;
     waits_because(&node, 7, "Ascend910-2 was allocated lately").await;
@@ -96,33 +96,34 @@ async fn an_init_container_that_kubelet_does_not_list_is_not_reset() {
 
 #[tokio::test]
 async fn an_allocate_at_the_same_moment_is_either_refused_or_calls_the_reset_off() {
-    let mut granted_runs = 0;
-    for head_start in 0..8 {
-        let node = repairing(SERVER, &["--hot-reset", "--reset-idle=1h"]).await;
+    // Allocate first, both together, and the fault first.
+    for order in [Some(true), None, None, None, Some(false)] {
+        let node = repairing(SERVER, &["--hot-reset", "--reset-idle=1s"]).await;
+        let sampled = |it: &Value| it["readings"]["pids"].is_array();
         let idle = |it: &Value| {
-            it["problems"][0].is_null()
-                && it["chips"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .all(|it| it["readings"]["pids"].is_array())
+            it["problems"][0].is_null() && it["chips"].as_array().unwrap().iter().all(sampled)
         };
         node.status_when("an idle node", idle).await;
-        let raise = async {
-            for _ in 0..head_start * 2 {
-                tokio::task::yield_now().await;
+        let raise =
+            async || node.machine.raise(7, 0x80E1_8000, npu_hal::Severity::Major, true).unwrap();
+        let ask = async || allocate(&node, &["Ascend910-2"]).await.is_ok();
+        let granted = match order {
+            Some(true) => (ask().await, raise().await).0,
+            None => tokio::join!(ask(), raise()).0,
+            Some(false) => {
+                (raise().await, node.unhealthy(&[0, 1, 2, 3, 4, 5, 6, 7]).await, ask().await).2
             }
-            node.machine.raise(7, 0x80E1_8000, npu_hal::Severity::Major, true).unwrap();
         };
-        if tokio::join!(allocate(&node, &["Ascend910-2"]), raise).0.is_ok() {
-            granted_runs += 1;
-            waits_because(&node, 7, "unrepaired").await;
+        assert!(order.is_none_or(|first| first == granted));
+        if granted {
+            // The container has not started: for over an idle period, only the grant protects it.
+            node.polls(30).await;
+            assert_eq!(resets(&node), []);
             node.unhealthy(&[7]).await;
         } else {
-            node.unhealthy(&[0, 1, 2, 3, 4, 5, 6, 7]).await;
+            outcome(&node, 7, "succeeded").await;
         }
     }
-    assert!(granted_runs > 0);
 }
 
 #[tokio::test]

@@ -1,6 +1,9 @@
 //! The agent as a DaemonSet on a real kubelet, containerd and API server. See `tests/lab/README.md`.
 #![allow(clippy::unwrap_used)]
 
+mod joining;
 mod lab;
+mod mindcluster;
 mod node;
 mod serving;
+mod volcano;

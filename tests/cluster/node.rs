@@ -13,6 +13,9 @@ const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
 const IMAGE: &str = concat!("npu-agent:", env!("CARGO_PKG_VERSION"));
 const DRIVER: &str = "/usr/local/Ascend/driver";
 
+pub const SERVER: &str = "atlas-800t-a2";
+pub const DEVICE_INFO: &str = "-n kube-system configmap/mindx-dl-deviceinfo-lab";
+
 pub struct Node(Lab);
 
 impl Deref for Node {
@@ -29,19 +32,35 @@ fn built(path: &str) -> PathBuf {
     file
 }
 
-/// A pod that sleeps, with no privilege but a container's default.
+/// The JSON that a string holds.
+pub fn embedded(text: &Value) -> Value {
+    serde_json::from_str(text.as_str().unwrap_or("null")).unwrap()
+}
+
+/// `"0,3"` as device ids.
+pub fn chips(numbers: &str) -> String {
+    numbers
+        .split_terminator(',')
+        .map(|number| format!("Ascend910-{number}"))
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+/// A pod that names its chips and sleeps, unprivileged.
 pub fn pod(name: &str, chips: u32) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"name": name},
         "spec": {
-            "terminationGracePeriodSeconds": 0,
+            "terminationGracePeriodSeconds": 1,
+            "automountServiceAccountToken": false,
+            "restartPolicy": "Never",
             "containers": [{
                 "name": "main",
                 "image": IMAGE,
                 "imagePullPolicy": "Never",
-                "command": ["sleep", "3600"],
+                "command": ["sh", "-c", "echo /dev/davinci[0-9]*; exec sleep 3600"],
                 "resources": {"limits": {ASCEND910: chips}},
             }],
         },
@@ -72,15 +91,52 @@ impl Node {
     }
 
     pub fn deploy(&self) {
-        self.apply(&fs::read_to_string(format!("{REPOSITORY}/deploy/npu-agent.yaml")).unwrap());
+        let manifest = fs::read_to_string(format!("{REPOSITORY}/deploy/npu-agent.yaml")).unwrap();
+        // The lab shares the real host's root folder.
+        self.apply(
+            &manifest
+                .replace("  path: /user/", &format!("  path: {}/", self.scratch("user").display())),
+        );
     }
 
-    pub fn serving(machine: &str) -> Self {
+    pub fn config_map(&self, namespace: &str, name: &str, labels: Value, data: Value) {
+        let metadata = json!({"namespace": namespace, "name": name, "labels": labels});
+        self.apply(
+            &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+                .to_string(),
+        );
+    }
+
+    /// It takes effect at the agent's next start.
+    pub fn configure(&self, settings: &str) {
+        self.config_map("kube-system", "npu-agent", json!({}), json!({"config.yaml": settings}));
+    }
+
+    pub fn restart_agent(&self) {
+        self.sh("kubectl rollout restart -n kube-system ds/npu-agent
+                 kubectl rollout status -n kube-system ds/npu-agent --timeout=90s");
+    }
+
+    pub fn serving(machine: &str, settings: &str) -> Self {
         let node = Self::bare();
         node.install_driver(machine);
+        node.configure(settings);
         node.deploy();
         node.allocatable(8);
         node
+    }
+
+    /// Read from the node, so it works while the API server is away.
+    pub fn agent_log(&self) -> String {
+        self.sh("cat /var/log/pods/*npu-agent*/*/*.log")
+    }
+
+    /// Waits until the device-info ConfigMap's lists, by suffix, are these.
+    pub fn reports(&self, expected: &[(&str, &str)]) -> Value {
+        self.until(DEVICE_INFO, &format!("{expected:?}"), |map| {
+            let lists = &embedded(&map["data"]["DeviceInfoCfg"])["DeviceInfo"]["DeviceList"];
+            expected.iter().all(|(suffix, ids)| lists[format!("{ASCEND910}{suffix}")] == chips(ids))
+        })
     }
 
     pub fn mock(&self, line: &str) {

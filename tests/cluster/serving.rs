@@ -3,16 +3,15 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::lab::eventually;
-use crate::node::{ASCEND910, Node, pod};
+use crate::node::{ASCEND910, Node, SERVER, pod};
 
-const SERVER: &str = "atlas-800t-a2";
 /// Prints each device node of the driver's that can be opened for reading and writing.
 const OPEN_NODES: &str =
     "cd /dev; for node in davinci* devmm* hisi*; do : <>$node; echo $node; done";
 
 #[test]
 fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
-    let node = Node::serving(SERVER);
+    let node = Node::serving(SERVER, "");
     assert_eq!(node.get("node/lab")["status"]["capacity"][ASCEND910], "8");
     node.run(&pod("first", 1));
     node.run(&pod("second", 2));
@@ -42,7 +41,7 @@ fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
 
 #[test]
 fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade() {
-    let node = Node::serving(SERVER);
+    let node = Node::serving(SERVER, "");
     let job = Node::incarnation(&node.run(&pod("job", 2)));
     let agent = Node::incarnation(&node.agent_pod());
     let fault_comes_and_goes = |chip: u32| {
@@ -66,8 +65,7 @@ fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade
     fault_comes_and_goes(5);
     assert_eq!(Node::incarnation(&node.agent_pod()), agent);
 
-    node.sh("kubectl rollout restart -n kube-system ds/npu-agent
-             kubectl rollout status -n kube-system ds/npu-agent --timeout=90s");
+    node.restart_agent();
     node.run(&pod("rest", 6));
     assert_eq!(Node::incarnation(&node.get("pod/job")), job);
     assert_eq!(node.exec("job", "list_chips").unwrap(), "Ascend910-0 910B3\nAscend910-1 910B3");

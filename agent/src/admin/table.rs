@@ -14,6 +14,17 @@ pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+pub fn columns<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.lines().map(|line| line.trim_end().to_owned()).collect()
+}
+
 pub fn render(status: &Status) -> String {
     let offered = status.chips.iter().filter(|chip| chip.offered).count();
     let mut lines = vec![match &status.driver_version {
@@ -26,13 +37,9 @@ pub fn render(status: &Status) -> String {
     lines.extend((!status.ready).then(|| "The agent is not ready.".to_owned()));
     lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
     if !status.chips.is_empty() {
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING);
-        table.set_header(["CHIP", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "POD"]);
-        table.add_rows(status.chips.iter().map(|chip| row(chip).map(|cell| printable(&cell))));
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        let header = ["CHIP", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "POD"];
         lines.push(String::new());
-        lines.extend(table.lines());
+        lines.extend(columns(header, status.chips.iter().map(row)));
     }
     for chip in status.chips.iter().filter(|chip| !chip.reasons.is_empty()) {
         lines.extend([String::new(), format!("{} is {}:", chip.id, state(chip))]);

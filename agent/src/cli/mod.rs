@@ -1,5 +1,6 @@
 //! The command line.
 
+mod fleet;
 mod mock;
 mod operate;
 
@@ -53,6 +54,12 @@ enum Command {
     Release(Chip),
     /// Reset a chip and its reset group, once they have stayed idle.
     Reset(Chip),
+    /// Show every node's chips, worst first, from the API server.
+    Fleet {
+        /// Print JSON.
+        #[arg(long)]
+        json: bool,
+    },
     /// Make a simulated server, break it and mend it.
     Mock(mock::Options),
     #[command(hide = true)]
@@ -79,6 +86,7 @@ pub fn run() -> Result<()> {
         Command::Uncordon(chip) => chip.act(Action::Uncordon),
         Command::Release(chip) => chip.act(Action::Release),
         Command::Reset(chip) => chip.act(Action::Reset),
+        Command::Fleet { json } => block_on(fleet::run(json)),
         Command::Mock(options) => print(&mock::run(options)?),
         Command::Probe => probe::serve(),
     }

@@ -12,7 +12,7 @@ use super::print;
 use crate::admin::status::Status;
 use crate::admin::table::{self, CLEAR_SCREEN, printable};
 use crate::admin::{self, Request};
-use crate::config::{Overrides, SettingsFile};
+use crate::config::SettingsFile;
 use crate::core::{Action, Policy, Snapshot};
 use crate::policy::explain;
 
@@ -47,8 +47,7 @@ pub struct Chip {
 
 impl RunningAgent {
     fn socket(self) -> Result<PathBuf> {
-        self.admin_socket
-            .map_or_else(|| Ok(self.file.beneath(Overrides::default())?.admin_socket), Ok)
+        self.admin_socket.map_or_else(|| self.file.admin_socket(), Ok)
     }
 }
 

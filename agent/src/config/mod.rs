@@ -1,5 +1,6 @@
 //! Settings: a flag beats an `NPU_AGENT_*` variable, which beats the file.
 
+mod node;
 mod policy;
 mod value;
 
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+pub use node::{Labels, Taint};
 pub use policy::{FreeHours, PolicyOverrides, Threshold, WindowHours};
 use serde::{Deserialize, Serialize};
 pub use value::Value;
@@ -37,6 +39,9 @@ choices! {
     LogFormat { Text = "text", Json = "json" }
 }
 
+/// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
+type Whole<T> = T;
+
 /// Declares each setting once: as a flag, a variable, a key of the file and a resolved field.
 macro_rules! settings {
     ($($name:ident: $type:ty = $default:literal, $env:literal, $help:literal;)*) => {
@@ -55,7 +60,7 @@ macro_rules! settings {
                 help = match $default { "" => $help, _ => concat!($help, " [default: ", $default, "]") },
             )]
             #[serde(deserialize_with = "from_yaml")]
-            pub $name: Option<$type>,)*
+            pub $name: Option<Whole<$type>>,)*
             #[arg(skip)]
             pub policy: Option<PolicyOverrides>,
         }
@@ -96,7 +101,21 @@ settings! {
     hot_reset: bool = "false", "HOT_RESET",
         "Reset a faulty chip once its whole reset group is idle";
     volcano: bool = "false", "VOLCANO",
-        "Work under Volcano and ClusterD";
+        "Give each pod the chips that Volcano chose, and leave repeat offenders to ClusterD";
+    node_name: Option<String> = "", "NODE_NAME",
+        "This node's name [default: $NODE_NAME]. Without one the API server is not used";
+    node_labels: Labels = "", "NODE_LABELS",
+        "More labels for the node, such as node.type=aic.ml.gpu,team=a";
+    taint: Option<Taint> = "", "TAINT",
+        "A taint that dedicates the node, such as nvidia.com/gpu=present:NoSchedule";
+    taint_when_unfit: bool = "false", "TAINT_WHEN_UNFIT",
+        "Taint the node npu-agent.io/unfit:NoSchedule while no chip is fit";
+    mindcluster: bool = "true", "MINDCLUSTER",
+        "Keep the ConfigMaps, pod annotations and job files that MindCluster uses";
+    auto_stowing: bool = "true", "AUTO_STOWING",
+        "Return a recovered chip to service without an operator";
+    job_files_root: PathBuf = "/user", "JOB_FILES_ROOT",
+        "The parent of restore/reset and cluster-info/datatrace-config";
     policy_dir: PathBuf = "/etc/npu-agent", "POLICY_DIR",
         "The folder of faultCode.json and the vendor's other policy files";
     state_dir: PathBuf = "/var/lib/npu-agent", "STATE_DIR",
@@ -140,9 +159,25 @@ pub struct SettingsFile {
 impl SettingsFile {
     /// The settings that result from laying `flags` over this file.
     pub fn beneath(&self, flags: Overrides) -> Result<Settings> {
-        let file = self.parse(&text_file::read(self.path()));
-        let file = file.with_context(|| format!("settings in {}", self.path().display()))?;
-        Ok(Settings { file: Some(self.clone()), ..Settings::resolve(flags, file)? })
+        let mut settings =
+            Settings { file: Some(self.clone()), ..Settings::resolve(flags, self.load()?)? };
+        settings.node_name =
+            settings.node_name.or(std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()));
+        ensure!(
+            !settings.volcano || settings.node_name.is_some() && settings.mindcluster,
+            "volcano needs mindcluster on, and the node's name in node-name or NODE_NAME"
+        );
+        Ok(settings)
+    }
+
+    /// For the commands that need nothing else, wherever they run.
+    pub fn admin_socket(&self) -> Result<PathBuf> {
+        Ok(Settings::resolve(Overrides::default(), self.load()?)?.admin_socket)
+    }
+
+    fn load(&self) -> Result<Overrides> {
+        self.parse(&text_file::read(self.path()))
+            .with_context(|| format!("settings in {}", self.path().display()))
     }
 
     pub fn path(&self) -> &Path {

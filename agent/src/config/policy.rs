@@ -32,6 +32,10 @@ struct RepeatOffenders {
 }
 
 impl PolicyOverrides {
+    pub fn enables_repeat_offenders(&self) -> bool {
+        self.repeat_offenders.as_ref().is_some_and(|ours| ours.enabled == Some(true))
+    }
+
     pub fn apply(&self, policy: &mut Policy) {
         policy.levels.extend(self.levels.iter().flatten().map(|(code, level)| (*code, level.0.0)));
         policy.withhold.extend(self.withhold.iter().flatten().map(|check| check.0));

@@ -53,6 +53,12 @@ impl Value for PathBuf {
     }
 }
 
+impl Value for String {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.to_owned())
+    }
+}
+
 /// Empty means none.
 impl<T: Value> Value for Option<T> {
     const SWITCH: bool = T::SWITCH;

@@ -43,8 +43,17 @@ impl Budget {
         (self.failures, self.last_failure) = (self.failures.saturating_add(1), Some(why));
     }
 
+    pub fn age(&mut self, by: Duration) {
+        self.spent.iter_mut().chain(&mut self.not_before).for_each(|at| *at = *at - by);
+    }
+
     pub fn mended(&mut self) {
         (self.failures, self.last_failure) = (0, None);
+    }
+
+    pub fn exhausted(&self, now: Moment) -> bool {
+        self.failures >= FAILURES_TO_GIVE_UP
+            || self.spent.iter().filter(|at| now.since(**at) < WINDOW).count() >= RESETS_PER_WINDOW
     }
 
     /// Why there may be no reset now, and when there may, if ever.

@@ -13,6 +13,8 @@ use super::{
     Answer, Cause, Impact, Level, Moment, Policy, Reason, ResetCounts, Stamp, Timing, WayOut,
 };
 
+const LINK_FAILURES_TO_FORGET: u32 = 5;
+
 pub struct Chip {
     pub device: Arc<Device>,
     pub record: Record,
@@ -22,6 +24,7 @@ pub struct Chip {
     hang: HangWatch,
     misaddressed: Option<Stamp>,
     sampled: Moment,
+    link_failures: u32,
 }
 
 impl Chip {
@@ -42,6 +45,7 @@ impl Chip {
             hang: HangWatch::recall(hung_since),
             misaddressed: None,
             sampled: now.at,
+            link_failures: 0,
         }
     }
 
@@ -59,7 +63,8 @@ impl Chip {
         let (old, new) = (&self.device.identity, &mut device.identity);
         if old.uuid.is_some() && new.uuid.is_some() && old.uuid != new.uuid {
             // A replacement does not inherit a record, and a cordon is for the operator to lift.
-            self.record = Record { cordon: self.record.cordon.take(), ..Record::default() };
+            let old = std::mem::take(&mut self.record);
+            (self.record.cordon, self.record.holds.cordon) = (old.cordon, old.holds.cordon);
         } else {
             // A new probe asks for some facts only later.
             new.uuid = new.uuid.take().or_else(|| old.uuid.clone());
@@ -142,7 +147,16 @@ impl Chip {
         match group {
             Group::Processes => self.occupancy.running(sample.processes.as_deref(), now.at),
             Group::Network => {
-                self.record.faults.link(sample.get(Quantity::LinkUp).map(|up| up > 0.0))
+                // A failed reading says neither up nor down, so the last one stands for a while.
+                let up = sample.get(Quantity::LinkUp).map(|up| up > 0.0);
+                self.link_failures =
+                    if up.is_some() { 0 } else { self.link_failures.saturating_add(1) };
+                if up.is_some()
+                    || sample.errors.is_empty()
+                    || self.link_failures >= LINK_FAILURES_TO_FORGET
+                {
+                    self.record.faults.link(up);
+                }
             }
             _ => {}
         }
@@ -160,9 +174,14 @@ impl Chip {
         escalations.advance(faults, policy, now.at);
         offences.advance(policy, now.at);
         faults.expire(timing.recovery_delay, now.at);
-        if self.contact.answer() == Answer::Well {
+        if self.contact.answer() == Answer::Well && self.contact.doubts.unbooted.is_none() {
             budget.mended();
         }
+        // What a boot shows is no fault to wait on.
+        let watched = !policy.auto_stowing && !self.contact.booting(now.at);
+        let reasons = watched
+            .then(|| self.contact.reasons().chain(self.graded(policy, timing, now.at)).collect());
+        self.record.holds.advance(reasons, policy, now);
         let port = self.device.port;
         self.misaddressed = self
             .misaddressed
@@ -190,7 +209,11 @@ impl Chip {
             self.contact.lost_since().filter(|since| now.since(since.at) >= timing.boot_timeout);
         let mut since = lost.filter(|_| policy.level(CHIP_LOST).is_none_or(Level::wants_reset));
         let alarmed = matches!(self.contact.answer(), Answer::Alarm(_));
-        for reason in self.graded(policy, timing, now).filter(|it| it.impact == Impact::Evict) {
+        for reason in self
+            .graded(policy, timing, now)
+            .chain(self.record.holds.adopted(policy))
+            .filter(|it| it.impact == Impact::Evict)
+        {
             match reason.cause.graded() {
                 Some((code, level)) if level.wants_reset() => {
                     since =
@@ -201,7 +224,7 @@ impl Chip {
                 _ => return None,
             }
         }
-        since.filter(|_| self.record.cordon.is_none())
+        since.filter(|_| !self.record.cordoned())
     }
 
     pub fn reasons(&self, policy: &Policy, timing: &Timing, now: Moment) -> Vec<Reason> {
@@ -220,9 +243,11 @@ impl Chip {
                 way_out: WayOut::Described("ends when the two agree"),
             },
         );
-        (self.contact.reasons().chain(self.graded(policy, timing, now)))
+        let mut reasons = (self.contact.reasons().chain(self.graded(policy, timing, now)))
             .chain(self.occupancy.reasons(policy, timing, now))
             .chain([cordon, address, self.hang.reason(policy)].into_iter().flatten())
-            .collect()
+            .collect();
+        self.record.holds.add_reasons(&mut reasons, policy);
+        reasons
     }
 }

@@ -68,14 +68,20 @@ impl Core {
             }
             Action::Release => {
                 let counted = |cause: &Cause| {
-                    matches!(cause, Cause::Escalation { rule: Rule::Frequency | Rule::Repeat, .. })
+                    matches!(
+                        cause,
+                        Cause::Escalation {
+                            rule: Rule::Frequency | Rule::Repeat | Rule::Adopted,
+                            ..
+                        } | Cause::Awaiting { .. }
+                    )
                 };
                 let separated = chip
                     .reasons(&self.policy, &self.timing, now.at)
                     .iter()
                     .any(|it| counted(&it.cause));
-                chip.record.escalations.release();
-                (chip.record.offences, chip.record.budget) = Default::default();
+                chip.record.release();
+                chip.contact.doubts.unbooted = None;
                 if separated {
                     "is released, and its counts are cleared"
                 } else {

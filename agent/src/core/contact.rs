@@ -52,6 +52,8 @@ pub struct Doubts {
     missing: Latch,
     silent: Latch,
     unexplained: Latch,
+    /// It was reset, and never reported a finished boot.
+    pub unbooted: Option<Stamp>,
     boot: Boot,
 }
 
@@ -229,6 +231,12 @@ impl Contact {
                 || Cause::NoAnswer { last_error: self.last_error.clone() },
                 WayOut::Answers,
             ),
+            self.doubts.unbooted.map(|since| Reason {
+                cause: Cause::Unbooted,
+                impact: Impact::Withhold,
+                since,
+                way_out: WayOut::Described("ends when it does, or with `npu-agent release`"),
+            }),
             unexplained.reason(alarm, WayOut::Clears),
             (!self.answered && !self.unreachable()).then_some(unchecked),
         ]

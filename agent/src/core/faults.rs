@@ -186,6 +186,10 @@ impl Faults {
         !self.last_poll.1.is_empty() && alarm <= self.last_poll.0
     }
 
+    pub fn any(&self) -> bool {
+        !self.known.is_empty()
+    }
+
     pub fn is_active(&self, code: FaultCode) -> bool {
         self.known.get(&code).is_some_and(|fault| fault.cleared.is_none())
     }

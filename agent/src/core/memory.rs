@@ -7,20 +7,22 @@ use std::time::Duration;
 use npu_hal::Device;
 use serde::{Deserialize, Serialize};
 
-use super::Stamp;
 use super::budget::Budget;
 use super::contact::Doubts;
 use super::escalation::Escalations;
 use super::faults::Faults;
+use super::holds::Holds;
 use super::occupancy::Leftovers;
 use super::offences::Offences;
 use super::repair::Repair;
+use super::{Grants, Stamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
     pub(super) chips: Vec<Remembered>,
     pub(super) repair: Option<Repair>,
+    pub(super) grants: Grants,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +44,20 @@ pub(super) struct Record {
     pub offences: Offences,
     pub budget: Budget,
     pub cordon: Option<Cordon>,
+    pub holds: Holds,
+}
+
+impl Record {
+    /// Lifts separations and clears counts. Cordons stay.
+    pub fn release(&mut self) {
+        self.escalations.release();
+        self.holds.release();
+        (self.offences, self.budget) = Default::default();
+    }
+
+    pub fn cordoned(&self) -> bool {
+        self.cordon.is_some() || self.holds.cordon.is_some()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,13 +78,19 @@ impl Memory {
                 (Doubts::after_reboot(), Leftovers::default(), None);
             chip.record.escalations.age_counts(unmeasured);
             chip.record.offences.age_counts(unmeasured);
+            chip.record.budget.age(unmeasured);
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chips.is_empty()
     }
 
     /// Whether time matters to anything here.
     pub fn has_clocks(&self) -> bool {
-        self.chips.iter().any(|Remembered { record, .. }| {
-            record.escalations != Escalations::default() || record.offences != Offences::default()
-        })
+        let timeless = |record: &Record| {
+            Record { faults: record.faults.clone(), ..Record::default() } == *record
+        };
+        self.chips.iter().any(|chip| !timeless(&chip.record) || chip.record.faults.any())
     }
 }

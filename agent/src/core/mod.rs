@@ -6,7 +6,9 @@ mod command;
 mod contact;
 mod escalation;
 mod faults;
+mod grants;
 mod hang;
+mod holds;
 mod level;
 mod memory;
 mod observation;
@@ -27,10 +29,13 @@ use std::sync::Arc;
 
 use chip::Chip;
 pub use command::Action;
+use grants::Ledger;
+pub use grants::{Grant, Grants};
+pub use holds::{NO_CODE, Word};
 pub use level::Level;
 pub use memory::Memory;
 use npu_hal::{Device, DeviceId, Health};
-pub use observation::{Holder, Input, Observation, Roster};
+pub use observation::{Holder, Input, Observation, PodName, Roster};
 pub use policy::Policy;
 pub use reason::{Cause, Impact, Reason, Rule, WayOut};
 use repair::Repair;
@@ -47,6 +52,8 @@ pub struct Core {
     roster: Roster,
     outdated: Option<String>,
     no_attribution: Option<String>,
+    ledger: Ledger,
+    arriving: Option<PodName>,
     repair: Option<Repair>,
     /// The chips that a probe started after the reset has seen finish booting.
     booted: BTreeSet<DeviceId>,
@@ -71,7 +78,7 @@ pub struct Decision {
 
 impl Core {
     pub fn new(timing: Timing, policy: Arc<Policy>, memory: Memory, now: Stamp) -> Self {
-        let Memory { chips, mut repair } = memory.clone();
+        let Memory { chips, mut repair, grants } = memory.clone();
         repair.iter_mut().for_each(|repair| repair.resume(now.at));
         Self {
             timing,
@@ -85,6 +92,8 @@ impl Core {
             roster: Roster::default(),
             outdated: None,
             no_attribution: Some("kubelet has not been asked yet".to_owned()),
+            ledger: Ledger { grants, listed: None },
+            arriving: None,
             repair,
             booted: BTreeSet::new(),
             remembered: memory,
@@ -97,6 +106,11 @@ impl Core {
     pub fn handle(&mut self, input: Input, now: Stamp) {
         match input {
             Input::Driver(observation) => self.observe(observation, now),
+            Input::Cluster(word) => self.hear(word, now),
+            Input::Granted(grants) => {
+                grants.into_iter().for_each(|(id, grant)| self.ledger.record(id, grant))
+            }
+            Input::Listed(pods) => self.ledger.listed = Some(pods),
             Input::Policy(policy) => self.policy = policy,
             Input::Stored(Ok(revision)) => (self.stored, self.store_error) = (revision, None),
             Input::Stored(Err(error)) => self.store_error = Some(error),
@@ -108,7 +122,7 @@ impl Core {
                 self.no_attribution = listed.as_ref().err().cloned();
                 let mut by_chip = BTreeMap::<_, Vec<_>>::new();
                 for (id, holder) in listed.unwrap_or_default() {
-                    by_chip.entry(id).or_default().push(holder);
+                    by_chip.entry(self.ledger.chip(id, &holder)).or_default().push(holder);
                 }
                 for (id, chip) in &mut self.chips {
                     let holders = self
@@ -153,7 +167,13 @@ impl Core {
                     chip.record.faults.describe(code, text);
                 }
             }
-            Observation::Booted(id) => drop(self.booted.insert(id)),
+            Observation::Booted(id) => {
+                self.chips
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(|chip| chip.contact.doubts.unbooted = None);
+                self.booted.insert(id);
+            }
             Observation::Reset(report) => self.reset_reported(report, now.at),
             Observation::Outdated(change) => self.outdated = Some(change),
             Observation::Unavailable(why) => self.driver = DriverState::Unavailable(why),
@@ -170,7 +190,11 @@ impl Core {
         let Some(rule) = self.policy.repeat.filter(|_| !harmful.is_empty()) else { return };
         let pod = chip.occupancy.holder().cloned();
         let same_pod = |other: &Chip| {
-            other.occupancy.holder().zip(pod.as_ref()).is_some_and(|(a, b)| a.same_pod(b))
+            other
+                .occupancy
+                .holder()
+                .zip(pod.as_ref())
+                .is_some_and(|(a, b)| a.pod_name() == b.pod_name())
         };
         let fellows = self.chips.iter().filter(|(other, chip)| *other != id && same_pod(chip));
         let fellows: Vec<_> = fellows.map(|(other, _)| other.clone()).collect();
@@ -218,6 +242,7 @@ impl Core {
         let memory = Memory {
             chips: self.chips.values().map(Chip::remember).collect(),
             repair: self.repair.clone(),
+            grants: self.ledger.grants.clone(),
         };
         let memory = (memory != self.remembered).then_some(memory);
         if let Some(memory) = &memory {
@@ -243,10 +268,12 @@ impl Core {
         reasons.sort_by_key(|it| Reverse((it.impact, it.cause.graded().map(|(_, level)| level))));
         ChipView {
             device: chip.device.clone(),
+            kubelet_id: chip.device.id.clone(),
             reasons,
             answer: chip.contact.answer(),
             holder: chip.occupancy.holder().cloned(),
             resets: chip.resets,
+            annotated: chip.record.holds.cordon.is_some(),
         }
     }
 
@@ -259,16 +286,25 @@ impl Core {
         chips.sort_by(|a, b| {
             (&a.device.resource, a.device.physical).cmp(&(&b.device.resource, b.device.physical))
         });
+        self.ledger.assign_ids(&mut chips);
         Snapshot {
+            complete: self.driver == DriverState::Open
+                && self.roster.listing.pending + self.roster.unidentified == 0,
+            grants: self.ledger.grants.clone(),
             driver: self.driver.clone(),
             driver_version: self.roster.listing.driver_version.clone(),
             no_events: self.roster.no_events.clone(),
             trouble: self.trouble(now),
             mid_reset: self.repair.as_ref().is_some_and(Repair::in_mid_reset),
-            checking_boot: self.repair.as_ref().is_some_and(Repair::is_checking),
+            checking_boot: self.repair.as_ref().is_some_and(Repair::is_checking)
+                || self.any_unbooted(),
             no_attribution: self.no_attribution.clone(),
             chips,
         }
+    }
+
+    fn any_unbooted(&self) -> bool {
+        self.chips.values().any(|chip| chip.contact.doubts.unbooted.is_some())
     }
 
     fn trouble(&self, now: Moment) -> Option<Trouble> {
@@ -287,7 +323,9 @@ impl Core {
             None if chips().all(|chip| chip.contact.is_silent()) => Trouble::DriverSilent,
             None if chips().all(unread) => Trouble::NoReadings,
             None if incomplete > 0 => Trouble::Incomplete(incomplete),
-            None if chips().any(|it| it.contact.unreachable() || unread(it)) => {
+            None if self.any_unbooted()
+                || chips().any(|it| it.contact.unreachable() || unread(it)) =>
+            {
                 Trouble::ChipUnreachable
             }
             None => return None,

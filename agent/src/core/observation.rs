@@ -1,12 +1,13 @@
 //! What the core is told.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use npu_hal::{Device, DeviceId, Error, FaultCode, FaultEvent, Group, Health, Listing, Sample};
 use serde::{Deserialize, Serialize};
 
-use super::{Policy, ResetReport};
+use super::{Grant, Policy, ResetReport, Word};
 
 /// News from the driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,24 +57,41 @@ pub struct Holder {
 }
 
 impl Holder {
-    pub fn same_pod(&self, other: &Self) -> bool {
-        (&self.namespace, &self.pod) == (&other.namespace, &other.pod)
+    pub fn pod_name(&self) -> PodName {
+        PodName { namespace: self.namespace.clone(), name: self.pod.clone() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PodName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for PodName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.pod)
+        self.pod_name().fmt(f)
     }
 }
 
 pub enum Input {
     Policy(Arc<Policy>),
+    Cluster(Word),
+    /// From now on these ids of kubelet's stand for these chips, or else for themselves.
+    Granted(Vec<(DeviceId, Option<Grant>)>),
+    /// Every pod that kubelet lists. It comes just before `Holders`.
+    Listed(BTreeSet<PodName>),
     /// Kubelet has just been granted these chips.
     Allocated(Vec<DeviceId>),
     /// The memory of this number is on disk, or else why the latest is not.
     Stored(Result<u64, String>),
     Driver(Observation),
-    /// Every chip that kubelet has given out, or else why it could not say.
+    /// Every id that kubelet has given out, or else why it could not say.
     Holders(Result<Vec<(DeviceId, Holder)>, String>),
 }

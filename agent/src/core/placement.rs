@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use npu_hal::{Device, Packing};
+use npu_hal::{Device, DeviceId, Packing};
+
+use super::ChipView;
 
 /// Chips with no wiring form one group, so they are taken in order.
 fn group(device: &Device) -> Option<u32> {
@@ -21,7 +23,7 @@ fn by_group<'a>(
 }
 
 /// Picks `size` chips, or as many as there are: all of `required`, and the rest from `free`.
-pub fn choose<'a>(free: &[&'a Device], required: &[&'a Device], size: usize) -> Vec<&'a Device> {
+fn choose<'a>(free: &[&'a Device], required: &[&'a Device], size: usize) -> Vec<&'a Device> {
     let mut free: Vec<_> =
         free.iter().copied().filter(|it| !required.iter().any(|r| r.id == it.id)).collect();
     free.sort_by_key(|device| device.physical);
@@ -31,8 +33,34 @@ pub fn choose<'a>(free: &[&'a Device], required: &[&'a Device], size: usize) -> 
     chosen
 }
 
+/// Picks among the fit ones of `free`, sparing those that are a second choice.
+pub fn choose_fit(free: &[&ChipView], required: &[&ChipView], size: usize) -> Vec<DeviceId> {
+    let fit = |doubtful| {
+        Vec::from_iter(
+            free.iter()
+                .filter(|it| it.offered() && it.second_choice() == doubtful)
+                .map(|it| &*it.device),
+        )
+    };
+    let required: Vec<_> = required.iter().map(|chip| &*chip.device).collect();
+    choose_sparing(&fit(false), &fit(true), &required, size)
+        .into_iter()
+        .map(|it| it.id.clone())
+        .collect()
+}
+
+/// The most chips of `free` that can reach each other.
+pub fn largest_connected<'a>(free: impl IntoIterator<Item = &'a Device>) -> usize {
+    let mut domains = BTreeMap::<_, usize>::new();
+    for device in free {
+        *domains.entry(device.wiring.map(|wiring| wiring.domain).ok_or(&device.id)).or_default() +=
+            1;
+    }
+    domains.into_values().max().unwrap_or(0)
+}
+
 /// As [`choose`], but takes from `doubtful` only what `good` cannot give without a split.
-pub fn choose_sparing<'a>(
+fn choose_sparing<'a>(
     good: &[&'a Device],
     doubtful: &[&'a Device],
     required: &[&'a Device],
@@ -127,7 +155,8 @@ mod tests {
     fn server(chips: u32, size: u32, packing: Packing) -> Vec<Device> {
         let wired = |number| {
             let mut device = device(number);
-            device.wiring = Some(Wiring { group: number / size, position: number % size, packing });
+            device.wiring =
+                Some(Wiring { group: number / size, domain: 0, position: number % size, packing });
             device
         };
         (0..chips).map(wired).collect()

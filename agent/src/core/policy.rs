@@ -40,6 +40,8 @@ pub struct Policy {
     /// The checks that withhold a chip. The others only report.
     pub withhold: BTreeSet<Check>,
     pub hot_reset: bool,
+    /// Whether a chip that has recovered returns without an operator.
+    pub auto_stowing: bool,
     meanings: BTreeMap<FaultCode, &'static str>,
 }
 
@@ -145,6 +147,7 @@ impl Default for Policy {
             hang: None,
             withhold: BTreeSet::new(),
             hot_reset: false,
+            auto_stowing: true,
             meanings,
         }
     }

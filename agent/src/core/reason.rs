@@ -57,8 +57,13 @@ pub enum Cause {
         last_error: Option<String>,
     },
     Unchecked,
+    Unbooted,
     Cordon {
         note: Option<String>,
+    },
+    /// It has recovered, and auto-stowing is off.
+    Awaiting {
+        network: bool,
     },
     Hang(Level),
     /// Processes that do not belong to the chip's pod, and the pod that left them, if any.
@@ -73,7 +78,10 @@ pub enum Cause {
     /// The chip's group is being reset.
     Resetting(String),
     /// Why a chip that needs a reset is not getting one.
-    Unrepaired(String),
+    Unrepaired {
+        why: String,
+        needs_help: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,6 +89,8 @@ pub enum Rule {
     Frequency,
     Duration,
     Repeat,
+    /// Taken over from the vendor's plugin, or written by an operator.
+    Adopted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,13 +129,15 @@ impl Cause {
             Self::Missing => "missing",
             Self::NoAnswer { .. } => "no-answer",
             Self::Unchecked => "unchecked",
+            Self::Unbooted => "unbooted",
             Self::Cordon { .. } => "cordon",
             Self::Hang(_) => "hang",
             Self::Processes { left_by: Some(_), .. } => "leftover-process",
             Self::Processes { left_by: None, .. } => "stray-process",
             Self::Address { .. } => "address",
             Self::Resetting(_) => "resetting",
-            Self::Unrepaired(_) => "unrepaired",
+            Self::Awaiting { .. } => "recovered",
+            Self::Unrepaired { .. } => "unrepaired",
         }
     }
 
@@ -139,6 +151,11 @@ impl Cause {
         }
     }
 
+    pub fn breaks_network(&self) -> bool {
+        let serious = self.graded().is_some_and(|(_, level)| level > Level::NotHandle);
+        serious && self.is_network() || *self == Self::Awaiting { network: true }
+    }
+
     pub fn is_network(&self) -> bool {
         self.graded().is_some_and(|(code, _)| NETWORK_CODES.contains(&code))
     }
@@ -150,12 +167,18 @@ impl fmt::Display for Cause {
             Self::Fault { meaning: text, .. }
             | Self::Escalation { why: text, .. }
             | Self::Resetting(text)
-            | Self::Unrepaired(text)
+            | Self::Unrepaired { why: text, .. }
             | Self::Cordon { note: Some(text) } => f.write_str(text),
             Self::Cordon { note: None } => f.write_str("held by an operator"),
             Self::Alarm(severity) => {
                 let severity = format!("{severity:?}").to_lowercase();
                 write!(f, "the driver raises a {severity} alarm and gives no code")
+            }
+            Self::Awaiting { network: false } => {
+                f.write_str("the chip has recovered, and auto-stowing is off")
+            }
+            Self::Awaiting { network: true } => {
+                f.write_str("the link has recovered, and auto-stowing is off")
             }
             Self::Lost => f.write_str("the driver says the chip is gone or not ready"),
             Self::Missing => f.write_str("the driver no longer lists the chip"),
@@ -163,6 +186,7 @@ impl fmt::Display for Cause {
             Self::NoAnswer { last_error: Some(error) } => {
                 write!(f, "health cannot be read: {error}")
             }
+            Self::Unbooted => f.write_str("the chip has not finished booting since it was reset"),
             Self::Unchecked => f.write_str("not checked yet"),
             Self::Hang(_) => f.write_str("the job on the chip makes no progress"),
             Self::Processes { pids, left_by: Some(pod) } => {

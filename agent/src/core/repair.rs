@@ -9,6 +9,7 @@
 use npu_hal::{DeviceId, ResetChannel};
 use serde::{Deserialize, Serialize};
 
+use super::budget::Budget;
 use super::chip::Chip;
 use super::occupancy::Usage;
 use super::{Answer, Cause, Core, DriverState, Impact, Moment, Reason, Stamp, WayOut};
@@ -38,6 +39,8 @@ pub struct Repair {
     since: Stamp,
     phase: Phase,
     phase_since: Moment,
+    /// When the wait for idleness began. Doubt restarts the phase, and not this.
+    waiting_since: Moment,
     /// When the first reset was issued. What the chips do from then on is our doing.
     issued: Option<Moment>,
     error: Option<String>,
@@ -68,6 +71,8 @@ pub struct ResetCounts {
     pub called_off: u64,
 }
 
+/// After a reset is called off, in idle periods.
+const PAUSE: u32 = 5;
 const DRAINING: Phase = Phase::Draining { doubt_since: None };
 const CHECKING: Phase = Phase::Checking { booted_since: None };
 
@@ -78,6 +83,7 @@ impl Repair {
 
     /// Nothing was watched while the agent was away, and a reset that was due may have been issued.
     pub fn resume(&mut self, now: Moment) {
+        self.waiting_since = now;
         match self.phase {
             Phase::Draining { .. } => self.enter(DRAINING, now),
             _ => {
@@ -145,22 +151,25 @@ impl Core {
         let unseen = self.driver != DriverState::Open
             || self.roster.listing.pending + self.roster.unidentified > 0;
         let unseen = unseen.then(|| Usage::Unknown("not every chip is accounted for".to_owned()));
-        self.members(group).map(named).chain(unseen).max().unwrap_or(Usage::Idle)
+        let arriving = self
+            .arriving
+            .as_ref()
+            .map(|pod| Usage::Busy(format!("pod {pod} is starting on this node")));
+        self.members(group).map(named).chain(unseen).chain(arriving).max().unwrap_or(Usage::Idle)
+    }
+
+    /// A chip whose own group is unknown may be in any.
+    fn group_of(&self, target: &Chip) -> Vec<DeviceId> {
+        let number = |chip: &Chip| chip.device.reset.as_ref().map(|plan| plan.group);
+        let hit = |chip: &&Chip| number(chip).is_none() || number(chip) == number(target);
+        self.chips.values().filter(hit).map(|chip| chip.device.id.clone()).collect()
     }
 
     /// A reset of `target` that could start now, or else why not.
     fn plan(&self, target: &Chip, now: Moment) -> Result<ResetOrder, String> {
-        let plan = target
-            .device
-            .reset
-            .as_ref()
-            .and_then(|plan| Some((plan.group, *plan.channels.first()?)));
-        let (number, channel) =
-            plan.ok_or("it is not known what a reset would hit on this board")?;
-        // A chip whose own group is unknown may be in this one.
-        let hit = |chip: &&Chip| chip.device.reset.as_ref().is_none_or(|plan| plan.group == number);
-        let group: Vec<_> =
-            self.chips.values().filter(hit).map(|chip| chip.device.id.clone()).collect();
+        let channel = target.device.reset.as_ref().and_then(|plan| plan.channels.first().copied());
+        let channel = channel.ok_or("it is not known what a reset would hit on this board")?;
+        let group = self.group_of(target);
         match (self.usage(&group, now), &self.repair, &self.store_error) {
             (_, Some(other), _) => Err(format!("a reset of {} is under way", other.order.target)),
             (Usage::Busy(why) | Usage::Unknown(why), ..) => {
@@ -186,6 +195,7 @@ impl Core {
             since: now,
             phase,
             phase_since,
+            waiting_since: now.at,
             issued: None,
             error: None,
         });
@@ -198,6 +208,7 @@ impl Core {
         let since = chip
             .needs_reset(&self.policy, &self.timing, now)
             .filter(|_| self.policy.hot_reset && !under_way)?;
+        let needs_help = chip.record.budget.exhausted(now);
         let (why, way_out) = match chip.record.budget.refusal(&self.timing, now) {
             Some((why, Some(until))) => (why, WayOut::Released(until)),
             Some((why, None)) => {
@@ -208,7 +219,12 @@ impl Core {
                 WayOut::Described("the chip is reset once that changes"),
             ),
         };
-        Some(Reason { cause: Cause::Unrepaired(why), impact: Impact::Report, since, way_out })
+        Some(Reason {
+            cause: Cause::Unrepaired { why, needs_help },
+            impact: Impact::Report,
+            since,
+            way_out,
+        })
     }
 
     pub(super) fn reset_reported(&mut self, report: ResetReport, now: Moment) {
@@ -225,20 +241,39 @@ impl Core {
         self.repair = Some(repair);
     }
 
+    /// A reset is charged to every chip that it hits, or one that it broke would start afresh.
+    fn budgets<'a>(&'a mut self, repair: &'a Repair) -> impl Iterator<Item = &'a mut Budget> {
+        self.chips
+            .iter_mut()
+            .filter(|(id, _)| repair.involves(id))
+            .map(|(_, chip)| &mut chip.record.budget)
+    }
+
+    fn hold_unbooted(&mut self, repair: &Repair, now: Stamp) {
+        let unbooted = self
+            .chips
+            .iter_mut()
+            .filter(|(id, _)| repair.issued(id).is_some() && !self.booted.contains(id));
+        unbooted.for_each(|(_, chip)| chip.contact.doubts.unbooted = Some(now));
+    }
+
     fn call_off(&mut self, repair: &Repair, now: Moment) {
         let spent_for_nothing = repair.issued.is_none_or(|at| at == repair.phase_since)
             && !matches!(repair.phase, Phase::Draining { .. });
-        if let Some(chip) = self.chips.get_mut(&repair.order.target) {
-            chip.record.budget.postpone(now + self.timing.reset_idle);
+        let until = now + self.timing.reset_idle * PAUSE;
+        for budget in self.budgets(repair) {
+            budget.postpone(until);
             if spent_for_nothing {
-                chip.record.budget.refund();
+                budget.refund();
             } else if repair.issued.is_some() {
-                chip.record
-                    .budget
+                budget
                     .failed("it did not help, and the next channel could not be tried".to_owned());
             }
-            chip.resets.called_off += 1;
         }
+        self.chips
+            .get_mut(&repair.order.target)
+            .into_iter()
+            .for_each(|chip| chip.resets.called_off += 1);
     }
 
     /// Returns a reset to carry out now.
@@ -263,15 +298,20 @@ impl Core {
             channels.by_ref().skip_while(|it| **it != repair.order.channel).nth(1).copied();
         match (outcome, fallback) {
             (None, _) => self.repair = Some(repair),
-            (Some(Outcome::CalledOff), _) => self.call_off(&repair, now.at),
+            (Some(Outcome::CalledOff), _) => {
+                self.call_off(&repair, now.at);
+                self.hold_unbooted(&repair, now);
+            }
             (Some(Outcome::Failed(_)), Some(channel)) => {
                 (repair.order.channel, repair.error) = (channel, None);
                 repair.enter(DRAINING, now.at);
+                repair.waiting_since = now.at;
                 self.repair = Some(repair);
             }
             (Some(Outcome::Failed(why)), None) => {
-                target.record.budget.failed(why);
                 target.resets.failed += 1;
+                self.budgets(&repair).for_each(|budget| budget.failed(why.clone()));
+                self.hold_unbooted(&repair, now);
             }
             (Some(Outcome::Succeeded), _) => target.resets.succeeded += 1,
         }
@@ -281,6 +321,8 @@ impl Core {
     fn step(&mut self, repair: &mut Repair, now: Moment) -> Option<Outcome> {
         let (timing, elapsed) = (self.timing, now.since(repair.phase_since));
         let target = self.chips.get(&repair.order.target)?;
+        // A chip that has turned up meanwhile was never withheld.
+        let regrouped = self.group_of(target) != repair.order.group;
         let answering =
             self.members(&repair.order.group).all(|chip| chip.contact.answer() != Answer::Unknown);
         match repair.phase {
@@ -288,10 +330,15 @@ impl Core {
                 let checked =
                     target.contact.answer() != Answer::Unknown || target.contact.unreachable();
                 let needed = repair.requested
+                    || repair.issued.is_some()
                     || self.policy.hot_reset
                         && (!checked || target.needs_reset(&self.policy, &timing, now).is_some());
+                let endless = now.since(repair.waiting_since)
+                    > timing.reset_idle * 3 + timing.answer_timeout * 2;
                 match self.usage(&repair.order.group, now) {
-                    _ if !needed || self.store_error.is_some() => return Some(Outcome::CalledOff),
+                    _ if !needed || regrouped || endless || self.store_error.is_some() => {
+                        return Some(Outcome::CalledOff);
+                    }
                     Usage::Busy(_) => return Some(Outcome::CalledOff),
                     // Doubt breaks the idleness. It is normal after a restart, so it gets time to pass.
                     Usage::Unknown(_) => match doubt_since.unwrap_or(now) {
@@ -306,7 +353,7 @@ impl Core {
                     Usage::Idle if doubt_since.is_some() => repair.enter(DRAINING, now),
                     Usage::Idle if elapsed >= timing.reset_idle => {
                         if repair.issued.is_none() {
-                            self.chips.get_mut(&repair.order.target)?.record.budget.spend(now);
+                            self.budgets(repair).for_each(|budget| budget.spend(now));
                         }
                         repair.enter(Phase::Storing { revision: self.revision + 1 }, now);
                     }
@@ -315,7 +362,7 @@ impl Core {
             }
             Phase::Storing { revision } => {
                 let stuck = self.store_error.is_some() || elapsed > timing.answer_timeout;
-                if stuck || self.usage(&repair.order.group, now) != Usage::Idle {
+                if stuck || regrouped || self.usage(&repair.order.group, now) != Usage::Idle {
                     return Some(Outcome::CalledOff);
                 } else if self.stored >= revision {
                     repair.issued.get_or_insert(now);

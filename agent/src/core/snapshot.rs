@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use npu_hal::{Device, DeviceId, Severity};
 
-use super::{Cause, Holder, Impact, Level, Reason, ResetCounts};
+use super::{Cause, Grants, Holder, Impact, Reason, ResetCounts};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
@@ -22,6 +22,9 @@ pub struct Snapshot {
     pub checking_boot: bool,
     /// Why it is not known which pod holds which chip.
     pub no_attribution: Option<String>,
+    /// Whether every chip that the driver counts is in `chips`.
+    pub complete: bool,
+    pub grants: Grants,
     /// By resource, then physical id.
     pub chips: Vec<ChipView>,
 }
@@ -53,11 +56,15 @@ pub enum Trouble {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChipView {
     pub device: Arc<Device>,
+    /// The id under which kubelet knows this chip now.
+    pub kubelet_id: DeviceId,
     /// Worst first.
     pub reasons: Vec<Reason>,
     pub answer: Answer,
     pub holder: Option<Holder>,
     pub resets: ResetCounts,
+    /// Whether the node's annotation cordons it.
+    pub annotated: bool,
 }
 
 /// The driver's own current word on a chip, before any grading.
@@ -88,14 +95,15 @@ impl ChipView {
         self.reasons.iter().all(|reason| reason.impact == Impact::Report)
     }
 
+    /// Why new work may not land here, if so.
+    pub fn unfit(&self) -> Option<String> {
+        let reason = self.reasons.first().filter(|_| !self.offered())?;
+        Some(format!("{} is unfit: {}", self.device.id, reason.cause))
+    }
+
     /// A verdict of its own: a chip without its network can still serve a job on one node.
     pub fn network_healthy(&self) -> bool {
-        let graded = self
-            .reasons
-            .iter()
-            .filter(|it| it.cause.is_network())
-            .filter_map(|it| it.cause.graded());
-        graded.into_iter().all(|(_, level)| level == Level::NotHandle)
+        !self.reasons.iter().any(|reason| reason.cause.breaks_network())
     }
 
     /// Whether another chip would be the better choice.

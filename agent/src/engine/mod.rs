@@ -10,7 +10,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{info, warn};
 
 use crate::clock::Clock;
-use crate::core::{Action, Core, Input, Memory, Moment, Policy, ResetOrder, Snapshot, Timing};
+use crate::core::{
+    Action, Core, Input, Memory, Moment, Observation, Policy, ResetOrder, ResetReport, Snapshot,
+    Timing,
+};
 use crate::readings::Readings;
 use crate::views::Views;
 
@@ -101,6 +104,7 @@ impl Engine {
             notices: watch::Sender::default(),
             policy: watch::Sender::new(policy),
             written: watch::Sender::default(),
+            pods_changed: Arc::default(),
             counters: Arc::default(),
             clock,
             timing,
@@ -151,6 +155,12 @@ impl Engine {
             Message::Inputs(inputs) => {
                 for input in inputs {
                     if let Input::Driver(observation) = &input {
+                        if let Observation::Reset(
+                            ResetReport::Refused(why) | ResetReport::Failed(why),
+                        ) = observation
+                        {
+                            warn!(why, "the reset was not made as asked");
+                        }
                         self.readings.send_modify(|readings| readings.record(observation, now.at));
                     }
                     self.core.handle(input, now);

@@ -2,26 +2,29 @@
 
 mod inject;
 mod plugin;
-mod pod_resources;
+pub mod pod_resources;
 mod registration;
+mod volcano;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use tokio::sync::Notify;
+use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
+use crate::cluster::Api;
 use crate::config::Settings;
 use crate::engine::Inbox;
 use crate::views::Views;
 
 /// Runs one device plugin for each resource that appears.
-pub async fn serve(settings: Settings, inbox: Inbox, views: Views) -> Result<()> {
+pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
     let mut snapshots = views.snapshot.clone();
     let mut served = BTreeSet::new();
     let mut tasks = JoinSet::new();
-    let pods_changed = Arc::new(Notify::new());
+    let volcano =
+        settings.volcano.then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api))));
     let injector = inject::Injector::new(&settings);
     loop {
         for resource in views.current().resources() {
@@ -30,19 +33,14 @@ pub async fn serve(settings: Settings, inbox: Inbox, views: Views) -> Result<()>
             }
             if served.len() == 1 {
                 let socket = settings.pod_resources_socket.clone();
-                tasks.spawn(pod_resources::follow(
-                    socket,
-                    pods_changed.clone(),
-                    inbox.clone(),
-                    views.clone(),
-                ));
+                tasks.spawn(pod_resources::follow(socket, inbox.clone(), views.clone()));
             }
             let offer = plugin::Offer {
                 resource: resource.to_owned(),
                 inbox: inbox.clone(),
                 views: views.clone(),
                 injector,
-                pods_changed: pods_changed.clone(),
+                volcano: volcano.clone(),
             };
             tasks.spawn(registration::maintain(settings.device_plugin_dir.clone(), offer));
         }

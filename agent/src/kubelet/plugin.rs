@@ -1,21 +1,23 @@
 //! The device plugin service. Admission is serial and has no time-out, so one slow answer would
-//! stop every pod on the node: all are given from the snapshot.
+//! stop every pod on the node: all are given from the snapshot, or under Volcano within a deadline.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use npu_hal::{Device, DeviceId};
+use npu_hal::DeviceId;
 use npu_kubelet::device_plugin::device_plugin_server::DevicePlugin;
 use npu_kubelet::device_plugin::{self as api, Empty};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Mutex, MutexGuard, mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
 use super::inject::Injector;
+use super::volcano::Handshake;
 use crate::core::{ChipView, Input, Snapshot, placement};
 use crate::engine::Inbox;
+use crate::mindcluster::admission::refusal;
 use crate::views::Views;
 
 pub const OPTIONS: api::DevicePluginOptions = api::DevicePluginOptions {
@@ -30,7 +32,7 @@ pub struct Offer {
     pub inbox: Inbox,
     pub views: Views,
     pub injector: Injector,
-    pub pods_changed: Arc<Notify>,
+    pub volcano: Option<Arc<Mutex<Handshake>>>,
 }
 
 /// The service for one registration.
@@ -42,11 +44,24 @@ pub struct Plugin {
 
 impl Offer {
     fn list(&self, snapshot: &Snapshot) -> api::ListAndWatchResponse {
-        let device = |chip: &ChipView| api::Device {
-            id: chip.device.id.to_string(),
-            health: if chip.offered() { api::HEALTHY } else { api::UNHEALTHY }.to_owned(),
-            topology: (chip.device.numa_node)
-                .map(|id| api::TopologyInfo { nodes: vec![api::NumaNode { id: id.into() }] }),
+        // Volcano refuses a whole node on which kubelet has fewer idle chips than it counts itself,
+        // and a busy chip that is Unhealthy lowers only kubelet's count.
+        let sheltered =
+            |chip: &ChipView| self.volcano.is_some() && chip.holder.is_some() && !chip.must_leave();
+        let device = |own: &ChipView| {
+            let moved = || snapshot.chips.iter().find(|it| it.kubelet_id == own.device.id);
+            let chip = if own.kubelet_id == own.device.id { own } else { moved().unwrap_or(own) };
+            api::Device {
+                id: own.device.id.to_string(),
+                health: if chip.offered() || sheltered(chip) {
+                    api::HEALTHY
+                } else {
+                    api::UNHEALTHY
+                }
+                .to_owned(),
+                topology: (own.device.numa_node)
+                    .map(|id| api::TopologyInfo { nodes: vec![api::NumaNode { id: id.into() }] }),
+            }
         };
         api::ListAndWatchResponse {
             devices: snapshot.chips_of(&self.resource).map(device).collect(),
@@ -69,59 +84,74 @@ impl Offer {
         }
     }
 
-    fn prefer(
-        &self,
-        snapshot: &Snapshot,
-        request: &api::ContainerPreferredAllocationRequest,
-    ) -> Vec<String> {
-        let among = |ids: &[String], usable: fn(&ChipView) -> bool| -> Vec<&Device> {
-            let ids: BTreeSet<_> = ids.iter().collect();
-            let chips =
-                snapshot.chips_of(&self.resource).filter(|chip| ids.contains(&chip.device.id.0));
-            chips.filter(|chip| usable(chip)).map(|chip| &*chip.device).collect()
-        };
-        let good = among(&request.available_device_ids, |it| it.offered() && !it.second_choice());
-        let doubtful =
-            among(&request.available_device_ids, |it| it.offered() && it.second_choice());
-        let required = among(&request.must_include_device_ids, |_| true);
-        let size = request.allocation_size.try_into().unwrap_or(0);
-        placement::choose_sparing(&good, &doubtful, &required, size)
-            .iter()
-            .map(|it| it.id.to_string())
-            .collect()
+    /// The handshake, unless the request is for the whole node and so leaves nothing to choose.
+    async fn handshake(&self, size: usize) -> Option<MutexGuard<'_, Handshake>> {
+        let whole = size >= self.views.current().chips_of(&self.resource).count();
+        Some(self.volcano.as_ref().filter(|_| !whole)?.lock().await)
     }
 
-    fn grant(
-        &self,
-        snapshot: &Snapshot,
-        ids: &[String],
-    ) -> Result<api::ContainerAllocateResponse, Status> {
-        let server = || snapshot.chips_of(&self.resource);
-        let mut chips = Vec::new();
-        for id in ids.iter().collect::<BTreeSet<_>>() {
-            let Some(chip) = server().find(|chip| chip.device.id.0 == *id) else {
-                return Err(Status::not_found(format!(
-                    "this node has no {} {id:.64?}",
-                    self.resource
-                )));
-            };
-            // Kubelet can act on a list that is a moment old.
-            if let Some(reason) = chip.reasons.first().filter(|_| !chip.offered()) {
-                return Err(Status::failed_precondition(format!(
-                    "{id} is unfit: {}",
-                    reason.cause
-                )));
-            }
-            chips.push(&*chip.device);
+    async fn prefer(&self, request: api::ContainerPreferredAllocationRequest) -> Vec<DeviceId> {
+        let ids = |ids: Vec<String>| -> BTreeSet<_> { ids.into_iter().map(DeviceId).collect() };
+        let (available, required) =
+            (ids(request.available_device_ids), ids(request.must_include_device_ids));
+        let size = request.allocation_size.try_into().unwrap_or(0);
+        if let Some(mut handshake) = self.handshake(size).await {
+            return handshake.prefer(self, &available, &required, size).await;
         }
-        chips.sort_by_key(|device| device.physical);
+        let snapshot = self.views.current();
+        let among = |ids: &BTreeSet<_>| {
+            Vec::from_iter(
+                snapshot.chips_of(&self.resource).filter(|chip| ids.contains(&chip.device.id)),
+            )
+        };
+        placement::choose_fit(&among(&available), &among(&required), size)
+    }
+
+    async fn grant(&self, ids: Vec<String>) -> Result<api::ContainerAllocateResponse, Status> {
+        let ids: BTreeSet<_> = ids.into_iter().map(DeviceId).collect();
+        let known = self.views.current();
+        if let Some(id) =
+            ids.iter().find(|id| !known.chips_of(&self.resource).any(|chip| chip.device.id == **id))
+        {
+            return Err(Status::not_found(format!(
+                "this node has no {} {:.64?}",
+                self.resource, id.0
+            )));
+        }
+        let (real, grants) = match self.handshake(ids.len()).await {
+            Some(mut handshake) => (
+                handshake.claim(self, &ids).await.map_err(Status::failed_precondition)?,
+                Vec::new(),
+            ),
+            None => (ids.clone(), ids.into_iter().map(|id| (id, None)).collect()),
+        };
+        let snapshot = self.views.current();
+        let chips: Vec<_> = snapshot
+            .chips_of(&self.resource)
+            .filter(|chip| real.contains(&chip.device.id))
+            .collect();
+        // Kubelet can act on a list that is a moment old.
+        if let Some(why) = chips.iter().find_map(|chip| chip.unfit()) {
+            return Err(Status::failed_precondition(if self.volcano.is_some() {
+                refusal(&why)
+            } else {
+                why
+            }));
+        }
+        let chips: Vec<_> = chips.into_iter().map(|chip| &*chip.device).collect();
         let granted = chips.iter().map(|it| it.id.0.as_str()).collect::<Vec<_>>().join(",");
-        if placement::is_split(&chips, server().map(|chip| &*chip.device)) {
+        if placement::is_split(&chips, snapshot.chips_of(&self.resource).map(|chip| &*chip.device))
+        {
             self.views.counters.split_placements.fetch_add(1, Ordering::Relaxed);
             warn!(chips = granted, "allocated chips that are split across wiring groups");
         } else {
             info!(chips = granted, "allocated");
         }
+        // Before the reply, so that no reset can be decided in ignorance of this.
+        self.inbox
+            .send([Input::Granted(grants), Input::Allocated(real.into_iter().collect())])
+            .await;
+        self.views.pods_changed.notify_one();
         Ok(self.injector.response(&chips))
     }
 }
@@ -159,11 +189,11 @@ impl DevicePlugin for Plugin {
         &self,
         request: Request<api::PreferredAllocationRequest>,
     ) -> Result<Response<api::PreferredAllocationResponse>, Status> {
-        let snapshot = self.offer.views.current();
-        let advise = |request| api::ContainerPreferredAllocationResponse {
-            device_ids: self.offer.prefer(&snapshot, request),
-        };
-        let container_responses = request.get_ref().container_requests.iter().map(advise).collect();
+        let mut container_responses = Vec::new();
+        for request in request.into_inner().container_requests {
+            let device_ids = self.offer.prefer(request).await.into_iter().map(|id| id.0).collect();
+            container_responses.push(api::ContainerPreferredAllocationResponse { device_ids });
+        }
         Ok(Response::new(api::PreferredAllocationResponse { container_responses }))
     }
 
@@ -171,17 +201,14 @@ impl DevicePlugin for Plugin {
         &self,
         request: Request<api::AllocateRequest>,
     ) -> Result<Response<api::AllocateResponse>, Status> {
-        let snapshot = self.offer.views.current();
-        let requests = request.get_ref().container_requests.iter();
-        let granted: Result<_, _> =
-            requests.map(|it| self.offer.grant(&snapshot, &it.device_ids)).collect();
-        let container_responses =
-            granted.inspect_err(|status| warn!(why = status.message(), "allocation refused"))?;
-        // Before the reply, so that no reset can be decided in ignorance of this.
-        let given =
-            request.into_inner().container_requests.into_iter().flat_map(|it| it.device_ids);
-        self.offer.inbox.send([Input::Allocated(given.map(DeviceId).collect())]).await;
-        self.offer.pods_changed.notify_one();
+        let mut container_responses = Vec::new();
+        for request in request.into_inner().container_requests {
+            let granted = self.offer.grant(request.device_ids).await;
+            container_responses.push(
+                granted
+                    .inspect_err(|status| warn!(why = status.message(), "allocation refused"))?,
+            );
+        }
         Ok(Response::new(api::AllocateResponse { container_responses }))
     }
 

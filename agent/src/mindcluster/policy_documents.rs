@@ -18,10 +18,14 @@ pub struct Document {
     read: Reader,
 }
 
+pub const LEVELS: &str = "faultCode.json";
+pub const RULES: &str = "faultCustomization.json";
+pub const REPEAT_OFFENDERS: &str = "manually_separate_policy.conf";
+
 pub const DOCUMENTS: [Document; 4] = [
-    Document { name: "faultCode.json", read: levels },
-    Document { name: "faultCustomization.json", read: rules },
-    Document { name: "manually_separate_policy.conf", read: repeat_offenders },
+    Document { name: LEVELS, read: levels },
+    Document { name: RULES, read: rules },
+    Document { name: REPEAT_OFFENDERS, read: repeat_offenders },
     Document { name: "hangDetectionConfig.json", read: hang_detection },
 ];
 

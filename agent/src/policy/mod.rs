@@ -9,19 +9,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::config::{PolicyOverrides, Settings};
 use crate::core::{Input, Policy};
 use crate::engine::Inbox;
-use crate::mindcluster::policy_documents::{DOCUMENTS, Document};
+use crate::mindcluster::policy_documents::{DOCUMENTS, Document, REPEAT_OFFENDERS};
 use crate::text_file::{self, Contents};
 use crate::views::{Topic, Views};
 
 /// The text of the vendor's documents, by name.
 pub type Documents = BTreeMap<String, String>;
+
+/// The cluster's version of a document, by its name, or `None` if it has none.
+pub type FromCluster = (&'static str, Option<String>);
+
+fn cluster_key(document: &Document) -> String {
+    format!("cluster/{}", document.name)
+}
 
 pub struct Sources {
     settings: Settings,
@@ -34,7 +41,10 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn load(settings: &Settings, last_good: Documents) -> Self {
+    pub fn load(settings: &Settings, mut last_good: Documents) -> Self {
+        if settings.node_name.is_none() || !settings.mindcluster {
+            last_good.retain(|key, _| DOCUMENTS.iter().any(|document| document.name == key));
+        }
         let mut sources = Self {
             settings: settings.clone(),
             overrides: settings.policy.clone(),
@@ -101,15 +111,19 @@ impl Sources {
     pub fn policy(&self) -> Arc<Policy> {
         let mut policy = Policy::default();
         policy.hot_reset = self.settings.hot_reset;
+        policy.auto_stowing = self.settings.auto_stowing;
         // ClusterD applies this rule itself.
         policy.repeat = policy.repeat.filter(|_| !self.settings.volcano);
         let good = self.good.borrow();
         for document in &DOCUMENTS {
             let mut changed = policy.clone();
-            if good
-                .get(document.name)
-                .is_some_and(|text| document.apply(text, &mut changed).is_ok())
-            {
+            let ours_to_apply = !(self.settings.volcano && document.name == REPEAT_OFFENDERS)
+                || self.overrides.enables_repeat_offenders();
+            let text = good
+                .get(&cluster_key(document))
+                .filter(|_| ours_to_apply)
+                .or(good.get(document.name));
+            if text.is_some_and(|text| document.apply(text, &mut changed).is_ok()) {
                 policy = changed;
             }
         }
@@ -117,7 +131,12 @@ impl Sources {
         Arc::new(policy)
     }
 
-    pub async fn follow(mut self, inbox: Inbox, views: Views) -> Result<()> {
+    pub async fn follow(
+        mut self,
+        mut cluster: mpsc::Receiver<FromCluster>,
+        inbox: Inbox,
+        views: Views,
+    ) -> Result<()> {
         loop {
             let policy = self.policy();
             if policy != *views.policy.borrow() {
@@ -129,8 +148,15 @@ impl Sources {
                 format!("{source} is refused, and the last good policy stays: {why}")
             });
             views.notice(Topic::Policy, refusals.reduce(|all, next| all + "; " + &next));
-            let files = self.changed_files().await;
-            self.take(files);
+            tokio::select! {
+                files = self.changed_files() => self.take(files),
+                Some((name, text)) = cluster.recv() => {
+                    for document in DOCUMENTS.iter().filter(|document| document.name == name) {
+                        let accepted = self.accept(document, &cluster_key(document), Ok(text.clone()));
+                        self.record(format!("the cluster's {name}"), accepted);
+                    }
+                }
+            }
         }
     }
 

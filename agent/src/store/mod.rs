@@ -3,6 +3,7 @@
 mod folder;
 pub mod format;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +31,8 @@ pub struct Store {
     /// Or else why nothing may be written.
     folder: Result<Arc<Folder>, String>,
     /// Keeps the lock when the folder may not be written.
-    _held: Option<Arc<Folder>>,
+    held: Option<Arc<Folder>>,
+    path: PathBuf,
     boot_id: String,
     /// What became of a state that could not be used.
     damage: Option<String>,
@@ -64,8 +66,9 @@ impl Store {
             .read("/proc/sys/kernel/random/boot_id")
             .unwrap_or_default();
         let mut store = Self {
-            _held: folder.clone().ok(),
+            held: folder.clone().ok(),
             folder,
+            path: settings.state_dir.clone(),
             boot_id: boot_id.trim().to_owned(),
             damage: None,
         };
@@ -125,7 +128,19 @@ impl Store {
         state.ok()
     }
 
-    async fn write(&self, state: State) -> Result<(), String> {
+    /// A folder that could not be made at start may be by now. A state in it is not ours to replace.
+    fn try_folder_again(&mut self) {
+        if let Some(folder) =
+            Folder::lock(&self.path).ok().filter(|it| matches!(it.read(), Ok(None))).map(Arc::new)
+        {
+            (self.held, self.folder) = (Some(folder.clone()), Ok(folder));
+        }
+    }
+
+    async fn write(&mut self, state: State) -> Result<(), String> {
+        if self.held.is_none() {
+            self.try_folder_again();
+        }
         let folder = self.folder.clone()?;
         let file = folder.state_file();
         let write = move || anyhow::Ok(folder.write(&serde_json::to_vec(&state)?)?);
@@ -135,7 +150,7 @@ impl Store {
     }
 
     pub async fn keep(
-        self,
+        mut self,
         mut memory: watch::Receiver<(u64, Memory)>,
         mut policy: watch::Receiver<Documents>,
         inbox: Inbox,

@@ -169,6 +169,7 @@ exports! {
             let chip = call.chip(at)?;
             match (main, sub) {
                 abi::INFO_SUPER_POD => exactly(chip.super_pod()?, out, size),
+                abi::INFO_TOTAL_RESOURCE => exactly(chip.total_resource()?, out, size),
                 _ => Err(abi::NOT_SUPPORTED),
             }
         };

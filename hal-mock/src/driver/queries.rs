@@ -193,6 +193,11 @@ impl Reached {
         if is_v6 == 0 { Ok(abi::IpAddress { bytes, is_v6 }) } else { Err(abi::NOT_CONFIGURED) }
     }
 
+    pub fn total_resource(&self) -> Reply<abi::TotalResource> {
+        self.only(&[A310p, A910a, A910b, A3])?;
+        Ok(abi::TotalResource { ai_cores: offered(self.spec.cores)? as f32, ..Plain::zeroed() })
+    }
+
     pub fn celsius(&self) -> Reply<c_int> {
         Ok(self.measured(self.readings()?.celsius))
     }

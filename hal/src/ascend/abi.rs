@@ -39,6 +39,8 @@ pub const DIE_VDIE: c_int = 1;
 pub const DIE_DDIE: c_int = 2;
 /// The main and sub command of `dcmi_get_device_info` that fill a [`SuperPodInfo`].
 pub const INFO_SUPER_POD: (c_int, c_uint) = (12, 1);
+/// Likewise for a [`TotalResource`].
+pub const INFO_TOTAL_RESOURCE: (c_int, c_uint) = (52, 1);
 pub const PORT_ROCE: c_int = 1;
 pub const BOOT_READY: c_int = 16;
 pub const CHANNEL_OUT_OF_BAND: c_int = 0;
@@ -68,6 +70,9 @@ plain!(u8, u16, i32, u32, u64);
 
 // SAFETY: an array is only its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+// SAFETY: every bit pattern is some float.
+unsafe impl Plain for f32 {}
 
 /// Declares C structs, and fails the build unless each has the size and offsets given.
 macro_rules! layouts {
@@ -140,6 +145,16 @@ layouts! {
         16 chassis_id: c_uint,
         20 super_pod_type: c_uint,
         24 reserved: [c_uint; 6],
+    }
+    TotalResource = "dcmi_soc_total_resource", 360 bytes {
+        0 vdev_count: c_uint,
+        4 vdev_ids: [c_uint; 32],
+        132 group_count: c_uint,
+        136 group_bitmap: c_uint,
+        144 base: [u64; 8],
+        208 ai_cores: f32,
+        212 other_computing: [u8; 92],
+        304 media: [u8; 56],
     }
     /// Some headers add 8 bytes, which land in the slack of an output buffer.
     EccInfo = "dcmi_ecc_info", 28 bytes {

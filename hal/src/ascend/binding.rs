@@ -138,6 +138,11 @@ impl Dcmi {
         self.info(at, abi::INFO_SUPER_POD)
     }
 
+    pub fn splittable_cores(&self, at: Address) -> Result<u32, Error> {
+        self.info(at, abi::INFO_TOTAL_RESOURCE)
+            .map(|total: abi::TotalResource| total.ai_cores as u32)
+    }
+
     fn info<T: Plain>(&self, at: Address, (main, sub): (c_int, c_uint)) -> Result<T, Error> {
         // The driver wants the struct's exact size, without our slack.
         let mut size = Out::holding(size_of::<T>() as c_uint);

@@ -11,6 +11,7 @@ use crate::{CardPosition, Memory, Packing, PhysicalId, Quantity, ResetChannel, R
 pub struct Family {
     /// The resource's name after `huawei.com/`, and the prefix of device ids.
     pub kind: &'static str,
+    pub name: &'static str,
     pub memories: &'static [Memory],
     pub ecc: Option<Memory>,
     pub loads: &'static [(Quantity, c_int)],
@@ -25,24 +26,35 @@ const OVERALL: (Quantity, c_int) = (Quantity::OverallPercent, UTILIZATION_OVERAL
 
 const ASCEND_310: Family = Family {
     kind: "Ascend310",
+    name: "Ascend310",
     memories: &[Memory::Ddr],
     ecc: None,
     loads: &[CORE, VECTOR],
     card_power: false,
 };
-const ASCEND_310P: Family =
-    Family { kind: "Ascend310P", ecc: Some(Memory::Ddr), card_power: true, ..ASCEND_310 };
-const ASCEND_910A: Family =
-    Family { memories: &[Memory::Hbm, Memory::Ddr], loads: &[CORE], ..ASCEND_910B };
+const ASCEND_310P: Family = Family {
+    kind: "Ascend310P",
+    name: "Ascend310P",
+    ecc: Some(Memory::Ddr),
+    card_power: true,
+    ..ASCEND_310
+};
+const ASCEND_910A: Family = Family {
+    name: "Ascend910",
+    memories: &[Memory::Hbm, Memory::Ddr],
+    loads: &[CORE],
+    ..ASCEND_910B
+};
 const ASCEND_910B: Family = Family {
     kind: "Ascend910",
+    name: "Ascend910B",
     memories: &[Memory::Hbm],
     ecc: Some(Memory::Hbm),
     loads: &[CORE, VECTOR, CUBE, OVERALL],
     card_power: false,
 };
-const ASCEND_A3: Family = ASCEND_910B;
-const ASCEND_950: Family = Family { kind: "npu", ..ASCEND_910B };
+const ASCEND_A3: Family = Family { name: "Ascend910A3", ..ASCEND_910B };
+const ASCEND_950: Family = Family { kind: "npu", name: "Ascend950", ..ASCEND_910B };
 
 /// The kinds of chip that a name, and for A3 a board id, can tell apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -215,11 +227,21 @@ impl Board {
     pub fn wiring(&self, physical: PhysicalId, card: Option<CardPosition>) -> Option<Wiring> {
         match self.links {
             Links::None => None,
-            Links::Card(packing) => {
-                card.map(|at| Wiring { group: at.card.0, position: at.chip, packing })
-            }
+            Links::Card(packing) => card.map(|at| Wiring {
+                group: at.card.0,
+                domain: at.card.0,
+                position: at.chip,
+                packing,
+            }),
             Links::Runs(size, packing) => {
-                Some(Wiring { group: physical.0 / size, position: physical.0 % size, packing })
+                // An A3's cards all hang on one switch.
+                let domain = if self.chip == Chip::A3 { 0 } else { physical.0 / size };
+                Some(Wiring {
+                    group: physical.0 / size,
+                    domain,
+                    position: physical.0 % size,
+                    packing,
+                })
             }
         }
     }

@@ -14,8 +14,6 @@ const TOPOLOGY_FILES: [&str; 5] = ["850_1", "950_1", "950_2", "850_2", "850_3"];
 #[derive(Clone)]
 pub struct Facts {
     identity: Identity,
-    board_id: Option<u32>,
-    mainboard_id: Option<u32>,
     super_pod: Option<SuperPod>,
     pub port: Port,
     numa_node: Option<u32>,
@@ -42,19 +40,12 @@ impl Facts {
             cores: (info.aicore_cnt > 0).then_some(info.aicore_cnt),
             ..Identity::default()
         };
-        Ok(Self {
-            identity,
-            board_id: None,
-            mainboard_id: None,
-            super_pod: None,
-            port: Port::default(),
-            numa_node: None,
-        })
+        Ok(Self { identity, super_pod: None, port: Port::default(), numa_node: None })
     }
 
     pub fn complete(&mut self, dcmi: &Dcmi, at: Address, physical: PhysicalId, host: &Host) {
-        fill(&mut self.board_id, || dcmi.board_id(at));
-        fill(&mut self.mainboard_id, || dcmi.mainboard_id(at));
+        fill(&mut self.identity.board_id, || dcmi.board_id(at));
+        fill(&mut self.identity.mainboard_id, || dcmi.mainboard_id(at));
         fill(&mut self.super_pod, || {
             dcmi.super_pod(at).map(|info| SuperPod {
                 id: info.super_pod_id,
@@ -75,6 +66,14 @@ impl Facts {
             .filter(IpAddr::is_ipv4)
             .and_then(|_| network::configured_address(host, physical));
         let identity = &mut self.identity;
+        fill(&mut identity.hbm_mib, || Ok(dcmi.hbm(at)?.size_mb));
+        fill(&mut identity.splittable_cores, || {
+            match (dcmi.splittable_cores(at), identity.cores) {
+                (Err(error), _) if error.kind == ErrorKind::Unsupported => Ok(0),
+                (Err(error), Some(cores)) if error.kind == ErrorKind::Denied => Ok(cores),
+                (answer, _) => answer,
+            }
+        });
         fill(&mut identity.uuid, || {
             Ok(dcmi.die_id(at)?.words.map(|word| format!("{word:08X}")).join("-"))
         });
@@ -94,13 +93,22 @@ impl Facts {
 
     /// The facts that a neighbour in the same server shares.
     pub fn shared(&self) -> Self {
-        let Identity { name, model, cores, .. } = self.identity.clone();
-        let identity = Identity { name, model, cores, ..Identity::default() };
-        Self { identity, numa_node: None, super_pod: None, port: Port::default(), ..*self }
+        let identity = Identity {
+            uuid: None,
+            serial_number: None,
+            pci_address: None,
+            ..self.identity.clone()
+        };
+        Self { identity, numa_node: None, super_pod: None, port: Port::default() }
     }
 
     pub fn classify(&self, generation: Generation) -> (&'static Family, Option<&'static Board>) {
-        classify(generation, &self.identity.name, self.board_id, self.mainboard_id)
+        classify(
+            generation,
+            &self.identity.name,
+            self.identity.board_id,
+            self.identity.mainboard_id,
+        )
     }
 
     pub fn device(
@@ -126,6 +134,7 @@ impl Facts {
             logical: Some(at.logical),
             card: at.card,
             identity: Identity {
+                family: family.name.to_owned(),
                 board: board.map(|board| board.name.to_owned()),
                 ..self.identity.clone()
             },

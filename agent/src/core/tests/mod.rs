@@ -69,6 +69,8 @@ struct Bench {
     now: Stamp,
     chips: Vec<Truth>,
     disk_full: bool,
+    /// Whether a chip that answers has also finished booting.
+    boots: bool,
     on_disk: Memory,
     unwritten: Option<(u64, Memory)>,
     resets: Vec<ResetOrder>,
@@ -89,6 +91,7 @@ impl Bench {
             now: Stamp::default(),
             chips: (0..chips).map(truth).collect(),
             disk_full: false,
+            boots: true,
             on_disk: Memory::default(),
             unwritten: None,
             resets: Vec::new(),
@@ -181,7 +184,11 @@ impl Bench {
                 id.clone(),
                 Ok(if gone { Health::Gone } else { present(alarm, &codes) }),
             ));
-            if !gone && self.core.repair.as_ref().is_some_and(Repair::is_checking) {
+            if !gone
+                && self.boots
+                && (self.core.any_unbooted()
+                    || self.core.repair.as_ref().is_some_and(Repair::is_checking))
+            {
                 self.observe(Observation::Booted(id.clone()));
             }
             self.observe(Observation::Sample(

@@ -167,5 +167,59 @@ fn a_chip_that_never_boots_ends_the_reset_and_frees_its_neighbour() {
     bench.observe(Observation::Reset(ResetReport::Issued)).chips[0].gone = true;
     assert!(!bench.run(180).view(1).offered());
     assert!(bench.run(2).view(1).offered());
+    assert!(bench.kinds(0).contains(&"unbooted"));
     assert_eq!(why_unrepaired(&mut bench), "the last reset failed: the chips did not boot in time");
+}
+
+#[test]
+fn a_chip_that_answers_and_never_finishes_booting_stays_out() {
+    let mut bench = faulty();
+    seconds_to_reset(&mut bench, 100).unwrap();
+    bench.boots = false;
+    assert_eq!(boot(&mut bench, true).run(300).restart().kinds(1), ["unbooted"]);
+    assert!(bench.decide().snapshot.checking_boot);
+    assert!(bench.observe(Observation::Booted(device(1).id)).view(1).offered());
+}
+
+#[test]
+fn doubt_that_keeps_returning_does_not_hold_the_group_for_ever() {
+    let mut bench = faulty();
+    for _ in 0..5 {
+        bench.run(45).input(Input::Holders(Err("kubelet is away".into()))).decide();
+    }
+    assert!(bench.view(1).offered() && bench.resets.is_empty());
+}
+
+#[test]
+fn chips_that_a_reset_broke_share_its_budget_and_its_fallback() {
+    let mut bench = faulty();
+    bench
+        .chips
+        .iter_mut()
+        .for_each(|it| it.device.reset.as_mut().unwrap().channels.push(ResetChannel::OutOfBand));
+    bench.open_driver();
+    while seconds_to_reset(&mut bench, 3000).is_some() {
+        bench.observe(Observation::Reset(ResetReport::Issued));
+        (bench.chips[0].gone, bench.chips[1].gone) = (true, true);
+    }
+    let channels: Vec<_> = bench.resets.iter().map(|order| order.channel).collect();
+    assert_eq!(channels, [ResetChannel::InBand, ResetChannel::OutOfBand].repeat(3));
+}
+
+#[test]
+fn a_chip_that_turns_up_in_the_group_calls_the_reset_off() {
+    let mut bench = faulty();
+    let mut late = bench.run(50).chips[1].clone();
+    (late.device.id, late.device.physical, late.pod) =
+        (DeviceId("late".into()), PhysicalId(9), Some("job".into()));
+    bench.chips.push(late);
+    assert_eq!(seconds_to_reset(bench.open_driver(), 1000), None);
+}
+
+#[test]
+fn a_pod_that_is_bound_to_the_node_and_not_yet_running_is_work() {
+    let mut bench = faulty();
+    let pod = PodName { namespace: "default".into(), name: "next".into() };
+    bench.run(59).input(Input::Cluster(Word::Arriving(Some(pod))));
+    assert_eq!(seconds_to_reset(&mut bench, 1000), None);
 }

@@ -239,3 +239,14 @@ fn a_replaced_chip_starts_afresh_but_stays_cordoned() {
     bench.chips[0].device.identity.uuid = Some("new".into());
     assert_eq!(bench.reboot().kinds(0), ["cordon"]);
 }
+
+#[test]
+fn with_auto_stowing_off_a_recovered_chip_or_link_waits_for_an_operator() {
+    let mut bench = running(1, |policy| policy.auto_stowing = false);
+    outage(bench.blip(0, HARMLESS), 5).run(70);
+    assert_eq!(bench.kinds(0), [""; 0]);
+    let chip = outage(bench.blip(0, RESTART), 30).run(70).restart().chip();
+    assert_eq!((chip.offered(), chip.must_leave(), chip.network_healthy()), (false, false, false));
+    bench.input(Input::Cluster(Word::Awaiting { chip: device(0).id, network: false, held: false }));
+    assert!(bench.chip().offered() && !bench.chip().network_healthy());
+}

@@ -20,6 +20,8 @@ struct World {
     bench: Bench,
     random: fastrand::Rng,
     cordoned: [bool; CHIPS],
+    /// Seen separated with no release time, and not released since.
+    banned: [bool; CHIPS],
     /// When an init container got the chip. Kubelet does not list it, and its process comes later.
     init_container: [Option<Moment>; CHIPS],
     booting_until: [Option<Moment>; CHIPS],
@@ -75,9 +77,8 @@ impl World {
                     )
                     .unwrap();
             }
-            16 => drop(
-                bench.act(chip, if random.u8(..4) == 0 { Action::Reset } else { Action::Release }),
-            ),
+            16 if random.u8(..4) == 0 => drop(bench.act(chip, Action::Reset)),
+            16 => self.banned[chip] = bench.act(chip, Action::Release).is_err(),
             17 => {
                 bench.change_policy(|policy| {
                     policy.repeat = (random.u8(..5) > 0).then(|| policy::RepeatRule {
@@ -93,6 +94,7 @@ impl World {
             }
             18 => bench.now.unix_ms = random.u64(..4_000_000_000_000),
             19 | 20 => self.restart(seen),
+            21 if random.u8(..4) == 0 => self.reboot(),
             _ => {}
         }
     }
@@ -102,20 +104,33 @@ impl World {
         self.step(Duration::ZERO, seen);
         let before = self.verdicts();
         seen.restarts_in_mid_repair += usize::from(self.bench.core.repair.is_some());
+        self.resume("same");
+        assert_eq!(self.verdicts(), before, "a restart changed a verdict");
+    }
+
+    fn reboot(&mut self) {
+        for (chip, truth) in self.bench.chips.iter_mut().enumerate() {
+            (truth.pod, truth.pids, self.init_container[chip]) = (None, Some(Vec::new()), None);
+        }
+        self.resume("another");
+    }
+
+    /// Through the state file's own code, with the wall clock anywhere.
+    fn resume(&mut self, boot_id: &str) {
+        self.bench.decide();
         let bench = self.bench.write();
-        let written = Clocks { boot_id: "one".into(), uptime_ms: 5, unix_ms: bench.now.unix_ms };
-        let stepped = Clocks { unix_ms: self.random.u64(..4_000_000_000_000), ..written.clone() };
-        let mut state = State {
-            version: VERSION,
-            written,
-            memory: bench.on_disk.clone(),
-            policy: Default::default(),
-            moment: bench.now.at,
+        let written = Clocks { boot_id: "same".into(), uptime_ms: 5, unix_ms: bench.now.unix_ms };
+        let stepped = Clocks {
+            boot_id: boot_id.into(),
+            uptime_ms: 5,
+            unix_ms: self.random.u64(..4_000_000_000_000),
         };
+        let (memory, moment) = (bench.on_disk.clone(), bench.now.at);
+        let mut state =
+            State { version: VERSION, written, memory, policy: Default::default(), moment };
         bench.now = Stamp { at: state.resume(&stepped), unix_ms: stepped.unix_ms };
         bench.on_disk = state.memory;
         bench.restart();
-        assert_eq!(self.verdicts(), before, "a restart changed a verdict");
     }
 
     fn step(&mut self, time: Duration, seen: &mut Seen) {
@@ -152,10 +167,12 @@ impl World {
             let harmful =
                 truth.codes.iter().any(|code| policy.levels[&FaultCode(*code)] > Level::SubHealth);
             assert!(
-                !offered || !(harmful || truth.gone || self.cordoned[chip]),
+                !offered || !(harmful || truth.gone || self.cordoned[chip] || self.banned[chip]),
                 "chip {chip} was offered while unfit"
             );
-            seen.separations += usize::from(self.bench.kinds(chip).contains(&"separation"));
+            let for_good = |it: &Reason| matches!(it.cause, Cause::Escalation { rule: Rule::Frequency, code, .. } if code.0 == TWO_STRIKES);
+            self.banned[chip] |= self.bench.view(chip).reasons.iter().any(for_good);
+            seen.separations += usize::from(self.banned[chip]);
         }
     }
 }
@@ -168,6 +185,7 @@ fn the_invariants_hold_for_months() {
             bench: Bench::with(CHIPS as u32, |policy| policy.hot_reset = true),
             random: fastrand::Rng::with_seed(seed),
             cordoned: [false; CHIPS],
+            banned: [false; CHIPS],
             init_container: [None; CHIPS],
             booting_until: [None; CHIPS],
         };

@@ -62,6 +62,16 @@ pub fn node(page: &mut Page, snapshot: &Snapshot, views: &Views) {
         &views.counters.probe_restarts,
     );
     count(
+        "npu_agent_api_writes_total",
+        "Writes sent to the API server",
+        &views.counters.api_writes,
+    );
+    count(
+        "npu_agent_api_errors_total",
+        "Requests to the API server that failed",
+        &views.counters.api_errors,
+    );
+    count(
         "npu_agent_split_placements_total",
         "Allocations that span more wiring groups than their size needs",
         &views.counters.split_placements,

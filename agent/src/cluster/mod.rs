@@ -1,0 +1,171 @@
+//! Keeps the cluster's view of the node true. The API server may be slow, away or refusing at any
+//! time: nothing else waits for this, and each writer catches up by comparing and writing differences.
+
+mod api;
+mod device_info;
+mod events;
+pub mod fleet;
+mod job_files;
+mod node;
+mod node_plan;
+mod pod;
+mod pod_annotator;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+pub use api::Api;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Client;
+#[cfg(test)]
+pub use pod::Ask;
+pub use pod::{Pod, Pods};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::backoff::Backoff;
+use crate::config::Settings;
+use crate::core::{Input, Word};
+use crate::engine::Inbox;
+use crate::mindcluster::policy_documents::{LEVELS, REPEAT_OFFENDERS, RULES};
+use crate::policy::FromCluster;
+use crate::views::Views;
+
+/// The ConfigMaps that hold policy: namespace, name and keys.
+const POLICY: [(&str, &str, &[&str]); 2] = [
+    ("kube-system", "mindx-dl-fault-config", &[LEVELS, RULES]),
+    ("cluster-system", "clusterd-config-cm", &[REPEAT_OFFENDERS]),
+];
+/// Changes that come together, as at start, are written together.
+const GATHER: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Link {
+    pub settings: Settings,
+    pub api: Api,
+    pub inbox: Inbox,
+    pub views: Views,
+}
+
+/// What each task needs once there is a client.
+#[derive(Clone)]
+struct Session {
+    link: Link,
+    client: Client,
+    node: String,
+}
+
+fn retries() -> Backoff {
+    Backoff::new(Duration::from_millis(500), Duration::from_secs(20))
+}
+
+impl Link {
+    /// `first_start` says that no state was recalled, so the cluster's record is the only one.
+    pub async fn run(self, documents: mpsc::Sender<FromCluster>, first_start: bool) -> Result<()> {
+        let Some(node) = self.settings.node_name.clone() else {
+            // No one could lift these any more.
+            self.inbox.send([Input::Cluster(Word::Cordoned(BTreeSet::new()))]).await;
+            return std::future::pending().await;
+        };
+        // A node without chips costs the API server nothing.
+        self.views.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
+        let session = Session { client: self.api.connect().await, link: self, node };
+        let mut tasks = JoinSet::new();
+        tasks.spawn(session.clone().follow_pods());
+        tasks.spawn(node::keep(session.clone()));
+        tasks.spawn(events::tell(session.clone()));
+        if session.link.settings.mindcluster {
+            tasks.spawn(device_info::keep(session.clone(), first_start));
+            tasks.spawn(pod_annotator::keep(session.clone()));
+            tasks.spawn(job_files::keep(session.clone()));
+            for source in POLICY {
+                tasks.spawn(session.clone().follow_policy(source, documents.clone()));
+            }
+        }
+        bail!("a cluster task ended: {:?}", tasks.join_next().await)
+    }
+}
+
+impl Session {
+    async fn follow_pods(self) -> Result<Infallible> {
+        let Link { api, inbox, views, .. } = &self.link;
+        let mut watched = watch::objects(
+            api,
+            "watch pods",
+            kube::Api::all(self.client.clone()),
+            format!("spec.nodeName={}", self.node),
+            Pod::keyed,
+        );
+        let mut told = None;
+        loop {
+            let pods = watched.next().await?;
+            let snapshot = views.current();
+            let resources = snapshot.resources();
+            let asks = |pod: &&std::sync::Arc<Pod>| {
+                pod.asks.iter().any(|ask| resources.contains(&*ask.resource))
+            };
+            let arriving =
+                pods.values().filter(asks).find(|pod| pod.pending).map(|pod| pod.name.clone());
+            if arriving != told {
+                told.clone_from(&arriving);
+                inbox.send([Input::Cluster(Word::Arriving(arriving))]).await;
+            }
+            api.publish_pods(pods);
+            views.pods_changed.notify_one();
+        }
+    }
+
+    async fn follow_policy(
+        self,
+        (namespace, name, keys): (&str, &'static str, &'static [&'static str]),
+        documents: mpsc::Sender<FromCluster>,
+    ) -> Result<Infallible> {
+        let mut watched = self.config_map(name, namespace, name);
+        loop {
+            let mut data = watched.next().await?.and_then(|found| found.data).unwrap_or_default();
+            for key in keys {
+                documents.send((key, data.remove(*key))).await?;
+            }
+        }
+    }
+
+    fn config_maps(&self, namespace: &str) -> kube::Api<ConfigMap> {
+        kube::Api::namespaced(self.client.clone(), namespace)
+    }
+
+    fn config_map(
+        &self,
+        purpose: &'static str,
+        namespace: &str,
+        name: &str,
+    ) -> watch::One<ConfigMap> {
+        watch::object(&self.link.api, purpose, self.config_maps(namespace), name)
+    }
+
+    /// Passes on what operators have changed, and waits until the snapshot shows it.
+    async fn tell_core(&self, words: Vec<Word>) {
+        if !words.is_empty() {
+            self.link.inbox.send(words.into_iter().map(Input::Cluster)).await;
+            // An edit is about to be overwritten, so it must first be safe from a crash.
+            let _ = self.link.inbox.stored(&self.link.views, Duration::from_secs(2)).await;
+        }
+    }
+
+    /// Returns a moment after the snapshot, the pods or `other` have changed.
+    async fn changed(
+        &self,
+        changes: &mut api::Changes,
+        other: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        tokio::select! {
+            changed = changes.next() => changed?,
+            changed = other => changed?,
+        }
+        sleep(GATHER).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! Keeps the Node object true, and takes operators' edits from it.
+
+use std::convert::Infallible;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use tokio::time::sleep;
+
+use super::node_plan::{self, Receipt};
+use super::{Session, retries, watch};
+use crate::clock::rfc3339;
+use crate::core::{Snapshot, Word};
+use crate::mindcluster::recover_labels;
+use crate::views::Topic;
+
+pub async fn keep(session: Session) -> Result<Infallible> {
+    let nodes = kube::Api::<Node>::all(session.client.clone());
+    let mut watched =
+        watch::object(&session.link.api, "watch the node", nodes.clone(), &session.node);
+    let (mut changes, mut delays) = (session.link.api.changes(), retries());
+    let mut current = watched.next().await?;
+    loop {
+        watched.refresh(&mut current);
+        let absent = current.is_none().then(|| format!("it has no node {:?}", session.node));
+        session.link.api.report("find the node", absent);
+        let written = match &mut current {
+            Some(node) => reconcile(&session, &nodes, node).await,
+            None => Ok(false),
+        };
+        match written {
+            Err(_) => sleep(delays.jittered()).await,
+            Ok(true) => sleep(session.link.settings.poll_interval).await,
+            Ok(false) => {
+                delays.reset();
+                session.changed(&mut changes, watched.update(&mut current)).await?;
+            }
+        }
+    }
+}
+
+fn edits(session: &Session, node: &Node, snapshot: &Snapshot) -> Vec<Word> {
+    let (mut cordoned, complaint) = node_plan::cordoned(node, snapshot);
+    let before =
+        snapshot.chips.iter().filter(|chip| chip.annotated).map(|chip| chip.device.id.clone());
+    if complaint.is_some() {
+        cordoned.extend(before.clone());
+    }
+    session.link.views.notice(Topic::CordonAnnotation, complaint);
+    let mut words =
+        Vec::from_iter((cordoned != before.collect()).then_some(Word::Cordoned(cordoned)));
+    if !session.link.settings.auto_stowing {
+        words.extend(recover_labels::edits(node.labels(), &Receipt::of(node).recovering, snapshot));
+    }
+    words
+}
+
+/// Says whether anything was written.
+async fn reconcile(
+    session: &Session,
+    nodes: &kube::Api<Node>,
+    node: &mut Node,
+) -> Result<bool, Option<u16>> {
+    let link = &session.link;
+    session.tell_core(edits(session, node, &link.views.current())).await;
+    let (snapshot, options) = (link.views.current(), PatchParams::default());
+    if snapshot.chips.is_empty() {
+        return Ok(false);
+    }
+    let patch =
+        node_plan::patch(node, &snapshot, &link.api.pods().unwrap_or_default(), &link.settings);
+    let status = node_plan::status_patch(node, &snapshot, &rfc3339(link.views.clock.now()));
+    let mut failure = None;
+    // Either may be forbidden alone.
+    if let Some(patch) = &patch {
+        let written = link
+            .api
+            .write("label the node", nodes.patch(&session.node, &options, &Patch::Merge(patch)))
+            .await;
+        failure = written.map(|written| *node = written).err();
+    }
+    if let Some(status) = &status {
+        *node = link
+            .api
+            .write(
+                "set the node's condition",
+                nodes.patch_status(&session.node, &options, &Patch::Strategic(status)),
+            )
+            .await?;
+    }
+    failure.map_or(Ok(patch.is_some() || status.is_some()), Err)
+}

@@ -1,0 +1,210 @@
+//! The difference between the Node object and what it should say.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{self as k8s, Node};
+use kube::ResourceExt;
+use npu_hal::DeviceId;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Pods;
+use crate::config::{Labels, Settings};
+use crate::core::{ChipView, Impact, Snapshot, placement};
+use crate::mindcluster::{device_info, node_metadata, recover_labels};
+
+pub const CONDITION: &str = "NPUHealthy";
+pub const HEALTHY: &str = "npu-agent.io/healthy";
+const LARGEST_FREE: &str = "npu-agent.io/largest-free-group";
+const UNFIT: &str = "npu-agent.io/unfit";
+const CORDON: &str = "npu-agent.io/cordon";
+const RECEIPT: &str = "npu-agent.io/managed";
+const MAX_MESSAGE_CHARACTERS: usize = 2048;
+
+/// What we put on the node, so that we remove it when the settings change, and nothing else.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Receipt {
+    labels: BTreeSet<String>,
+    /// Key and effect.
+    taints: BTreeSet<(String, String)>,
+    pub recovering: recover_labels::Receipt,
+}
+
+impl Receipt {
+    pub fn of(node: &Node) -> Self {
+        node.annotations()
+            .get(RECEIPT)
+            .and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or_default()
+    }
+}
+
+/// The chips that the annotation names, and a complaint if it names anything else.
+pub fn cordoned(node: &Node, snapshot: &Snapshot) -> (BTreeSet<DeviceId>, Option<String>) {
+    let list = node.annotations().get(CORDON).map_or("", String::as_str);
+    let (mut chips, mut complaint) = (BTreeSet::new(), None);
+    for name in list.split([',', ' ', '\n', '\r', '\t']).filter(|name| !name.is_empty()) {
+        let mut named = snapshot.chips.iter().map(|chip| &chip.device);
+        match named
+            .find(|it| it.id.0.eq_ignore_ascii_case(name) || name.parse() == Ok(it.physical.0))
+        {
+            Some(device) => drop(chips.insert(device.id.clone())),
+            None => complaint = complaint.or(Some(name)),
+        }
+    }
+    let valid = || {
+        snapshot
+            .chips
+            .iter()
+            .map(|chip| chip.device.physical.to_string())
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    (
+        chips,
+        complaint.map(|name| {
+            format!(
+                "{CORDON} names {name:.64?}, so it lifts no cordon; this node has chips {}",
+                valid()
+            )
+        }),
+    )
+}
+
+fn differences(
+    wanted: BTreeMap<String, Option<String>>,
+    present: &BTreeMap<String, String>,
+) -> BTreeMap<String, Option<String>> {
+    wanted.into_iter().filter(|(key, value)| present.get(key) != value.as_ref()).collect()
+}
+
+/// A merge patch for labels, annotations and taints. It holds only if the node is still as seen.
+pub fn patch(node: &Node, snapshot: &Snapshot, pods: &Pods, settings: &Settings) -> Option<Value> {
+    let before = Receipt::of(node);
+    let fit = || snapshot.chips.iter().filter(|chip| chip.offered());
+    let busy = device_info::in_use(snapshot, pods);
+    let largest = placement::largest_connected(
+        fit().map(|chip| &*chip.device).filter(|it| !busy.contains(&it.id)),
+    );
+    let own = [(HEALTHY, fit().count()), (LARGEST_FREE, largest)]
+        .map(|(key, count)| (key.to_owned(), count.to_string()));
+    let set = node_metadata::labels(snapshot, node.labels())
+        .into_iter()
+        .chain(own)
+        .chain(settings.node_labels.0.clone());
+    let mut labels: BTreeMap<_, _> = before.labels.iter().map(|key| (key.clone(), None)).collect();
+    labels.extend(set.map(|(key, value)| (key, Some(Labels::valid_value(&value)))));
+    let mut recovering = recover_labels::waiting(snapshot);
+    labels.extend(recovering.iter().map(|(key, ids)| (key.clone(), recover_labels::value(ids))));
+    recovering.retain(|_, ids| !ids.is_empty());
+
+    let present = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
+    let unfit =
+        (settings.taint_when_unfit && fit().next().is_none()).then_some((UNFIT, "", "NoSchedule"));
+    let wanted: Vec<_> =
+        settings.taint.iter().map(|it| (&*it.key, &*it.value, it.effect)).chain(unfit).collect();
+    let (taints, ours) = taints(&present, &wanted, &before.taints);
+
+    let receipt = Receipt {
+        labels: settings.node_labels.0.keys().cloned().collect(),
+        taints: ours,
+        recovering,
+    };
+    let needed =
+        !(receipt.labels.is_empty() && receipt.taints.is_empty() && receipt.recovering.is_empty());
+    let mut annotations =
+        node_metadata::annotations(snapshot, node.annotations(), settings.hot_reset);
+    annotations.insert(RECEIPT.to_owned(), needed.then(|| json!(receipt).to_string()));
+
+    let (labels, annotations) =
+        (differences(labels, node.labels()), differences(annotations, node.annotations()));
+    let mut patch = json!({"metadata": {"resourceVersion": node.resource_version(), "labels": labels, "annotations": annotations}});
+    if taints != present {
+        patch["spec"] = json!({"taints": taints});
+    }
+    (taints != present || !labels.is_empty() || !annotations.is_empty()).then_some(patch)
+}
+
+type TaintKeys = BTreeSet<(String, String)>;
+
+/// The node's taints as they should be, and which of them are ours.
+fn taints(
+    present: &[k8s::Taint],
+    wanted: &[(&str, &str, &str)],
+    ours_before: &TaintKeys,
+) -> (Vec<k8s::Taint>, TaintKeys) {
+    let key = |taint: &k8s::Taint| (taint.key.clone(), taint.effect.clone());
+    let still_wanted = |taint: &k8s::Taint| {
+        wanted.contains(&(&taint.key, taint.value.as_deref().unwrap_or(""), &taint.effect))
+    };
+    let mut taints: Vec<_> = present
+        .iter()
+        .filter(|it| !ours_before.contains(&key(it)) || still_wanted(it))
+        .cloned()
+        .collect();
+    let mut ours: TaintKeys =
+        taints.iter().map(key).filter(|it| ours_before.contains(it)).collect();
+    for (name, value, effect) in wanted {
+        let value = (!value.is_empty()).then(|| (*value).to_owned());
+        let taint = k8s::Taint {
+            key: (*name).to_owned(),
+            value,
+            effect: (*effect).to_owned(),
+            time_added: None,
+        };
+        // One that an admin has set stays theirs.
+        if !taints.iter().any(|it| key(it) == key(&taint)) {
+            ours.insert(key(&taint));
+            taints.push(taint);
+        }
+    }
+    (taints, ours)
+}
+
+/// A chip's worst reason, in words that stay the same while it lasts.
+pub fn summary(chip: &ChipView) -> Option<String> {
+    let reason =
+        chip.reasons.iter().find(|it| it.impact > Impact::Report || it.cause.breaks_network())?;
+    let code =
+        reason.cause.graded().map(|(code, level)| format!(" {code} ({level})")).unwrap_or_default();
+    Some(format!("{}: {}{code}: {}", chip.device.id, reason.cause.kind(), reason.cause))
+}
+
+/// A strategic patch for the status. There is no heartbeat, since an idle agent writes nothing.
+pub fn status_patch(node: &Node, snapshot: &Snapshot, now: &str) -> Option<Value> {
+    let unfit: Vec<_> =
+        snapshot.chips.iter().filter(|chip| !chip.offered()).filter_map(summary).collect();
+    let (status, reason, message) = match unfit.len() {
+        0 => ("True", "AllChipsFit", format!("all {} chips are fit", snapshot.chips.len())),
+        _ => {
+            ("False", "ChipsUnfit", unfit.join("; ").chars().take(MAX_MESSAGE_CHARACTERS).collect())
+        }
+    };
+    let state = node.status.clone().unwrap_or_default();
+    let present =
+        state.conditions.into_iter().flatten().find(|condition| condition.type_ == CONDITION);
+    let mut patch = json!({});
+    if present
+        .as_ref()
+        .is_none_or(|it| (&*it.status, it.message.as_ref()) != (status, Some(&message)))
+    {
+        let unchanged_since =
+            present.filter(|it| it.status == status).and_then(|it| it.last_transition_time);
+        patch["conditions"] = json!([{
+            "type": CONDITION,
+            "status": status,
+            "reason": reason,
+            "message": message,
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": unchanged_since.map_or(json!(now), |time| json!(time)),
+        }]);
+    }
+    if let Some(leftover) = node_metadata::leftover_resource(snapshot)
+        .filter(|it| state.capacity.as_ref().is_some_and(|all| all.contains_key(*it)))
+    {
+        (patch["capacity"], patch["allocatable"]) =
+            (json!({leftover: null}), json!({leftover: null}));
+    }
+    (patch != json!({})).then(|| json!({"status": patch}))
+}

@@ -1,0 +1,110 @@
+//! Tells each pod which chips it really has, and takes over the pods that the vendor's plugin admitted.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1 as k8s;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::{Pod, Pods, Session, retries};
+use crate::core::Input;
+use crate::kubelet::pod_resources::Lister;
+use crate::mindcluster::admission::Admission;
+use crate::mindcluster::pod_annotations;
+
+pub async fn keep(session: Session) -> Result<Infallible> {
+    let link = &session.link;
+    let mut lister = Lister::new(link.settings.pod_resources_socket.clone());
+    let (mut changes, mut delays) = (link.api.changes(), retries());
+    // The annotations that each pod had when it was last found right.
+    let mut checked = BTreeMap::<String, BTreeMap<String, String>>::new();
+    loop {
+        let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
+        checked.retain(|uid, _| pods.values().any(|pod| pod.uid == *uid));
+        let resources = snapshot.resources();
+        // Until it has started, what kubelet lists under its name may be its predecessor.
+        let due = |pod: &&Arc<Pod>| {
+            let ours = pod.asks.iter().any(|ask| resources.contains(&*ask.resource));
+            ours && pod.started
+                && !pod.finished
+                && !pod.deleting
+                && checked.get(&pod.uid) != Some(&pod.annotations)
+        };
+        let due: Vec<_> = pods.values().filter(due).collect();
+        if due.is_empty() {
+            delays.reset();
+            changes.next().await?;
+            continue;
+        }
+        let right = annotate(&session, &mut lister, &pods, &due).await;
+        let settled = right.len() == due.len();
+        checked.extend(right.into_iter().map(|pod| (pod.uid.clone(), pod.annotations.clone())));
+        if !settled {
+            // One pod that cannot be settled must not delay the next, nor may a storm hurry us.
+            sleep(link.settings.poll_interval / 2).await;
+            let _ = timeout(delays.jittered(), changes.next_pods()).await;
+        }
+    }
+}
+
+/// Returns the pods that need nothing more.
+async fn annotate<'a>(
+    session: &Session,
+    lister: &mut Lister,
+    pods: &Pods,
+    due: &[&'a Arc<Pod>],
+) -> Vec<&'a Pod> {
+    let link = &session.link;
+    let Ok(listing) = lister.list(&link.views.current()).await else { return Vec::new() };
+    let snapshot = link.views.current();
+    for resource in snapshot.resources().into_iter().filter(|_| link.settings.volcano) {
+        let adopted =
+            Admission { snapshot: &snapshot, resource, listing: &listing, pods }.adoptions();
+        if !adopted.is_empty() {
+            link.inbox
+                .send([Input::Granted(
+                    adopted.into_iter().map(|(id, grant)| (id, Some(grant))).collect(),
+                )])
+                .await;
+            let _ = link.inbox.ping().await;
+            link.views.pods_changed.notify_one();
+        }
+    }
+    let (snapshot, mut right) = (link.views.current(), Vec::new());
+    for &pod in due {
+        let resource = snapshot
+            .resources()
+            .into_iter()
+            .find(|resource| pod.asks_for(resource).next().is_some());
+        let admission = Admission {
+            snapshot: &snapshot,
+            resource: resource.unwrap_or_default(),
+            listing: &listing,
+            pods,
+        };
+        let Some(held) = admission.holdings(pod).filter(|_| !pod.host_ip.is_empty()) else {
+            continue;
+        };
+        let changes = pod_annotations::changes(pod, &held, &snapshot);
+        // With the UID, the patch cannot land on a successor of the same name.
+        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, "annotations": changes}}));
+        let (api, options) = (
+            kube::Api::<k8s::Pod>::namespaced(session.client.clone(), &pod.name.namespace),
+            PatchParams::default(),
+        );
+        if changes.is_empty()
+            || link
+                .api
+                .write("annotate pods", api.patch(&pod.name.name, &options, &patch))
+                .await
+                .is_ok()
+        {
+            right.push(&**pod);
+        }
+    }
+    right
+}

@@ -1,0 +1,156 @@
+//! Gives a pod the chips that Volcano chose. Kubelet names no pod in its calls, but it admits one
+//! at a time and already lists it, so the listed pod that still lacks chips is the caller.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use npu_hal::DeviceId;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::plugin::Offer;
+use super::pod_resources::Lister;
+use crate::cluster::{Api, Pod, Pods};
+use crate::config::Settings;
+use crate::core::{Input, PodName};
+use crate::mindcluster::admission::{Admission, Unsure, refusal};
+
+/// Advice is optional, and Allocate has its own wait.
+const PREFER_LIMIT: Duration = Duration::from_secs(1);
+const ALLOCATE_LIMIT: Duration = Duration::from_secs(3);
+const STORE_LIMIT: Duration = Duration::from_secs(2);
+const FETCH_LIMIT: Duration = Duration::from_millis(500);
+/// Well under kubelet's limit of 100 listings a second.
+const RETRY: Duration = Duration::from_millis(50);
+const MAX_FETCHES: usize = 8;
+const MAX_REFUSED: usize = 256;
+
+pub struct Handshake {
+    lister: Lister,
+    api: Api,
+    /// Pods that we have failed, and that kubelet may go on listing for a while.
+    refused: VecDeque<String>,
+}
+
+impl Handshake {
+    pub fn new(settings: &Settings, api: Api) -> Self {
+        Self {
+            lister: Lister::new(settings.pod_resources_socket.clone()),
+            api,
+            refused: VecDeque::new(),
+        }
+    }
+
+    /// Tries `decide` on fresh facts until it gives an answer or the time is up. A chip that is
+    /// busy may be free in a moment, so every error is tried again.
+    async fn with_caller<T>(
+        &mut self,
+        offer: &Offer,
+        size: usize,
+        limit: Duration,
+        decide: impl Fn(&Admission, &Pod) -> Result<T, String>,
+    ) -> Result<T, (Option<String>, String)> {
+        let deadline = Instant::now() + limit;
+        let mut error = (None, "kubelet does not list its pods".to_owned());
+        let (mut fetched, mut asked) = (Pods::new(), BTreeSet::<PodName>::new());
+        let attempts = async {
+            for attempt in 0.. {
+                let Ok(listing) = self.lister.list(&offer.views.current()).await else {
+                    // The first failure may only be a connection to a kubelet that has since restarted.
+                    sleep(RETRY * attempt.min(1)).await;
+                    continue;
+                };
+                let (snapshot, mut pods) =
+                    (offer.views.current(), self.api.pods().unwrap_or_default());
+                pods.extend(fetched.clone());
+                let admission = Admission {
+                    snapshot: &snapshot,
+                    resource: &offer.resource,
+                    listing: &listing,
+                    pods: &pods,
+                };
+                let outcome = admission.caller(
+                    size,
+                    |pod| self.refused.contains(&pod.uid),
+                    |name| fetched.contains_key(name),
+                );
+                match outcome {
+                    Ok(pod) => match decide(&admission, pod) {
+                        Ok(answer) => return Some(answer),
+                        Err(why) => {
+                            error = (Some(pod.uid.clone()), format!("pod {}: {why}", pod.name))
+                        }
+                    },
+                    Err(Unsure { why, ask_about }) => {
+                        error = (None, why);
+                        // The watch is usually a few milliseconds behind kubelet's, so it gets one chance.
+                        let unasked: Vec<_> = ask_about
+                            .into_iter()
+                            .filter(|name| attempt > 0 && !asked.contains(name))
+                            .collect();
+                        for name in unasked.into_iter().take(MAX_FETCHES) {
+                            if let Ok(Ok(found)) =
+                                timeout(FETCH_LIMIT, self.api.fetch_pod(&name)).await
+                            {
+                                fetched.extend(found.map(|pod| (name.clone(), pod)));
+                                asked.insert(name);
+                            }
+                        }
+                    }
+                }
+                sleep(RETRY).await;
+            }
+            None
+        };
+        let answer = timeout_at(deadline, attempts).await.ok().flatten();
+        answer.ok_or(error)
+    }
+
+    /// An empty answer is harmless, and an error would fail the pod.
+    pub async fn prefer(
+        &mut self,
+        offer: &Offer,
+        available: &BTreeSet<DeviceId>,
+        required: &BTreeSet<DeviceId>,
+        size: usize,
+    ) -> Vec<DeviceId> {
+        let advise =
+            |admission: &Admission, pod: &Pod| Ok(admission.advise(pod, available, required, size));
+        self.with_caller(offer, size, PREFER_LIMIT, advise).await.unwrap_or_default()
+    }
+
+    /// Returns the chips that these ids of kubelet's now stand for.
+    pub async fn claim(
+        &mut self,
+        offer: &Offer,
+        ids: &BTreeSet<DeviceId>,
+    ) -> Result<BTreeSet<DeviceId>, String> {
+        let assign = |admission: &Admission, pod: &Pod| {
+            Ok((admission.adoptions(), admission.assign(pod, ids)?))
+        };
+        let (adopted, grants) =
+            match self.with_caller(offer, ids.len(), ALLOCATE_LIMIT, assign).await {
+                Ok(assigned) => assigned,
+                Err((uid, why)) => return Err(self.refuse(uid, &why)),
+            };
+        let chips = grants.iter().map(|(_, grant)| grant.chip.clone()).collect();
+        let uid = grants.first().map(|(_, grant)| grant.uid.clone());
+        let remapped = grants.iter().any(|(id, grant)| *id != grant.chip);
+        let all = adopted.into_iter().chain(grants).map(|(id, grant)| (id, Some(grant)));
+        offer.inbox.send([Input::Granted(all.collect())]).await;
+        // An id that stands for itself needs no record to be understood after a crash.
+        let recorded = if remapped {
+            offer.inbox.stored(&offer.views, STORE_LIMIT).await
+        } else {
+            offer.inbox.ping().await.map(drop)
+        };
+        recorded
+            .map(|()| chips)
+            .map_err(|why| self.refuse(uid, &format!("its chips cannot be recorded: {why}")))
+    }
+
+    fn refuse(&mut self, uid: Option<String>, why: &str) -> String {
+        self.refused.extend(uid);
+        self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
+        refusal(why)
+    }
+}

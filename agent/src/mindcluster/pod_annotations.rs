@@ -1,0 +1,101 @@
+//! What a pod is told of its chips. Ascend Operator builds hccl.json from it.
+
+use std::collections::BTreeMap;
+
+use npu_hal::{Device, DeviceId};
+use serde::Serialize;
+
+use super::{A950, Place, is_duo, join, split, trains};
+use crate::cluster::Pod;
+use crate::core::Snapshot;
+
+pub const REAL: &str = "huawei.com/AscendReal";
+const KUBELET_IDS: &str = "huawei.com/kltDev";
+const PREDICATE_TIME: &str = "predicate-time";
+
+/// Whether the agent reads or writes an annotation.
+pub fn matters(key: &str) -> bool {
+    key.starts_with("huawei.com/")
+        || key.starts_with("ascend.kubectl.kubernetes.io/")
+        || key == PREDICATE_TIME
+}
+
+#[derive(Serialize)]
+struct Configuration<'a> {
+    pod_name: &'a str,
+    server_id: &'a str,
+    host_ip: &'a str,
+    super_pod_id: i32,
+    devices: Vec<Rank>,
+    rack_id: i32,
+    server_index: String,
+    server_ip: &'a str,
+}
+
+#[derive(Serialize)]
+struct Rank {
+    device_id: String,
+    device_ip: String,
+    super_device_id: String,
+}
+
+fn configuration(pod: &Pod, chips: &[&Device]) -> String {
+    let place = Place::of(chips.iter().copied());
+    let rank = |chip: &&Device| Rank {
+        device_id: chip.physical.to_string(),
+        device_ip: match chip.port.address {
+            Some(address) => address.to_string(),
+            None if chip.identity.family == A950 => String::new(),
+            None => "-1".to_owned(),
+        },
+        super_device_id: chip.super_pod.map_or(0, |it| it.chip).to_string(),
+    };
+    let configuration = Configuration {
+        pod_name: &pod.name.name,
+        server_id: &pod.uid,
+        host_ip: &pod.host_ip,
+        super_pod_id: place.super_pod,
+        devices: chips.iter().map(rank).collect(),
+        rack_id: place.rack.unwrap_or(0),
+        server_index: place.server.to_string(),
+        server_ip: &pod.host_ip,
+    };
+    serde_json::to_string(&configuration).unwrap_or_default()
+}
+
+/// The annotations that must change, given the chip behind each of kubelet's ids.
+pub fn changes(
+    pod: &Pod,
+    held: &BTreeMap<&DeviceId, &DeviceId>,
+    snapshot: &Snapshot,
+) -> BTreeMap<String, String> {
+    let chips = snapshot.chips.iter().map(|chip| &*chip.device);
+    let chips: Vec<_> = chips.filter(|chip| held.values().any(|id| **id == chip.id)).collect();
+    let Some(first) = chips.first() else { return BTreeMap::new() };
+    let has = |key: &str| pod.annotations.get(key);
+    let recorded: Vec<_> = has(REAL)
+        .into_iter()
+        .flat_map(|list| split(list))
+        .map(|id| DeviceId(id.to_owned()))
+        .collect();
+    let real = join(held.values().copied());
+    // Volcano writes both beforehand for some pods, and what it wrote stands if it is true.
+    let true_already = join(&recorded) == real;
+    let mut wanted = BTreeMap::from([(KUBELET_IDS, join(held.keys().copied()))]);
+    wanted.extend((!true_already).then_some((REAL, real)));
+    wanted.extend(has(PREDICATE_TIME).map(|_| (PREDICATE_TIME, u64::MAX.to_string())));
+    let key = match first.identity.family.as_str() {
+        A950 => "ascend.kubectl.kubernetes.io/ascend-npu-configuration",
+        _ => "ascend.kubectl.kubernetes.io/ascend-910-configuration",
+    };
+    if (trains(first) || snapshot.chips.iter().all(|chip| is_duo(&chip.device)))
+        && (!true_already || has(key).is_none())
+    {
+        wanted.insert(key, configuration(pod, &chips));
+    }
+    wanted
+        .into_iter()
+        .filter(|(key, value)| has(key) != Some(value))
+        .map(|(key, value)| (key.to_owned(), value))
+        .collect()
+}
