@@ -33,23 +33,27 @@ pub async fn keep(session: Session, mut first_start: bool) -> Result<Infallible>
         session.tell_core(separations::edits(&present, receipt, &link.views.current())).await;
 
         let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
-        // A separated chip that we do not know yet would lose its only record.
-        let premature = snapshot.chips.is_empty()
-            || !snapshot.complete && separations::names_unknown_chip(&present, &snapshot);
+        let premature = snapshot.chips.is_empty();
+        let receipt = receipt.cloned();
+        let render = |time| {
+            let mut data = device_info::render(&snapshot, &pods, time);
+            separations::carry_forward(&present, receipt.as_ref(), &snapshot, &mut data);
+            Some(data)
+        };
         first_start &= premature;
         let written_at = Report::read(&present).map_or(0, |report| report.device_info.update_time);
         last_time = written_at.max(last_time);
         wanted.metadata.name = Some(name.clone());
         wanted.labels_mut().insert(LABEL.0.to_owned(), LABEL.1.to_owned());
         wanted.annotations_mut().insert(RECEIPT.to_owned(), separations::receipt(&snapshot));
-        wanted.data = Some(device_info::render(&snapshot, &pods, written_at));
+        wanted.data = render(written_at);
         if premature || Some(&wanted) == current.as_ref() {
             delays.reset();
             session.changed(&mut changes, watched.update(&mut current)).await?;
             continue;
         }
         let time = unix_time().as_secs().cast_signed().max(last_time.saturating_add(1));
-        wanted.data = Some(device_info::render(&snapshot, &pods, time));
+        wanted.data = render(time);
         match write(&session, &maps, &wanted, current.is_some()).await {
             Ok(written) => {
                 (current, last_time) = (Some(written), time);

@@ -108,8 +108,11 @@ impl Session {
             let asks = |pod: &&std::sync::Arc<Pod>| {
                 pod.asks.iter().any(|ask| resources.contains(&*ask.resource))
             };
-            let arriving =
-                pods.values().filter(asks).find(|pod| pod.pending).map(|pod| pod.name.clone());
+            let arriving = pods
+                .values()
+                .filter(asks)
+                .find(|pod| pod.unaccounted())
+                .map(|pod| pod.name.clone());
             if arriving != told {
                 told.clone_from(&arriving);
                 inbox.send([Input::Cluster(Word::Arriving(arriving))]).await;

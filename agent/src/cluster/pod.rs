@@ -84,6 +84,11 @@ impl Pod {
         (name, Arc::new(pod))
     }
 
+    /// Whether it may be about to use chips that pod-resources does not show.
+    pub fn unaccounted(&self) -> bool {
+        self.pending && (!self.started || self.asks.iter().any(|ask| !ask.listed))
+    }
+
     pub fn asks_for<'a>(&'a self, resource: &'a str) -> impl Iterator<Item = &'a Ask> {
         self.asks.iter().filter(move |ask| ask.resource == resource)
     }

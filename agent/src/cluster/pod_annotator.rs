@@ -15,6 +15,7 @@ use crate::core::Input;
 use crate::kubelet::pod_resources::Lister;
 use crate::mindcluster::admission::Admission;
 use crate::mindcluster::pod_annotations;
+use crate::views::Topic;
 
 pub async fn keep(session: Session) -> Result<Infallible> {
     let link = &session.link;
@@ -22,9 +23,12 @@ pub async fn keep(session: Session) -> Result<Infallible> {
     let (mut changes, mut delays) = (link.api.changes(), retries());
     // The annotations that each pod had when it was last found right.
     let mut checked = BTreeMap::<String, BTreeMap<String, String>>::new();
+    let mut addresses = Vec::new();
     loop {
         let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
-        checked.retain(|uid, _| pods.values().any(|pod| pod.uid == *uid));
+        let now: Vec<_> = snapshot.chips.iter().map(|chip| chip.device.port.address).collect();
+        let same_addresses = std::mem::replace(&mut addresses, now) == addresses;
+        checked.retain(|uid, _| same_addresses && pods.values().any(|pod| pod.uid == *uid));
         let resources = snapshot.resources();
         // Until it has started, what kubelet lists under its name may be its predecessor.
         let due = |pod: &&Arc<Pod>| {
@@ -36,6 +40,7 @@ pub async fn keep(session: Session) -> Result<Infallible> {
         };
         let due: Vec<_> = pods.values().filter(due).collect();
         if due.is_empty() {
+            link.views.notice(Topic::Takeover, None);
             delays.reset();
             changes.next().await?;
             continue;
@@ -75,6 +80,7 @@ async fn annotate<'a>(
         }
     }
     let (snapshot, mut right) = (link.views.current(), Vec::new());
+    let mut unadopted = None;
     for &pod in due {
         let resource = snapshot
             .resources()
@@ -89,6 +95,14 @@ async fn annotate<'a>(
         let Some(held) = admission.holdings(pod).filter(|_| !pod.host_ip.is_empty()) else {
             continue;
         };
+        // Its annotation is the only record of its chips.
+        if admission.unadopted(pod) {
+            unadopted = Some(format!(
+                "pod {} runs on other chips than kubelet thinks, and only `volcano: true` keeps those from being given out again",
+                pod.name
+            ));
+            continue;
+        }
         let changes = pod_annotations::changes(pod, &held, &snapshot);
         // With the UID, the patch cannot land on a successor of the same name.
         let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, "annotations": changes}}));
@@ -106,5 +120,6 @@ async fn annotate<'a>(
             right.push(&**pod);
         }
     }
+    link.views.notice(Topic::Takeover, unadopted.filter(|_| !link.settings.volcano));
     right
 }

@@ -18,9 +18,10 @@ use crate::mindcluster::admission::{Admission, Unsure, refusal};
 const PREFER_LIMIT: Duration = Duration::from_secs(1);
 const ALLOCATE_LIMIT: Duration = Duration::from_secs(3);
 const STORE_LIMIT: Duration = Duration::from_secs(2);
-const FETCH_LIMIT: Duration = Duration::from_millis(500);
+const FETCH_LIMIT: Duration = Duration::from_millis(300);
 /// Well under kubelet's limit of 100 listings a second.
 const RETRY: Duration = Duration::from_millis(50);
+const ATTEMPTS_FOR_STRANGERS: u32 = 4;
 const MAX_FETCHES: usize = 8;
 const MAX_REFUSED: usize = 256;
 
@@ -52,6 +53,7 @@ impl Handshake {
         let deadline = Instant::now() + limit;
         let mut error = (None, "kubelet does not list its pods".to_owned());
         let (mut fetched, mut asked) = (Pods::new(), BTreeSet::<PodName>::new());
+        let mut tried = BTreeSet::<PodName>::new();
         let attempts = async {
             for attempt in 0.. {
                 let Ok(listing) = self.lister.list(&offer.views.current()).await else {
@@ -61,7 +63,11 @@ impl Handshake {
                 };
                 let (snapshot, mut pods) =
                     (offer.views.current(), self.api.pods().unwrap_or_default());
-                pods.extend(fetched.clone());
+                // For one and the same pod, the watch's copy is the one that moves on.
+                let newer = fetched
+                    .iter()
+                    .filter(|(name, pod)| pods.get(name).is_none_or(|it| it.uid != pod.uid));
+                pods.extend(newer.map(|(name, pod)| (name.clone(), pod.clone())).collect::<Pods>());
                 let admission = Admission {
                     snapshot: &snapshot,
                     resource: &offer.resource,
@@ -73,6 +79,20 @@ impl Handshake {
                     |pod| self.refused.contains(&pod.uid),
                     |name| fetched.contains_key(name),
                 );
+                // Kubelets before 1.34 list rejected pods, so the one we know may not be the caller.
+                let strangers = listing.iter().filter(|(name, held)| {
+                    held.is_empty() && !pods.contains_key(name) && !tried.contains(*name)
+                });
+                let strangers: Vec<_> = strangers.map(|(name, _)| name.clone()).collect();
+                let outcome = outcome.and_then(|pod| {
+                    match strangers.is_empty() || attempt >= ATTEMPTS_FOR_STRANGERS {
+                        true => Ok(pod),
+                        false => Err(Unsure {
+                            why: "kubelet lists pods that have not been seen".to_owned(),
+                            ask_about: strangers,
+                        }),
+                    }
+                });
                 match outcome {
                     Ok(pod) => match decide(&admission, pod) {
                         Ok(answer) => return Some(answer),
@@ -88,6 +108,7 @@ impl Handshake {
                             .filter(|name| attempt > 0 && !asked.contains(name))
                             .collect();
                         for name in unasked.into_iter().take(MAX_FETCHES) {
+                            tried.insert(name.clone());
                             if let Ok(Ok(found)) =
                                 timeout(FETCH_LIMIT, self.api.fetch_pod(&name)).await
                             {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use npu_hal::DeviceId;
 
-use super::pod_annotations::REAL;
+use super::pod_annotations::{PREDICATE_TIME, REAL};
 use super::{A950, split};
 use crate::cluster::{Pod, Pods};
 use crate::core::{ChipView, Grant, PodName, Snapshot, placement};
@@ -125,6 +125,16 @@ impl<'a> Admission<'a> {
         (self.listing.contains_key(&pod.name) && !self.lacks_chips(pod)).then_some(held)
     }
 
+    /// Whether the vendor's plugin gave a pod other chips than its ids, and we have no record of that.
+    pub fn unadopted(&self, pod: &Pod) -> bool {
+        let named = |list: &String| {
+            split(list).map(|name| DeviceId(name.to_owned())).collect::<BTreeSet<_>>()
+        };
+        let differs =
+            pod.annotations.get(REAL).is_some_and(|list| !named(list).iter().eq(self.listed(pod)));
+        differs && pod.annotations.contains_key(PREDICATE_TIME) && self.granted(pod).is_empty()
+    }
+
     /// The records that the vendor's plugin kept only in memory, rebuilt for the pods that it admitted.
     pub fn adoptions(&self) -> Vec<(DeviceId, Grant)> {
         let mut adopted = Vec::<(DeviceId, Grant)>::new();
@@ -134,6 +144,13 @@ impl<'a> Admission<'a> {
             .filter(|pod| pod.started && !pod.finished && self.granted(pod).is_empty());
         for pod in running {
             let ids = self.listed(pod);
+            // Then the ids are a successor's, and the watch has yet to show it.
+            if ids
+                .iter()
+                .any(|id| self.snapshot.grants.get(id).is_some_and(|it| it.pod == pod.name))
+            {
+                continue;
+            }
             let named: Vec<_> = match pod.annotations.get(REAL) {
                 Some(list) => self
                     .chips()

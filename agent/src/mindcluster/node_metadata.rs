@@ -152,10 +152,10 @@ fn base_info(snapshot: &Snapshot, present: Option<&String>) -> Option<String> {
             .port
             .address
             .filter(|it| !matches!(it, IpAddr::V6(v6) if v6.is_unicast_link_local()));
-        let mut entry = json!({
-            "IP": address.map(|it| it.to_string()).unwrap_or_default(),
-            "SuperDeviceID": device.super_pod.map_or(0, |it| it.chip),
-        });
+        // Fields that only the vendor's plugin can write, such as a 950's `levelList`, stay.
+        let mut entry = before.get(&id).filter(|it| it.is_object()).cloned().unwrap_or(json!({}));
+        entry["IP"] = json!(address.map(|it| it.to_string()).unwrap_or_default());
+        entry["SuperDeviceID"] = json!(device.super_pod.map_or(0, |it| it.chip));
         if let Some(logical) = device.logical.filter(|_| device.identity.family == A950) {
             entry["DeviceID"] = json!(logical);
         }

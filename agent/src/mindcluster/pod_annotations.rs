@@ -11,7 +11,10 @@ use crate::core::Snapshot;
 
 pub const REAL: &str = "huawei.com/AscendReal";
 const KUBELET_IDS: &str = "huawei.com/kltDev";
-const PREDICATE_TIME: &str = "predicate-time";
+pub const PREDICATE_TIME: &str = "predicate-time";
+
+/// Ascend Operator refuses a rank table with this in it, so it is mended once the address is known.
+const NO_ADDRESS: &str = r#""device_ip":"-1""#;
 
 /// Whether the agent reads or writes an annotation.
 pub fn matters(key: &str) -> bool {
@@ -89,7 +92,7 @@ pub fn changes(
         _ => "ascend.kubectl.kubernetes.io/ascend-910-configuration",
     };
     if (trains(first) || snapshot.chips.iter().all(|chip| is_duo(&chip.device)))
-        && (!true_already || has(key).is_none())
+        && (!true_already || has(key).is_none_or(|text| text.contains(NO_ADDRESS)))
     {
         wanted.insert(key, configuration(pod, &chips));
     }

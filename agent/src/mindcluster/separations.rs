@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use npu_hal::DeviceId;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::device_info::{Data, spell};
@@ -24,6 +25,12 @@ struct Upgrade {
     fault_code: String,
     fault_level: String,
     upgrade_type: String,
+}
+
+type Reasons = BTreeMap<DeviceId, Vec<Upgrade>>;
+
+fn parsed<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
+    serde_json::from_str(text?).ok()
 }
 
 /// When each separated chip's latest separation began.
@@ -72,18 +79,40 @@ pub fn render(snapshot: &Snapshot) -> Data {
     ])
 }
 
-pub fn names_unknown_chip(data: &Data, snapshot: &Snapshot) -> bool {
-    data.get(LIST).is_some_and(|list| {
-        split(list).any(|name| snapshot.chip(&DeviceId(name.to_owned())).is_none())
-    })
+/// Keeps in `data` the separations that `present` has of chips that we have never seen, such as one
+/// that was off the bus when we took over. They are adopted when it comes back.
+pub fn carry_forward(
+    present: &Data,
+    receipt: Option<&String>,
+    snapshot: &Snapshot,
+    data: &mut Data,
+) {
+    let written: BTreeMap<DeviceId, u64> = parsed(receipt).unwrap_or_default();
+    let stem = |id: &DeviceId| {
+        id.0.rsplit_once('-')
+            .filter(|(_, n)| n.parse::<u8>().is_ok())
+            .map(|(stem, _)| stem.to_owned())
+    };
+    let ours = snapshot.chips.first().and_then(|chip| stem(&chip.device.id));
+    let listed = |data: &Data| {
+        Vec::from_iter(
+            split(data.get(LIST).map_or("", String::as_str)).map(|it| DeviceId(it.to_owned())),
+        )
+    };
+    let mut unseen = listed(present);
+    unseen
+        .retain(|id| stem(id) == ours && snapshot.chip(id).is_none() && !written.contains_key(id));
+    let mut reasons: Reasons = parsed(present.get(REASONS)).unwrap_or_default();
+    reasons.retain(|id, _| unseen.contains(id));
+    reasons.extend(parsed::<Reasons>(data.get(REASONS)).unwrap_or_default());
+    data.insert(LIST.to_owned(), join(listed(data).iter().chain(&unseen)));
+    data.insert(REASONS.to_owned(), serde_json::to_string(&reasons).unwrap_or_default());
 }
 
 /// What someone else has changed. Without a receipt, all of it is someone else's.
 pub fn edits(data: &Data, receipt: Option<&String>, snapshot: &Snapshot) -> Vec<Word> {
-    let written: Option<BTreeMap<DeviceId, u64>> =
-        receipt.and_then(|text| serde_json::from_str(text).ok());
-    let mut reasons: BTreeMap<DeviceId, Vec<Upgrade>> =
-        data.get(REASONS).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let written: Option<BTreeMap<DeviceId, u64>> = parsed(receipt);
+    let mut reasons: Reasons = parsed(data.get(REASONS)).unwrap_or_default();
     let ours = separated(snapshot);
     let mut words = Vec::new();
     for chip in &snapshot.chips {
@@ -97,7 +126,8 @@ pub fn edits(data: &Data, receipt: Option<&String>, snapshot: &Snapshot) -> Vec<
             Some(_) => {}
             None if ours.contains_key(id) => {}
             None => {
-                let upgrades = reasons.remove(id).filter(|_| written.is_none()).unwrap_or_default();
+                let upgrades =
+                    reasons.remove(id).filter(|_| written.is_none() || listed).unwrap_or_default();
                 words.extend(adopt(id, listed, &upgrades));
             }
         }

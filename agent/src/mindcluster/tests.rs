@@ -10,7 +10,7 @@ use super::device_info::{DeviceInfo, Report};
 use super::*;
 use crate::cluster::{Ask, Pod, Pods};
 use crate::core::{
-    Answer, Cause, ChipView, Impact, Level, PodName, Reason, Snapshot, Stamp, WayOut,
+    Answer, Cause, ChipView, Impact, Level, PodName, Reason, Snapshot, Stamp, WayOut, Word,
 };
 use crate::kubelet::pod_resources::Listing;
 
@@ -61,7 +61,7 @@ fn the_check_code_is_gos() {
         DeviceInfo { device_list, update_time }.check_code()
     };
     assert_eq!(code(&[], 0), "de66ee6ed1e7a46ba95255b4ea0de48d161dc047b75109471eb7b85d1ea230aa");
-    let awkward = "<>&/\"\\\n\t\u{8}\u{c}\u{1}\u{2028}\u{2029}é";
+    let awkward = "<>&/\"\\\n\t\u{8}\u{c}\u{1}\u{7f}\u{2028}\u{2029}é";
     assert_eq!(
         code(&[("k", awkward)], 1),
         "b9e3b9aa2df9e34b8f6e6565ee6b780418905360e4b6958ced3c190d04eb3085"
@@ -299,4 +299,45 @@ proptest! {
         }
         prop_assert_eq!(given.len(), 8);
     }
+}
+
+#[test]
+fn a_separated_chip_that_is_away_at_takeover_is_adopted_when_it_returns() {
+    let reasons = r#"{"Ascend910-7":[{"upgrade_time":5,"fault_code":"80e01801","fault_level":"ManuallySeparateNPU","upgrade_type":"FaultFrequency"}]}"#;
+    let vendors = [("ManuallySeparateNPU", "Ascend910-7,typo"), ("UpgradeFaultReason", reasons)];
+    let vendors = BTreeMap::from(vendors.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    let without = server(7, |_| {});
+    let mut ours = separations::render(&without);
+    separations::carry_forward(&vendors, None, &without, &mut ours);
+    assert_eq!(ours["ManuallySeparateNPU"], "Ascend910-7");
+
+    let edits =
+        separations::edits(&ours, Some(&separations::receipt(&without)), &server(8, |_| {}));
+    let (code, level) = (FaultCode(0x80E0_1801), Level::ManuallySeparate);
+    assert_eq!(edits, [Word::Adopt { chip: id(7), code, level, unix_ms: Some(5) }]);
+}
+
+#[test]
+fn only_a_pod_of_the_vendors_is_adopted_and_its_record_is_never_overwritten() {
+    let mut floor = floor();
+    let name = floor.bind("w-0", 1, "Ascend910-4");
+    floor.admit(&name, [id(1)].into()).unwrap();
+    // The watch still shows the predecessor of the pod that was just admitted.
+    let old = Arc::make_mut(floor.pods.get_mut(&name).unwrap());
+    (old.uid, old.started) = ("old".into(), true);
+    old.annotations.extend(
+        [("huawei.com/AscendReal", "Ascend910-6"), ("predicate-time", "1")]
+            .map(|(k, v)| (k.into(), v.into())),
+    );
+    let seen = |floor: &Floor| {
+        let Floor { snapshot, listing, pods } = floor;
+        let admission = Admission { snapshot, resource: RESOURCE, listing, pods };
+        (
+            Vec::from_iter(admission.adoptions().into_iter().map(|(id, it)| (id, it.chip))),
+            admission.unadopted(&pods[&name]),
+        )
+    };
+    assert_eq!(seen(&floor), (vec![], true));
+    floor.snapshot.grants = Default::default();
+    assert_eq!(seen(&floor), (vec![(id(1), id(6))], true));
 }
