@@ -11,10 +11,11 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::config::Settings;
+use crate::config::{Settings, metric_groups};
+use crate::core::Rates;
 use crate::engine::{Engine, Inbox, Links};
 use crate::store::Store;
-use crate::views::Views;
+use crate::views::{Topic, Views};
 use crate::{admin, cluster, http, kubelet, policy, probe};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
@@ -29,7 +30,7 @@ pub struct Agent {
 
 impl Agent {
     /// Waits for as long as another agent has the state folder.
-    pub async fn start(settings: Settings) -> Result<Self> {
+    pub async fn start(mut settings: Settings) -> Result<Self> {
         let mut tasks = JoinSet::new();
         let phase = watch::Sender::new(Err(String::new()));
         let mut listen = async || {
@@ -58,11 +59,15 @@ impl Agent {
             listening.with_context(|| format!("cannot listen on {}", settings.listen))?;
         let admin = admin::Server::bind(&settings.admin_socket)?;
 
+        // A mistake in the choice of metrics must not cost the node its chips.
+        let chosen = metric_groups::from_file(&settings);
+        settings.metric_groups = settings.metric_groups.or(chosen.clone().unwrap_or(Rates::USUAL));
         let first_start = recalled.memory.is_empty();
         let sources = policy::Sources::load(&settings, recalled.policy);
         let (engine, links) =
             Engine::new(settings.timing(), sources.policy(), recalled.memory, recalled.clock);
         let Links { inbox, views, memory, resets } = links;
+        views.notice(Topic::MetricGroups, chosen.err());
         phase.send_modify(|phase| *phase = Ok((inbox.clone(), views.clone())));
         tasks.spawn(probe::supervise(settings.clone(), resets, inbox.clone(), views.clone()));
         tasks.spawn(engine.run());

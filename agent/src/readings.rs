@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use npu_hal::{Device, DeviceId, ErrorKind, Group, Health, Process, Quantity, Sample};
+use npu_hal::{Detail, Device, DeviceId, ErrorKind, Group, Health, Process, Quantity, Sample};
 
 use crate::core::{Moment, Observation, Timing};
 
@@ -56,6 +56,10 @@ impl Readings {
 impl Fresh<'_> {
     pub fn get(&self, quantity: Quantity) -> Option<f64> {
         self.0.iter().find_map(|sample| sample.get(quantity))
+    }
+
+    pub fn details(&self) -> impl Iterator<Item = &Detail> {
+        self.0.iter().flat_map(|sample| &sample.details)
     }
 
     pub fn processes(&self) -> Option<&[Process]> {

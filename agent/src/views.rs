@@ -23,6 +23,7 @@ pub enum Topic {
     LostState,
     CordonAnnotation,
     JobFiles,
+    MetricGroups,
     Takeover,
     /// One of the things that the agent reads from the API server, or writes to it.
     Api(&'static str),

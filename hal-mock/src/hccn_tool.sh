@@ -1,10 +1,66 @@
 #!/bin/sh
-# A simulated machine's hccn_tool: -i CHIP QUERY -g
+# A simulated machine's hccn_tool: -i CHIP QUERY -g or, on a 950, -g QUERY -i CHIP [-u DIE -p PORT]
 machine=${0%/*}/../lib64/driver/machine
+rule=+--------+
+rates() { printf 'Bandwidth TX: %s MB/sec\nBandwidth RX: %s MB/sec\n' "$1" "$2"; }
+
+if [ "$1" = -g ]; then
+  case $2 in
+    -dev_info)
+      printf '%s\n' $rule '| UdieID | PortID | Speed | PortType | Link Status | Media Type |' $rule \
+        '| 0 | 4 | 200 | ETH | UP | Electrical |' '| 0 | 5 | 200 | ETH | DOWN | Electrical |' \
+        '| 1 | 8 | 400 | UB | UP | Optical |' $rule
+      ;;
+    -speed)
+      case $8 in 4) speed='200 G' ;; 8) speed='400 G' ;; *) speed=NA ;; esac
+      printf '%s\n' $rule '| Device | UdieID | PortID | Speed |' $rule "| $4 | $6 | $8 | $speed |" $rule
+      ;;
+    -bandwidth)
+      if [ "$5" = -d ]; then
+        echo '[dev_name: eth0] get bandwidth result' && rates 40.50 41.50
+        echo '[dev_name: eth1] get bandwidth result' && rates 0.00 0.00
+      else
+        rates 80.50 81.50
+      fi
+      ;;
+    -optical)
+      printf '%s\n' $rule '| Device | Module |' $rule "| $4 | present |" $rule $rule \
+        '| Device | UdieID | PortID | Item | Value | Index |' $rule
+      for lane in 0 1 2 3; do
+        echo "| $4 | $6 | $8 | TxPower Lane$lane(dBm) | 1.$lane | optical_$lane |"
+        echo "| $4 | $6 | $8 | RxPower Lane$lane(dBm) | -2.$lane | |"
+      done
+      echo $rule
+      ;;
+    -stat) printf 'is_uboe_port : 0\ncrc_error_sum : 7\n' ;;
+    *) exit 1 ;;
+  esac
+  exit
+fi
+
+if [ -e "$machine/link-down/$2" ]; then link=DOWN speed='Unknown!'; else link=UP speed=200000; fi
 case $3 in
-  -link)
-    if [ -e "$machine/link-down/$2" ]; then echo 'link status: DOWN'; else echo 'link status: UP'; fi
+  -link) echo "link status: $link" ;;
+  -speed) echo "Speed: $speed Mb/s" ;;
+  -link_stat) printf '[device %s]link up count : 2\n[device %s]link down count : 1\n' "$2" "$2" ;;
+  -bandwidth) rates 12.50 13.50 ;;
+  -stat)
+    printf 'packet statistics:\nroce_rx_all_pkt_num:4096\nroce_tx_all_pkt_num:4096\n'
+    count=0
+    for name in mac_rx_mac_pause_num mac_rx_pfc_pkt_num mac_rx_bad_pkt_num mac_rx_bad_oct_num \
+      roce_rx_err_pkt_num roce_rx_cnp_pkt_num mac_tx_mac_pause_num mac_tx_pfc_pkt_num \
+      mac_tx_bad_pkt_num mac_tx_bad_oct_num roce_tx_err_pkt_num roce_tx_cnp_pkt_num \
+      roce_new_pkt_rty_num roce_unexpected_ack_num roce_out_of_order_num \
+      roce_verification_err_num roce_qp_status_err_num roce_ecn_db_num \
+      mac_rx_fcs_err_pkt_num; do
+      echo "$name:$((count += 1))"
+    done
     ;;
-  -stat) printf 'packet statistics:\nroce_rx_all_pkt_num:4096\nroce_tx_all_pkt_num:4096\n' ;;
+  -optical)
+    printf '%-22s: %s\n' present present temperature '41 C' Vcc '3280.50 mV'
+    for lane in 0 1 2 3; do
+      printf '%-22s: %s mW\n' "Tx Power$lane" "1.${lane}000" "Rx Power$lane" "0.9${lane}00"
+    done
+    ;;
   *) exit 1 ;;
 esac

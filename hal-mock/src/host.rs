@@ -45,6 +45,8 @@ pub fn lay_out(machine: &Machine) -> Result<()> {
             .iter()
             .map(|it| format!("address_{}={}\n", it.physical, Ipv4Addr::from(it.address())));
         put("etc/hccn.conf", &lines.collect::<String>())?;
+    }
+    if spec.roce || spec.family == Family::A950 {
         put(TOOL, include_str!("hccn_tool.sh"))?;
         fs::set_permissions(root.join(TOOL), fs::Permissions::from_mode(0o755))?;
     }

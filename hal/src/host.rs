@@ -73,6 +73,12 @@ impl Host {
         times.next()?.ok()?.checked_add(times.next()?.ok()?)?.checked_mul(MILLISECONDS_PER_TICK)
     }
 
+    /// Every runtime and cgroup driver puts the container's id in its cgroup's path.
+    pub(crate) fn container(&self, pid: u32) -> Option<String> {
+        let cgroups = self.read(format!("/proc/{pid}/cgroup"))?;
+        cgroups.split(|c: char| !c.is_ascii_hexdigit()).find(|it| it.len() == 64).map(str::to_owned)
+    }
+
     /// Absent where the kernel says -1.
     pub(crate) fn numa_node(&self, pci_address: &str) -> Option<u32> {
         self.read(format!("/sys/bus/pci/devices/{pci_address}/numa_node"))?.trim().parse().ok()

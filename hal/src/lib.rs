@@ -17,4 +17,4 @@ pub use device::{
 pub use error::{Error, ErrorKind};
 pub use health::{Assertion, FaultCode, FaultEvent, Health, ParseFaultCodeError, Severity};
 pub use host::Host;
-pub use reading::{EccCounter, Group, Memory, Process, Quantity, Sample};
+pub use reading::{Detail, EccCounter, Group, Memory, Process, Quantity, Sample};

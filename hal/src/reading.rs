@@ -15,6 +15,14 @@ pub enum Group {
     Processes,
     /// The chip's own network port.
     Network,
+    /// State, speed and traffic of the network ports. This and the rest can take seconds.
+    Traffic,
+    Roce,
+    Optical,
+    Hccs,
+    Pcie,
+    Sio,
+    Ub,
 }
 
 impl Group {
@@ -26,6 +34,13 @@ impl Group {
             Self::Ecc => "ecc",
             Self::Processes => "processes",
             Self::Network => "network",
+            Self::Traffic => "traffic",
+            Self::Roce => "roce",
+            Self::Optical => "optical",
+            Self::Hccs => "hccs",
+            Self::Pcie => "pcie",
+            Self::Sio => "sio",
+            Self::Ub => "ub",
         }
     }
 }
@@ -74,7 +89,7 @@ pub enum EccCounter {
     DoubleBitPagesRetired,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Process {
     /// In the host's PID namespace.
@@ -82,6 +97,20 @@ pub struct Process {
     pub memory_bytes: u64,
     /// Host CPU time so far.
     pub cpu_milliseconds: Option<u64>,
+    /// The runtime's id of its container.
+    pub container: Option<String>,
+}
+
+/// A number that is only passed on, under the backend's own name for it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Detail {
+    pub field: String,
+    /// Which one, where the field is a row of numbers, such as one for each lane.
+    pub index: Option<usize>,
+    /// The I/O die and port, on a chip with several ports.
+    pub port: Option<(u8, u8)>,
+    pub value: f64,
 }
 
 /// One reading of a [`Group`]. What failed or is unsupported is left out, never zero.
@@ -89,12 +118,25 @@ pub struct Process {
 #[non_exhaustive]
 pub struct Sample {
     pub values: Vec<(Quantity, f64)>,
+    pub details: Vec<Detail>,
     pub processes: Option<Vec<Process>>,
     /// Calls that failed. Unsupported ones are not among them.
     pub errors: Vec<Error>,
 }
 
 impl Sample {
+    pub(crate) fn note(
+        &mut self,
+        field: &str,
+        index: Option<usize>,
+        port: Option<(u8, u8)>,
+        value: f64,
+    ) {
+        if value.is_finite() {
+            self.details.push(Detail { field: field.to_owned(), index, port, value });
+        }
+    }
+
     pub fn get(&self, quantity: Quantity) -> Option<f64> {
         self.values.iter().find(|(known, _)| *known == quantity).map(|(_, value)| *value)
     }

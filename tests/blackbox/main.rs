@@ -18,3 +18,4 @@ mod policy;
 mod registration;
 mod repair;
 mod suspicion;
+mod vendor_metrics;

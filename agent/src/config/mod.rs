@@ -1,5 +1,6 @@
 //! Settings: a flag beats an `NPU_AGENT_*` variable, which beats the file.
 
+pub mod metric_groups;
 mod node;
 mod policy;
 mod value;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use value::Value;
 use value::{from_yaml, one_of};
 
-use crate::core::Timing;
+use crate::core::{Rates, Timing};
 use crate::text_file;
 
 const DEFAULT_FILE: &str = "/etc/npu-agent/config.yaml";
@@ -128,6 +129,8 @@ settings! {
         "The socket through which commands such as `status` reach the agent";
     listen: SocketAddr = "0.0.0.0:8082", "LISTEN",
         "The address of /metrics, /healthz and /readyz";
+    metric_groups: Rates = "", "METRIC_GROUPS",
+        "Groups of metrics to switch off or read at another interval, such as optical=off,hccs=10s";
     poll_interval: Duration = "1s", "POLL_INTERVAL",
         "How often each chip is asked for its health";
     answer_timeout: Duration = "10s", "ANSWER_TIMEOUT",
@@ -212,6 +215,7 @@ impl Settings {
             boot_grace: self.boot_grace,
             boot_timeout: self.boot_timeout,
             reset_idle: self.reset_idle,
+            rates: self.metric_groups,
         }
     }
 }

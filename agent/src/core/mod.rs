@@ -18,6 +18,7 @@ pub mod placement;
 pub mod policy;
 mod reason;
 mod repair;
+mod schedule;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -40,6 +41,7 @@ pub use policy::Policy;
 pub use reason::{Cause, Impact, Reason, Rule, WayOut};
 use repair::Repair;
 pub use repair::{ResetCounts, ResetOrder, ResetReport};
+pub use schedule::{MetricGroup, Rate, Rates};
 pub use snapshot::{Answer, ChipView, DriverState, Snapshot, Trouble};
 pub use time::{Moment, Stamp, Timing, span};
 

@@ -1,8 +1,9 @@
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
-use npu_hal::Group;
 use serde::{Deserialize, Serialize};
+
+use super::Rates;
 
 /// Milliseconds on a clock that never steps, and runs on across restarts. Every decision uses this.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -60,25 +61,5 @@ pub struct Timing {
     pub boot_grace: Duration,
     pub boot_timeout: Duration,
     pub reset_idle: Duration,
-}
-
-impl Timing {
-    /// How often each group of readings is taken.
-    pub fn schedule(&self) -> [(Group, Duration); 6] {
-        [
-            (Group::Utilization, 1),
-            (Group::Sensors, 5),
-            (Group::Memory, 5),
-            (Group::Processes, 5),
-            (Group::Ecc, 60),
-            (Group::Network, 60),
-        ]
-        .map(|(group, polls)| (group, self.poll_interval * polls))
-    }
-
-    /// The age past which a reading is no longer shown.
-    pub fn max_age(&self, group: Group) -> Duration {
-        let interval = self.schedule().into_iter().find(|(known, _)| *known == group);
-        interval.map_or(Duration::ZERO, |(_, interval)| interval) + self.answer_timeout
-    }
+    pub rates: Rates,
 }

@@ -1,5 +1,5 @@
-//! The threads that call the driver. Each chip has one for health and one for readings, with one
-//! call in flight in each, so a call that never returns costs its lane and nothing else.
+//! The threads that call the driver. Each chip has one for health, one for readings and one for its
+//! links, with one call in flight in each, so a call that never returns costs only its lane.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use nix::sys::signal::{self, Signal};
 use npu_hal::{Backend, Device, DeviceId, FaultCode, Listing, Slot};
 
 use super::gate::Gate;
-use super::{Assignment, health_lane, readings_lane};
+use super::{Assignment, health_lane, links_lane, readings_lane};
 use crate::core::{Observation, Roster, Timing};
 
 /// What C threads get by default. The driver's needs are unknown, and unused stack costs nothing.
@@ -96,6 +96,7 @@ impl Lanes {
             lanes.spawn(format!("readings-{}", slot.0), move |lanes| {
                 readings_lane::run(lanes, slot)
             })?;
+            lanes.spawn(format!("links-{}", slot.0), move |lanes| links_lane::run(lanes, slot))?;
         }
         Ok(lanes)
     }

@@ -8,6 +8,7 @@ mod child;
 mod gate;
 mod health_lane;
 mod lanes;
+mod links_lane;
 mod open;
 mod process;
 mod readings_lane;

@@ -142,6 +142,12 @@ exports! {
             *address = call.chip(Target::Card(card, chip))?.address(address.is_v6)?;
             mask.set(abi::IpAddress { bytes: std::array::from_fn(|at| if at < 3 { 255 } else { 0 }), is_v6: 0 })
         };
+        dcmi_get_hccs_link_bandwidth_info(card: c_int, chip: c_int, out: Option<&mut abi::HccsBandwidth>) => {
+            let out = out.ok_or(abi::INVALID_PARAMETER)?;
+            call.chip(Target::Card(card, chip))?.hccs_bandwidth(out.window_ms).map(|rates| *out = rates)
+        };
+        dcmiv2_get_port_pkt_stats_info(logical: c_int, port: Option<&abi::UbPort>, out: Out<abi::UbCounts>) =>
+            out.set(call.chip(Target::Logical(logical))?.ub_counts(port.ok_or(abi::INVALID_PARAMETER)?)?);
         dcmi_pre_reset_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
         dcmi_rescan_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
         dcmi_get_multi_die_policy(out: Out<c_int>) => out.set(call.die_policy(None)?);
@@ -170,8 +176,19 @@ exports! {
             match (main, sub) {
                 abi::INFO_SUPER_POD => exactly(chip.super_pod()?, out, size),
                 abi::INFO_TOTAL_RESOURCE => exactly(chip.total_resource()?, out, size),
+                abi::INFO_HCCS => exactly(chip.hccs_counts()?, out, size),
+                abi::INFO_HCCS_32 => exactly(chip.hccs_counts_32()?, out, size),
+                abi::INFO_SIO => exactly(chip.sio_errors()?, out, size),
                 _ => Err(abi::NOT_SUPPORTED),
             }
+        };
+        dcmi_get_device_network_health | dcmiv2_get_device_network_health(out: Out<c_int>) =>
+            out.set(call.chip(at)?.network_health()?);
+        dcmi_get_pcie_link_bandwidth_info | dcmiv2_get_pcie_link_bandwidth_info(
+            out: Option<&mut abi::PcieBandwidth>
+        ) => {
+            let out = out.ok_or(abi::INVALID_PARAMETER)?;
+            call.chip(at)?.pcie_bandwidth(out.window_ms).map(|rates| *out = rates)
         };
         dcmi_get_device_boot_status | dcmiv2_get_device_boot_status(out: Out<c_int>) =>
             out.set(call.boot_status(at)?);

@@ -4,6 +4,7 @@
 mod caller;
 mod events;
 mod exports;
+mod links;
 mod queries;
 mod reset;
 mod table;

@@ -30,7 +30,7 @@ pub fn fault_text(code: u32) -> String {
 
 /// A chip that a call has reached.
 pub struct Reached {
-    spec: &'static Spec,
+    pub spec: &'static Spec,
     pub chip: Chip,
     pub index_on_card: u32,
     state: Arc<State>,
@@ -107,7 +107,7 @@ fn offered<T>(value: Option<T>) -> Reply<T> {
 }
 
 impl Reached {
-    fn state(&self) -> Reply<&ChipState> {
+    pub fn state(&self) -> Reply<&ChipState> {
         self.state.chips.get(&self.chip.physical.into()).ok_or(abi::INNER_ERROR)
     }
 
@@ -115,7 +115,7 @@ impl Reached {
         offered(families.contains(&self.spec.family).then_some(()))
     }
 
-    fn readings(&self) -> Reply<Readings> {
+    pub fn readings(&self) -> Reply<Readings> {
         Ok(Readings::now(&self.spec.readings, self.chip.physical, self.state()?))
     }
 

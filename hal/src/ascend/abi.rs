@@ -41,6 +41,10 @@ pub const DIE_DDIE: c_int = 2;
 pub const INFO_SUPER_POD: (c_int, c_uint) = (12, 1);
 /// Likewise for a [`TotalResource`].
 pub const INFO_TOTAL_RESOURCE: (c_int, c_uint) = (52, 1);
+/// Likewise for [`HccsCounts`], [`HccsCounts32`] and [`SioErrors`].
+pub const INFO_HCCS: (c_int, c_uint) = (16, 5);
+pub const INFO_HCCS_32: (c_int, c_uint) = (16, 3);
+pub const INFO_SIO: (c_int, c_uint) = (56, 0);
 pub const PORT_ROCE: c_int = 1;
 pub const BOOT_READY: c_int = 16;
 pub const CHANNEL_OUT_OF_BAND: c_int = 0;
@@ -73,6 +77,8 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 // SAFETY: every bit pattern is some float.
 unsafe impl Plain for f32 {}
+// SAFETY: likewise.
+unsafe impl Plain for f64 {}
 
 /// Declares C structs, and fails the build unless each has the size and offsets given.
 macro_rules! layouts {
@@ -193,6 +199,49 @@ layouts! {
     ProcessInfo = "dcmi_proc_mem_info", 16 bytes {
         0 pid: c_int,
         8 memory_bytes: c_ulong,
+    }
+    /// Each row is the least, the most and the mean.
+    PcieBandwidth = "dcmi_pcie_link_bandwidth_info", 88 bytes {
+        0 window_ms: c_int,
+        4 tx_posted: [c_uint; 3],
+        16 tx_non_posted: [c_uint; 3],
+        28 tx_completion: [c_uint; 3],
+        40 latency_ns: [c_uint; 3],
+        52 rx_posted: [c_uint; 3],
+        64 rx_non_posted: [c_uint; 3],
+        76 rx_completion: [c_uint; 3],
+    }
+    HccsBandwidth = "dcmi_hccs_bandwidth_info", 280 bytes {
+        0 window_ms: c_int,
+        8 total_tx: f64,
+        16 total_rx: f64,
+        24 tx: [f64; 16],
+        152 rx: [f64; 16],
+    }
+    HccsCounts = "dcmi_hccs_statistic_info_u64", 1024 bytes {
+        0 tx_rx_crc: [[u64; 16]; 3],
+        384 retries: [u64; 16],
+        512 reserved: [u64; 64],
+    }
+    HccsCounts32 = "dcmi_hccs_statistic_info", 512 bytes {
+        0 tx_rx_crc: [[c_uint; 16]; 3],
+        192 retries: [c_uint; 16],
+        256 reserved: [c_uint; 64],
+    }
+    SioErrors = "dcmi_sio_crc_err_statistic_info", 12 bytes {
+        0 tx: u16,
+        2 rx: u16,
+        4 reserved: [u8; 8],
+    }
+    UbPort = "dcmi_ub_port_info", 8 bytes {
+        0 die: c_int,
+        4 port: c_int,
+    }
+    UbCounts = "dcmi_port_pkt_stats_info", 520 bytes {
+        0 port: c_uint,
+        4 is_ethernet: c_uint,
+        8 counts: [u64; 48],
+        392 reserved: [u8; 128],
     }
     /// Passed by value: on the stack on x86-64, through a hidden pointer on aarch64.
     EventFilter = "dcmi_event_filter", 48 bytes {

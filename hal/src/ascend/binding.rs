@@ -202,6 +202,45 @@ impl Dcmi {
         read(|out| self.call.dcmi_get_device_ecc_info(at, kind, out))
     }
 
+    pub fn network_health(&self, at: Address) -> Result<i32, Error> {
+        read(|out| self.call.dcmi_get_device_network_health(at, out))
+    }
+
+    /// Blocks for the window, as does the next.
+    pub fn pcie_bandwidth(&self, at: Address, window_ms: i32) -> Result<abi::PcieBandwidth, Error> {
+        read(|out: &mut Out<abi::PcieBandwidth>| {
+            out.value.window_ms = window_ms;
+            self.call.dcmi_get_pcie_link_bandwidth_info(at, out)
+        })
+    }
+
+    pub fn hccs_bandwidth(&self, at: Address, window_ms: i32) -> Result<abi::HccsBandwidth, Error> {
+        let (card, chip) = at.on_card()?;
+        read(|out: &mut Out<abi::HccsBandwidth>| {
+            out.value.window_ms = window_ms;
+            self.call.dcmi_get_hccs_link_bandwidth_info(card, chip, out)
+        })
+    }
+
+    /// Sent, received and damaged, by link. Older drivers count in 32 bits only.
+    pub fn hccs_counts(&self, at: Address) -> Result<[[u64; 16]; 3], Error> {
+        self.info(at, abi::INFO_HCCS).map(|it: abi::HccsCounts| it.tx_rx_crc).or_else(|_| {
+            let narrow: abi::HccsCounts32 = self.info(at, abi::INFO_HCCS_32)?;
+            let widen = |count: u32| if count == u32::MAX { u64::MAX } else { count.into() };
+            Ok(narrow.tx_rx_crc.map(|row| row.map(widen)))
+        })
+    }
+
+    pub fn sio_errors(&self, at: Address) -> Result<abi::SioErrors, Error> {
+        self.info(at, abi::INFO_SIO)
+    }
+
+    pub fn ub_counts(&self, at: Address, (die, port): (u8, u8)) -> Result<abi::UbCounts, Error> {
+        let mut port = Out::holding(abi::UbPort { die: die.into(), port: port.into() });
+        let logical = at.logical.0.cast_signed();
+        read(|out| self.call.dcmiv2_get_port_pkt_stats_info(logical, &mut port, out))
+    }
+
     pub fn processes(&self, at: Address) -> Result<Vec<abi::ProcessInfo>, Error> {
         read_list(|list, count| self.call.dcmi_get_device_resource_info(at, list, count))
     }

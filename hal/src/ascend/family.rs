@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 
 use super::abi::{UTILIZATION_CORE, UTILIZATION_CUBE, UTILIZATION_OVERALL, UTILIZATION_VECTOR};
 use super::binding::Generation;
-use crate::{CardPosition, Memory, Packing, PhysicalId, Quantity, ResetChannel, ResetPlan, Wiring};
+use crate::{
+    CardPosition, Group, Memory, Packing, PhysicalId, Quantity, ResetChannel, ResetPlan, Wiring,
+};
 
 #[derive(Debug, PartialEq)]
 pub struct Family {
@@ -17,6 +19,8 @@ pub struct Family {
     pub loads: &'static [(Quantity, c_int)],
     /// Only the card's MCU measures power.
     pub card_power: bool,
+    /// The groups of readings about its links and ports.
+    pub links: &'static [Group],
 }
 
 const CORE: (Quantity, c_int) = (Quantity::CorePercent, UTILIZATION_CORE);
@@ -31,6 +35,7 @@ const ASCEND_310: Family = Family {
     ecc: None,
     loads: &[CORE, VECTOR],
     card_power: false,
+    links: &[],
 };
 const ASCEND_310P: Family = Family {
     kind: "Ascend310P",
@@ -43,6 +48,7 @@ const ASCEND_910A: Family = Family {
     name: "Ascend910",
     memories: &[Memory::Hbm, Memory::Ddr],
     loads: &[CORE],
+    links: &[Group::Traffic, Group::Roce, Group::Optical],
     ..ASCEND_910B
 };
 const ASCEND_910B: Family = Family {
@@ -52,9 +58,19 @@ const ASCEND_910B: Family = Family {
     ecc: Some(Memory::Hbm),
     loads: &[CORE, VECTOR, CUBE, OVERALL],
     card_power: false,
+    links: &[Group::Traffic, Group::Roce, Group::Optical, Group::Hccs, Group::Pcie],
 };
-const ASCEND_A3: Family = Family { name: "Ascend910A3", ..ASCEND_910B };
-const ASCEND_950: Family = Family { kind: "npu", name: "Ascend950", ..ASCEND_910B };
+const ASCEND_A3: Family = Family {
+    name: "Ascend910A3",
+    links: &[Group::Traffic, Group::Roce, Group::Optical, Group::Hccs, Group::Sio],
+    ..ASCEND_910B
+};
+const ASCEND_950: Family = Family {
+    kind: "npu",
+    name: "Ascend950",
+    links: &[Group::Traffic, Group::Optical, Group::Pcie, Group::Sio, Group::Ub],
+    ..ASCEND_910B
+};
 
 /// The kinds of chip that a name, and for A3 a board id, can tell apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -217,6 +233,23 @@ impl Board {
             Blast::Brothers => physical.0 / 2 % 4,
         };
         Some(ResetPlan { group, channels: self.channels.to_vec() })
+    }
+
+    /// Whether this board has what its family's `group` reads.
+    pub fn has(&self, group: Group) -> bool {
+        match group {
+            Group::Traffic | Group::Roce | Group::Optical | Group::Ub => {
+                self.name != "Atlas 300I A2" && self.name != "Atlas 350"
+            }
+            Group::Pcie => self.chip != Chip::A950 || !matches!(self.links, Links::Runs(8, _)),
+            _ => true,
+        }
+    }
+
+    /// The HCCS links that lead to other chips.
+    pub fn hccs_links(&self) -> RangeInclusive<usize> {
+        // On the 9000 A3, alone among A3 boards, a reset hits one card.
+        if matches!((self.chip, self.blast), (Chip::A3, Blast::Run(_))) { 2..=7 } else { 1..=7 }
     }
 
     /// A 300I Duo refuses a reset that names its second chip.

@@ -161,6 +161,10 @@ functions! {
             card: c_int, chip: c_int, code: c_uint, out: &mut Text, len: c_int);
         dcmi_get_device_ip(card: c_int, chip: c_int, port_kind: c_int, port: c_int,
             address: &mut Out<abi::IpAddress>, mask: &mut Out<abi::IpAddress>);
+        dcmi_get_hccs_link_bandwidth_info(
+            card: c_int, chip: c_int, out: &mut Out<abi::HccsBandwidth>);
+        dcmiv2_get_port_pkt_stats_info(
+            logical: c_int, port: &mut Out<abi::UbPort>, out: &mut Out<abi::UbCounts>);
         dcmi_pre_reset_soc(card: c_int, chip: c_int);
         dcmi_rescan_soc(card: c_int, chip: c_int);
         dcmi_subscribe_fault_event(
@@ -196,6 +200,9 @@ functions! {
         dcmi_get_device_hbm_info | dcmiv2_get_device_hbm_info(out: &mut Out<abi::HbmInfo>);
         dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(
             kind: c_int, out: &mut Out<abi::EccInfo>);
+        dcmi_get_device_network_health | dcmiv2_get_device_network_health(out: &mut Out<c_int>);
+        dcmi_get_pcie_link_bandwidth_info | dcmiv2_get_pcie_link_bandwidth_info(
+            out: &mut Out<abi::PcieBandwidth>);
         dcmi_get_device_resource_info | dcmiv2_get_device_proc_mem_info(
             list: &mut Out<[abi::ProcessInfo; MAX_PROCESSES]>, count: &mut Out<c_int>);
     }

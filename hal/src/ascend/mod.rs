@@ -6,12 +6,14 @@ mod binding;
 mod events;
 mod family;
 mod functions;
+mod hccn_tool;
 mod identity;
 mod installation;
 mod loader;
 mod network;
 mod reset;
 mod sampler;
+mod ub_ports;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -158,21 +160,36 @@ impl Backend for Ascend {
 
     fn sample(&self, slot: Slot, group: Group) -> Sample {
         let Some(chip) = self.chips.get(&slot) else { return Sample::default() };
+        if group == Group::Processes {
+            return sampler::processes(&self.dcmi, chip.at, &self.host);
+        }
         let known =
-            lock(&chip.facts).as_ref().map(|it| (it.classify(self.dcmi.generation).0, it.port));
-        let family = match (group, known, chip.physical.get()) {
-            (Group::Processes, ..) => return sampler::processes(&self.dcmi, chip.at, &self.host),
-            // A port without an address is not in use, and may well have no cable.
-            (Group::Network, Some((_, port)), Some(physical)) if port.address.is_some() => {
-                return network::sample(&self.host, *physical);
-            }
-            (_, Some((family, _)), _) => family,
-            (_, None, _) => return Sample::default(),
+            lock(&chip.facts).as_ref().map(|it| (it.classify(self.dcmi.generation), it.port));
+        let Some((((family, board), port), &physical)) = known.zip(chip.physical.get()) else {
+            return Sample::default();
         };
-        let mut refused = lock(&chip.refused).clone();
-        let sample = sampler::sample(&self.dcmi, chip.at, family, &mut refused, group);
-        *lock(&chip.refused) = refused;
-        sample
+        let present = match group {
+            Group::Utilization | Group::Sensors | Group::Memory | Group::Ecc => true,
+            // A port without an address is not in use, and may well have no cable.
+            Group::Network => port.address.is_some(),
+            _ => family.links.contains(&group) && board.is_none_or(|it| it.has(group)),
+        };
+        match group {
+            _ if !present => Sample::default(),
+            Group::Traffic | Group::Optical | Group::Ub if chip.at.card.is_none() => {
+                ub_ports::sample(&self.host, &self.dcmi, chip.at, group)
+            }
+            Group::Network | Group::Traffic | Group::Roce | Group::Optical => {
+                network::sample(&self.host, physical, group)
+            }
+            _ => {
+                let mut refused = lock(&chip.refused).clone();
+                let sample =
+                    sampler::sample(&self.dcmi, chip.at, (family, board), &mut refused, group);
+                lock(&chip.refused).extend(refused);
+                sample
+            }
+        }
     }
 
     fn subscribe(&self, sink: EventSink) -> Result<(), Error> {

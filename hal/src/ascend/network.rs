@@ -1,102 +1,100 @@
 //! A chip's RoCE port, which DCMI says little about: `hccn_tool` and `/etc/hccn.conf`.
 
-use std::io::{self, Read};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind, Host, PhysicalId, Quantity, Sample};
+use super::hccn_tool::{Tool, bandwidth, field, link_up, number, value};
+use crate::{Group, Host, PhysicalId, Quantity, Sample};
 
-const TOOL: &str = "/usr/local/Ascend/driver/tools/hccn_tool";
-const TOOL_LIMIT: Duration = Duration::from_secs(3);
-const MAX_OUTPUT_BYTES: usize = 1 << 20;
-
-/// The last value of `key` in lines of `key<separator>value`.
-fn value<'a>(text: &'a str, key: &str, separator: char) -> Option<&'a str> {
-    let mut pairs =
-        text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once(separator));
-    pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(key)).map(|(_, value)| value.trim())
-}
+const MAX_COUNTERS: usize = 256;
 
 /// IPv4 only.
 pub fn configured_address(host: &Host, chip: PhysicalId) -> Option<IpAddr> {
     value(&host.read("/etc/hccn.conf")?, &format!("address_{chip}"), '=')?.parse().ok()
 }
 
-pub fn sample(host: &Host, chip: PhysicalId) -> Sample {
-    let mut sample = Sample::default();
-    let Some(tool) = host.locate(TOOL) else { return sample };
-    let mut ask = |query: &str, quantity, parse: fn(&str) -> Option<f64>| {
-        let output =
-            run(&tool, &["-i", &chip.to_string(), query, "-g"]).map_err(|error| error.to_string());
-        match output.and_then(|text| parse(&text).ok_or_else(|| "unexpected output".to_owned())) {
-            Ok(value) => sample.values.push((quantity, value)),
-            Err(why) => {
-                sample.errors.push(Error::new(ErrorKind::Failed, format!("hccn_tool {query}"), why))
-            }
+pub fn sample(host: &Host, chip: PhysicalId, group: Group) -> Sample {
+    Tool::sample(host, |tool| {
+        let mut port = Port { tool, chip };
+        match group {
+            Group::Network => port.health(),
+            Group::Traffic => port.traffic(),
+            Group::Roce => port.counters(),
+            Group::Optical => port.optics(),
+            _ => {}
         }
-    };
-    ask("-link", Quantity::LinkUp, |text| match value(text, "link status", ':')? {
-        "UP" => Some(1.0),
-        "DOWN" => Some(0.0),
-        _ => None,
-    });
-    ask("-stat", Quantity::NetworkPackets, |text| {
-        let count = |key| Some(value(text, key, ':')?.parse::<u64>().ok()? as f64);
-        Some(count("roce_rx_all_pkt_num")? + count("roce_tx_all_pkt_num")?)
-    });
-    sample
+    })
 }
 
-/// The tool can hang on a sick chip. Its output is a socket, because that has a time-out.
-fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
-    let (mut ours, theirs) = UnixStream::pair()?;
-    let mut child = Command::new(tool)
-        .args(arguments)
-        .stdin(Stdio::null())
-        .stdout(OwnedFd::from(theirs))
-        .stderr(Stdio::null())
-        .spawn()?;
-    let deadline = Instant::now() + TOOL_LIMIT;
-    let (mut output, mut piece) = (Vec::new(), [0; 4096]);
-    let complete = loop {
-        let left = deadline.saturating_duration_since(Instant::now());
-        match ours.set_read_timeout(Some(left)).and_then(|()| ours.read(&mut piece)) {
-            Ok(0) => break true,
-            Ok(count) if output.len() < MAX_OUTPUT_BYTES => output.extend(&piece[..count]),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            _ => break false,
-        }
-    };
-    if !complete {
-        child.kill()?;
-    }
-    match child.wait()? {
-        _ if !complete => Err(io::Error::other("no end of output within 3 s and 1 MiB")),
-        status if !status.success() => Err(io::Error::other(status.to_string())),
-        _ => Ok(String::from_utf8_lossy(&output).into_owned()),
-    }
+struct Port<'a> {
+    tool: &'a mut Tool,
+    chip: PhysicalId,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_setting_is_found_however_the_file_was_saved() {
-        let file =
-            "\u{feff}Address_1 = 192.0.2.1\r\n#address_2=192.0.2.2\r\naddress_10=192.0.2.10\r\n";
-        assert_eq!(value(file, "address_1", '='), Some("192.0.2.1"));
-        assert_eq!(value(file, "address_2", '='), None);
+impl Port<'_> {
+    fn ask<T>(&mut self, query: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
+        self.tool.ask(query, &format!("-i {} {query} -g", self.chip), parse)
     }
 
-    #[test]
-    fn a_tool_that_fails_hangs_or_floods_gives_an_error() {
-        for script in ["echo link status: DOWN; exit 1", "exec sleep 600", "exec yes"] {
-            assert!(run(Path::new("/bin/sh"), &["-c", script]).is_err(), "{script}");
+    fn note(&mut self, field: &str, lane: Option<usize>, value: Option<f64>) {
+        if let Some(value) = value {
+            self.tool.sample.note(field, lane, None, value);
+        }
+    }
+
+    fn link(&mut self) -> Option<f64> {
+        self.ask("-link", |text| link_up(value(text, "link status", ':')?))
+    }
+
+    fn health(&mut self) {
+        let up = self.link().map(|up| (Quantity::LinkUp, up));
+        let packets = self.ask("-stat", |text| {
+            let sum = field(text, "roce_rx_all_pkt_num")? + field(text, "roce_tx_all_pkt_num")?;
+            Some((Quantity::NetworkPackets, sum))
+        });
+        self.tool.sample.values.extend(up.into_iter().chain(packets));
+    }
+
+    fn traffic(&mut self) {
+        let status = self.link().unwrap_or(-1.0);
+        self.note("link_status", None, Some(status));
+        // A port that is down has no speed, which is no error.
+        let speed = self.ask("-speed", |text| value(text, "Speed", ':').map(number)).flatten();
+        self.note("megabits", None, speed);
+        let key = format!("[device {}]link up count", self.chip);
+        let ups = self.ask("-link_stat", |text| field(text, &key));
+        self.note("link_ups", None, ups);
+        for (field, rate) in self.ask("-bandwidth", bandwidth).into_iter().flatten() {
+            self.note(field, None, Some(rate));
+        }
+    }
+
+    fn counters(&mut self) {
+        let counters = self.ask("-stat", |text| {
+            let pairs = text.lines().filter_map(|line| {
+                let (name, count) = line.split_once(':')?;
+                Some((name.trim().to_owned(), count.trim().parse::<u64>().ok()?))
+            });
+            Some(BTreeMap::from_iter(pairs.take(MAX_COUNTERS))).filter(|all| !all.is_empty())
+        });
+        for (name, count) in counters.unwrap_or_default() {
+            self.note(&name, None, Some(count as f64));
+        }
+    }
+
+    fn optics(&mut self) {
+        let Some(text) = self.ask("-optical", |text| Some(text.to_owned())) else { return };
+        let fitted = match value(&text, "present", ':') {
+            Some("present") => Some(1.0),
+            Some("not present") => Some(0.0),
+            _ => None,
+        };
+        self.note("optical_fitted", None, fitted);
+        self.note("optical_millivolts", None, field(&text, "Vcc"));
+        self.note("optical_celsius", None, field(&text, "temperature"));
+        for lane in 0..4 {
+            self.note("optical_tx_mw", Some(lane), field(&text, &format!("Tx Power{lane}")));
+            self.note("optical_rx_mw", Some(lane), field(&text, &format!("Rx Power{lane}")));
         }
     }
 }

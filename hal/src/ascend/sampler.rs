@@ -5,18 +5,22 @@ use std::ops::RangeInclusive;
 
 use super::abi;
 use super::binding::{Address, Dcmi};
-use super::family::Family;
+use super::family::{Board, Family};
 use crate::{EccCounter, Error, ErrorKind, Group, Host, Memory, Process, Quantity, Sample};
 
 const PERCENT: RangeInclusive<i64> = 0..=100;
 const CELSIUS: RangeInclusive<i64> = -275..=i32::MAX as i64 - 1;
 const POSITIVE: RangeInclusive<i64> = 0..=i32::MAX as i64 - 1;
+/// How long the driver watches a link to tell its bandwidth.
+const WINDOW_MS: i32 = 200;
 
 /// Names a call, so that one the chip refuses is not made every second.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Query {
     Value(Quantity),
     Whole(Group),
+    NetworkHealth,
+    HccsBandwidth,
 }
 
 pub struct Sampler<'a> {
@@ -30,7 +34,7 @@ pub struct Sampler<'a> {
 pub fn sample(
     dcmi: &Dcmi,
     at: Address,
-    family: &Family,
+    (family, board): (&Family, Option<&Board>),
     refused: &mut HashSet<Query>,
     group: Group,
 ) -> Sample {
@@ -43,7 +47,10 @@ pub fn sample(
             Memory::Ddr => sampler.ddr(),
         }),
         Group::Ecc => sampler.ecc(),
-        Group::Processes | Group::Network => {}
+        Group::Hccs => sampler.hccs(board.map_or(1..=7, Board::hccs_links)),
+        Group::Pcie => sampler.pcie(),
+        Group::Sio => sampler.sio(),
+        _ => {}
     }
     sampler.sample
 }
@@ -117,6 +124,73 @@ impl Sampler<'_> {
         self.single(Quantity::Watts, POSITIVE, power);
         self.single(Quantity::Volts, POSITIVE, Dcmi::centivolts);
         self.single(Quantity::CoreMegahertz, POSITIVE, Dcmi::core_megahertz);
+        if self.family.links.contains(&Group::Traffic) {
+            self.network_health();
+        }
+    }
+
+    fn network_health(&mut self) {
+        const STARTING: i32 = 6;
+        let status = match self.ask(Query::NetworkHealth, Dcmi::network_health) {
+            Some(0 | STARTING) => 1.0,
+            Some(_) => 0.0,
+            None if self.refused.contains(&Query::NetworkHealth) => return,
+            None => -1.0,
+        };
+        self.sample.note("network_status", None, None, status);
+    }
+
+    fn hccs(&mut self, links: RangeInclusive<usize>) {
+        if let Some(counts) = self.ask(Query::Whole(Group::Hccs), Dcmi::hccs_counts) {
+            for (field, row) in ["hccs_tx", "hccs_rx", "hccs_crc"].into_iter().zip(counts) {
+                for link in links.clone().filter(|link| row[*link] != u64::MAX) {
+                    self.sample.note(field, Some(link), None, row[link] as f64);
+                }
+            }
+        }
+        let Some(rates) = self.ask(Query::HccsBandwidth, |it, at| it.hccs_bandwidth(at, WINDOW_MS))
+        else {
+            return;
+        };
+        let mut note = |field, link, value: f64| {
+            if value >= 0.0 {
+                self.sample.note(field, link, None, value);
+            }
+        };
+        note("hccs_window", None, rates.window_ms.into());
+        note("hccs_total_tx_rate", None, rates.total_tx);
+        note("hccs_total_rx_rate", None, rates.total_rx);
+        for link in links {
+            note("hccs_tx_rate", Some(link), rates.tx[link]);
+            note("hccs_rx_rate", Some(link), rates.rx[link]);
+        }
+    }
+
+    fn pcie(&mut self) {
+        let Some(rates) =
+            self.ask(Query::Whole(Group::Pcie), |it, at| it.pcie_bandwidth(at, WINDOW_MS))
+        else {
+            return;
+        };
+        for (field, row) in [
+            ("pcie_tx_p", rates.tx_posted),
+            ("pcie_tx_np", rates.tx_non_posted),
+            ("pcie_tx_cpl", rates.tx_completion),
+            ("pcie_rx_p", rates.rx_posted),
+            ("pcie_rx_np", rates.rx_non_posted),
+            ("pcie_rx_cpl", rates.rx_completion),
+        ] {
+            for (index, rate) in row.into_iter().enumerate().filter(|(_, it)| *it != u32::MAX) {
+                self.sample.note(field, Some(index), None, rate.into());
+            }
+        }
+    }
+
+    fn sio(&mut self) {
+        if let Some(errors) = self.ask(Query::Whole(Group::Sio), Dcmi::sio_errors) {
+            self.sample.note("sio_tx", None, None, errors.tx.into());
+            self.sample.note("sio_rx", None, None, errors.rx.into());
+        }
     }
 
     fn hbm(&mut self) {
@@ -169,6 +243,7 @@ pub fn processes(dcmi: &Dcmi, at: Address, host: &Host) -> Sample {
             pid,
             memory_bytes: info.memory_bytes,
             cpu_milliseconds: host.cpu_milliseconds(pid),
+            container: host.container(pid),
         }
     };
     match dcmi.processes(at) {

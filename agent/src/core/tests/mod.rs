@@ -25,6 +25,7 @@ const TIMING: Timing = Timing {
     boot_grace: Duration::from_secs(60),
     boot_timeout: Duration::from_secs(180),
     reset_idle: Duration::from_secs(60),
+    rates: super::Rates::USUAL,
 };
 const HARMLESS: u64 = 0x80E0_0209;
 const PRE_SEPARATE: u64 = 0x8118_043C;

@@ -1,42 +1,19 @@
-//! The series of the vendor's NPU Exporter, with its names, labels and units. All are gauges.
+//! Fills in the catalogue's series, with the labels of the vendor's NPU Exporter.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use npu_hal::EccCounter::*;
-use npu_hal::Memory::{Ddr, Hbm};
-use npu_hal::Quantity::{self, *};
+use npu_hal::{Detail, Process, Quantity};
 
+use super::catalogue::{CATALOGUE, Row, Source};
 use super::page::{Labels, Page};
-use crate::core::{Answer, Cause, ChipView, DriverState, Impact, Snapshot, WayOut};
+use crate::core::{
+    Answer, Cause, ChipView, DriverState, Holder, Impact, Rate, Rates, Snapshot, WayOut,
+};
 use crate::readings::Fresh;
 
 const MAX_ERROR_CODES: usize = 10;
-
-#[rustfmt::skip]
-const READINGS: &[(Quantity, &str, &str)] = &[
-    (CorePercent, "npu_chip_info_utilization", "AI Core load, in percent"),
-    (VectorPercent, "npu_chip_info_vector_utilization", "Vector unit load, in percent"),
-    (CubePercent, "npu_chip_info_cube_utilization", "Cube unit load, in percent"),
-    (OverallPercent, "npu_chip_info_overall_utilization", "Whole-chip load, in percent"),
-    (Celsius, "npu_chip_info_temperature", "Chip temperature, in degrees Celsius"),
-    (Watts, "npu_chip_info_power", "Power draw, in watts; on 310P the whole card's"),
-    (Volts, "npu_chip_info_voltage", "Supply, in volts"),
-    (CoreMegahertz, "npu_chip_info_aicore_current_freq", "AI Core clock, in MHz"),
-    (TotalMebibytes(Ddr), "npu_chip_info_total_memory", "DDR size, in MiB"),
-    (UsedMebibytes(Ddr), "npu_chip_info_used_memory", "DDR in use, in MiB"),
-    (TotalMebibytes(Hbm), "npu_chip_info_hbm_total_memory", "HBM size, in MiB"),
-    (UsedMebibytes(Hbm), "npu_chip_info_hbm_used_memory", "HBM in use, in MiB"),
-    (HbmUsedPercent, "npu_chip_info_hbm_utilization", "HBM in use, in percent"),
-    (HbmBandwidthPercent, "npu_chip_info_hbm_bandwidth_utilization", "HBM bandwidth in use, in percent"),
-    (HbmCelsius, "npu_chip_info_hbm_temperature", "HBM temperature, in degrees Celsius"),
-    (Ecc(Hbm, Enabled), "npu_chip_info_hbm_ecc_enable_flag", "1 when HBM ECC is on"),
-    (Ecc(Hbm, SingleBit), "npu_chip_info_hbm_ecc_single_bit_error_cnt", "1-bit HBM errors since boot"),
-    (Ecc(Hbm, DoubleBit), "npu_chip_info_hbm_ecc_double_bit_error_cnt", "Multi-bit HBM errors since boot"),
-    (Ecc(Hbm, LifetimeSingleBit), "npu_chip_info_hbm_ecc_total_single_bit_error_cnt", "1-bit HBM errors since manufacture"),
-    (Ecc(Hbm, LifetimeDoubleBit), "npu_chip_info_hbm_ecc_total_double_bit_error_cnt", "Multi-bit HBM errors since manufacture"),
-    (Ecc(Hbm, SingleBitPagesRetired), "npu_chip_info_hbm_ecc_single_bit_isolated_pages_cnt", "HBM pages retired after 1-bit errors"),
-    (Ecc(Hbm, DoubleBitPagesRetired), "npu_chip_info_hbm_ecc_double_bit_isolated_pages_cnt", "HBM pages retired after multi-bit errors"),
-];
+const MAX_PROCESSES: usize = 64;
+const STATISTICS: [&str; 3] = ["minPcieBw", "maxPcieBw", "avgPcieBw"];
 
 /// The vendor's 1, 0 or -1. It is never 1 while kubelet is told of a fault.
 fn health_status(chip: &ChipView) -> i8 {
@@ -49,42 +26,40 @@ fn health_status(chip: &ChipView) -> i8 {
     }
 }
 
-pub fn node(page: &mut Page, snapshot: &Snapshot) {
+fn switched_on(rates: &Rates) -> impl Iterator<Item = &'static Row> {
+    CATALOGUE.iter().filter(|(group, ..)| rates.of(*group) != Rate::Off)
+}
+
+pub fn node(page: &mut Page, snapshot: &Snapshot, rates: &Rates) {
     let version = ("exporterVersion", env!("CARGO_PKG_VERSION"));
-    page.gauge("npu_exporter_version_info", "The agent's version", &[version], 1.0);
-    if let Some(driver) = &snapshot.driver_version {
-        page.gauge(
-            "node_base_info",
-            "Driver and agent versions",
-            &[("driverVersion", driver), version],
-            1.0,
-        );
-    }
+    let chips = &snapshot.chips;
+    let cards: BTreeSet<_> = chips.iter().filter_map(|it| Some(it.device.card?.card)).collect();
     // A driver that has not opened is not a node with no chips.
-    if snapshot.chips.is_empty() && snapshot.driver != DriverState::Open {
-        return;
-    }
-    page.gauge("machine_npu_nums", "Chips on the node", &[], snapshot.chips.len() as f64);
-    let cards: BTreeSet<_> =
-        snapshot.chips.iter().filter_map(|it| Some(it.device.card?.card)).collect();
-    if !cards.is_empty() {
-        page.gauge("machine_card_nums", "Cards on the node", &[], cards.len() as f64);
-    }
-    for (status, name, help) in [
-        (1, "machine_healthy_npu_nums", "Chips whose health status is 1"),
-        (0, "machine_unhealthy_npu_nums", "Chips whose health status is 0"),
-        (-1, "machine_unknown_npu_nums", "Chips whose health status is -1"),
-    ] {
-        let count = snapshot.chips.iter().filter(|chip| health_status(chip) == status).count();
-        page.gauge(name, help, &[], count as f64);
+    let counted = !chips.is_empty() || snapshot.driver == DriverState::Open;
+    for &(_, name, source, help) in switched_on(rates) {
+        let mut put = |labels: &Labels, count: usize| page.gauge(name, help, labels, count as f64);
+        match (source, &snapshot.driver_version) {
+            (Source::Version, _) => put(&[version], 1),
+            (Source::Versions, Some(driver)) => put(&[("driverVersion", driver), version], 1),
+            (Source::Chips, _) if counted => put(&[], chips.len()),
+            (Source::Cards, _) if !cards.is_empty() => put(&[], cards.len()),
+            (Source::ChipsWithStatus(status), _) if counted => {
+                put(&[], chips.iter().filter(|chip| health_status(chip) == status).count());
+            }
+            _ => {}
+        }
     }
 }
 
-pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh) {
+pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh, rates: &Rates) {
+    let mut details: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for detail in fresh.details() {
+        details.entry(detail.field.as_str()).or_default().push(detail);
+    }
     let (identity, holder) = (&chip.device.identity, chip.holder.as_ref());
     let id = chip.device.physical.to_string();
     let bus = identity.pci_address.as_deref().unwrap_or_default().to_uppercase();
-    let mut labels = [
+    let labels = [
         ("container_name", holder.map_or("", |it| &it.container)),
         ("id", &id),
         ("model_name", &identity.model),
@@ -93,55 +68,133 @@ pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh) {
         ("pod_name", holder.map_or("", |it| &it.pod)),
         ("vdie_id", identity.uuid.as_deref().unwrap_or_default()),
     ];
-    health(page, chip, &labels);
-    for (quantity, name, help) in READINGS {
-        if let Some(value) = fresh.get(*quantity) {
-            page.gauge(*name, help, &labels, value);
+    for &(_, name, source, help) in switched_on(rates) {
+        let mut series = Series { page, name, help, labels: labels.to_vec() };
+        match source {
+            Source::Name => series.renaming("model_name", "name").put(&[], 1.0),
+            Source::Serial => {
+                let serial = identity.serial_number.as_deref().unwrap_or("NA");
+                series.put(&[("serial_number", serial)], 1.0);
+            }
+            Source::Product => {
+                identity.product.iter().for_each(|it| series.put(&[("product_type", it)], 1.0));
+            }
+            Source::Health => series.put(&[], health_status(chip).into()),
+            Source::ErrorCodes if chip.answer != Answer::Unknown => series.error_codes(chip),
+            Source::ProcessCount => {
+                fresh.processes().iter().for_each(|all| series.put(&[], all.len() as f64));
+            }
+            Source::ProcessMemory => series.processes(chip, fresh.processes().unwrap_or_default()),
+            Source::Container => series.container(chip, fresh.processes().unwrap_or_default()),
+            Source::WhileHeld(_) if holder.is_none() => {}
+            Source::WhileHeld(
+                Quantity::TotalMebibytes(memory) | Quantity::UsedMebibytes(memory),
+            ) if chip.device.main_memory != Some(memory) => {}
+            Source::Reading(quantity) | Source::WhileHeld(quantity) => {
+                fresh.get(quantity).into_iter().for_each(|value| series.put(&[], value));
+            }
+            Source::Field(field) | Source::Lanes(field, ..) | Source::Statistics(field) => {
+                details.get(field).into_iter().flatten().for_each(|it| series.detail(source, it));
+            }
+            _ => {}
         }
     }
-    if let Some(processes) = fresh.processes() {
-        page.gauge(
-            "npu_chip_info_process_info_num",
-            "Processes on the chip",
-            &labels,
-            processes.len() as f64,
-        );
-    }
-    let with = |extra| [&labels[..], &[extra]].concat();
-    let serial = identity.serial_number.as_deref().unwrap_or("NA");
-    page.gauge(
-        "npu_chip_info_serial_number",
-        "The card's serial number",
-        &with(("serial_number", serial)),
-        1.0,
-    );
-    if let Some(product) = &identity.product {
-        page.gauge(
-            "npu_chip_info_product_type",
-            "The card's product name",
-            &with(("product_type", product)),
-            1.0,
-        );
-    }
-    labels[2].0 = "name";
-    page.gauge("npu_chip_info_name", "The chip's model", &labels, 1.0);
 }
 
-fn health(page: &mut Page, chip: &ChipView, labels: &Labels) {
-    let help = "1 if the driver reports no alarm, 0 if it does, -1 if health cannot be read";
-    page.gauge("npu_chip_info_health_status", help, labels, health_status(chip).into());
-    if chip.answer == Answer::Unknown {
-        return;
+/// One row of the catalogue, for one chip.
+struct Series<'a> {
+    page: &'a mut Page,
+    name: &'static str,
+    help: &'static str,
+    labels: Vec<(&'a str, &'a str)>,
+}
+
+fn full_name(holder: &Holder) -> String {
+    format!("{}_{}_{}", holder.namespace, holder.pod, holder.container)
+}
+
+/// The pod that `process` belongs to. One that runs in no container, or is a stray, has none.
+fn owner<'a>(chip: &'a ChipView, process: &Process) -> Option<&'a Holder> {
+    let stray = chip.reasons.iter().any(
+        |it| matches!(&it.cause, Cause::Processes { pids, .. } if pids.contains(&process.pid)),
+    );
+    chip.holder.as_ref().filter(|_| process.container.is_some() && !stray)
+}
+
+impl Series<'_> {
+    fn renaming(&mut self, old: &str, new: &'static str) -> &mut Self {
+        self.labels.iter_mut().filter(|(name, _)| *name == old).for_each(|it| it.0 = new);
+        self
     }
-    let active = chip
-        .reasons
-        .iter()
-        .filter(|it| matches!(it.cause, Cause::Fault { .. }) && it.way_out == WayOut::Clears);
-    for (rank, (code, _)) in
-        active.filter_map(|it| it.cause.graded()).take(MAX_ERROR_CODES).enumerate()
-    {
-        let suffix = if rank == 0 { String::new() } else { format!("_{rank}") };
-        let name = format!("npu_chip_info_error_code{suffix}");
-        page.gauge(name, "An active fault code, as a number; worst first", labels, code.0 as f64);
+
+    fn put(&mut self, extra: &Labels, value: f64) {
+        self.numbered(None, extra, value);
+    }
+
+    /// A label in `extra` replaces the chip's of the same name.
+    fn numbered(&mut self, number: Option<usize>, extra: &Labels, value: f64) {
+        let kept = self.labels.iter().filter(|(name, _)| extra.iter().all(|it| it.0 != *name));
+        let labels: Vec<_> = kept.chain(extra).copied().collect();
+        match number {
+            Some(number) => {
+                self.page.gauge(format!("{}_{number}", self.name), self.help, &labels, value)
+            }
+            None => self.page.gauge(self.name, self.help, &labels, value),
+        }
+    }
+
+    fn error_codes(&mut self, chip: &ChipView) {
+        let active = chip
+            .reasons
+            .iter()
+            .filter(|it| matches!(it.cause, Cause::Fault { .. }) && it.way_out == WayOut::Clears);
+        for (rank, (code, _)) in
+            active.filter_map(|it| it.cause.graded()).take(MAX_ERROR_CODES).enumerate()
+        {
+            self.numbered((rank > 0).then_some(rank), &[], code.0 as f64);
+        }
+    }
+
+    fn processes(&mut self, chip: &ChipView, processes: &[Process]) {
+        let distinct: BTreeMap<_, _> = processes.iter().map(|it| (it.pid, it)).collect();
+        for (pid, process) in distinct.into_iter().take(MAX_PROCESSES) {
+            let owner = owner(chip, process);
+            let (pid, container) = (pid.to_string(), owner.map(full_name).unwrap_or_default());
+            let labels = [
+                ("container_id", process.container.as_deref().unwrap_or_default()),
+                ("container_name", &container),
+                ("namespace", owner.map_or("", |it| &it.namespace)),
+                ("pod_name", owner.map_or("", |it| &it.pod)),
+                ("process_id", &pid),
+            ];
+            self.put(&labels, process.memory_bytes as f64 / f64::from(1 << 20));
+        }
+    }
+
+    /// Kubelet does not tell a container's id, so that is known only through its processes.
+    fn container(&mut self, chip: &ChipView, processes: &[Process]) {
+        let Some(name) = chip.holder.as_ref().map(full_name) else { return };
+        let own = processes.iter().find(|it| owner(chip, it).is_some());
+        let id = own.and_then(|it| it.container.as_deref()).unwrap_or_default();
+        self.renaming("id", "npuID").put(&[("containerID", id), ("containerName", &name)], 1.0);
+    }
+
+    fn detail(&mut self, source: Source, detail: &Detail) {
+        let port = detail.port.map(|(die, port)| (die.to_string(), port.to_string()));
+        let mut extra = port
+            .as_ref()
+            .map_or(vec![], |(die, port)| vec![("port", port.as_str()), ("udie", die)]);
+        let lane = match (source, detail.index) {
+            (Source::Field(_), None) => None,
+            (Source::Lanes(_, first, last), Some(lane)) if (first..=last).contains(&lane) => {
+                Some(lane)
+            }
+            (Source::Statistics(_), Some(index)) if index < STATISTICS.len() => {
+                extra.push(("pcie_bw_type", STATISTICS[index]));
+                None
+            }
+            _ => return,
+        };
+        self.numbered(lane, &extra, detail.value);
     }
 }

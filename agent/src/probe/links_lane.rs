@@ -1,0 +1,26 @@
+//! The slow readings of one chip's links and ports, on which no verdict rests.
+
+use std::thread::sleep;
+use std::time::Instant;
+
+use npu_hal::Slot;
+
+use super::lanes::Lanes;
+use crate::core::Observation;
+
+pub fn run(lanes: &Lanes, slot: Slot) {
+    lanes.roster_sent.wait();
+    let lane = &lanes.chips[&slot];
+    let id = &lane.device.wait().id;
+    let mut groups: Vec<_> = lanes
+        .timing
+        .link_schedule()
+        .map(|(group, period)| (group, period, Instant::now()))
+        .collect();
+    while let Some((group, period, due)) = groups.iter_mut().min_by_key(|(.., due)| *due) {
+        sleep(due.saturating_duration_since(Instant::now()));
+        *due = Instant::now() + *period;
+        let sample = lane.gate.pass(|| lanes.backend.sample(slot, *group));
+        lanes.reporter.send(&Observation::Sample(id.clone(), *group, sample));
+    }
+}

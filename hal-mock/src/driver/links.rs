@@ -1,0 +1,89 @@
+//! What a chip answers about its links. No two fields are alike, so that a mix-up shows.
+
+use std::array::from_fn;
+use std::ffi::c_int;
+use std::thread::sleep;
+use std::time::Duration;
+
+use npu_hal::ascend::abi::{self, Plain};
+
+use super::Reply;
+use super::queries::Reached;
+use crate::spec::Family::{A3, A910b, A950};
+
+const UNREACHABLE: c_int = 3;
+
+/// The driver blocks for as long as it measures.
+fn measure(window_ms: c_int, longest: c_int) -> Reply {
+    if !(1..=longest).contains(&window_ms) {
+        return Err(abi::INVALID_PARAMETER);
+    }
+    sleep(Duration::from_millis(window_ms.cast_unsigned().into()));
+    Ok(())
+}
+
+impl Reached {
+    pub fn network_health(&self) -> Reply<c_int> {
+        if !self.spec.roce && self.spec.super_pod.is_none() {
+            return Err(abi::NOT_SUPPORTED);
+        }
+        Ok(if self.state()?.link_down { UNREACHABLE } else { 0 })
+    }
+
+    pub fn pcie_bandwidth(&self, window_ms: c_int) -> Reply<abi::PcieBandwidth> {
+        self.only(&[A910b, A950])?;
+        measure(window_ms, 2000)?;
+        let row = |least| [least, least + 8, least + 4];
+        Ok(abi::PcieBandwidth {
+            window_ms,
+            tx_posted: row(10),
+            tx_non_posted: row(20),
+            tx_completion: row(30),
+            latency_ns: row(700),
+            rx_posted: row(40),
+            rx_non_posted: row(50),
+            rx_completion: row(60),
+        })
+    }
+
+    pub fn hccs_bandwidth(&self, window_ms: c_int) -> Reply<abi::HccsBandwidth> {
+        self.only(&[A910b, A3])?;
+        measure(window_ms, 1000)?;
+        let load = self.readings()?.load;
+        let row =
+            |full: f64| from_fn(|link| if (1..8).contains(&link) { load * full } else { 0.0 });
+        let (tx, rx) = (row(20.0), row(10.0));
+        let (total_tx, total_rx) = (tx.iter().sum(), rx.iter().sum());
+        Ok(abi::HccsBandwidth { window_ms, total_tx, total_rx, tx, rx })
+    }
+
+    /// The 910B plays an older driver, which has only the 32-bit form.
+    pub fn hccs_counts(&self) -> Reply<abi::HccsCounts> {
+        self.only(&[A3])?;
+        let tx_rx_crc = [5 << 32, 6 << 32, 0].map(|base| from_fn(|link| base + link as u64));
+        Ok(abi::HccsCounts { tx_rx_crc, ..Plain::zeroed() })
+    }
+
+    pub fn hccs_counts_32(&self) -> Reply<abi::HccsCounts32> {
+        self.only(&[A910b, A3])?;
+        let tx_rx_crc = [5000, 6000, 0].map(|base| from_fn(|link| base + link as u32));
+        Ok(abi::HccsCounts32 { tx_rx_crc, ..Plain::zeroed() })
+    }
+
+    pub fn sio_errors(&self) -> Reply<abi::SioErrors> {
+        self.only(&[A3, A950])?;
+        Ok(abi::SioErrors { tx: 1, rx: 2, ..Plain::zeroed() })
+    }
+
+    /// As in `hccn_tool`, the Ethernet ports are on die 0.
+    pub fn ub_counts(&self, at: &abi::UbPort) -> Reply<abi::UbCounts> {
+        self.only(&[A950])?;
+        let port = at.port.cast_unsigned();
+        Ok(abi::UbCounts {
+            port,
+            is_ethernet: (at.die == 0).into(),
+            counts: from_fn(|index| u64::from(port) * 100 + index as u64),
+            ..Plain::zeroed()
+        })
+    }
+}

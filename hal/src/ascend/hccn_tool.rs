@@ -1,0 +1,144 @@
+//! Running `hccn_tool`, and reading what it prints.
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::{Error, ErrorKind, Host, Sample};
+
+const TOOL: &str = "/usr/local/Ascend/driver/tools/hccn_tool";
+const TOOL_LIMIT: Duration = Duration::from_secs(3);
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+
+pub struct Tool {
+    path: PathBuf,
+    pub sample: Sample,
+}
+
+impl Tool {
+    /// What `read` gathers, or nothing on a host without the tool.
+    pub fn sample(host: &Host, read: impl FnOnce(&mut Self)) -> Sample {
+        let Some(path) = host.locate(TOOL) else { return Sample::default() };
+        let mut tool = Self { path, sample: Sample::default() };
+        read(&mut tool);
+        tool.sample
+    }
+
+    /// A failure, or output that `parse` does not know, is counted under the name of the `query`.
+    pub fn ask<T>(
+        &mut self,
+        query: &str,
+        line: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let output = run(&self.path, &Vec::from_iter(line.split(' '))).map_err(|it| it.to_string());
+        let parsed = output.and_then(|text| parse(&text).ok_or("unexpected output".to_owned()));
+        let error = |why| Error::new(ErrorKind::Failed, format!("hccn_tool {query}"), why);
+        parsed.map_err(|why| self.sample.errors.push(error(why))).ok()
+    }
+}
+
+/// The last value of `key` in lines of `key<separator>value`.
+pub fn value<'a>(text: &'a str, key: &str, separator: char) -> Option<&'a str> {
+    let mut pairs =
+        text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once(separator));
+    pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(key)).map(|(_, value)| value.trim())
+}
+
+/// The number that a value starts with. `NA`, `Unknown!` and the like give none.
+pub fn number(value: &str) -> Option<f64> {
+    let end = value.find(|c: char| !c.is_ascii_digit() && !"-.".contains(c));
+    value[..end.unwrap_or(value.len())].parse().ok()
+}
+
+/// The number in the line `key: number unit`.
+pub fn field(text: &str, key: &str) -> Option<f64> {
+    number(value(text, key, ':')?)
+}
+
+pub fn link_up(state: &str) -> Option<f64> {
+    match state {
+        "UP" => Some(1.0),
+        "DOWN" => Some(0.0),
+        _ => None,
+    }
+}
+
+/// Sent and received, in MB/s.
+pub fn bandwidth(text: &str) -> Option<[(&'static str, f64); 2]> {
+    Some([("tx_rate", field(text, "Bandwidth TX")?), ("rx_rate", field(text, "Bandwidth RX")?)])
+}
+
+/// The cells of each row of the ruled tables in `text`, headings too.
+pub fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
+    let rows = text.lines().filter_map(|line| line.trim().strip_prefix('|'));
+    rows.map(|row| row.split('|').map(str::trim).collect())
+}
+
+/// The tool can hang on a sick chip. Its output is a socket, because that has a time-out.
+fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    let mut child = Command::new(tool)
+        .args(arguments)
+        .stdin(Stdio::null())
+        .stdout(OwnedFd::from(theirs))
+        .stderr(Stdio::null())
+        .spawn()?;
+    let deadline = Instant::now() + TOOL_LIMIT;
+    let (mut output, mut piece) = (Vec::new(), [0; 4096]);
+    let complete = loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        match ours.set_read_timeout(Some(left)).and_then(|()| ours.read(&mut piece)) {
+            Ok(0) => break true,
+            Ok(count) if output.len() < MAX_OUTPUT_BYTES => output.extend(&piece[..count]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            _ => break false,
+        }
+    };
+    if !complete {
+        child.kill()?;
+    }
+    match child.wait()? {
+        _ if !complete => Err(io::Error::other("no end of output within 3 s and 1 MiB")),
+        status if !status.success() => Err(io::Error::other(status.to_string())),
+        _ => Ok(String::from_utf8_lossy(&output).into_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_is_found_however_the_file_was_saved() {
+        let file =
+            "\u{feff}Address_1 = 192.0.2.1\r\n#address_2=192.0.2.2\r\naddress_10=192.0.2.10\r\n";
+        assert_eq!(value(file, "address_1", '='), Some("192.0.2.1"));
+        assert_eq!(value(file, "address_2", '='), None);
+    }
+
+    #[test]
+    fn only_a_number_is_a_reading() {
+        for (text, expected) in [
+            ("3250.10 mV", Some(3250.1)),
+            ("-2.5dBm", Some(-2.5)),
+            ("NA", None),
+            ("NaN", None),
+            ("-", None),
+            ("Unknown! Mb/s", None),
+            ("not supported", None),
+        ] {
+            assert_eq!(number(text), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_tool_that_fails_hangs_or_floods_gives_an_error() {
+        for script in ["echo link status: DOWN; exit 1", "exec sleep 600", "exec yes"] {
+            assert!(run(Path::new("/bin/sh"), &["-c", script]).is_err(), "{script}");
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The ports of a 950, of which each I/O die has several.
+
+use std::collections::BTreeMap;
+
+use super::binding::{Address, Dcmi};
+use super::hccn_tool::{Tool, bandwidth, field, link_up, number, rows};
+use crate::{ErrorKind, Group, Host, LogicalId, Sample};
+
+const MAX_PORTS: usize = 64;
+/// The counters after these count only on an Ethernet port.
+const COMMON_COUNTERS: usize = 40;
+
+/// The tool's names, in the order of the driver's struct.
+#[rustfmt::skip]
+const COUNTERS: [&str; 48] = [
+    "ub_ipv4_pkt_cnt_rx", "ub_ipv6_pkt_cnt_rx", "unic_ipv4_pkt_cnt_rx", "unic_ipv6_pkt_cnt_rx",
+    "ub_compact_pkt_cnt_rx", "ub_umoc_ctph_cnt_rx", "ub_umoc_ntph_cnt_rx", "ub_mem_pkt_cnt_rx",
+    "unknown_pkt_cnt_rx", "drop_ind_cnt_rx", "err_ind_cnt_rx", "to_host_pkt_cnt_rx",
+    "to_imp_pkt_cnt_rx", "to_mar_pkt_cnt_rx", "to_link_pkt_cnt_rx", "to_noc_pkt_cnt_rx",
+    "route_err_cnt_rx", "out_err_cnt_rx", "length_err_cnt_rx", "rx_busi_flit_num",
+    "rx_send_ack_flit", "ub_ipv4_pkt_cnt_tx", "ub_ipv6_pkt_cnt_tx", "unic_ipv4_pkt_cnt_tx",
+    "unic_ipv6_pkt_cnt_tx", "ub_compact_pkt_cnt_tx", "ub_umoc_ctph_cnt_tx", "ub_umoc_ntph_cnt_tx",
+    "ub_mem_pkt_cnt_tx", "unknown_pkt_cnt_tx", "drop_ind_cnt_tx", "err_ind_cnt_tx",
+    "lpbk_ind_cnt_tx", "out_err_cnt_tx", "length_err_cnt_tx", "tx_busi_flit_num",
+    "tx_recv_ack_flit", "retry_req_sum", "retry_ack_sum", "crc_error_sum", "core_mib_rxpausepkts",
+    "core_mib_txpausepkts", "core_mib_rxpfcpkts", "core_mib_txpfcpkts", "core_mib_rxbadpkts",
+    "core_mib_txbadpkts", "core_mib_rxbadoctets", "core_mib_txbadoctets",
+];
+
+struct Port {
+    chip: LogicalId,
+    /// The I/O die, and the port's number on it.
+    id: (u8, u8),
+    ethernet: bool,
+    optical: bool,
+    up: Option<f64>,
+}
+
+pub fn sample(host: &Host, dcmi: &Dcmi, at: Address, group: Group) -> Sample {
+    Tool::sample(host, |tool| {
+        let line = format!("-g -dev_info -i {}", at.logical.0);
+        let ports = tool.ask("-dev_info", &line, |text| ports(text, at.logical));
+        for port in ports.unwrap_or_default().into_values() {
+            match group {
+                Group::Traffic => port.traffic(tool),
+                Group::Optical if port.optical => port.optics(tool),
+                Group::Ub => port.counters(tool, dcmi, at),
+                _ => {}
+            }
+        }
+    })
+}
+
+fn ports(text: &str, chip: LogicalId) -> Option<BTreeMap<(u8, u8), Port>> {
+    let ports = rows(text).filter_map(|cells| {
+        let [die, port, _, kind, link, rest @ ..] = cells.as_slice() else { return None };
+        let id = (die.parse().ok()?, port.parse().ok()?);
+        let (ethernet, optical) = (*kind == "ETH", rest.first() == Some(&"Optical"));
+        Some((id, Port { chip, id, ethernet, optical, up: link_up(link) }))
+    });
+    Some(BTreeMap::from_iter(ports.take(MAX_PORTS))).filter(|all| !all.is_empty())
+}
+
+impl Port {
+    fn line(&self, query: &str) -> String {
+        format!("-g {query} -i {} -u {} -p {}", self.chip.0, self.id.0, self.id.1)
+    }
+
+    fn text(&self, tool: &mut Tool, query: &str) -> Option<String> {
+        tool.ask(query, &self.line(query), |text| Some(text.to_owned()))
+    }
+
+    fn note(&self, tool: &mut Tool, field: &str, lane: Option<usize>, value: Option<f64>) {
+        if let Some(value) = value {
+            tool.sample.note(field, lane, Some(self.id), value);
+        }
+    }
+
+    fn traffic(&self, tool: &mut Tool) {
+        self.note(tool, "link_status", None, self.up.or(Some(-1.0)));
+        let speed = self.text(tool, "-speed").and_then(|text| number(rows(&text).nth(1)?.get(3)?));
+        self.note(tool, "gigabits", None, speed);
+        let rates = if self.ethernet {
+            // Ethernet ports are asked through their bond, which lists the even one first.
+            let line = format!("-g -bandwidth -i {0} -d bond{0}", self.chip.0);
+            let member = usize::from(self.id.1 % 2) + 1;
+            tool.ask("-bandwidth", &line, |text| bandwidth(text.split("[dev_name:").nth(member)?))
+        } else {
+            tool.ask("-bandwidth", &(self.line("-bandwidth") + " -time 100"), bandwidth)
+        };
+        for (field, rate) in rates.into_iter().flatten() {
+            self.note(tool, field, None, Some(rate));
+        }
+    }
+
+    fn optics(&self, tool: &mut Tool) {
+        let Some(text) = self.text(tool, "-optical") else { return };
+        // The second table's rows follow the fifth rule.
+        let text = format!("\n{text}");
+        let Some(table) = text.split("\n+-").nth(5).filter(|it| it.contains("Power")) else {
+            return;
+        };
+        let lanes = table.lines().filter(|line| line.contains("optical_")).count();
+        self.note(tool, "optical_lanes", None, Some(lanes as f64));
+        for (field, way) in [("optical_tx_dbm", "Tx"), ("optical_rx_dbm", "Rx")] {
+            for lane in 0..4 {
+                let name = format!("{way}Power Lane{lane}(dBm)");
+                let row = rows(table).filter(|cells| cells.get(3) == Some(&name.as_str())).last();
+                self.note(tool, field, Some(lane), row.and_then(|cells| number(cells.get(4)?)));
+            }
+        }
+    }
+
+    fn counters(&self, tool: &mut Tool, dcmi: &Dcmi, at: Address) {
+        let (counts, ethernet) = match dcmi.ub_counts(at, self.id) {
+            Ok(it) => {
+                (it.counts.map(|it| (it != u64::MAX).then_some(it as f64)), it.is_ethernet == 1)
+            }
+            Err(error) if error.kind == ErrorKind::Unsupported => {
+                let Some(text) = self.text(tool, "-stat") else { return };
+                (COUNTERS.map(|name| field(&text, name)), field(&text, "is_uboe_port") == Some(1.0))
+            }
+            Err(error) => return tool.sample.errors.push(error),
+        };
+        let wanted = if ethernet { COUNTERS.len() } else { COMMON_COUNTERS };
+        for (name, count) in COUNTERS.into_iter().zip(counts).take(wanted) {
+            self.note(tool, name, None, count);
+        }
+    }
+}
