@@ -110,6 +110,7 @@ async fn the_demo_tells_its_story_and_its_hint_works() {
             break line;
         }
     };
+    until("Page:     http://127.0.0.1:").await;
     until("Metrics:  curl http://127.0.0.1:").await;
     let hint = until("Try:").await;
     until("pod train asks for 4 and gets Ascend910-0, Ascend910-1, Ascend910-2, Ascend910-3").await;

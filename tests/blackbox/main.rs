@@ -5,6 +5,7 @@
 
 mod absent_api;
 mod allocation;
+mod browser;
 mod command_line;
 mod control;
 mod discovery;
@@ -12,6 +13,7 @@ mod health;
 mod memory;
 mod metrics;
 mod node;
+mod overview;
 mod page;
 mod placement;
 mod policy;

@@ -51,7 +51,7 @@ pub fn render(status: &Status) -> String {
     lines.iter().map(|line| printable(line).trim_end().to_owned() + "\n").collect()
 }
 
-fn state(chip: &Chip) -> &'static str {
+pub fn state(chip: &Chip) -> &'static str {
     let only = |kind| chip.reasons.iter().all(|it| it.impact == Impact::Report || it.kind == kind);
     match (chip.must_leave, chip.offered, chip.reasons.is_empty()) {
         (true, ..) if chip.reasons.iter().any(|it| it.kind == "separation") => "SEPARATED",

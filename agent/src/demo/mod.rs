@@ -25,7 +25,7 @@ pub struct Options {
     /// Stop after this long, such as 20s, rather than at Ctrl-C.
     #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
-    /// The address of /metrics; port 0 takes any free one.
+    /// The address of the page and /metrics; port 0 takes any free one.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0")]
     listen: SocketAddr,
 }
@@ -56,14 +56,15 @@ pub async fn run(options: Options) -> Result<()> {
 
     let program = std::env::args().next().unwrap_or_else(|| "npu-agent".to_owned());
     let footer = format!(
-        "Metrics:  curl http://{}/metrics\n\
+        "Page:     http://{http}/\n\
+         Metrics:  curl http://{http}/metrics\n\
          Try:      {program} mock --dir {machine} raise 0 80E18402\n\
          Then:     {program} mock --dir {machine} mend\n\
          Status:   {program} status --admin-socket {}\n\
          Log:      {}\n",
-        agent.http_address,
         at("admin.sock").display(),
         at("agent.log").display(),
+        http = agent.http_address,
         machine = machine.dir().display(),
     );
     let (narrator, lines) = mpsc::unbounded_channel();

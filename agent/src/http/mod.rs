@@ -1,6 +1,7 @@
 //! Metrics and probes. Nothing here changes anything.
 
 mod metrics;
+mod page;
 
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ type Phase = watch::Receiver<Result<(Inbox, Views), String>>;
 
 pub async fn serve(listener: TcpListener, phase: Phase) -> Result<()> {
     let routes = Router::new()
+        .route("/", get(page::show))
         .route("/metrics", get(scrape))
         .route("/readyz", get(ready))
         .route("/healthz", get(live));

@@ -1,0 +1,92 @@
+//! The page around the chips. `html!` escapes all but `PreEscaped`, which only our own files get.
+
+use std::collections::BTreeMap;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::chip;
+use crate::admin::status::{Chip, Status};
+
+pub const STYLE: &str = include_str!("style.css");
+pub const SCRIPT: &str = include_str!("refresh.js");
+
+pub fn running(status: &Status) -> Markup {
+    let offered = status.chips.iter().filter(|chip| chip.offered).count();
+    let headline = match status.chips.len() {
+        0 => "No chips are known".to_owned(),
+        1 => format!("{offered} of 1 chip offered"),
+        all => format!("{offered} of {all} chips offered"),
+    };
+    let board = status.chips.iter().find_map(|chip| chip.board.clone());
+    let driver = status.driver_version.as_ref().map(|version| format!("driver {version}"));
+    let agent = format!("npu-agent {}", status.version);
+    let facts: Vec<_> = board.into_iter().chain(driver).chain([agent]).collect();
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for chip in &status.chips {
+        groups.entry(chip.wiring_group).or_default().push(chip);
+    }
+    let content = html! {
+        nav { @for chip in &status.chips { (chip::shortcut(chip)) } }
+        (problems(status.ready, &status.problems))
+        div.groups { @for (number, chips) in &groups { (group(*number, chips)) } }
+        div { @for chip in &status.chips { (chip::reasons(chip)) } }
+    };
+    frame(&headline, &facts.join(" · "), content)
+}
+
+pub fn waiting(why: &str) -> Markup {
+    frame("Waiting to start", "npu-agent", problems(false, &[why.to_owned()]))
+}
+
+fn frame(headline: &str, facts: &str, content: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (headline) " · npu-agent" }
+                style { (PreEscaped(STYLE)) }
+                noscript { meta http-equiv="refresh" content="5"; }
+            }
+            body {
+                p id="silence" role="alert" hidden {}
+                main {
+                    header {
+                        div { h1 { (headline) } p { (facts) } }
+                        a href="metrics" { "Metrics" }
+                    }
+                    (content)
+                }
+                script type="module" { (PreEscaped(SCRIPT)) }
+            }
+        }
+    }
+}
+
+fn problems(ready: bool, problems: &[String]) -> Markup {
+    html! {
+        div {
+            @if !problems.is_empty() {
+                section.notice data-tone=(if ready { "warn" } else { "bad" }) {
+                    h2 { @if ready { "Problems" } @else { "The agent is not ready" } }
+                    ul { @for problem in problems { li { (problem) } } }
+                }
+            }
+        }
+    }
+}
+
+fn group(number: Option<u32>, chips: &[&Chip]) -> Markup {
+    html! {
+        section.group data-chips=(chips.len()) {
+            h2 {
+                @match number {
+                    Some(number) => { "Wiring group " (number) }
+                    None => { "No known wiring" }
+                }
+            }
+            div.chips { @for chip in chips { (chip::card(chip)) } }
+        }
+    }
+}
