@@ -16,6 +16,7 @@ mod policy;
 mod probe;
 mod readings;
 mod store;
+mod tally;
 mod text_file;
 mod views;
 

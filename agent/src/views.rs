@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use tokio::sync::{Notify, watch};
 
@@ -10,6 +10,7 @@ use crate::clock::Clock;
 use crate::core::{DriverState, Policy, Snapshot, Timing, Trouble};
 use crate::readings::Readings;
 use crate::store::Written;
+use crate::tally::Tallies;
 use tracing::{info, warn};
 
 /// For each resource: whether kubelet is watching its list, or else why not.
@@ -31,6 +32,8 @@ pub enum Topic {
 #[derive(Default)]
 pub struct Counters {
     pub probe_restarts: AtomicU64,
+    /// The serving probe's, or else 0.
+    pub probe_pid: AtomicU32,
     pub split_placements: AtomicU64,
     pub api_writes: AtomicU64,
     pub api_errors: AtomicU64,
@@ -40,6 +43,7 @@ pub struct Counters {
 pub struct Views {
     pub snapshot: watch::Receiver<Arc<Snapshot>>,
     pub readings: watch::Receiver<Readings>,
+    pub tallies: watch::Receiver<Tallies>,
     pub registrations: watch::Sender<Registrations>,
     pub notices: watch::Sender<BTreeMap<Topic, String>>,
     pub policy: watch::Sender<Arc<Policy>>,

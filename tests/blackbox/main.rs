@@ -12,6 +12,7 @@ mod health;
 mod memory;
 mod metrics;
 mod node;
+mod own_metrics;
 mod page;
 mod placement;
 mod policy;

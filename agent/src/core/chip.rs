@@ -21,6 +21,7 @@ pub struct Chip {
     pub contact: Contact,
     pub occupancy: Occupancy,
     pub resets: ResetCounts,
+    pub faults: [u64; Level::NAMES.len()],
     hang: HangWatch,
     misaddressed: Option<Stamp>,
     sampled: Moment,
@@ -42,6 +43,7 @@ impl Chip {
             contact: Contact::new(doubts, now),
             occupancy: Occupancy::recall(leftovers),
             resets: ResetCounts::default(),
+            faults: Default::default(),
             hang: HangWatch::recall(hung_since),
             misaddressed: None,
             sampled: now.at,
@@ -108,6 +110,7 @@ impl Chip {
         let mut harmful = Vec::new();
         for (code, level, active, it) in self.record.faults.occurrences(policy, now.at) {
             if !std::mem::replace(&mut it.counted, true) {
+                self.faults[level as usize] += 1;
                 it.excused = booting;
                 if !it.excused {
                     self.record.escalations.occurred(code, policy, now);
@@ -225,6 +228,13 @@ impl Chip {
             }
         }
         since.filter(|_| !self.record.cordoned())
+    }
+
+    /// When the last of the `reasons` that withhold the chip ends, if each of them has a time.
+    pub fn release(&self, reasons: &[Reason], policy: &Policy) -> Option<Moment> {
+        let withholding = reasons.iter().filter(|it| it.impact > Impact::Report);
+        let ends: Option<Vec<_>> = withholding.map(|it| it.way_out.deadline()).collect();
+        ends?.into_iter().max().filter(|_| !self.record.holds.needs_operator(policy))
     }
 
     pub fn reasons(&self, policy: &Policy, timing: &Timing, now: Moment) -> Vec<Reason> {

@@ -80,6 +80,12 @@ impl Holds {
         }
     }
 
+    /// Whether the chip will stay withheld once it has recovered.
+    pub fn needs_operator(&self, policy: &Policy) -> bool {
+        let [chip, network] = self.awaiting.map(|since| since.is_some());
+        chip || network && policy.impact_of(super::policy::Check::Network) > Impact::Report
+    }
+
     pub fn add_reasons(&self, reasons: &mut Vec<Reason>, policy: &Policy) {
         reasons.extend(self.adopted(policy));
         let mended = faulty(reasons).map(|faulty| !faulty);

@@ -9,6 +9,7 @@ mod faults;
 mod grants;
 mod hang;
 mod holds;
+mod latency;
 mod level;
 mod memory;
 mod observation;
@@ -32,6 +33,7 @@ pub use command::Action;
 use grants::Ledger;
 pub use grants::{Grant, Grants};
 pub use holds::{NO_CODE, Word};
+pub use latency::{Latencies, Latency};
 pub use level::Level;
 pub use memory::Memory;
 use npu_hal::{Device, DeviceId, Health};
@@ -175,6 +177,7 @@ impl Core {
                 self.booted.insert(id);
             }
             Observation::Reset(report) => self.reset_reported(report, now.at),
+            Observation::Timed(_) => {}
             Observation::Outdated(change) => self.outdated = Some(change),
             Observation::Unavailable(why) => self.driver = DriverState::Unavailable(why),
         }
@@ -269,10 +272,12 @@ impl Core {
         ChipView {
             device: chip.device.clone(),
             kubelet_id: chip.device.id.clone(),
+            release: chip.release(&reasons, &self.policy),
             reasons,
             answer: chip.contact.answer(),
             holder: chip.occupancy.holder().cloned(),
             resets: chip.resets,
+            faults: chip.faults,
             annotated: chip.record.holds.cordon.is_some(),
         }
     }

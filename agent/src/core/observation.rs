@@ -7,7 +7,7 @@ use std::sync::Arc;
 use npu_hal::{Device, DeviceId, Error, FaultCode, FaultEvent, Group, Health, Listing, Sample};
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Policy, ResetReport, Word};
+use super::{Grant, Latencies, Policy, ResetReport, Word};
 
 /// News from the driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub enum Observation {
     /// Sent only by a probe that was started to check a reset.
     Booted(DeviceId),
     Reset(ResetReport),
+    /// The calls that have returned since the last such report.
+    Timed(Latencies),
     /// The host has changed in a way that only opening the driver afresh would show.
     Outdated(String),
     /// The driver is not open, for this reason.

@@ -26,6 +26,9 @@ pub enum Usage {
 pub struct Occupancy {
     /// Oldest first. Kubelets before 1.34 list finished pods too, so only the last one counts.
     holders: Vec<Holder>,
+    /// `holders` when there last were any. A listing has no order, so after a break in listings
+    /// only this tells a finished pod from its successor.
+    succession: Vec<Holder>,
     listed: Option<Moment>,
     /// The last Allocate that no listing has accounted for.
     pub allocated: Option<Moment>,
@@ -46,17 +49,19 @@ struct Tracked {
 pub struct Leftovers {
     allocated: Option<Moment>,
     orphans: BTreeMap<u32, Tracked>,
+    succession: Vec<Holder>,
 }
 
 impl Occupancy {
-    pub fn recall(Leftovers { allocated, orphans }: Leftovers) -> Self {
-        Self { allocated, processes: orphans, ..Self::default() }
+    pub fn recall(Leftovers { allocated, orphans, succession }: Leftovers) -> Self {
+        Self { allocated, processes: orphans, succession, ..Self::default() }
     }
 
     pub fn remember(&self) -> Leftovers {
         let orphans = self.processes.iter().filter(|(_, it)| it.orphaned.is_some());
         Leftovers {
             allocated: self.allocated,
+            succession: self.succession.clone(),
             orphans: orphans.map(|(pid, it)| (*pid, it.clone())).collect(),
         }
     }
@@ -69,13 +74,19 @@ impl Occupancy {
     pub fn held_by(&mut self, listed: Option<Vec<Holder>>, now: Moment) {
         let was_known =
             std::mem::replace(&mut self.listed, listed.is_some().then_some(now)).is_some();
-        let listed = listed.unwrap_or_default();
+        let mut listed = listed.unwrap_or_default();
+        listed.sort_by_key(|it| {
+            self.succession.iter().position(|known| known == it).unwrap_or(usize::MAX)
+        });
         self.holders.retain(|known| listed.contains(known));
         for holder in listed {
             if !self.holders.contains(&holder) {
                 self.holders.push(holder);
                 self.allocated = self.allocated.filter(|_| !was_known);
             }
+        }
+        if !self.holders.is_empty() {
+            self.succession.clone_from(&self.holders);
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use npu_hal::{Device, DeviceId, Severity};
 
-use super::{Cause, Grants, Holder, Impact, Reason, ResetCounts};
+use super::{Cause, Grants, Holder, Impact, Level, Moment, Reason, ResetCounts};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
@@ -63,6 +63,10 @@ pub struct ChipView {
     pub answer: Answer,
     pub holder: Option<Holder>,
     pub resets: ResetCounts,
+    /// Occurrences since the agent started, in the order of [`Level::NAMES`].
+    pub faults: [u64; Level::NAMES.len()],
+    /// When a withheld chip will be offered again, if time alone will do that.
+    pub release: Option<Moment>,
     /// Whether the node's annotation cordons it.
     pub annotated: bool,
 }

@@ -15,6 +15,7 @@ use crate::core::{
     Timing,
 };
 use crate::readings::Readings;
+use crate::tally::Tallies;
 use crate::views::Views;
 
 const QUEUE: usize = 256;
@@ -72,6 +73,8 @@ pub struct Engine {
     messages: mpsc::Receiver<Message>,
     snapshot: watch::Sender<Arc<Snapshot>>,
     readings: watch::Sender<Readings>,
+    tallies: watch::Sender<Tallies>,
+    timing: Timing,
     memory: watch::Sender<(u64, Memory)>,
     resets: mpsc::UnboundedSender<ResetOrder>,
 }
@@ -94,12 +97,15 @@ impl Engine {
             messages,
             snapshot: watch::Sender::default(),
             readings: watch::Sender::default(),
+            tallies: watch::Sender::default(),
+            timing,
             memory: watch::Sender::new((0, memory)),
             resets: orders,
         };
         let views = Views {
             snapshot: engine.snapshot.subscribe(),
             readings: engine.readings.subscribe(),
+            tallies: engine.tallies.subscribe(),
             registrations: watch::Sender::default(),
             notices: watch::Sender::default(),
             policy: watch::Sender::new(policy),
@@ -153,6 +159,7 @@ impl Engine {
                 let _ = reply.send(outcome);
             }
             Message::Inputs(inputs) => {
+                let snapshot = self.snapshot.borrow().clone();
                 for input in inputs {
                     if let Input::Driver(observation) = &input {
                         if let Observation::Reset(
@@ -163,6 +170,8 @@ impl Engine {
                         }
                         self.readings.send_modify(|readings| readings.record(observation, now.at));
                     }
+                    self.tallies
+                        .send_modify(|it| it.record(&input, &snapshot, &self.timing, now.at));
                     self.core.handle(input, now);
                 }
             }

@@ -28,6 +28,8 @@ fn server(chips: u32, change: impl Fn(&mut Device)) -> Snapshot {
         device.identity.family = "Ascend910B".into();
         change(&mut device);
         ChipView {
+            faults: Default::default(),
+            release: None,
             kubelet_id: device.id.clone(),
             device: Arc::new(device),
             reasons: Vec::new(),

@@ -57,6 +57,9 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
             let _ = lanes.roster_sent.set(());
             sent = Some(roster);
         }
+        if let Some(batch) = lanes.stopwatch.take() {
+            lanes.reporter.send(&Observation::Timed(batch));
+        }
         if let Some(change) = lanes.backend.outdated() {
             lanes.reporter.send(&Observation::Outdated(change));
         }

@@ -14,7 +14,8 @@ pub fn run(lanes: &Lanes, slot: Slot) {
     loop {
         let description =
             lane.device.get().is_none().then(|| lane.gate.pass(|| lanes.backend.describe(slot)));
-        let health = lane.gate.pass(|| lanes.backend.health(slot));
+        let health =
+            lane.gate.pass(|| lanes.stopwatch.time("health", || lanes.backend.health(slot)));
         let gone = health == Ok(Health::Gone);
         lane.gone.store(gone, Ordering::Relaxed);
         let report = |health| {

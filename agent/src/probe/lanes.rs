@@ -13,6 +13,7 @@ use nix::sys::signal::{self, Signal};
 use npu_hal::{Backend, Device, DeviceId, FaultCode, Listing, Slot};
 
 use super::gate::Gate;
+use super::stopwatch::Stopwatch;
 use super::{Assignment, health_lane, readings_lane};
 use crate::core::{Observation, Roster, Timing};
 
@@ -56,6 +57,7 @@ pub struct Lane {
 pub struct Lanes {
     pub backend: Box<dyn Backend>,
     pub reporter: Reporter,
+    pub stopwatch: Stopwatch,
     listing: Listing,
     pub chips: BTreeMap<Slot, Lane>,
     /// The subscription's error, once it has been tried.
@@ -84,6 +86,7 @@ impl Lanes {
             started: Instant::now(),
             backend,
             reporter,
+            stopwatch: Stopwatch::default(),
             listing,
             timing: assignment.timing,
             check_boot: assignment.check_boot,

@@ -12,6 +12,7 @@ mod open;
 mod process;
 mod readings_lane;
 mod reset;
+mod stopwatch;
 mod supervisor;
 
 use std::path::PathBuf;

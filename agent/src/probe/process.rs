@@ -52,6 +52,10 @@ impl Probe {
         Ok(Self { child, messages, started: Instant::now() })
     }
 
+    pub fn pid(&self) -> Option<u32> {
+        self.child.id()
+    }
+
     /// `None` once the probe has ended, or makes no sense. Safe to cancel.
     pub async fn next(&mut self) -> Option<Observation> {
         serde_json::from_str(&self.messages.next().await?.ok()?).ok()

@@ -25,7 +25,9 @@ pub fn run(lanes: &Lanes, slot: Slot) {
         let wanted = groups.iter_mut().filter(|(group, ..)| known || *group == Group::Processes);
         for (group, period, due) in wanted.filter(|(.., due)| *due <= Instant::now()) {
             let Some(id) = lanes.id(slot) else { break };
-            let sample = lane.gate.pass(|| lanes.backend.sample(slot, *group));
+            let sample = lane
+                .gate
+                .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
             if *group == Group::Network {
                 // A link is most likely to change again just after it has.
                 let before = std::mem::replace(&mut link, sample.get(Quantity::LinkUp));

@@ -176,6 +176,7 @@ impl Supervisor {
             return;
         }
         let mut old = std::mem::replace(&mut self.serving, self.opening.take());
+        self.publish_pid();
         if let Some(old) = &mut old {
             self.inbox.send(old.unread().await.into_iter().map(Input::Driver)).await;
         }
@@ -201,6 +202,7 @@ impl Supervisor {
 
     async fn lose_serving(&mut self) {
         let Some(mut probe) = self.serving.take() else { return };
+        self.publish_pid();
         if probe.started.elapsed() >= STABLE {
             self.after_failure.reset();
         }
@@ -214,6 +216,11 @@ impl Supervisor {
     async fn be_without_driver(&mut self, why: String) {
         self.next_start = Instant::now() + self.after_failure.next();
         self.inbox.send([Input::Driver(Observation::Unavailable(why))]).await;
+    }
+
+    fn publish_pid(&self) {
+        let pid = self.serving.as_ref().and_then(Probe::pid);
+        self.views.counters.probe_pid.store(pid.unwrap_or(0), Ordering::Relaxed);
     }
 
     fn retire(&mut self, probe: Option<Probe>) {

@@ -2,12 +2,18 @@
 
 mod own;
 mod page;
+mod process;
+mod tallies;
 mod vendor;
 
 use crate::views::Views;
 
 pub fn render(views: &Views) -> prometheus::Result<String> {
     let mut page = page::Page::default();
+    process::agent(&mut page);
+    process::probe(&mut page, views);
+    let tallied = views.tallies.borrow();
+    tallies::node(&mut page, &tallied);
     let (snapshot, readings, now) =
         (views.current(), views.readings.borrow(), views.clock.now().at);
     vendor::node(&mut page, &snapshot);
@@ -16,6 +22,7 @@ pub fn render(views: &Views) -> prometheus::Result<String> {
         let fresh = readings.fresh(&chip.device.id, &views.timing, now);
         vendor::chip(&mut page, chip, &fresh);
         own::chip(&mut page, chip, readings.of(&chip.device.id), &fresh, now);
+        tallies::chip(&mut page, chip, &tallied, &fresh, now);
     }
     page.encode()
 }

@@ -4,7 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use prometheus::TextEncoder;
-use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+
+use crate::core::Latency;
 
 pub type Labels<'a> = [(&'a str, &'a str)];
 
@@ -29,6 +33,21 @@ impl Page {
         counter.set_value(value);
         metric.set_counter(counter);
         self.add(name.into(), help, MetricType::COUNTER, labels, metric);
+    }
+
+    pub fn histogram(&mut self, name: &'static str, help: &str, labels: &Labels, of: &Latency) {
+        let bucket = |(bound, count)| {
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(bound);
+            bucket.set_cumulative_count(count);
+            bucket
+        };
+        let (mut metric, mut histogram) = (Metric::default(), Histogram::default());
+        histogram.set_bucket(of.buckets().map(bucket).collect());
+        histogram.set_sample_count(of.calls);
+        histogram.set_sample_sum(of.seconds);
+        metric.set_histogram(histogram);
+        self.add(name.into(), help, MetricType::HISTOGRAM, labels, metric);
     }
 
     fn add(

@@ -1,0 +1,48 @@
+//! The agent's own series that follow a chip or the driver over time.
+
+use npu_hal::Quantity;
+
+use super::page::Page;
+use crate::core::{ChipView, Level, Moment};
+use crate::readings::Fresh;
+use crate::tally::Tallies;
+
+pub fn node(page: &mut Page, tallies: &Tallies) {
+    for (operation, latency) in &tallies.latencies.0 {
+        let help = "Time that the driver took over one chip's health, or one group of its readings";
+        page.histogram("npu_agent_driver_call_seconds", help, &[("operation", operation)], latency);
+    }
+}
+
+pub fn chip(page: &mut Page, chip: &ChipView, tallies: &Tallies, fresh: &Fresh, now: Moment) {
+    let (device, physical) = (&chip.device.id, chip.device.physical.to_string());
+    let (name, id) = (("chip", device.0.as_str()), ("id", physical.as_str()));
+    // Every level starts at 0, or `increase` would miss its first fault.
+    for ((level, _), count) in Level::NAMES.into_iter().zip(chip.faults) {
+        let help = "Occurrences of faults, by their level when first seen";
+        let labels = [name, id, ("level", level)];
+        page.counter("npu_agent_chip_faults_total", help, &labels, count as f64);
+    }
+    if let Some(at) = chip.release {
+        let help = "Time until a withheld chip is offered again, if nothing else happens";
+        page.gauge(
+            "npu_agent_chip_release_seconds",
+            help,
+            &[name, id],
+            at.since(now).as_secs_f64(),
+        );
+    }
+    if let Some(holder) = &chip.holder
+        && fresh.get(Quantity::CorePercent).is_some()
+        && let Some(idle) = tallies.idle.under(device, holder)
+    {
+        let help = "Time for which an allocated chip has had no load under its pod";
+        let labels = [name, id, ("namespace", &holder.namespace), ("pod_name", &holder.pod)];
+        page.gauge("npu_agent_chip_idle_seconds", help, &labels, idle.as_secs_f64());
+    }
+    // A counter that stood still would read as no power drawn.
+    if let Some(joules) = fresh.get(Quantity::Watts).and(tallies.energy.joules(device)) {
+        let help = "Energy used while power could be read; chips with one sensor share it equally";
+        page.counter("npu_agent_chip_energy_joules_total", help, &[name, id], joules);
+    }
+}

@@ -1,0 +1,38 @@
+//! What is added up from readings over time. No verdict depends on it, and none of it is stored.
+
+mod energy;
+mod idle;
+
+use npu_hal::{Group, Quantity};
+
+use crate::core::{Input, Latencies, Moment, Observation, Snapshot, Timing};
+
+#[derive(Default)]
+pub struct Tallies {
+    pub energy: energy::Energy,
+    pub idle: idle::Idle,
+    pub latencies: Latencies,
+}
+
+impl Tallies {
+    pub fn record(&mut self, input: &Input, snapshot: &Snapshot, timing: &Timing, now: Moment) {
+        match input {
+            Input::Driver(Observation::Timed(batch)) => self.latencies.merge(batch),
+            Input::Driver(Observation::Sample(id, group, sample)) => {
+                let Some(chip) = snapshot.chip(id) else { return };
+                let max_gap = timing.max_age(*group);
+                match group {
+                    Group::Sensors => {
+                        let watts = sample.get(Quantity::Watts);
+                        self.energy.record(&chip.device, watts, snapshot, max_gap, now);
+                    }
+                    Group::Utilization => self.idle.record(chip, sample, max_gap, now),
+                    _ => {}
+                }
+            }
+            // The new pod may have the name of the old.
+            Input::Allocated(ids) => ids.iter().for_each(|id| self.idle.forget(id)),
+            _ => {}
+        }
+    }
+}
