@@ -14,6 +14,7 @@ mod memory;
 mod metrics;
 mod node;
 mod overview;
+mod own_metrics;
 mod page;
 mod placement;
 mod policy;
