@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -32,14 +31,15 @@ impl Agent {
     pub async fn start(settings: Settings) -> Result<Self> {
         let mut tasks = JoinSet::new();
         let phase = watch::Sender::new(Err(String::new()));
-        let mut listen = async || {
-            let listener = TcpListener::bind(settings.listen).await?;
+        let tls = http::Tls::load(&settings)?;
+        let mut listen = || {
+            let listener = http::bind(settings.listen)?;
             let address = listener.local_addr()?;
             info!(version = env!("CARGO_PKG_VERSION"), http = %address, "starting");
-            tasks.spawn(http::serve(listener, phase.subscribe()));
+            tasks.spawn(http::serve(listener, tls.clone(), phase.subscribe()));
             anyhow::Ok(address)
         };
-        let mut listening = listen().await;
+        let mut listening = listen();
         let (store, recalled) = loop {
             match Store::open(&settings) {
                 Ok(opened) => break opened,
@@ -52,7 +52,7 @@ impl Agent {
         };
         // The other agent may have had the port too.
         if listening.is_err() {
-            listening = listen().await;
+            listening = listen();
         }
         let http_address =
             listening.with_context(|| format!("cannot listen on {}", settings.listen))?;

@@ -5,6 +5,7 @@
 
 mod absent_api;
 mod allocation;
+mod certificates;
 mod command_line;
 mod control;
 mod discovery;
@@ -17,4 +18,5 @@ mod placement;
 mod policy;
 mod registration;
 mod repair;
+mod serving;
 mod suspicion;

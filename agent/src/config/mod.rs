@@ -128,6 +128,12 @@ settings! {
         "The socket through which commands such as `status` reach the agent";
     listen: SocketAddr = "0.0.0.0:8082", "LISTEN",
         "The address of /metrics, /healthz and /readyz";
+    tls_cert_file: Option<PathBuf> = "", "TLS_CERT_FILE",
+        "Serve HTTPS with this PEM certificate chain, which is read again when it changes";
+    tls_key_file: Option<PathBuf> = "", "TLS_KEY_FILE",
+        "The PEM private key of tls-cert-file";
+    tls_client_ca_file: Option<PathBuf> = "", "TLS_CLIENT_CA_FILE",
+        "Require a client certificate from one of these PEM authorities, except for the probes";
     poll_interval: Duration = "1s", "POLL_INTERVAL",
         "How often each chip is asked for its health";
     answer_timeout: Duration = "10s", "ANSWER_TIMEOUT",

@@ -1,6 +1,10 @@
 //! Metrics and probes. Nothing here changes anything.
 
+mod connection;
+mod crowd;
 mod metrics;
+mod server;
+mod tls;
 
 use std::time::Duration;
 
@@ -10,6 +14,8 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+pub use server::bind;
+pub use tls::Tls;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -21,12 +27,12 @@ const PING_LIMIT: Duration = Duration::from_secs(2);
 /// The running agent, or else what it is waiting for.
 type Phase = watch::Receiver<Result<(Inbox, Views), String>>;
 
-pub async fn serve(listener: TcpListener, phase: Phase) -> Result<()> {
+pub async fn serve(listener: TcpListener, tls: Option<Tls>, phase: Phase) -> Result<()> {
     let routes = Router::new()
         .route("/metrics", get(scrape))
         .route("/readyz", get(ready))
         .route("/healthz", get(live));
-    Ok(axum::serve(listener, routes.with_state(phase)).await?)
+    server::run(listener, tls, routes.with_state(phase)).await
 }
 
 async fn scrape(State(phase): State<Phase>) -> Response {
