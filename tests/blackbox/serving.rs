@@ -17,6 +17,7 @@ use crate::certificates::{Authority, Pair};
 use crate::node::{BINARY, Node, PATIENCE, SERVER, eventually, text};
 use crate::page::Page;
 
+/// The cap on connections, which `start` sets through the limit on open files.
 const SEATS: usize = 256;
 const TLS: [&str; 2] = ["--tls-cert-file=tls.crt", "--tls-key-file=tls.key"];
 const CLIENT_CA: &str = "--tls-client-ca-file=ca.crt";
@@ -70,17 +71,15 @@ async fn served_to(address: SocketAddr, client: &TlsConnector) {
         .await;
 }
 
-async fn address_of(node: &Node) -> SocketAddr {
-    node.status().await["http_address"].as_str().unwrap().parse().unwrap()
-}
-
 async fn start(node: &mut Node, flags: &[&str]) -> SocketAddr {
     // These tests together hold more sockets than the usual soft limit allows.
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
-    node.start(&[flags, &["--log-level=debug"]].concat());
+    let mut limited = node.wrapped("prlimit");
+    limited.arg(format!("--nofile={}", 2 * SEATS)).args([BINARY, "run", "--log-level=debug"]);
+    node.agent = Some(node.spawn(limited.args(flags)));
     node.unhealthy(&[]).await;
-    address_of(node).await
+    node.status().await["http_address"].as_str().unwrap().parse().unwrap()
 }
 
 async fn logged(node: &Node, words: &str, times: usize) {
@@ -205,11 +204,9 @@ async fn oversized_and_malformed_requests_are_refused() {
 #[tokio::test]
 async fn running_out_of_files_neither_ends_nor_blocks_the_server() {
     let mut node = Node::new(SERVER);
-    let mut limited = node.wrapped("prlimit");
-    node.agent =
-        Some(node.spawn(limited.args(["--nofile=64", BINARY, "run", "--log-level=debug"])));
-    node.unhealthy(&[]).await;
-    let address = address_of(&node).await;
+    let address = start(&mut node, &[]).await;
+    let pid = format!("--pid={}", node.pid());
+    assert!(node.wrapped("prlimit").args([&pid, "--nofile=64"]).status().await.unwrap().success());
     let _stalled = stall(address, 100).await;
     logged(&node, "cannot accept a connection", 1).await;
     assert!(is_whole(&http(address, "/metrics", "").await.body));

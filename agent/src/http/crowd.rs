@@ -7,24 +7,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::debug;
 
-const SEATS: usize = 256;
+const MAX_SEATS: u32 = 1024;
 /// For all that a client does between two answers. It is no usual scrape interval, so that closing
 /// an idle connection does not race with its next request.
 const STALL_LIMIT: Duration = Duration::from_secs(20);
-/// A client that has kept us waiting for less is not slow. Without it, a burst would evict itself.
-const GRACE: Duration = Duration::from_millis(250);
+/// Without a grace, a burst would evict itself. Scaling it with the seats fixes how fast stalled
+/// connections make way, and so how long a newcomer waits.
+const GRACE_PER_SEAT: Duration = Duration::from_millis(1);
 const RECHECK: Duration = Duration::from_millis(10);
 
 /// Since when we have waited for the client, or `None` while it waits for us.
 type Waiting = Option<Instant>;
 
-#[derive(Default)]
 pub struct Crowd {
+    seats: u32,
     tasks: JoinSet<()>,
     members: Vec<Member>,
     seat_wanted: Arc<AtomicBool>,
@@ -44,13 +46,20 @@ pub struct Seat {
 }
 
 impl Crowd {
+    /// Leaves half of the process's file descriptors to the rest of the agent.
+    pub fn within_file_limit() -> Result<Self> {
+        let (files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let seats = u32::try_from(files / 2).unwrap_or(MAX_SEATS).min(MAX_SEATS);
+        Ok(Self { seats, tasks: JoinSet::new(), members: Vec::new(), seat_wanted: Arc::default() })
+    }
+
     /// Starts a connection, after making room for it if need be.
     pub async fn admit<F>(&mut self, peer: IpAddr, connection: impl FnOnce(Seat) -> F)
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
         self.forget_ended();
-        if self.members.len() >= SEATS {
+        if self.members.len() >= self.seats as usize {
             self.free_a_seat().await;
         }
         let (sender, waiting) = watch::channel(Some(Instant::now()));
@@ -100,7 +109,7 @@ impl Crowd {
             .filter(|member| counts.get(&member.peer) == most)
             .filter_map(|member| Some(((*member.waiting.borrow())?, member)))
             .min_by_key(|(since, _)| *since)?;
-        (since.elapsed() >= GRACE).then_some(member)
+        (since.elapsed() >= GRACE_PER_SEAT * self.seats).then_some(member)
     }
 }
 

@@ -44,7 +44,7 @@ pub async fn run(listener: TcpListener, tls: Option<Tls>, routes: Router) -> Res
 }
 
 async fn accept(listener: TcpListener, site: Site) -> Result<()> {
-    let mut crowd = Crowd::default();
+    let mut crowd = Crowd::within_file_limit()?;
     let mut warned: Option<Instant> = None;
     loop {
         match listener.accept().await {
