@@ -6,6 +6,7 @@
 mod absent_api;
 mod allocation;
 mod browser;
+mod certificates;
 mod command_line;
 mod control;
 mod discovery;
@@ -20,5 +21,6 @@ mod placement;
 mod policy;
 mod registration;
 mod repair;
+mod serving;
 mod suspicion;
 mod vendor_metrics;

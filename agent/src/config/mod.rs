@@ -131,6 +131,12 @@ settings! {
         "The address of /metrics, /healthz and /readyz";
     metric_groups: Rates = "", "METRIC_GROUPS",
         "Groups of metrics to switch off or read at another interval, such as optical=off,hccs=10s";
+    tls_cert_file: Option<PathBuf> = "", "TLS_CERT_FILE",
+        "Serve HTTPS with this PEM certificate chain, which is read again when it changes";
+    tls_key_file: Option<PathBuf> = "", "TLS_KEY_FILE",
+        "The PEM private key of tls-cert-file";
+    tls_client_ca_file: Option<PathBuf> = "", "TLS_CLIENT_CA_FILE",
+        "Require a client certificate from one of these PEM authorities, except for the probes";
     poll_interval: Duration = "1s", "POLL_INTERVAL",
         "How often each chip is asked for its health";
     answer_timeout: Duration = "10s", "ANSWER_TIMEOUT",
