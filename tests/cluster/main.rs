@@ -4,6 +4,7 @@
 mod joining;
 mod lab;
 mod mindcluster;
+mod monitoring;
 mod node;
 mod serving;
 mod volcano;

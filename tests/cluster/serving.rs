@@ -1,5 +1,3 @@
-use std::fs;
-
 use serde_json::{Value, json};
 
 use crate::lab::eventually;
@@ -72,7 +70,7 @@ fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade
 }
 
 #[test]
-fn a_driver_installed_late_is_served_and_prometheus_scrapes_it() {
+fn a_driver_installed_late_is_served() {
     let node = Node::bare();
     node.deploy();
     let unloadable =
@@ -82,28 +80,5 @@ fn a_driver_installed_late_is_served_and_prometheus_scrapes_it() {
     node.install_driver(SERVER);
     node.allocatable(8);
     node.run(&pod("job", 1));
-    node.mock("raise 4 80E01801");
-
-    let address = node.agent_pod()["status"]["podIP"].as_str().unwrap().to_owned();
-    let scrape = json!({
-        "global": {"scrape_interval": "1s"},
-        "scrape_configs": [{"job_name": "npu", "static_configs": [{"targets": [format!("{address}:8082")]}]}],
-    });
-    fs::write(node.scratch("prometheus.yaml"), scrape.to_string()).unwrap();
-    let _prometheus = node.background(
-        "prometheus --config.file=prometheus.yaml --storage.tsdb.path=tsdb --web.listen-address=127.0.0.1:9090",
-    );
-    for (query, expected) in [
-        ("up", "1"),
-        ("sum(npu_chip_info_health_status)", "7"),
-        ("sum(npu_chip_info_hbm_total_memory)", "524288"),
-        ("count(npu_chip_info_temperature{pod_name=\"job\",id=\"0\"} > 20)", "1"),
-    ] {
-        eventually(query, || {
-            let reply = node
-                .try_sh(&format!("promtool query instant -o json http://127.0.0.1:9090 '{query}'"));
-            let reply: Value = serde_json::from_str(&reply.ok()?).unwrap();
-            (reply[0]["value"][1] == expected).then_some(())
-        });
-    }
+    assert_eq!(node.exec("job", "list_chips").unwrap(), "Ascend910-0 910B3");
 }

@@ -1,0 +1,128 @@
+//! The alert rules and the dashboard in `deploy/`, against a real Prometheus.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::lab::{REPOSITORY, eventually};
+use crate::node::{Node, SERVER, pod};
+
+/// The vendor's names that break Prometheus conventions, and are kept for its dashboards.
+const UNCONVENTIONAL: [&str; 6] = [
+    "node_base_info",
+    "npu_chip_info_crc_error_sum",
+    "npu_chip_info_retry_ack_sum",
+    "npu_chip_info_retry_req_sum",
+    "npu_container_info",
+    "npu_exporter_version_info",
+];
+
+#[test]
+fn the_alerts_and_the_dashboard_work_on_a_real_prometheus() {
+    let node = Node::serving(SERVER, "");
+    node.sh(&format!("promtool test rules '{REPOSITORY}/tests/monitoring/alerts.yaml' >&2"));
+    let rules: Value = serde_saphyr::from_str(&read("deploy/alerts.yaml")).unwrap();
+    let rules: Vec<_> = items(&rules["groups"]).flat_map(|it| items(&it["rules"])).collect();
+    each_alert_has_a_runbook_and_a_test(&rules);
+
+    let address = format!("{}:8082", text(&node.agent_pod()["status"]["podIP"]));
+    let settings = json!({
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [format!("{REPOSITORY}/deploy/alerts.yaml")],
+        "scrape_configs": [{"job_name": "npu", "static_configs": [{"targets": [address]}]}],
+    });
+    fs::write(node.scratch("prometheus.yaml"), settings.to_string()).unwrap();
+    let _prometheus = node.background(
+        "prometheus --config.file=prometheus.yaml --storage.tsdb.path=tsdb --web.listen-address=127.0.0.1:9090",
+    );
+    node.run(&pod("job", 1));
+    node.mock("raise 4 80E01801");
+
+    for (query, expected) in [
+        ("up", "1"),
+        ("sum(npu_chip_info_health_status)", "7"),
+        ("sum(npu_chip_info_hbm_total_memory)", "524288"),
+        ("count(npu_chip_info_temperature{pod_name=\"job\",id=\"0\"} > 20)", "1"),
+        ("ALERTS{alertname=\"NPUChipFaulty\",alertstate=\"firing\",chip=\"Ascend910-4\"}", "1"),
+        ("count(ALERTS{alertstate=\"firing\"})", "1"),
+    ] {
+        eventually(query, || (ask(&node, query)?[0]["value"][1] == expected).then_some(()));
+    }
+
+    let scrape = format!("busybox wget -qO- http://{address}/metrics");
+    let words = rules.iter().flat_map(|rule| {
+        text(&rule["expr"]).split(|it: char| !it.is_ascii_alphanumeric() && it != '_')
+    });
+    for name in words.filter(|it| it.contains("npu_")).collect::<BTreeSet<_>>() {
+        eventually(name, || node.sh(&scrape).contains(&format!("# TYPE {name} ")).then_some(()));
+    }
+    each_dashboard_query_has_data(&node);
+
+    // Last, so that the slow groups are on the page too.
+    let objections = node.try_sh(&format!("{scrape} | promtool check metrics")).unwrap_err();
+    assert!(objections.contains("node_base_info"), "{objections}");
+    for line in objections.lines() {
+        assert!(UNCONVENTIONAL.contains(&line.split(' ').next().unwrap()), "{line}");
+    }
+}
+
+fn each_alert_has_a_runbook_and_a_test(rules: &[&Value]) {
+    let alerts: BTreeSet<_> = rules.iter().map(|rule| text(&rule["alert"])).collect();
+    let runbook = read("docs/alerts.md");
+    assert_eq!(alerts, runbook.lines().filter_map(|it| it.strip_prefix("### ")).collect());
+
+    let tests: Value = serde_saphyr::from_str(&read("tests/monitoring/alerts.yaml")).unwrap();
+    let checks: Vec<_> =
+        items(&tests["tests"]).flat_map(|it| items(&it["alert_rule_test"])).collect();
+    let fires = |check: &Value| items(&check["exp_alerts"]).next().is_some();
+    let cleared = checks.windows(2).filter(|pair| {
+        pair[0]["alertname"] == pair[1]["alertname"] && fires(pair[0]) && !fires(pair[1])
+    });
+    assert_eq!(alerts, cleared.map(|pair| text(&pair[0]["alertname"])).collect());
+}
+
+fn each_dashboard_query_has_data(node: &Node) {
+    let dashboard: Value = serde_json::from_str(&read("deploy/dashboard.json")).unwrap();
+    let mut values = vec![("$__rate_interval".to_owned(), "1m".to_owned())];
+    values.push(("$__range".to_owned(), "1h".to_owned()));
+    let series = |query: &str, values: &[(String, String)]| {
+        let query = values.iter().fold(query.to_owned(), |it, (name, to)| it.replace(name, to));
+        eventually(&query, || ask(node, &query).filter(|it| it[0].is_object()))
+    };
+    // Each variable takes the first value that its own query offers.
+    for variable in items(&dashboard["templating"]["list"]).filter(|it| it["type"] == "query") {
+        let call = text(&variable["query"]).strip_prefix("label_values(").unwrap();
+        let (selector, label) = call.strip_suffix(')').unwrap().rsplit_once(", ").unwrap();
+        let value = text(&series(selector, &values)[0]["metric"][label]).to_owned();
+        values.push((format!("${}", text(&variable["name"])), value));
+    }
+    for panel in items(&dashboard["panels"]).filter(|it| it["type"] != "row") {
+        for target in items(&panel["targets"]) {
+            series(text(&target["expr"]), &values);
+        }
+    }
+}
+
+/// Nothing while Prometheus is starting. A query that it cannot parse fails at once.
+fn ask(node: &Node, query: &str) -> Option<Value> {
+    match node.try_sh(&format!("promtool query instant -o json http://127.0.0.1:9090 '{query}'")) {
+        Ok(reply) => Some(serde_json::from_str(&reply).unwrap()),
+        Err(error) => {
+            assert!(!error.contains("bad_data"), "{query}: {error}");
+            None
+        }
+    }
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(format!("{REPOSITORY}/{path}")).unwrap()
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().unwrap().iter()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
