@@ -116,6 +116,7 @@ spec:
               path: /readyz
               port: http
             periodSeconds: 2
+            timeoutSeconds: 5
           volumeMounts:
             - name: host
               mountPath: /host

@@ -67,6 +67,9 @@ pub struct Device {
     pub numa_node: Option<u32>,
     /// The memory that models live in.
     pub main_memory: Option<Memory>,
+    /// Its power reading is that of its whole card.
+    #[serde(default)]
+    pub card_power: bool,
     /// Absent where chips have no links of their own, or the backend does not know them.
     pub wiring: Option<Wiring>,
     /// Absent where the backend does not know what a reset would hit.

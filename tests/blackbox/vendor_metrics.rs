@@ -172,7 +172,7 @@ async fn the_vendors_file_chooses_groups_and_the_setting_wins() {
         !node.calls().iter().any(|call| call.contains("hccs")),
         "a group that is off is not read"
     );
-    node.status_when("a temperature", |it| it["chips"][0]["celsius"].is_number()).await;
+    node.status_when("a temperature", |it| it["chips"][0]["readings"]["celsius"].is_number()).await;
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ struct Meter {
 
 /// Whether the two chips' power readings are those of one sensor, their card's.
 fn share_sensor(a: &Device, b: &Device) -> bool {
-    a.identity.family == "Ascend310P" && a.card.zip(b.card).is_some_and(|(a, b)| a.card == b.card)
+    a.card_power && a.card.zip(b.card).is_some_and(|(a, b)| a.card == b.card)
 }
 
 impl Energy {

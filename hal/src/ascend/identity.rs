@@ -139,6 +139,7 @@ impl Facts {
                 ..self.identity.clone()
             },
             numa_node: self.numa_node,
+            card_power: family.card_power,
             main_memory: family.memories.first().copied(),
             wiring: board.and_then(|board| board.wiring(physical, at.card)),
             reset: board.and_then(|board| board.reset_plan(physical, at.card)),
