@@ -42,7 +42,7 @@ if [ -e "$machine/link-down/$2" ]; then link=DOWN speed='Unknown!'; else link=UP
 case $3 in
   -link) echo "link status: $link" ;;
   -speed) echo "Speed: $speed Mb/s" ;;
-  -link_stat) printf '[device %s]link up count : 2\n[device %s]link down count : 1\n' "$2" "$2" ;;
+  -link_stat) printf '[devid %s]link up count : 2\n[devid %s]link down count : 1\n' "$2" "$2" ;;
   -bandwidth) rates 12.50 13.50 ;;
   -stat)
     printf 'packet statistics:\nroce_rx_all_pkt_num:4096\nroce_tx_all_pkt_num:4096\n'

@@ -114,7 +114,9 @@ impl Timing {
 
     /// The age past which a reading is no longer shown.
     pub fn max_age(&self, group: Group) -> Duration {
-        let mut all = self.schedule().into_iter().chain(self.link_schedule());
+        // The slow groups share a lane, so each may have to wait for the others.
+        let slow = self.link_schedule().map(|(group, interval)| (group, interval * 2));
+        let mut all = self.schedule().into_iter().chain(slow);
         let interval = all.find(|(known, _)| *known == group);
         interval.map_or(Duration::ZERO, |(_, interval)| interval) + self.answer_timeout
     }

@@ -13,8 +13,8 @@ use nix::sys::signal::{self, Signal};
 use npu_hal::{Backend, Device, DeviceId, FaultCode, Listing, Slot};
 
 use super::gate::Gate;
-use super::{Assignment, health_lane, links_lane, readings_lane};
 use super::stopwatch::Stopwatch;
+use super::{Assignment, health_lane, links_lane, readings_lane};
 use crate::core::{Observation, Roster, Timing};
 
 /// What C threads get by default. The driver's needs are unknown, and unused stack costs nothing.

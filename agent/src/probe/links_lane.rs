@@ -20,7 +20,9 @@ pub fn run(lanes: &Lanes, slot: Slot) {
     while let Some((group, period, due)) = groups.iter_mut().min_by_key(|(.., due)| *due) {
         sleep(due.saturating_duration_since(Instant::now()));
         *due = Instant::now() + *period;
-        let sample = lane.gate.pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
+        let sample = lane
+            .gate
+            .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
         lanes.reporter.send(&Observation::Sample(id.clone(), *group, sample));
     }
 }

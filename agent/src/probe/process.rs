@@ -5,6 +5,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
@@ -87,6 +89,10 @@ impl Probe {
 
     /// Kills the probe. One that is stuck in the kernel may outlive this for long.
     pub async fn end(mut self) {
+        // Its tools too, which nobody would time out now.
+        if let Some(group) = self.child.id() {
+            let _ = killpg(Pid::from_raw(group.cast_signed()), Signal::SIGKILL);
+        }
         let _ = self.child.kill().await;
     }
 }

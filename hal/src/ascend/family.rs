@@ -238,12 +238,17 @@ impl Board {
     /// Whether this board has what its family's `group` reads.
     pub fn has(&self, group: Group) -> bool {
         match group {
-            Group::Traffic | Group::Roce | Group::Optical | Group::Ub => {
+            Group::Traffic | Group::Roce | Group::Optical => {
                 self.name != "Atlas 300I A2" && self.name != "Atlas 350"
             }
             Group::Pcie => self.chip != Chip::A950 || !matches!(self.links, Links::Runs(8, _)),
             _ => true,
         }
+    }
+
+    /// Whether the driver checks the network of this board's chips.
+    pub fn checks_network(&self) -> bool {
+        self.has(Group::Traffic) && !self.name.starts_with("Atlas 350")
     }
 
     /// The HCCS links that lead to other chips.

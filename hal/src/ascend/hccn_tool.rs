@@ -5,6 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::{Error, ErrorKind, Host, Sample};
@@ -13,18 +15,27 @@ const TOOL: &str = "/usr/local/Ascend/driver/tools/hccn_tool";
 const TOOL_LIMIT: Duration = Duration::from_secs(3);
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
-pub struct Tool {
+pub struct Tool<'chip> {
     path: PathBuf,
+    /// The chip's count of resets, and what it was at the start.
+    resets: (&'chip AtomicU64, u64),
+    hung: bool,
     pub sample: Sample,
 }
 
-impl Tool {
+impl<'chip> Tool<'chip> {
     /// What `read` gathers, or nothing on a host without the tool.
-    pub fn sample(host: &Host, read: impl FnOnce(&mut Self)) -> Sample {
+    pub fn sample(host: &Host, resets: &'chip AtomicU64, read: impl FnOnce(&mut Self)) -> Sample {
         let Some(path) = host.locate(TOOL) else { return Sample::default() };
-        let mut tool = Self { path, sample: Sample::default() };
+        let resets = (resets, resets.load(Ordering::Relaxed));
+        let mut tool = Self { path, resets, hung: false, sample: Sample::default() };
         read(&mut tool);
         tool.sample
+    }
+
+    /// A sample can be dozens of runs. None follows one that hung, or the start of a reset.
+    pub fn given_up(&self) -> bool {
+        self.hung || self.resets.0.load(Ordering::Relaxed) != self.resets.1
     }
 
     /// A failure, or output that `parse` does not know, is counted under the name of the `query`.
@@ -34,7 +45,12 @@ impl Tool {
         line: &str,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Option<T> {
-        let output = run(&self.path, &Vec::from_iter(line.split(' '))).map_err(|it| it.to_string());
+        if self.given_up() {
+            return None;
+        }
+        let output = run(&self.path, &Vec::from_iter(line.split(' ')));
+        self.hung = output.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::TimedOut);
+        let output = output.map_err(|error| error.to_string());
         let parsed = output.and_then(|text| parse(&text).ok_or("unexpected output".to_owned()));
         let error = |why| Error::new(ErrorKind::Failed, format!("hccn_tool {query}"), why);
         parsed.map_err(|why| self.sample.errors.push(error(why))).ok()
@@ -98,11 +114,18 @@ fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
             _ => break false,
         }
     };
+    while complete && child.try_wait()?.is_none() && Instant::now() < deadline {
+        sleep(Duration::from_millis(1));
+    }
+    let complete = complete && child.try_wait()?.is_some();
+    // Waiting for one that cannot be killed holds up this lane, so that no more pile up.
     if !complete {
         child.kill()?;
     }
     match child.wait()? {
-        _ if !complete => Err(io::Error::other("no end of output within 3 s and 1 MiB")),
+        _ if !complete => {
+            Err(io::Error::new(io::ErrorKind::TimedOut, "no end within 3 s and 1 MiB"))
+        }
         status if !status.success() => Err(io::Error::other(status.to_string())),
         _ => Ok(String::from_utf8_lossy(&output).into_owned()),
     }
@@ -136,8 +159,20 @@ mod tests {
     }
 
     #[test]
+    fn nothing_is_run_once_a_reset_has_begun() {
+        let resets = AtomicU64::new(0);
+        let path = "/bin/echo".into();
+        let mut tool = Tool { path, resets: (&resets, 0), hung: false, sample: Sample::default() };
+        assert_eq!(tool.ask("-link", "7", number), Some(7.0));
+        resets.fetch_add(1, Ordering::Relaxed);
+        assert_eq!(tool.ask("-link", "7", number), None);
+    }
+
+    #[test]
     fn a_tool_that_fails_hangs_or_floods_gives_an_error() {
-        for script in ["echo link status: DOWN; exit 1", "exec sleep 600", "exec yes"] {
+        for script in
+            ["echo link status: DOWN; exit 1", "exec sleep 600", "exec yes", "exec sleep 600 >&-"]
+        {
             assert!(run(Path::new("/bin/sh"), &["-c", script]).is_err(), "{script}");
         }
     }

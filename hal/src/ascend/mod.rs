@@ -17,9 +17,11 @@ mod ub_ports;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use binding::{Address, Dcmi};
+use hccn_tool::Tool;
 use identity::Facts;
 use installation::Installation;
 pub use installation::{library_folders, runtime_detected};
@@ -58,6 +60,7 @@ struct Chip {
     physical: OnceLock<PhysicalId>,
     facts: Mutex<Option<Facts>>,
     refused: Mutex<HashSet<sampler::Query>>,
+    resets: AtomicU64,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -73,8 +76,8 @@ impl Ascend {
     ) -> Result<Self, OpenError> {
         let table = dcmi.chips().map_err(OpenError::List)?;
         let chips = table.iter().flatten().map(|&at| {
-            let (physical, facts, refused) = Default::default();
-            (Slot(at.logical.0), Chip { at, physical, facts, refused })
+            let (physical, facts, refused, resets) = Default::default();
+            (Slot(at.logical.0), Chip { at, physical, facts, refused, resets })
         });
         Ok(Self {
             chips: chips.collect(),
@@ -177,10 +180,14 @@ impl Backend for Ascend {
         match group {
             _ if !present => Sample::default(),
             Group::Traffic | Group::Optical | Group::Ub if chip.at.card.is_none() => {
-                ub_ports::sample(&self.host, &self.dcmi, chip.at, group)
+                Tool::sample(&self.host, &chip.resets, |tool| {
+                    ub_ports::sample(tool, &self.dcmi, chip.at, group)
+                })
             }
             Group::Network | Group::Traffic | Group::Roce | Group::Optical => {
-                network::sample(&self.host, physical, group)
+                Tool::sample(&self.host, &chip.resets, |tool| {
+                    network::sample(tool, physical, group)
+                })
             }
             _ => {
                 let mut refused = lock(&chip.refused).clone();
@@ -210,7 +217,11 @@ impl Backend for Ascend {
         };
         let members =
             self.chips.iter().filter(|(other, _)| plan(**other).is_some_and(|it| it == own));
-        let group: Vec<_> = members.map(|(_, member)| member.at).collect();
+        let mut group = Vec::new();
+        for (_, member) in members {
+            member.resets.fetch_add(1, Ordering::Relaxed);
+            group.push(member.at);
+        }
         match (channel, group.first()) {
             (ResetChannel::OutOfBand, _) => reset::out_of_band(&self.dcmi, &group),
             (_, Some(first)) if board.resets_by_first_chip() => reset::in_band(&self.dcmi, *first),

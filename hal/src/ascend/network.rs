@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, value};
-use crate::{Group, Host, PhysicalId, Quantity, Sample};
+use crate::{Group, Host, PhysicalId, Quantity};
 
 const MAX_COUNTERS: usize = 256;
 
@@ -13,25 +13,23 @@ pub fn configured_address(host: &Host, chip: PhysicalId) -> Option<IpAddr> {
     value(&host.read("/etc/hccn.conf")?, &format!("address_{chip}"), '=')?.parse().ok()
 }
 
-pub fn sample(host: &Host, chip: PhysicalId, group: Group) -> Sample {
-    Tool::sample(host, |tool| {
-        let mut port = Port { tool, chip };
-        match group {
-            Group::Network => port.health(),
-            Group::Traffic => port.traffic(),
-            Group::Roce => port.counters(),
-            Group::Optical => port.optics(),
-            _ => {}
-        }
-    })
+pub fn sample(tool: &mut Tool, chip: PhysicalId, group: Group) {
+    let mut port = Port { tool, chip };
+    match group {
+        Group::Network => port.health(),
+        Group::Traffic => port.traffic(),
+        Group::Roce => port.counters(),
+        Group::Optical => port.optics(),
+        _ => {}
+    }
 }
 
-struct Port<'a> {
-    tool: &'a mut Tool,
+struct Port<'a, 'chip> {
+    tool: &'a mut Tool<'chip>,
     chip: PhysicalId,
 }
 
-impl Port<'_> {
+impl Port<'_, '_> {
     fn ask<T>(&mut self, query: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
         self.tool.ask(query, &format!("-i {} {query} -g", self.chip), parse)
     }
@@ -61,8 +59,10 @@ impl Port<'_> {
         // A port that is down has no speed, which is no error.
         let speed = self.ask("-speed", |text| value(text, "Speed", ':').map(number)).flatten();
         self.note("megabits", None, speed);
-        let key = format!("[device {}]link up count", self.chip);
-        let ups = self.ask("-link_stat", |text| field(text, &key));
+        let ups = self.ask("-link_stat", |text| {
+            // The line starts with the chip's id, which drivers spell differently.
+            number(text.lines().find(|it| it.contains("link up count"))?.split_once(':')?.1.trim())
+        });
         self.note("link_ups", None, ups);
         for (field, rate) in self.ask("-bandwidth", bandwidth).into_iter().flatten() {
             self.note(field, None, Some(rate));

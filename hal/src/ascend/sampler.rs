@@ -41,7 +41,12 @@ pub fn sample(
     let mut sampler = Sampler { dcmi, at, family, refused, sample: Sample::default() };
     match group {
         Group::Utilization => sampler.utilization(),
-        Group::Sensors => sampler.sensors(),
+        Group::Sensors => {
+            sampler.sensors();
+            if family.links.contains(&Group::Traffic) && board.is_none_or(Board::checks_network) {
+                sampler.network_health();
+            }
+        }
         Group::Memory => family.memories.iter().for_each(|memory| match memory {
             Memory::Hbm => sampler.hbm(),
             Memory::Ddr => sampler.ddr(),
@@ -124,9 +129,6 @@ impl Sampler<'_> {
         self.single(Quantity::Watts, POSITIVE, power);
         self.single(Quantity::Volts, POSITIVE, Dcmi::centivolts);
         self.single(Quantity::CoreMegahertz, POSITIVE, Dcmi::core_megahertz);
-        if self.family.links.contains(&Group::Traffic) {
-            self.network_health();
-        }
     }
 
     fn network_health(&mut self) {

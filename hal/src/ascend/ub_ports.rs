@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::binding::{Address, Dcmi};
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, rows};
-use crate::{ErrorKind, Group, Host, LogicalId, Sample};
+use crate::{ErrorKind, Group, LogicalId};
 
 const MAX_PORTS: usize = 64;
 /// The counters after these count only on an Ethernet port.
@@ -36,26 +36,25 @@ struct Port {
     up: Option<f64>,
 }
 
-pub fn sample(host: &Host, dcmi: &Dcmi, at: Address, group: Group) -> Sample {
-    Tool::sample(host, |tool| {
-        let line = format!("-g -dev_info -i {}", at.logical.0);
-        let ports = tool.ask("-dev_info", &line, |text| ports(text, at.logical));
-        for port in ports.unwrap_or_default().into_values() {
-            match group {
-                Group::Traffic => port.traffic(tool),
-                Group::Optical if port.optical => port.optics(tool),
-                Group::Ub => port.counters(tool, dcmi, at),
-                _ => {}
-            }
+pub fn sample(tool: &mut Tool, dcmi: &Dcmi, at: Address, group: Group) {
+    let line = format!("-g -dev_info -i {}", at.logical.0);
+    let ports = tool.ask("-dev_info", &line, |text| ports(text, at.logical));
+    for port in ports.unwrap_or_default().into_values() {
+        match group {
+            _ if tool.given_up() => return,
+            Group::Traffic => port.traffic(tool),
+            Group::Optical if port.optical => port.optics(tool),
+            Group::Ub => port.counters(tool, dcmi, at),
+            _ => {}
         }
-    })
+    }
 }
 
 fn ports(text: &str, chip: LogicalId) -> Option<BTreeMap<(u8, u8), Port>> {
     let ports = rows(text).filter_map(|cells| {
         let [die, port, _, kind, link, rest @ ..] = cells.as_slice() else { return None };
         let id = (die.parse().ok()?, port.parse().ok()?);
-        let (ethernet, optical) = (*kind == "ETH", rest.first() == Some(&"Optical"));
+        let (ethernet, optical) = (*kind == "ETH", rest.first() != Some(&"Electrical"));
         Some((id, Port { chip, id, ethernet, optical, up: link_up(link) }))
     });
     Some(BTreeMap::from_iter(ports.take(MAX_PORTS))).filter(|all| !all.is_empty())
@@ -96,7 +95,7 @@ impl Port {
     fn optics(&self, tool: &mut Tool) {
         let Some(text) = self.text(tool, "-optical") else { return };
         // The second table's rows follow the fifth rule.
-        let text = format!("\n{text}");
+        let text: String = text.lines().flat_map(|line| ["\n", line.trim()]).collect();
         let Some(table) = text.split("\n+-").nth(5).filter(|it| it.contains("Power")) else {
             return;
         };
