@@ -130,9 +130,9 @@ impl Sample {
         field: &str,
         index: Option<usize>,
         port: Option<(u8, u8)>,
-        value: f64,
+        value: impl Into<Option<f64>>,
     ) {
-        if value.is_finite() {
+        if let Some(value) = value.into().filter(|it| it.is_finite()) {
             self.details.push(Detail { field: field.to_owned(), index, port, value });
         }
     }

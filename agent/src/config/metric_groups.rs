@@ -12,7 +12,7 @@ use crate::text_file;
 
 const FILE: &str = "metricConfiguration.json";
 const HOST_FOLDER: &str = "/user/mind-cluster/npu-exporter-config";
-const MAX_SECONDS: u64 = 86_400;
+const MAX_SECONDS: i64 = 86_400;
 
 fn choose(rates: &mut Rates, name: &str, rate: Rate) -> Result<(), String> {
     match rates.set(one_of(name.trim(), &MetricGroup::ALL)?, rate) {
@@ -29,7 +29,7 @@ impl Value for Rates {
                 format!("{choice:?} is not like optical=off, optical=on or hccs=10s (1s to 24h)")
             };
             let (name, rate) = choice.split_once('=').ok_or_else(unknown)?;
-            let allowed = Duration::from_secs(1)..=Duration::from_secs(MAX_SECONDS);
+            let allowed = Duration::from_secs(1)..=Duration::from_secs(MAX_SECONDS.cast_unsigned());
             let interval =
                 humantime::parse_duration(rate.trim()).ok().filter(|it| allowed.contains(it));
             let switch = one_of(rate.trim(), &[("on", Rate::Usual), ("off", Rate::Off)]);
@@ -61,7 +61,9 @@ fn parse_file(text: &str) -> Result<Rates, String> {
             _ if !on => Rate::Off,
             // To the vendor, -1 means "read once". Such a reading would go stale.
             None | Some(-1) => Rate::Usual,
-            Some(seconds @ 1..=86_400) => Rate::Every(Duration::from_secs(seconds.cast_unsigned())),
+            Some(seconds @ 1..=MAX_SECONDS) => {
+                Rate::Every(Duration::from_secs(seconds.cast_unsigned()))
+            }
             Some(_) => {
                 return Err(format!(
                     "intervalSeconds of {name:?} is not 1 to {MAX_SECONDS}, or -1"

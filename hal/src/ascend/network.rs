@@ -35,9 +35,7 @@ impl Port<'_, '_> {
     }
 
     fn note(&mut self, field: &str, lane: Option<usize>, value: Option<f64>) {
-        if let Some(value) = value {
-            self.tool.sample.note(field, lane, None, value);
-        }
+        self.tool.sample.note(field, lane, None, value);
     }
 
     fn link(&mut self) -> Option<f64> {

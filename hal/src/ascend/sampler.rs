@@ -183,15 +183,15 @@ impl Sampler<'_> {
             ("pcie_rx_cpl", rates.rx_completion),
         ] {
             for (index, rate) in row.into_iter().enumerate().filter(|(_, it)| *it != u32::MAX) {
-                self.sample.note(field, Some(index), None, rate.into());
+                self.sample.note(field, Some(index), None, f64::from(rate));
             }
         }
     }
 
     fn sio(&mut self) {
         if let Some(errors) = self.ask(Query::Whole(Group::Sio), Dcmi::sio_errors) {
-            self.sample.note("sio_tx", None, None, errors.tx.into());
-            self.sample.note("sio_rx", None, None, errors.rx.into());
+            self.sample.note("sio_tx", None, None, f64::from(errors.tx));
+            self.sample.note("sio_rx", None, None, f64::from(errors.rx));
         }
     }
 

@@ -70,9 +70,7 @@ impl Port {
     }
 
     fn note(&self, tool: &mut Tool, field: &str, lane: Option<usize>, value: Option<f64>) {
-        if let Some(value) = value {
-            tool.sample.note(field, lane, Some(self.id), value);
-        }
+        tool.sample.note(field, lane, Some(self.id), value);
     }
 
     fn traffic(&self, tool: &mut Tool) {
