@@ -1,12 +1,16 @@
 mod admin;
 mod agent;
 mod backoff;
+mod cdi;
+mod cleanup;
 mod cli;
 mod clock;
 mod cluster;
 mod config;
 mod core;
 mod demo;
+mod doctor;
+mod drop_in;
 mod engine;
 mod http;
 mod kubelet;

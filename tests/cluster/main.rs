@@ -1,6 +1,10 @@
 //! The agent as a DaemonSet on a real kubelet, containerd and API server. See `tests/lab/README.md`.
 #![allow(clippy::unwrap_used)]
 
+mod cdi;
+mod chart;
+mod doctor;
+mod drop_in;
 mod joining;
 mod lab;
 mod mindcluster;

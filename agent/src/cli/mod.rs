@@ -1,5 +1,8 @@
 //! The command line.
 
+mod cdi;
+mod cleanup;
+mod doctor;
 mod fleet;
 mod mock;
 mod operate;
@@ -9,7 +12,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use npu_hal::FaultCode;
 use operate::{Chip, RunningAgent};
 
@@ -60,6 +63,14 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check why this node would not work, and name the cure.
+    Doctor(doctor::Options),
+    /// Write the CDI spec of this host's chips, for podman, Docker or nerdctl.
+    Cdi(cdi::Options),
+    /// Remove what the agent wrote to this node and the cluster, after it has been uninstalled.
+    Cleanup(cleanup::Options),
+    /// Print a shell's completions for this program.
+    Completions { shell: clap_complete::Shell },
     /// Make a simulated server, break it and mend it.
     Mock(mock::Options),
     #[command(hide = true)]
@@ -87,6 +98,14 @@ pub fn run() -> Result<()> {
         Command::Release(chip) => chip.act(Action::Release),
         Command::Reset(chip) => chip.act(Action::Reset),
         Command::Fleet { json } => block_on(fleet::run(json)),
+        Command::Doctor(options) => doctor::run(options),
+        Command::Cdi(options) => cdi::run(options),
+        Command::Cleanup(options) => cleanup::run(options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "npu-agent", &mut script);
+            print(&String::from_utf8(script)?)
+        }
         Command::Mock(options) => print(&mock::run(options)?),
         Command::Probe => probe::serve(),
     }

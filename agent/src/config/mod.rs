@@ -36,7 +36,7 @@ macro_rules! choices {
 
 choices! {
     BackendChoice { Auto = "auto", Ascend = "ascend", Mock = "mock" }
-    Inject { Auto = "auto", Devices = "devices", Runtime = "runtime" }
+    Inject { Auto = "auto", Devices = "devices", Cdi = "cdi", Runtime = "runtime" }
     LogFormat { Text = "text", Json = "json" }
 }
 
@@ -88,7 +88,9 @@ settings! {
     backend: BackendChoice = "auto", "BACKEND",
         "Where chips come from: auto, ascend or mock. The mock is never chosen automatically";
     inject: Inject = "auto", "INJECT",
-        "How a container gets its chips: auto, devices, or runtime for Ascend Docker Runtime";
+        "How a container gets its chips: auto, devices, cdi, or runtime for Ascend Docker Runtime";
+    cdi_dir: PathBuf = "/var/run/cdi", "CDI_DIR",
+        "Where CDI specs are written";
     driver_mounts: bool = "true", "DRIVER_MOUNTS",
         "Mount the host's driver files into containers that get chips";
     host_root: PathBuf = "/", "HOST_ROOT",

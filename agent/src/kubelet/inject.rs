@@ -18,7 +18,7 @@ impl Injector {
     pub fn new(settings: &Settings) -> Self {
         let through_runtime = match settings.inject {
             Inject::Auto => npu_hal::ascend::runtime_detected(),
-            Inject::Devices => false,
+            Inject::Devices | Inject::Cdi => false,
             Inject::Runtime => true,
         };
         Self { through_runtime, mounts: settings.driver_mounts && !through_runtime }

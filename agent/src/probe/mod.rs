@@ -15,6 +15,7 @@ mod readings_lane;
 mod reset;
 mod stopwatch;
 mod supervisor;
+pub mod survey;
 
 use std::path::PathBuf;
 

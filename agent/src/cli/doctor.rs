@@ -1,0 +1,6 @@
+#[derive(clap::Args)]
+pub struct Options {}
+
+pub fn run(_: Options) -> anyhow::Result<()> {
+    anyhow::bail!("not built yet")
+}
