@@ -1,5 +1,6 @@
 //! Wires the agent's tasks together.
 
+use std::fs::File;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -10,10 +11,12 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::config::{Settings, metric_groups};
-use crate::core::Rates;
+use crate::clock::{self, Clock};
+use crate::config::{Program, Settings, metric_groups};
+use crate::core::{Memory, Moment, Rates};
+use crate::drop_in::handover;
 use crate::engine::{Engine, Inbox, Links};
-use crate::store::Store;
+use crate::store::{Recalled, Store};
 use crate::views::{Topic, Views};
 use crate::{admin, cluster, http, kubelet, policy, probe};
 
@@ -25,6 +28,8 @@ pub struct Agent {
     pub http_address: SocketAddr,
     inbox: Inbox,
     tasks: JoinSet<Result<()>>,
+    stores: bool,
+    _drop_in_lock: Option<File>,
 }
 
 impl Agent {
@@ -33,6 +38,9 @@ impl Agent {
         let mut tasks = JoinSet::new();
         let phase = watch::Sender::new(Err(String::new()));
         let tls = http::Tls::load(&settings)?;
+        if let Some(port) = &settings.health_port {
+            tasks.spawn(http::health_port(port, &settings, phase.subscribe())?);
+        }
         let mut listen = || {
             let listener = http::bind(settings.listen)?;
             let address = listener.local_addr()?;
@@ -41,8 +49,8 @@ impl Agent {
             anyhow::Ok(address)
         };
         let mut listening = listen();
-        let (store, recalled) = loop {
-            match Store::open(&settings) {
+        let (store, recalled, _drop_in_lock) = loop {
+            match recall(&settings) {
                 Ok(opened) => break opened,
                 Err(why) if phase.borrow().as_ref().err() == Some(&why) => sleep(LOCK_RETRY).await,
                 Err(why) => {
@@ -57,7 +65,9 @@ impl Agent {
         }
         let http_address =
             listening.with_context(|| format!("cannot listen on {}", settings.listen))?;
-        let admin = admin::Server::bind(&settings.admin_socket)?;
+        // The exporter takes no commands, so nobody can make it reset a chip.
+        let stores = store.is_some();
+        let admin = stores.then(|| admin::Server::bind(&settings.admin_socket)).transpose()?;
 
         // A mistake in the choice of metrics must not cost the node its chips.
         let chosen = metric_groups::from_file(&settings);
@@ -65,13 +75,15 @@ impl Agent {
         let first_start = recalled.memory.is_empty();
         let sources = policy::Sources::load(&settings, recalled.policy);
         let (engine, links) =
-            Engine::new(settings.timing(), sources.policy(), recalled.memory, recalled.clock);
+            Engine::new(&settings, sources.policy(), recalled.memory, recalled.clock);
         let Links { inbox, views, memory, resets } = links;
         views.notice(Topic::MetricGroups, chosen.err());
         phase.send_modify(|phase| *phase = Ok((inbox.clone(), views.clone())));
         tasks.spawn(probe::supervise(settings.clone(), resets, inbox.clone(), views.clone()));
         tasks.spawn(engine.run());
-        tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
+        if let Some(store) = store {
+            tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
+        }
         let (documents, from_cluster) = mpsc::channel(4);
         let api = cluster::Api::new(&views);
         let link = cluster::Link {
@@ -83,8 +95,10 @@ impl Agent {
         tasks.spawn(link.run(documents, first_start));
         tasks.spawn(sources.follow(from_cluster, inbox.clone(), views.clone()));
         tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
-        tasks.spawn(admin.serve(inbox.clone(), views.clone(), http_address));
-        Ok(Self { views, http_address, inbox, tasks })
+        if let Some(admin) = admin {
+            tasks.spawn(admin.serve(inbox.clone(), views.clone(), http_address));
+        }
+        Ok(Self { views, http_address, inbox, tasks, stores, _drop_in_lock })
     }
 
     /// Runs until `stop` ends. No task ends of its own accord, so one that does is a failure.
@@ -94,11 +108,24 @@ impl Agent {
             Some(ended) = self.tasks.join_next() => ended?.and(Err(anyhow!("a task ended"))),
         };
         info!("stopping");
-        let _ = self.inbox.stored(&self.views, FLUSH_LIMIT).await;
+        if self.stores {
+            let _ = self.inbox.stored(&self.views, FLUSH_LIMIT).await;
+        }
         // Dropping the tasks kills the probe and removes our sockets.
         self.tasks.shutdown().await;
         outcome
     }
+}
+
+/// The store, what it held, and the lock on the drop-in's folder. The error says what to wait for.
+fn recall(settings: &Settings) -> Result<(Option<Store>, Recalled, Option<File>), String> {
+    if settings.program == Program::Exporter {
+        let clock = Clock::new(Moment::default() - clock::uptime());
+        let nothing = Recalled { memory: Memory::default(), policy: Default::default(), clock };
+        return Ok((None, nothing, None));
+    }
+    let lock = handover::inherit(settings)?;
+    Store::open(settings).map(|(store, recalled)| (Some(store), recalled, lock))
 }
 
 /// Starts listening for SIGTERM and SIGINT at once; the future ends at the first.

@@ -7,11 +7,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use tokio::sync::{Notify, watch};
 
 use crate::clock::Clock;
+use crate::config::Program;
 use crate::core::{DriverState, Policy, Snapshot, Timing, Trouble};
 use crate::readings::Readings;
 use crate::store::Written;
 use crate::tally::Tallies;
 use tracing::{info, warn};
+
+pub const IDLE: &str = "this host has no Ascend device and no driver; idling until one appears";
 
 /// For each resource: whether kubelet is watching its list, or else why not.
 pub type Registrations = BTreeMap<String, Result<(), String>>;
@@ -52,6 +55,11 @@ pub struct Views {
     /// Told when kubelet's list of pods is worth asking for again.
     pub pods_changed: Arc<Notify>,
     pub counters: Arc<Counters>,
+    /// Whether the host has neither an NPU nor a driver.
+    pub idle: watch::Sender<bool>,
+    pub program: Program,
+    /// Whether chips are to be offered to a kubelet.
+    pub registers: bool,
     pub clock: Clock,
     pub timing: Timing,
 }
@@ -87,6 +95,9 @@ impl Views {
 
     /// Why the agent is not serving chips. A sick chip is no such reason: reporting it is the job.
     pub fn not_ready(&self) -> Vec<String> {
+        if *self.idle.borrow() {
+            return Vec::new();
+        }
         let snapshot = self.current();
         let driver = match (&snapshot.driver, &snapshot.trouble) {
             (DriverState::Opening, _) => Some("the driver is being opened".to_owned()),
@@ -102,6 +113,6 @@ impl Views {
                 .map_or(Some("not tried yet"), |it| it.as_ref().err().map(String::as_str))?;
             Some(format!("{resource} is not registered with kubelet: {why}"))
         });
-        driver.into_iter().chain(kubelet).collect()
+        driver.into_iter().chain(kubelet.filter(|_| self.registers)).collect()
     }
 }

@@ -1,1 +1,169 @@
+//! The binary under the names of the vendor's two programs.
 
+use std::os::unix::fs::symlink;
+
+use nix::sys::signal::Signal;
+use tokio::process::Command;
+
+use crate::allocation::allocate;
+use crate::node::*;
+use crate::page::Page;
+
+const HEALTHZ: &str = "--enable-healthz=true --healthz-address=127.0.0.1:0";
+const EXPORTER: &str = "npu-exporter -ip 127.0.0.1 -port=0";
+
+/// As in the vendor's pods, nothing says where the state and the admin socket go.
+fn command(node: &Node, line: &str) -> Command {
+    let mut words = line.split(' ');
+    let link = node.path(words.next().unwrap());
+    if !link.exists() {
+        symlink(BINARY, &link).unwrap();
+    }
+    let mut command = node.wrapped(link.to_str().unwrap());
+    for name in ["STATE_DIR", "ADMIN_SOCKET", "LISTEN"] {
+        command.env_remove(format!("NPU_AGENT_{name}"));
+    }
+    command.args(words);
+    command
+}
+
+fn start(node: &mut Node, line: &str) {
+    node.agent = Some(node.spawn(&mut command(node, line)));
+}
+
+async fn operate(node: &Node, line: &str) -> String {
+    let output = command(node, &format!("npu-agent {line}")).output().await.unwrap();
+    assert!(output.status.success(), "{line}: {}", text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// The `nth` address that the log gives for `key`.
+async fn address(node: &Node, key: &str, nth: usize) -> String {
+    eventually(key, async || {
+        Some(node.log().split(key).nth(nth + 1)?.split_once('\n')?.0.to_owned())
+    })
+    .await
+}
+
+async fn scrape(address: &str, what: &str, condition: impl Fn(&Page) -> bool) -> Page {
+    eventually(what, async || {
+        let (status, body) = get(address, "/metrics").await;
+        (status == 200).then(|| Page::parse(&body)).filter(&condition)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn the_plugin_and_the_exporter_work_side_by_side() {
+    let mut node = Node::new(SERVER);
+    start(&mut node, &format!("device-plugin -logFile=/a -logFile /b -logLevel=0 {HEALTHZ}"));
+    node.unhealthy(&[]).await;
+    let line = format!("{EXPORTER} -containerMode=docker -updateTime=1 {HEALTHZ}");
+    let _exporter = node.spawn(&mut command(&node, &line));
+    let metrics = address(&node, " http=", 1).await;
+    for nth in 0..2 {
+        assert_eq!(get(&address(&node, " healthz=", nth).await, "/").await, (200, "ok\n".into()));
+    }
+
+    let reply = allocate(&node, &["Ascend910-5"]).await.unwrap();
+    assert!(reply.devices.iter().any(|it| it.host_path == "/dev/davinci5"));
+    assert_eq!(reply.mounts, []);
+    assert_eq!(node.admit("job", 1).await, [0]);
+    let labels = [("id", "0"), ("pod_name", "job")];
+    scrape(&metrics, "the pod", |it| it.find("npu_chip_info_temperature", &labels).is_some()).await;
+    assert_eq!(get(&metrics, "/readyz").await.0, 200);
+
+    node.mock("raise 3 80E18402").await;
+    node.unhealthy(&[3]).await;
+    let sick = |it: &Page| it.chip("npu_chip_info_health_status", 3) == Some(0.0);
+    assert_eq!(scrape(&metrics, "the fault", sick).await.chip("npu_agent_chip_offered", 3), None);
+    let log = node.log();
+    for once in ["-logFile has no effect", "-containerMode has no effect", "registered with"] {
+        assert_eq!(log.matches(once).count(), 1, "{once}");
+    }
+}
+
+#[tokio::test]
+async fn the_exporter_stores_registers_and_resets_nothing_whatever_the_settings() {
+    let node = Node::new(SERVER);
+    let mut exporter = command(&node, EXPORTER);
+    exporter.envs([("NPU_AGENT_HOT_RESET", "on"), ("NPU_AGENT_RESET_IDLE", "10ms")]);
+    let _exporter = node.spawn(exporter.env("NODE_NAME", "node"));
+    let metrics = address(&node, " http=", 0).await;
+    node.mock("raise 3 80E18000").await;
+    scrape(&metrics, "the fault", |it| it.chip("npu_chip_info_health_status", 3) == Some(0.0))
+        .await;
+    node.polls(30).await;
+    assert_eq!(node.machine.state().unwrap().resets, []);
+    assert!(node.history().is_empty() && !node.path("plugins/npu-agent").exists());
+    assert!(!node.log().contains("API server"));
+}
+
+#[tokio::test]
+async fn a_cordon_outlasts_kubelet_and_the_plugin_and_passes_to_run() {
+    let mut node = Node::running(SERVER, &[]).await;
+    node.stop(Signal::SIGTERM).await;
+    start(&mut node, "device-plugin");
+    node.unhealthy(&[]).await;
+    node.kubelet.start().unwrap();
+    operate(&node, "cordon 2").await;
+    node.unhealthy(&[2]).await;
+    node.stop(Signal::SIGKILL).await;
+    start(&mut node, "device-plugin");
+    node.unhealthy(&[2]).await;
+
+    let successor = node.spawn(&mut node.command(&["run"]));
+    eventually("the wait", async || node.log().contains("another agent holds").then_some(())).await;
+    signal(node.pid(), Signal::SIGTERM);
+    node.agent.replace(successor).unwrap().wait().await.unwrap();
+    node.reasons(2, &["cordon"]).await;
+
+    // It is inherited once.
+    node.succeed("uncordon 2").await;
+    node.unhealthy(&[]).await;
+    node.stop(Signal::SIGTERM).await;
+    node.start(&[]);
+    node.unhealthy(&[]).await;
+}
+
+#[tokio::test]
+async fn the_vendors_flags_and_variable_take_effect() {
+    let mut node = Node::new(SERVER);
+    let mut plugin = command(&node, "device-plugin --hotReset 2 -shareDevCount=1 -fdFlag=F");
+    plugin.envs([("ASCEND_DOCKER_RUNTIME", "True"), ("NPU_AGENT_RESET_IDLE", "100ms")]);
+    node.agent = Some(node.spawn(plugin.env("NPU_AGENT_HOT_RESET", "false")));
+    node.unhealthy(&[]).await;
+    node.mock("boot-time 100ms").await;
+    node.mock("raise 3 80E18000").await;
+    eventually("a reset", async || node.machine.state().unwrap().resets.pop()).await;
+    node.unhealthy(&[]).await;
+    let reply = allocate(&node, &["Ascend910-5"]).await.unwrap();
+    assert_eq!(reply.envs["ASCEND_VISIBLE_DEVICES"], "5");
+}
+
+#[tokio::test]
+async fn what_is_lacking_or_mistyped_is_refused_by_name_before_the_driver_is_opened() {
+    let node = Node::new(SERVER);
+    for (line, words) in [
+        ("device-plugin -presetVirtualDevice=false", "dynamic vNPUs"),
+        ("device-plugin -shareDevCount 4", "-shareDevCount=\"4\" asks for sharing"),
+        ("device-plugin -softShareDevConfigDir=/a", "soft sharing"),
+        ("device-plugin -use310PMixedInsert", "mixed insertion"),
+        ("device-plugin -useSingleDieMode", "single-die"),
+        ("device-plugin -hotReset=1", "under a running job"),
+        ("device-plugin -volcanoType", "NODE_NAME"),
+        ("device-plugin -port=8082", "is no flag"),
+        ("device-plugin -tls-cert-file=a", "-tls-private-key-file"),
+        ("device-plugin status", "only flags"),
+        ("npu-exporter -platform=Telegraf", "Telegraf"),
+        ("npu-exporter -port=0", "-ip is required"),
+    ] {
+        let output = tokio::time::timeout(PATIENCE, command(&node, line).output()).await;
+        let output = output.unwrap().unwrap();
+        assert!(!output.status.success() && text(&output.stderr).contains(words), "{output:?}");
+    }
+    for (line, words) in [("device-plugin -version", "version: "), ("npu-exporter -h", "-port")] {
+        assert!(text(&command(&node, line).output().await.unwrap().stdout).contains(words));
+    }
+    assert!(node.calls().is_empty());
+}

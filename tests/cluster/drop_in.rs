@@ -1,1 +1,112 @@
+//! Both drop-ins in pods with no more rights and mounts than the vendor's have.
 
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::lab::eventually;
+use crate::node::{Node, SERVER, pod};
+
+const IMAGE: &str = "drop-in:lab";
+const DRIVER: &str = "/usr/local/Ascend/driver";
+const PODS: &str = "/var/lib/kubelet/pod-resources";
+const GRANTS: [(&str, &str); 5] = [
+    ("pods", "get list watch update patch"),
+    ("nodes", "get patch"),
+    ("nodes/status", "get patch update"),
+    ("configmaps", "get list watch create update"),
+    ("events", "create"),
+];
+
+fn daemon_set(name: &str, flags: &str, port: u16, folders: &[&str]) -> Value {
+    let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+    for (index, path) in folders.iter().enumerate() {
+        let name = format!("v{index}");
+        volumes.push(json!({"name": name, "hostPath": {"path": path}}));
+        mounts.push(json!({"name": name, "mountPath": path, "readOnly": *path == DRIVER}));
+    }
+    let line = format!("exec {name} {flags} --enable-healthz=true --healthz-address={port}");
+    let plugin = name == "device-plugin";
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": {"name": name, "namespace": "kube-system"},
+        "spec": {
+            "selector": {"matchLabels": {"app": name}},
+            "template": {"metadata": {"labels": {"app": name}}, "spec": {
+                "serviceAccountName": "vendor",
+                "automountServiceAccountToken": plugin,
+                "hostPID": plugin,
+                "volumes": volumes,
+                "containers": [{
+                    "name": "main",
+                    "image": IMAGE,
+                    "imagePullPolicy": "Never",
+                    "command": ["sh", "-c", line],
+                    "env": [{"name": "NODE_NAME", "value": "lab"}],
+                    "securityContext": {"privileged": true, "readOnlyRootFilesystem": true},
+                    // The vendor's is for liveness, whose passing cannot be seen.
+                    "readinessProbe": {"httpGet": {"path": "/", "port": port}, "periodSeconds": 1},
+                    "volumeMounts": mounts,
+                }],
+            }},
+        },
+    })
+}
+
+#[test]
+fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
+    let node = Node::bare();
+    node.install_driver(SERVER);
+    node.sh("mkdir -p rootfs/bin; ln -s npu-agent rootfs/bin/device-plugin
+             ln -s npu-agent rootfs/bin/npu-exporter");
+    node.image(IMAGE, &[Path::new(env!("CARGO_BIN_EXE_npu-agent"))]);
+    let rules = GRANTS.map(|(resource, verbs)| {
+        json!({"apiGroups": [""], "resources": [resource], "verbs": Vec::from_iter(verbs.split(' '))})
+    });
+    let role = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole",
+        "metadata": {"name": "vendor"}, "rules": rules});
+    node.sh("kubectl create serviceaccount -n kube-system vendor
+             kubectl create clusterrolebinding vendor --clusterrole=vendor --serviceaccount=kube-system:vendor");
+    let plugins = "/var/lib/kubelet/device-plugins";
+    let items = [
+        role,
+        daemon_set("device-plugin", "-logLevel=0", 11251, &[DRIVER, PODS, plugins]),
+        daemon_set("npu-exporter", "-ip=0.0.0.0 -port=8082", 11256, &[DRIVER, PODS]),
+    ];
+    node.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
+    node.allocatable(8);
+    node.sh("kubectl wait -n kube-system pod --all --for=condition=Ready --timeout=90s");
+    let inside = |name: &str, line: &str| {
+        node.try_sh(&format!("kubectl exec -n kube-system ds/{name} -- {line}"))
+    };
+
+    let job = Node::incarnation(&node.run(&pod("job", 1)));
+    assert_eq!(node.exec("job", "echo /dev/davinci[0-9]*").unwrap(), "/dev/davinci0");
+    node.exec("job", "test ! -e /usr/local/Ascend").unwrap();
+    node.sh("kubectl annotate node lab npu-agent.io/cordon=5");
+    inside("device-plugin", "npu-agent cordon 6").unwrap();
+    node.allocatable(6);
+    node.reports(&[("", "1,2,3,4,7")]);
+    node.until("pod/job", "its annotation", |it| {
+        it["metadata"]["annotations"]["huawei.com/AscendReal"] == "Ascend910-0"
+    });
+    node.until("events", "an Event", |it| it.to_string().contains("NPUWithheld"));
+    eventually("the pod in the exporter's series", || {
+        let page = inside("npu-exporter", "wget -qO- http://127.0.0.1:8082/metrics").ok()?;
+        page.contains(r#"pod_name="job""#).then_some(())
+    });
+
+    node.control("restart-kubelet", &[]);
+    eventually("a status with no problem", || {
+        let status = inside("device-plugin", "npu-agent status --json").ok()?;
+        (serde_json::from_str::<Value>(&status).ok()?["problems"] == json!([])).then_some(())
+    });
+    let log = node.sh("cat /var/log/pods/*{device-plugin,npu-exporter}*/*/*.log");
+    assert!(!log.contains("API server"), "{log}");
+
+    node.sh("kubectl delete -n kube-system ds device-plugin npu-exporter");
+    node.deploy();
+    node.status_when("the cordon", |it| it["chips"][6]["reasons"][0]["kind"] == "cordon");
+    assert_eq!(Node::incarnation(&node.get("pod/job")), job);
+}

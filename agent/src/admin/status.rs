@@ -15,6 +15,9 @@ use crate::views::Views;
 pub struct Status {
     pub version: String,
     pub ready: bool,
+    /// The host has neither an NPU nor a driver.
+    #[serde(default)]
+    pub idle: bool,
     /// What keeps the agent from being ready, or limits it.
     pub problems: Vec<String>,
     pub driver_version: Option<String>,
@@ -86,6 +89,7 @@ impl Status {
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready,
+            idle: *views.idle.borrow(),
             problems,
             driver_version: snapshot.driver_version.clone(),
             http_address,

@@ -35,6 +35,7 @@ pub fn render(status: &Status) -> String {
         None => format!("{offered} of {} chips offered", status.chips.len()),
     }];
     lines.extend((!status.ready).then(|| "The agent is not ready.".to_owned()));
+    lines.extend(status.idle.then(|| format!("Note: {}", crate::views::IDLE)));
     lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
     if !status.chips.is_empty() {
         let header = ["CHIP", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "POD"];

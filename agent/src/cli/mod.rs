@@ -17,8 +17,9 @@ use npu_hal::FaultCode;
 use operate::{Chip, RunningAgent};
 
 use crate::agent::{self, Agent};
-use crate::config::{Overrides, SettingsFile};
+use crate::config::{Overrides, Settings, SettingsFile};
 use crate::core::Action;
+use crate::drop_in::{self, Plan};
 use crate::{demo, logging, probe};
 
 /// Kubernetes node agent for Huawei Ascend NPUs: device plugin, health and metrics.
@@ -78,18 +79,16 @@ enum Command {
 }
 
 pub fn run() -> Result<()> {
+    let mut words = std::env::args_os();
+    if let Some(program) = words.next().and_then(|name| drop_in::program(&name)) {
+        let words: Vec<_> = words.map(|word| word.to_string_lossy().into_owned()).collect();
+        return match drop_in::plan(program, &words)? {
+            Plan::Print(text) => print(&text),
+            Plan::Run { settings, warnings } => serve(*settings, &warnings),
+        };
+    }
     match Command::parse() {
-        Command::Run { file, flags } => {
-            let settings = file.beneath(*flags)?;
-            logging::start(&settings, io::stderr);
-            block_on(async {
-                let mut stop = pin!(agent::termination()?);
-                tokio::select! {
-                    started = Agent::start(settings) => started?.run_until(stop).await,
-                    stopped = &mut stop => stopped,
-                }
-            })
-        }
+        Command::Run { file, flags } => serve(file.beneath(*flags)?, &[]),
         Command::Demo(options) => block_on(demo::run(options)),
         Command::Status(options) => operate::status(options),
         Command::Explain { code, agent } => operate::explain(code, agent),
@@ -109,6 +108,18 @@ pub fn run() -> Result<()> {
         Command::Mock(options) => print(&mock::run(options)?),
         Command::Probe => probe::serve(),
     }
+}
+
+fn serve(settings: Settings, warnings: &[String]) -> Result<()> {
+    logging::start(&settings, io::stderr);
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    block_on(async {
+        let mut stop = pin!(agent::termination()?);
+        tokio::select! {
+            started = Agent::start(settings) => started?.run_until(stop).await,
+            stopped = &mut stop => stopped,
+        }
+    })
 }
 
 /// One thread is plenty. It also outlives every probe, whose death signal is tied to it.

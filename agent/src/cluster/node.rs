@@ -11,14 +11,23 @@ use tokio::time::sleep;
 use super::node_plan::{self, Receipt};
 use super::{Session, retries, watch};
 use crate::clock::rfc3339;
+use crate::config::Program;
 use crate::core::{Snapshot, Word};
 use crate::mindcluster::recover_labels;
 use crate::views::Topic;
 
+const POLLS_PER_GET: u32 = 5;
+
 pub async fn keep(session: Session) -> Result<Infallible> {
     let nodes = kube::Api::<Node>::all(session.client.clone());
-    let mut watched =
-        watch::object(&session.link.api, "watch the node", nodes.clone(), &session.node);
+    let (api, settings) = (&session.link.api, &session.link.settings);
+    let mut watched = if settings.program == Program::DevicePlugin {
+        // The vendor's role may get a node, but neither list nor watch it.
+        let interval = settings.poll_interval * POLLS_PER_GET;
+        watch::polled(api, "read the node", nodes.clone(), &session.node, interval)
+    } else {
+        watch::object(api, "watch the node", nodes.clone(), &session.node)
+    };
     let (mut changes, mut delays) = (session.link.api.changes(), retries());
     let mut current = watched.next().await?;
     loop {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::Result;
 use kube::Resource;
@@ -10,11 +11,13 @@ use kube::runtime::watcher::{self, Event, watcher};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::StreamExt;
 
 use super::api::describe;
 use super::{Api, retries};
+
+const GET_LIMIT: Duration = Duration::from_secs(10);
 
 /// Stops watching when dropped.
 pub struct Many<Key, Value> {
@@ -66,10 +69,46 @@ pub fn object<K>(api: &Api, purpose: &'static str, kind: kube::Api<K>, name: &st
 where
     K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
 {
-    One(objects(api, purpose, kind, format!("metadata.name={name}"), |mut object| {
-        object.meta_mut().managed_fields = None;
-        ((), object)
-    }))
+    One(objects(api, purpose, kind, format!("metadata.name={name}"), bare))
+}
+
+/// As [`object`], for an account that may only get it.
+pub fn polled<K>(
+    api: &Api,
+    purpose: &'static str,
+    kind: kube::Api<K>,
+    name: &str,
+    interval: Duration,
+) -> One<K>
+where
+    K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
+{
+    let (publish, latest) = watch::channel(None);
+    let (api, name) = (api.clone(), name.to_owned());
+    let task = tokio::spawn(async move {
+        let mut delays = retries();
+        loop {
+            let found = match timeout(GET_LIMIT, kind.get_opt(&name)).await {
+                Ok(answer) => answer.map_err(|error| describe(&error)),
+                Err(_) => Err("no answer within 10s".to_owned()),
+            };
+            api.report(purpose, found.as_ref().err().cloned());
+            let Ok(found) = found else {
+                sleep(delays.jittered().max(interval)).await;
+                continue;
+            };
+            let now = Some(BTreeMap::from_iter(found.map(bare)));
+            publish.send_if_modified(|known| std::mem::replace(known, now) != *known);
+            delays.reset();
+            sleep(interval).await;
+        }
+    });
+    One(Many { latest, task })
+}
+
+fn bare<K: Resource>(mut object: K) -> ((), K) {
+    object.meta_mut().managed_fields = None;
+    ((), object)
 }
 
 /// `keep` reduces each object to what is needed, and only a change in that wakes anyone.

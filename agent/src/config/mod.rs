@@ -17,6 +17,7 @@ pub use value::Value;
 use value::{from_yaml, one_of};
 
 use crate::core::{Rates, Timing};
+use crate::drop_in::handover;
 use crate::text_file;
 
 const DEFAULT_FILE: &str = "/etc/npu-agent/config.yaml";
@@ -38,6 +39,22 @@ choices! {
     BackendChoice { Auto = "auto", Ascend = "ascend", Mock = "mock" }
     Inject { Auto = "auto", Devices = "devices", Cdi = "cdi", Runtime = "runtime" }
     LogFormat { Text = "text", Json = "json" }
+}
+
+/// Whose job the binary does, by the name that it was started under.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Program {
+    Agent,
+    DevicePlugin,
+    Exporter,
+}
+
+/// The port that the vendor's manifests probe.
+#[derive(Clone, Debug)]
+pub struct HealthPort {
+    pub address: SocketAddr,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
 }
 
 /// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
@@ -72,13 +89,25 @@ macro_rules! settings {
             pub policy: PolicyOverrides,
             /// The file that `policy` is read from again while the agent runs.
             pub file: Option<SettingsFile>,
+            pub program: Program,
+            pub health_port: Option<HealthPort>,
+        }
+
+        impl Overrides {
+            pub fn or(self, other: Self) -> Self {
+                Self { policy: self.policy.or(other.policy), $($name: self.$name.or(other.$name),)* }
+            }
         }
 
         impl Settings {
             fn merge(first: Overrides, second: Overrides) -> Result<Self, String> {
-                Ok(Self { policy: second.policy.unwrap_or_default(), file: None, $(
-                    $name: first.$name.or(second.$name).map_or_else(|| <$type>::parse($default), Ok)?,
-                )*})
+                Ok(Self {
+                    $($name: first.$name.or(second.$name).map_or_else(|| <$type>::parse($default), Ok)?,)*
+                    policy: second.policy.unwrap_or_default(),
+                    file: None,
+                    program: Program::Agent,
+                    health_port: None,
+                })
             }
         }
     };
@@ -103,6 +132,8 @@ settings! {
         "The folder of the simulated machine";
     hot_reset: bool = "false", "HOT_RESET",
         "Reset a faulty chip once its whole reset group is idle";
+    kubelet: bool = "true", "KUBELET",
+        "Serve a kubelet. Turn it off on a host with no Kubernetes, where only processes make a chip busy";
     volcano: bool = "false", "VOLCANO",
         "Give each pod the chips that Volcano chose, and leave repeat offenders to ClusterD";
     node_name: Option<String> = "", "NODE_NAME",
@@ -174,6 +205,8 @@ impl SettingsFile {
             Settings { file: Some(self.clone()), ..Settings::resolve(flags, self.load()?)? };
         settings.node_name =
             settings.node_name.or(std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()));
+        ensure!(settings.kubelet || !settings.volcano, "volcano needs kubelet on");
+        settings.node_name.take_if(|_| !settings.kubelet);
         ensure!(
             !settings.volcano || settings.node_name.is_some() && settings.mindcluster,
             "volcano needs mindcluster on, and the node's name in node-name or NODE_NAME"
@@ -183,10 +216,17 @@ impl SettingsFile {
 
     /// For the commands that need nothing else, wherever they run.
     pub fn admin_socket(&self) -> Result<PathBuf> {
-        Ok(Settings::resolve(Overrides::default(), self.load()?)?.admin_socket)
+        let file = self.load()?;
+        let chosen = file.admin_socket.is_some();
+        let device_plugin_dir = std::env::var_os("NPU_AGENT_DEVICE_PLUGIN_DIR").map(Into::into);
+        let settings =
+            Settings::resolve(Overrides { device_plugin_dir, ..Overrides::default() }, file)?;
+        let of_drop_in = handover::folder(&settings).join(handover::ADMIN_SOCKET);
+        let in_drop_in = !chosen && !settings.admin_socket.exists() && of_drop_in.exists();
+        Ok(if in_drop_in { of_drop_in } else { settings.admin_socket })
     }
 
-    fn load(&self) -> Result<Overrides> {
+    pub fn load(&self) -> Result<Overrides> {
         self.parse(&text_file::read(self.path()))
             .with_context(|| format!("settings in {}", self.path().display()))
     }
@@ -214,12 +254,18 @@ impl Settings {
         Ok(settings)
     }
 
+    /// Whether chips are offered to a kubelet.
+    pub fn registers(&self) -> bool {
+        self.kubelet && self.program != Program::Exporter
+    }
+
     pub fn timing(&self) -> Timing {
         Timing {
             poll_interval: self.poll_interval,
             answer_timeout: self.answer_timeout,
             recovery_delay: self.recovery_delay,
-            process_grace: self.process_grace,
+            // With no pods, no process is out of place.
+            process_grace: if self.kubelet { self.process_grace } else { Duration::MAX },
             boot_grace: self.boot_grace,
             boot_timeout: self.boot_timeout,
             reset_idle: self.reset_idle,

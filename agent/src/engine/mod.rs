@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{info, warn};
 
 use crate::clock::Clock;
+use crate::config::Settings;
 use crate::core::{
     Action, Core, Input, Memory, Moment, Observation, Policy, ResetOrder, ResetReport, Snapshot,
     Timing,
@@ -88,7 +89,13 @@ pub struct Links {
 }
 
 impl Engine {
-    pub fn new(timing: Timing, policy: Arc<Policy>, memory: Memory, clock: Clock) -> (Self, Links) {
+    pub fn new(
+        settings: &Settings,
+        policy: Arc<Policy>,
+        memory: Memory,
+        clock: Clock,
+    ) -> (Self, Links) {
+        let timing = settings.timing();
         let (inbox, messages) = mpsc::channel(QUEUE);
         let (orders, resets) = mpsc::unbounded_channel();
         let engine = Self {
@@ -112,6 +119,9 @@ impl Engine {
             written: watch::Sender::default(),
             pods_changed: Arc::default(),
             counters: Arc::default(),
+            idle: watch::Sender::default(),
+            program: settings.program,
+            registers: settings.registers(),
             clock,
             timing,
         };

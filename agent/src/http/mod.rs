@@ -7,9 +7,10 @@ mod page;
 mod server;
 mod tls;
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -20,6 +21,7 @@ pub use tls::Tls;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use crate::config::{HealthPort, Settings};
 use crate::engine::Inbox;
 use crate::views::Views;
 
@@ -35,6 +37,28 @@ pub async fn serve(listener: TcpListener, tls: Option<Tls>, phase: Phase) -> Res
         .route("/readyz", get(ready))
         .route("/healthz", get(live));
     server::run(listener, tls, routes.with_state(phase)).await
+}
+
+/// Binds at once. The future answers `GET /` as `/healthz` does.
+pub fn health_port(
+    port: &HealthPort,
+    settings: &Settings,
+    phase: Phase,
+) -> Result<impl Future<Output = Result<()>> + use<>> {
+    let tls = Tls::load(&Settings {
+        tls_cert_file: port.cert_file.clone(),
+        tls_key_file: port.key_file.clone(),
+        tls_client_ca_file: None,
+        ..settings.clone()
+    })?;
+    let listener = bind(port.address).or_else(|error| match port.address.ip().is_unspecified() {
+        // Every interface, on a kernel without IPv6.
+        true => bind((Ipv4Addr::UNSPECIFIED, port.address.port()).into()),
+        false => Err(error),
+    });
+    let listener = listener.with_context(|| format!("cannot listen on {}", port.address))?;
+    tracing::info!(healthz = %listener.local_addr()?, "answering probes");
+    Ok(server::run(listener, tls, Router::new().route("/", get(live)).with_state(phase)))
 }
 
 async fn scrape(State(phase): State<Phase>) -> Response {

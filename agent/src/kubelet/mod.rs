@@ -1,5 +1,6 @@
 //! Offers chips to kubelet, and learns from it which pod holds each.
 
+mod absent;
 mod inject;
 mod plugin;
 pub mod pod_resources;
@@ -20,6 +21,9 @@ use crate::views::Views;
 
 /// Runs one device plugin for each resource that appears.
 pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
+    if !settings.kubelet {
+        return absent::vouch(settings, inbox).await;
+    }
     let mut snapshots = views.snapshot.clone();
     let mut served = BTreeSet::new();
     let mut tasks = JoinSet::new();
@@ -34,6 +38,9 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
             if served.len() == 1 {
                 let socket = settings.pod_resources_socket.clone();
                 tasks.spawn(pod_resources::follow(socket, inbox.clone(), views.clone()));
+            }
+            if !settings.registers() {
+                continue;
             }
             let offer = plugin::Offer {
                 resource: resource.to_owned(),

@@ -5,18 +5,20 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
+use npu_hal::Host;
+use npu_hal::ascend::Ascend;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
 use super::Assignment;
 use super::process::Probe;
 use crate::backoff::Backoff;
-use crate::config::Settings;
+use crate::config::{BackendChoice, Settings};
 use crate::core::{Answer, Input, Observation, ResetOrder, ResetReport, Roster, Trouble};
 use crate::engine::Inbox;
-use crate::views::Views;
+use crate::views::{IDLE, Views};
 
 /// Killed probes that may be stuck in the kernel before no new one is started.
 const MAX_UNKILLABLE: usize = 3;
@@ -24,6 +26,8 @@ const MAX_UNKILLABLE: usize = 3;
 const TIMEOUTS_TO_OPEN: u32 = 12;
 /// A probe that lived this long did not die of starting.
 const STABLE: Duration = Duration::from_secs(60);
+/// How often a host without NPUs is looked at again.
+const POLLS_PER_LOOK: u32 = 5;
 
 struct Supervisor {
     settings: Settings,
@@ -133,7 +137,27 @@ impl Supervisor {
         (self.held_back, self.held_roster) = (Vec::new(), None);
     }
 
+    /// Chips that vanish, a driver that was asked for and a host that cannot be seen are failures.
+    fn nothing_to_serve(&self) -> bool {
+        let Settings { backend, driver_library, host_root, .. } = &self.settings;
+        *backend == BackendChoice::Auto
+            && driver_library.is_none()
+            && !self.ever_opened
+            && self.views.current().chips.is_empty()
+            && host_root.is_dir()
+            && !Ascend::is_present(&Host::new(host_root))
+    }
+
     async fn start(&mut self) {
+        let idle = self.nothing_to_serve();
+        let was_idle = self.views.idle.send_replace(idle);
+        if idle {
+            if !was_idle {
+                info!("{IDLE}");
+            }
+            self.next_start = Instant::now() + self.settings.poll_interval * POLLS_PER_LOOK;
+            return;
+        }
         match Probe::spawn(&Assignment::new(&self.settings, self.views.current().checking_boot)) {
             Ok(probe) => self.opening = Some(probe),
             Err(error) => {

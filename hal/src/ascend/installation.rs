@@ -52,6 +52,16 @@ pub fn library_folders(host: &Host) -> Vec<PathBuf> {
     on_host_then_here(host, &LIBRARY_FOLDERS)
 }
 
+/// Huawei's other PCI devices, which every Kunpeng server has, share the vendor id and even the
+/// accelerator class. Only Ascend chips have device ids from 0xd000.
+pub fn has_hardware(host: &Host) -> bool {
+    let begins = |path: PathBuf, with| host.read(path).is_some_and(|id| id.starts_with(with));
+    let is_ascend =
+        |at: &PathBuf| begins(at.join("vendor"), "0x19e5") && begins(at.join("device"), "0xd");
+    host.entries("/dev").iter().any(|path| path.to_string_lossy().starts_with(CHIP_NODE))
+        || host.entries("/sys/bus/pci/devices").iter().any(is_ascend)
+}
+
 /// Whether Ascend Docker Runtime started this process's container, judged as its vendor does.
 pub fn runtime_detected() -> bool {
     std::env::var_os("ASCEND_DOCKER_RUNTIME").is_some_and(|value| value == "True")

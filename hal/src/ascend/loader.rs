@@ -9,11 +9,16 @@ use std::path::{Path, PathBuf};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::binding::{Dcmi, Resolver};
-use super::installation::{Installation, library_candidates};
+use super::installation::{Installation, has_hardware, library_candidates};
 use super::{Ascend, OpenError};
 use crate::Host;
 
 impl Ascend {
+    /// Whether the host has an Ascend device or the driver's library. It loads and opens nothing.
+    pub fn is_present(host: &Host) -> bool {
+        library_candidates(host).iter().any(|path| path.exists()) || has_hardware(host)
+    }
+
     /// Loads `library`, or else the first that loads from the usual paths, and initialises it.
     ///
     /// Call it once per process, with [`library_folders`](super::library_folders) in

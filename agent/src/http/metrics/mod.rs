@@ -7,6 +7,7 @@ mod process;
 mod tallies;
 mod vendor;
 
+use crate::config::Program;
 use crate::views::Views;
 
 pub fn render(views: &Views) -> prometheus::Result<String> {
@@ -22,7 +23,10 @@ pub fn render(views: &Views) -> prometheus::Result<String> {
     for chip in &snapshot.chips {
         let fresh = readings.fresh(&chip.device.id, &views.timing, now);
         vendor::chip(&mut page, chip, &fresh, &views.timing.rates);
-        own::chip(&mut page, chip, readings.of(&chip.device.id), &fresh, now);
+        // The exporter knows of no cordon or separation, so its verdicts could be wrong.
+        if views.program != Program::Exporter {
+            own::chip(&mut page, chip, readings.of(&chip.device.id), &fresh, now);
+        }
         tallies::chip(&mut page, chip, &tallied, &fresh, now);
     }
     page.encode()

@@ -14,8 +14,9 @@ use crate::views::{Topic, Views};
 const MAX_REASONS: usize = 8;
 
 pub fn node(page: &mut Page, snapshot: &Snapshot, views: &Views) {
+    let serving = views.not_ready().is_empty() && !*views.idle.borrow();
     for (name, help, holds) in [
-        ("npu_agent_ready", "1 while the agent is serving chips", views.not_ready().is_empty()),
+        ("npu_agent_ready", "1 while the agent is serving chips", serving),
         (
             "npu_agent_driver_open",
             "1 while the driver is open",

@@ -1,0 +1,57 @@
+//! The drop-in's folder, and how `run` inherits the state in it.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tracing::{info, warn};
+
+use crate::config::Settings;
+
+pub const ADMIN_SOCKET: &str = "admin.sock";
+const STATE: &str = "state.json";
+
+/// The vendor's pod can write little else. At its start kubelet removes the sockets in its
+/// folder, but enters no folder within it.
+pub fn folder(settings: &Settings) -> PathBuf {
+    settings.device_plugin_dir.join("npu-agent")
+}
+
+/// Moves the state that a drop-in left into `state-dir`, and gives the lock that keeps a drop-in
+/// from running beside us. The error says what to wait for.
+pub fn inherit(settings: &Settings) -> Result<Option<File>, String> {
+    let (from, to) = (folder(settings), &settings.state_dir);
+    if !settings.registers() || from.canonicalize().ok() == to.canonicalize().ok() {
+        return Ok(None);
+    }
+    let Ok(theirs) = File::open(&from) else { return Ok(None) };
+    let lock = |folder: &File, path: &Path| match folder.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            Err(format!("waiting for {}, which another agent holds", path.display()))
+        }
+        _ => Ok(()),
+    };
+    lock(&theirs, &from)?;
+    if from.join(STATE).exists() {
+        let ours = fs::create_dir_all(to).and_then(|()| File::open(to));
+        ours.iter().try_for_each(|ours| lock(ours, to))?;
+        match ours.and_then(|ours| move_state(&from, to, &ours)) {
+            Ok(()) => info!(from = %from.display(), "took over the drop-in's state"),
+            Err(error) => warn!(%error, "cannot take over the drop-in's separations and cordons"),
+        }
+    }
+    Ok(Some(theirs))
+}
+
+/// Every start of `run` takes the drop-in's state away, so one that is there is later than ours.
+fn move_state(from: &Path, to: &Path, to_handle: &File) -> io::Result<()> {
+    let staged = to.join("state.json.inherited");
+    fs::copy(from.join(STATE), &staged)?;
+    File::open(&staged)?.sync_all()?;
+    if to.join(STATE).exists() {
+        fs::rename(to.join(STATE), to.join("state.json.before-drop-in"))?;
+    }
+    fs::rename(staged, to.join(STATE))?;
+    to_handle.sync_all()?;
+    fs::remove_file(from.join(STATE))
+}
