@@ -20,7 +20,10 @@ async fn bad_settings_are_refused_by_name_and_line() {
     let node = Node::new(SERVER);
     for (file, words) in [
         ("inject: auto\n\nlog-fromat: json\n", ["unknown field `log-fromat`", "line 3"]),
-        ("# a comment\ninject: cdo\n", ["\"cdo\" is not one of auto, devices, runtime", "line 2"]),
+        (
+            "# a comment\ninject: cdo\n",
+            ["\"cdo\" is not one of auto, devices, cdi, runtime", "line 2"],
+        ),
         ("recovery-delay: 5\n", ["\"5\" is not a time", "line 1"]),
         ("inject: auto\ninject: devices\n", ["duplicate", "line 2"]),
         ("taint: gpu:Never\n", ["\"Never\" is not one of NoSchedule", "line 1"]),
