@@ -1,1 +1,62 @@
+//! `cleanup` on the host. Its work in the API server is in the cluster tests.
 
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use nix::sys::signal::Signal;
+
+use crate::node::{Node, SERVER};
+
+const CLEANUP: &str = "cleanup --cdi-dir=cdi --job-files-root=user";
+
+fn put(node: &Node, file: &str) {
+    fs::create_dir_all(node.path(file).parent().unwrap()).unwrap();
+    fs::write(node.path(file), "").unwrap();
+}
+
+#[tokio::test]
+async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours() {
+    let mut node = Node::running(SERVER, &[]).await;
+    node.admit("job", 1).await;
+    node.succeed("cordon 3").await;
+    let ours = [
+        "cdi/npu-agent.json",
+        "state/state.json.damaged-1",
+        "user/restore/reset/default.reset-config-a/reset.json",
+        "user/cluster-info/datatrace-config/default.data-trace-a/profilingSwitch",
+    ];
+    let theirs = [
+        "cdi/other.json",
+        "elsewhere/reset.json",
+        "plugins/Ascend910.sock",
+        "state/notes",
+        "user/restore/reset/default.reset-config-a/checkpoint",
+        "user/restore/reset/other/reset.json",
+    ];
+    ours.iter().chain(&theirs).for_each(|file| put(&node, file));
+    symlink(node.path("elsewhere"), node.path("user/restore/reset/default.reset-config-b"))
+        .unwrap();
+
+    let refusal = node.fail(CLEANUP).await;
+    assert!(refusal.contains(&format!("PID {}", node.pid())), "{refusal}");
+    let refusal = node.fail(&format!("{CLEANUP} --state-dir=another")).await;
+    assert!(refusal.contains("an agent is running"), "{refusal}");
+
+    let endpoint = node.kubelet.view().borrow().plugins.values().next().unwrap().endpoint.clone();
+    node.stop(Signal::SIGKILL).await;
+    let refusal = node.fail(CLEANUP).await;
+    assert!(refusal.contains("pods still use NPUs here: default/job"), "{refusal}");
+    node.kubelet.remove("job");
+    node.kubelet.record("other", "example.com/gpu", vec!["0".into()]);
+    let refusal = node.fail(&format!("{CLEANUP} --node-name=node")).await;
+    assert!(refusal.contains("nothing was removed: the API server"), "{refusal}");
+
+    let socket = format!("plugins/{endpoint}");
+    let ours = [&ours[..], &["state/state.json", "state/holder", "admin.sock", &socket]].concat();
+    let present = |files: &[&str]| files.iter().filter(|it| node.path(it).exists()).count();
+    assert_eq!(present(&ours), ours.len());
+    let report = node.succeed(CLEANUP).await;
+    assert_eq!((present(&ours), present(&theirs)), (0, theirs.len()), "{report}");
+    assert_eq!(report.lines().count(), ours.len(), "{report}");
+    assert_eq!(node.succeed(CLEANUP).await, "Nothing to remove\n");
+}

@@ -1,1 +1,73 @@
+//! Removes what the agent wrote. Every check comes before the first removal.
 
+mod host;
+mod objects;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use npu_kubelet::pod_resources::ListPodResourcesRequest;
+use npu_kubelet::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
+use objects::Objects;
+use tokio::time::timeout;
+
+use crate::config::Settings;
+use crate::store::Leftovers;
+
+const VENDOR: &str = "huawei.com/";
+/// The names of our resources after the vendor's prefix, which also begin our sockets' names.
+const KINDS: [&str; 4] = ["Ascend310", "Ascend310P", "Ascend910", "npu"];
+const ANSWER_LIMIT: Duration = Duration::from_secs(20);
+const MAX_REPLY_BYTES: usize = 16 << 20;
+
+/// Adds to `removed` as it goes, so that a failure half way can still be accounted for.
+pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
+    let checked = async {
+        // Its lock also keeps an agent from starting meanwhile.
+        let state = Leftovers::claim(&settings.state_dir)?;
+        let sockets = host::dead_sockets(settings)?;
+        let mut pods = answer("kubelet", holders(&settings.pod_resources_socket)).await?;
+        let mut objects = None;
+        if let Some(node) = &settings.node_name {
+            let found = answer("the API server", Objects::find(node)).await?;
+            pods.extend(found.npu_pods.iter().cloned());
+            objects = Some(found);
+        }
+        ensure!(pods.is_empty(), "pods still use NPUs here: {}", Vec::from_iter(pods).join(", "));
+        Ok((state, sockets, objects))
+    };
+    let (state, sockets, objects) = checked.await.context("nothing was removed")?;
+    if let Some(objects) = objects {
+        answer("the API server", objects.remove(removed)).await?;
+    }
+    host::remove(settings, sockets, state, removed)
+}
+
+async fn answer<T>(who: &str, request: impl Future<Output = Result<T>>) -> Result<T> {
+    let answered = timeout(ANSWER_LIMIT, request).await;
+    answered.with_context(|| format!("{who} gives no answer"))?.context(who.to_owned())
+}
+
+/// Whole chips, and the slices that are named after them.
+fn is_npu(resource: &str) -> bool {
+    let kind = resource.strip_prefix(VENDOR).and_then(|name| name.split('-').next());
+    kind.is_some_and(|kind| KINDS.contains(&kind))
+}
+
+/// The pods that kubelet has given chips. A host without its socket has none.
+async fn holders(socket: &Path) -> Result<BTreeSet<String>> {
+    if !socket.try_exists()? {
+        return Ok(BTreeSet::new());
+    }
+    let channel = npu_kubelet::connect(socket).await;
+    let channel = channel.with_context(|| format!("cannot reach {}", socket.display()))?;
+    let mut client =
+        PodResourcesListerClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
+    let mut pods = client.list(ListPodResourcesRequest {}).await?.into_inner().pod_resources;
+    pods.retain(|pod| {
+        pod.containers.iter().flat_map(|it| &it.devices).any(|it| is_npu(&it.resource_name))
+    });
+    Ok(pods.iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect())
+}

@@ -1,6 +1,29 @@
-#[derive(clap::Args)]
-pub struct Options {}
+//! `npu-agent cleanup`.
 
-pub fn run(_: Options) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+use anyhow::Result;
+
+use super::{block_on, print};
+use crate::cleanup;
+use crate::config::{Overrides, SettingsFile};
+
+/// The settings of `run`, since they say where it wrote.
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    file: SettingsFile,
+    #[command(flatten)]
+    flags: Box<Overrides>,
+}
+
+pub fn run(Options { file, flags }: Options) -> Result<()> {
+    let settings = file.beneath(*flags)?;
+    block_on(async {
+        let mut removed = Vec::new();
+        let outcome = cleanup::run(&settings, &mut removed).await;
+        if outcome.is_ok() && removed.is_empty() {
+            return print("Nothing to remove\n");
+        }
+        let lines: String = removed.iter().map(|what| format!("Removed {what}\n")).collect();
+        outcome.and(print(&lines))
+    })
 }

@@ -4,6 +4,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, bail};
+
 const STATE: &str = "state.json";
 const STAGED: &str = "state.json.new";
 const HOLDER: &str = "holder";
@@ -21,7 +23,7 @@ pub enum Unopened {
 }
 
 impl Folder {
-    pub fn lock(path: &Path) -> Result<Self, Unopened> {
+    fn lock_unsigned(path: &Path) -> Result<Self, Unopened> {
         let lock =
             fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(Unopened::Unusable)?;
         match lock.try_lock() {
@@ -33,13 +35,18 @@ impl Folder {
                 return Err(Unopened::HeldBy(holder.unwrap_or_else(|| "another agent".to_owned())));
             }
         }
+        Ok(Self { path: path.to_owned(), lock })
+    }
+
+    pub fn lock(path: &Path) -> Result<Self, Unopened> {
+        let folder = Self::lock_unsigned(path)?;
         let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         // Only for a message, so a full disk may refuse it.
         let _ = fs::write(
             path.join(HOLDER),
             format!("the agent with PID {} on {}", std::process::id(), host.trim()),
         );
-        Ok(Self { path: path.to_owned(), lock })
+        Ok(folder)
     }
 
     pub fn state_file(&self) -> PathBuf {
@@ -66,5 +73,29 @@ impl Folder {
         file.sync_all()?;
         fs::rename(staged, self.state_file())?;
         self.lock.sync_all()
+    }
+}
+
+/// The folder of an agent that has stopped, locked so that none starts.
+pub struct Leftovers {
+    _locked: Folder,
+}
+
+impl Leftovers {
+    pub fn claim(path: &Path) -> anyhow::Result<Option<Self>> {
+        let unusable = || format!("cannot use {}", path.display());
+        if !path.try_exists().with_context(unusable)? {
+            return Ok(None);
+        }
+        match Folder::lock_unsigned(path) {
+            Ok(folder) => Ok(Some(Self { _locked: folder })),
+            Err(Unopened::HeldBy(holder)) => bail!("{holder} is running; stop it first"),
+            Err(Unopened::Unusable(error)) => Err(error).with_context(unusable),
+        }
+    }
+
+    /// Whether a file of this name is one of the store's.
+    pub fn includes(name: &str) -> bool {
+        [STATE, STAGED, HOLDER].contains(&name) || name.starts_with(&format!("{STATE}.damaged-"))
     }
 }

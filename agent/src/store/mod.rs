@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use folder::Leftovers;
 use folder::{Folder, Unopened};
 use format::{Clocks, State, VERSION};
 use npu_hal::Host;

@@ -1,0 +1,71 @@
+//! What the agent leaves in the host's folders.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::KINDS;
+use crate::cluster::job_files;
+use crate::config::Settings;
+use crate::store::Leftovers;
+
+/// The entries of a folder, which need not exist, whose names are `wanted`.
+fn entries(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+    let all = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        listed => listed.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+    };
+    let all = all.with_context(|| format!("cannot read {}", folder.display()))?;
+    let chosen = all.iter().filter(|entry| entry.file_name().to_str().is_some_and(&wanted));
+    Ok(chosen.map(fs::DirEntry::path).collect())
+}
+
+/// Such as `Ascend910-0badcafe.sock`. The vendor's has no number.
+fn is_plugin_socket(name: &str) -> bool {
+    let parts = name.strip_suffix(".sock").and_then(|stem| stem.split_once('-'));
+    parts.is_some_and(|(kind, number)| {
+        KINDS.contains(&kind) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
+    })
+}
+
+/// The sockets that killed agents left. One that answers is an error.
+pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
+    let mut sockets = entries(&settings.device_plugin_dir, is_plugin_socket)?;
+    sockets.push(settings.admin_socket.clone());
+    sockets.retain(|path| path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket()));
+    if let Some(live) = sockets.iter().find(|path| UnixStream::connect(path).is_ok()) {
+        bail!("an agent is running: {} answers; stop it first", live.display());
+    }
+    Ok(sockets)
+}
+
+pub fn remove(
+    settings: &Settings,
+    sockets: Vec<PathBuf>,
+    state: Option<Leftovers>,
+    removed: &mut Vec<String>,
+) -> Result<()> {
+    for parent in job_files::parents(&settings.job_files_root) {
+        for folder in entries(&parent, |_| true)? {
+            if job_files::remove(&folder) {
+                removed.push(format!("the job files in {}", folder.display()));
+            }
+        }
+    }
+    let specs = entries(&settings.cdi_dir, |name| name.starts_with("npu-agent"))?;
+    let stored = match &state {
+        Some(_) => entries(&settings.state_dir, Leftovers::includes)?,
+        None => Vec::new(),
+    };
+    for file in [sockets, specs, stored].concat() {
+        fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
+        removed.push(file.display().to_string());
+    }
+    // It stays if it is a mount point, or holds somebody else's files.
+    let _ = fs::remove_dir(&settings.state_dir);
+    Ok(())
+}

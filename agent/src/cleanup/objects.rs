@@ -1,0 +1,109 @@
+//! What the agent leaves in the API server.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{self as k8s, ConfigMap, Node};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{KINDS, VENDOR, is_npu};
+use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
+use crate::cluster::{self, Pod};
+use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
+use crate::mindcluster::separations;
+
+pub struct Objects {
+    client: Client,
+    node: String,
+    /// With those that kubelet has yet to admit.
+    pub npu_pods: Vec<String>,
+}
+
+/// By listing, which the agent's role allows.
+async fn named<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, name: &str) -> Result<Option<K>> {
+    let only = ListParams::default().fields(&format!("metadata.name={name}"));
+    Ok(api.list(&only).await?.items.pop())
+}
+
+impl Objects {
+    pub async fn find(node: &str) -> Result<Self> {
+        let client = cluster::api::client().await?;
+        let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        let pods = Api::<k8s::Pod>::all(client.clone()).list(&here).await?;
+        let npu_pods = (pods.into_iter().map(Pod::keyed))
+            .filter(|(_, pod)| !pod.finished && pod.asks.iter().any(|ask| is_npu(&ask.resource)))
+            .map(|(name, _)| name.to_string())
+            .collect();
+        Ok(Self { client, node: node.to_owned(), npu_pods })
+    }
+
+    pub async fn remove(self, removed: &mut Vec<String>) -> Result<()> {
+        let (nodes, options) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
+        if let Some(node) = named(&nodes, &self.node).await? {
+            let (patch, what) = metadata_patch(&node);
+            if !what.is_empty() {
+                nodes.patch(&self.node, &options, &Patch::Merge(patch)).await?;
+                removed.extend(what);
+            }
+            let (patch, what) = status_patch(&node);
+            if !what.is_empty() {
+                nodes.patch_status(&self.node, &options, &Patch::Strategic(patch)).await?;
+                removed.extend(what);
+            }
+        }
+        let maps = Api::<ConfigMap>::namespaced(self.client, NAMESPACE);
+        let name = format!("{NAME_PREFIX}{}", self.node);
+        let ours = |map: &ConfigMap| map.annotations().contains_key(separations::RECEIPT);
+        if named(&maps, &name).await?.as_ref().is_some_and(ours) {
+            maps.delete(&name, &DeleteParams::default()).await?;
+            removed.push(format!("ConfigMap {NAMESPACE}/{name}"));
+        }
+        Ok(())
+    }
+}
+
+/// The `labels` or `annotations` that the API server records the agent as the last to change.
+fn written(node: &Node, part: &str) -> BTreeMap<String, Value> {
+    let ours = node.managed_fields().iter().filter(|it| it.manager.as_deref() == Some(MANAGER));
+    ours.filter_map(|it| it.fields_v1.as_ref()?.0["f:metadata"][format!("f:{part}")].as_object())
+        .flat_map(|fields| fields.keys())
+        .filter_map(|field| Some((field.strip_prefix("f:")?.to_owned(), Value::Null)))
+        .collect()
+}
+
+/// A merge patch that holds only if the node is still as seen, and what it removes.
+fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
+    let (labels, annotations) = (written(node, "labels"), written(node, "annotations"));
+    let receipt = Receipt::of(node);
+    let (ours, theirs): (Vec<_>, Vec<_>) = (node.spec.iter())
+        .flat_map(|spec| spec.taints.iter().flatten())
+        .partition(|it| receipt.taints.contains(&(it.key.clone(), it.effect.clone())));
+    let what = (labels.keys().map(|key| format!("label {key}")))
+        .chain(annotations.keys().map(|key| format!("annotation {key}")))
+        .chain(ours.iter().map(|taint| format!("taint {}", taint.key)))
+        .collect();
+    let version = node.resource_version();
+    let metadata =
+        json!({"resourceVersion": version, "labels": labels, "annotations": annotations});
+    (json!({"metadata": metadata, "spec": {"taints": theirs}}), what)
+}
+
+/// A strategic patch, and what it removes.
+fn status_patch(node: &Node) -> (Value, Vec<String>) {
+    let status = node.status.clone().unwrap_or_default();
+    let resources: BTreeMap<_, _> = (KINDS.iter().map(|kind| format!("{VENDOR}{kind}")))
+        .filter(|name| status.capacity.as_ref().is_some_and(|all| all.contains_key(name)))
+        .map(|name| (name, Value::Null))
+        .collect();
+    let mut what: Vec<_> = resources.keys().map(|name| format!("resource {name}")).collect();
+    if status.conditions.iter().flatten().any(|it| it.type_ == CONDITION) {
+        what.push(format!("condition {CONDITION}"));
+    }
+    let conditions = json!([{"type": CONDITION, "$patch": "delete"}]);
+    let status = json!({"capacity": resources, "allocatable": resources, "conditions": conditions});
+    (json!({"status": status}), what)
+}
