@@ -1,8 +1,12 @@
+# Generated from helm/npu-agent by `UPDATE_DOCS=1 cargo test --test cluster generated`.
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: npu-agent
-  namespace: kube-system
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: npu-agent
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -32,7 +36,7 @@ metadata:
   name: npu-agent
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: npu-agent}
 subjects:
-  - {kind: ServiceAccount, name: npu-agent, namespace: kube-system}
+  - {kind: ServiceAccount, name: npu-agent, namespace: "kube-system"}
 ---
 # For mindx-dl-deviceinfo-<node>. RBAC cannot match a prefix.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -43,7 +47,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [create, update]
+    verbs: [list, watch, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -52,30 +56,38 @@ metadata:
   namespace: kube-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: npu-agent}
 subjects:
-  - {kind: ServiceAccount, name: npu-agent, namespace: kube-system}
+  - {kind: ServiceAccount, name: npu-agent, namespace: "kube-system"}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: npu-agent
-  namespace: kube-system
+  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: npu-agent
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: npu-agent
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A second agent would only wait for the first one's lock.
+      maxSurge: 0
+      maxUnavailable: 10%
   template:
     metadata:
       labels:
         app.kubernetes.io/name: npu-agent
       annotations:
-        prometheus.io/scrape: "true"
         prometheus.io/port: "8082"
+        prometheus.io/scheme: http
+        prometheus.io/scrape: "true"
     spec:
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       serviceAccountName: npu-agent
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
       # The driver names a chip's processes by their host PIDs.
       hostPID: true
       nodeSelector:
@@ -84,37 +96,46 @@ spec:
         - operator: Exists
       containers:
         - name: npu-agent
-          image: npu-agent:0.1.0
+          image: "npu-agent:0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [npu-agent, run]
+          command:
+            - sh
+            - -ec
+            # The library reads files of its own from there. A mount would make the folder on every host.
+            - |
+              mkdir -p /usr/local
+              [ -e /usr/local/Ascend ] || ln -s /host/usr/local/Ascend /usr/local/
+              exec npu-agent run
           env:
-            - name: NPU_AGENT_HOST_ROOT
-              value: /host
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-          ports:
-            - name: http
-              containerPort: 8082
-          # Otherwise the driver would claim the chips for this container and lock workloads out.
+            - name: NPU_AGENT_HOST_ROOT
+              value: /host
           securityContext:
+            # Otherwise the driver would claim the chips for this container and lock workloads out.
             privileged: true
-          # The default is under /dev, which is the host's here.
+          # The default is under /dev, which may be the host's here.
           terminationMessagePath: /run/termination-log
           resources:
             requests:
               cpu: 10m
               memory: 32Mi
+          ports:
+            - name: http
+              containerPort: 8082
           livenessProbe:
             httpGet:
               path: /healthz
               port: http
+              scheme: HTTP
             timeoutSeconds: 5
           readinessProbe:
             httpGet:
               path: /readyz
               port: http
+              scheme: HTTP
             periodSeconds: 2
             timeoutSeconds: 5
           volumeMounts:
@@ -125,24 +146,22 @@ spec:
             # A container's own /dev is a copy made at its start, without chips that come up later.
             - name: dev
               mountPath: /dev
-            # The library reads files of its own from here.
-            - name: driver
-              mountPath: /usr/local/Ascend
-              readOnly: true
             - name: state
               mountPath: /var/lib/npu-agent
             - name: settings
               mountPath: /etc/npu-agent
               readOnly: true
-            - name: reset-files
-              mountPath: /user/restore/reset
-            - name: trace-files
-              mountPath: /user/cluster-info/datatrace-config
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
               readOnly: true
+            - name: reset-files
+              mountPath: /user/restore/reset
+            - name: trace-files
+              mountPath: /user/cluster-info/datatrace-config
+            - name: cdi
+              mountPath: /var/run/cdi
       volumes:
         - name: host
           hostPath:
@@ -150,10 +169,6 @@ spec:
         - name: dev
           hostPath:
             path: /dev
-        - name: driver
-          hostPath:
-            path: /usr/local/Ascend
-            type: DirectoryOrCreate
         - name: state
           hostPath:
             path: /var/lib/npu-agent
@@ -163,6 +178,13 @@ spec:
           configMap:
             name: npu-agent
             optional: true
+        - name: device-plugins
+          hostPath:
+            path: /var/lib/kubelet/device-plugins
+            type: Directory
+        - name: pod-resources
+          hostPath:
+            path: /var/lib/kubelet/pod-resources
         - name: reset-files
           hostPath:
             path: /user/restore/reset
@@ -171,9 +193,7 @@ spec:
           hostPath:
             path: /user/cluster-info/datatrace-config
             type: DirectoryOrCreate
-        - name: device-plugins
+        - name: cdi
           hostPath:
-            path: /var/lib/kubelet/device-plugins
-        - name: pod-resources
-          hostPath:
-            path: /var/lib/kubelet/pod-resources
+            path: /var/run/cdi
+            type: DirectoryOrCreate

@@ -1,4 +1,4 @@
-//! The alert rules and the dashboard in `deploy/`, against a real Prometheus.
+//! The alert rules and the dashboard in the chart, against a real Prometheus.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,14 +22,15 @@ const UNCONVENTIONAL: [&str; 6] = [
 fn the_alerts_and_the_dashboard_work_on_a_real_prometheus() {
     let node = Node::serving(SERVER, "");
     node.sh(&format!("promtool test rules '{REPOSITORY}/tests/monitoring/alerts.yaml' >&2"));
-    let rules: Value = serde_saphyr::from_str(&read("deploy/alerts.yaml")).unwrap();
+    let rules: Value =
+        serde_saphyr::from_str(&read("deploy/helm/npu-agent/files/alerts.yaml")).unwrap();
     let rules: Vec<_> = items(&rules["groups"]).flat_map(|it| items(&it["rules"])).collect();
     each_alert_has_a_runbook_and_a_test(&rules);
 
     let address = format!("{}:8082", text(&node.agent_pod()["status"]["podIP"]));
     let settings = json!({
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [format!("{REPOSITORY}/deploy/alerts.yaml")],
+        "rule_files": [format!("{REPOSITORY}/deploy/helm/npu-agent/files/alerts.yaml")],
         "scrape_configs": [{"job_name": "npu", "static_configs": [{"targets": [address]}]}],
     });
     fs::write(node.scratch("prometheus.yaml"), settings.to_string()).unwrap();
@@ -83,7 +84,8 @@ fn each_alert_has_a_runbook_and_a_test(rules: &[&Value]) {
 }
 
 fn each_dashboard_query_has_data(node: &Node) {
-    let dashboard: Value = serde_json::from_str(&read("deploy/dashboard.json")).unwrap();
+    let dashboard: Value =
+        serde_json::from_str(&read("deploy/helm/npu-agent/files/dashboard.json")).unwrap();
     let mut values = vec![("$__rate_interval".to_owned(), "1m".to_owned())];
     values.push(("$__range".to_owned(), "1h".to_owned()));
     let series = |query: &str, values: &[(String, String)]| {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::lab::{Lab, REPOSITORY, eventually};
 
 pub const ASCEND910: &str = "huawei.com/Ascend910";
-const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
 const IMAGE: &str = concat!("npu-agent:", env!("CARGO_PKG_VERSION"));
 const DRIVER: &str = "/usr/local/Ascend/driver";
 
@@ -92,6 +92,7 @@ impl Node {
 
     pub fn deploy(&self) {
         let manifest = fs::read_to_string(format!("{REPOSITORY}/deploy/npu-agent.yaml")).unwrap();
+        self.sh(&format!("kubectl apply -f '{REPOSITORY}/deploy/admission-policy.yaml'"));
         // The lab shares the real host's root folder.
         self.apply(
             &manifest

@@ -76,7 +76,6 @@ fn a_driver_installed_late_is_served() {
     let unloadable =
         |it: &Value| it["problems"][0].as_str().is_some_and(|it| it.contains("cannot load"));
     node.status_when("the lack of a driver", unloadable);
-    assert_eq!(node.agent_pod()["status"]["containerStatuses"][0]["ready"], false);
     node.install_driver(SERVER);
     node.allocatable(8);
     node.run(&pod("job", 1));

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Samples are a minute apart; `1x9` is ten of them.
-rule_files: [../../deploy/alerts.yaml]
+rule_files: [../../deploy/helm/npu-agent/files/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - name: a faulty chip alerts at once

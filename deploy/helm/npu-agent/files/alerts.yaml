@@ -37,7 +37,7 @@ groups:
         annotations:
           summary: "{{ $labels.pod_name }} has left {{ $labels.chip }} on {{ $labels.instance }} idle for 2 hours"
 
-  # The agent also runs on nodes with no chips, where it is never ready. None of these fire there.
+  # The agent also runs on nodes with no chips. None of these fire there.
   - name: npu-agent
     rules:
       # A target is known by what it once served, so the job may have any name.

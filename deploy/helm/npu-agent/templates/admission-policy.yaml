@@ -1,0 +1,55 @@
+{{- $choice := toString .Values.admissionPolicy }}
+{{- $possible := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
+{{- if or (eq $choice "true") (and (eq $choice "auto") $possible) }}
+# RBAC is the same for every agent. This confines each by the node that its token names.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: npu-agent
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [nodes, nodes/status, pods, configmaps, events]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:npu-agent'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: resource
+      expression: request.resource.resource
+  validations:
+    - expression: variables.node != ''
+      message: npu-agent's token names no node
+      reason: Forbidden
+    - expression: variables.resource != 'nodes' || request.name == variables.node
+      message: npu-agent may change only its own node
+      reason: Forbidden
+    - expression: >-
+        variables.resource != 'pods' ||
+        oldObject.spec.?nodeName.orValue('') == variables.node && object.spec == oldObject.spec
+      message: npu-agent may change only its own node's pods, and not their spec
+      reason: Forbidden
+    - expression: >-
+        variables.resource != 'configmaps' || request.name == 'mindx-dl-deviceinfo-' + variables.node
+      message: npu-agent may change only its own node's ConfigMap
+      reason: Forbidden
+    - expression: >-
+        variables.resource != 'events' || object.source.?host.orValue('') == variables.node &&
+        (object.involvedObject.kind == 'Pod' ||
+        object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node)
+      message: npu-agent may change only its own node's Events
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: npu-agent
+spec:
+  policyName: npu-agent
+  validationActions: [Deny]
+{{- end }}

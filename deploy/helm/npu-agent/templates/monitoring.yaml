@@ -1,0 +1,65 @@
+{{- $monitoring := .Values.monitoring }}
+{{- if $monitoring.serviceMonitor }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "npu-agent.metadata" . | nindent 2 }}
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: npu-agent
+  ports:
+    - name: http
+      port: {{ include "npu-agent.port" . }}
+      targetPort: http
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "npu-agent.metadata" . | nindent 2 }}
+    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: npu-agent
+  endpoints:
+    {{- include "npu-agent.endpoint" . | nindent 4 }}
+{{- end }}
+{{- if $monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "npu-agent.metadata" . | nindent 2 }}
+    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: npu-agent
+  podMetricsEndpoints:
+    {{- include "npu-agent.endpoint" . | nindent 4 }}
+{{- end }}
+{{- if $monitoring.rules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "npu-agent.metadata" . | nindent 2 }}
+    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if $monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: npu-agent-dashboard
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    app.kubernetes.io/name: npu-agent
+    grafana_dashboard: "1"
+data:
+  npu-agent.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}

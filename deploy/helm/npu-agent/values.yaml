@@ -1,0 +1,67 @@
+image:
+  repository: npu-agent
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Gives every node simulated chips: true, or a name from `npu-agent mock list`.
+mock: false
+
+# The agent's config.yaml; see docs/settings.md. Mounts, ports and RBAC follow it.
+#   volcano: true
+#   inject: cdi
+#   hot-reset: true
+#   policy:
+#     levels:
+#       "80E01801": SeparateNPU   # Without quotes, Helm takes some codes for numbers.
+settings: {}
+# The text of the vendor's files by name, such as faultCode.json.
+policyFiles: {}
+# You keep the ConfigMap npu-agent yourself. Every feature then gets its mounts and RBAC.
+externalSettings: false
+# Mirrors the ConfigMaps of resumable training to the host. Always on with settings.volcano.
+jobFiles: false
+
+# Kubelet's --root-dir. Its device-plugins folder does not move with it: see settings.device-plugin-dir.
+kubeletRoot: /var/lib/kubelet
+
+tls:
+  # A Secret with tls.crt and tls.key. The port then speaks only HTTPS.
+  secretName: ""
+  # Scrapers must show a certificate from an authority in that Secret's ca.crt.
+  clientCertificates: false
+
+# Confines each agent to its own node's objects: true, false, or auto for where the cluster can.
+admissionPolicy: auto
+
+monitoring:
+  # These three need the Prometheus Operator. Choose one of the monitors.
+  serviceMonitor: false
+  podMonitor: false
+  rules: false
+  # For those three, so that your Prometheus selects them.
+  labels: {}
+  interval: 15s
+  # The monitor's tlsConfig, with tls.secretName.
+  tlsConfig: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+
+# Runs `npu-agent cleanup` in place of the agent; see docs/install.md.
+cleanup: false
+
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+priorityClassName: system-node-critical
+# A share, so that in a large cluster one broken node does not stop a rollout.
+maxUnavailable: 10%
+podLabels: {}
+podAnnotations: {}
+resources:
+  requests:
+    cpu: 10m
+    memory: 32Mi
