@@ -73,9 +73,14 @@ fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade
 fn a_driver_installed_late_is_served() {
     let node = Node::bare();
     node.deploy();
+    node.status_when("an idle node", |it| it["idle"] == true && it["ready"] == true);
+    node.sh("mknod /dev/davinci_manager_docker c 1 5");
     let unloadable =
         |it: &Value| it["problems"][0].as_str().is_some_and(|it| it.contains("cannot load"));
     node.status_when("the lack of a driver", unloadable);
+    eventually("the pod to be unready", || {
+        (node.agent_pod()["status"]["containerStatuses"][0]["ready"] == false).then_some(())
+    });
     node.install_driver(SERVER);
     node.allocatable(8);
     node.run(&pod("job", 1));

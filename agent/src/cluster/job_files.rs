@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use kube::ResourceExt;
@@ -80,6 +80,22 @@ impl Folder {
     }
 }
 
+pub fn parents(root: &Path) -> [PathBuf; 2] {
+    KINDS.map(|(parent, ..)| root.join(parent))
+}
+
+/// Takes our files out of a job's folder, and says whether it had any.
+pub fn remove(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str());
+    let (Some(parent), Some(name)) = (path.parent(), name) else { return false };
+    let kind = KINDS.iter().find(|(_, prefix, _)| name.contains(&format!(".{prefix}")));
+    let Some((_, _, keys)) = kind else { return false };
+    let present = || keys.iter().any(|key| path.join(key).symlink_metadata().is_ok());
+    let before = present();
+    Folder { parent: parent.to_owned(), name: name.to_owned(), keys }.remove();
+    before && !present()
+}
+
 fn ignore(harmless: Errno) -> impl Fn(Errno) -> nix::Result<()> {
     move |error| if error == harmless { Ok(()) } else { Err(error) }
 }
@@ -90,7 +106,7 @@ struct Job {
     last_seen: Instant,
 }
 
-pub async fn keep(session: Session) -> Result<Infallible> {
+pub(super) async fn keep(session: Session) -> Result<Infallible> {
     let link = &session.link;
     let linger = link.settings.poll_interval * POLLS_TO_LINGER;
     let (mut changes, mut jobs) = (link.api.changes(), BTreeMap::<(String, String), Job>::new());

@@ -1,13 +1,13 @@
 //! Keeps the cluster's view of the node true. The API server may be slow, away or refusing at any
 //! time: nothing else waits for this, and each writer catches up by comparing and writing differences.
 
-mod api;
+pub mod api;
 mod device_info;
 mod events;
 pub mod fleet;
-mod job_files;
+pub mod job_files;
 mod node;
-mod node_plan;
+pub mod node_plan;
 mod pod;
 mod pod_annotator;
 mod watch;

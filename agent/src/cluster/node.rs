@@ -73,7 +73,9 @@ async fn reconcile(
 ) -> Result<bool, Option<u16>> {
     let link = &session.link;
     session.tell_core(edits(session, node, &link.views.current())).await;
-    let (snapshot, options) = (link.views.current(), PatchParams::default());
+    let snapshot = link.views.current();
+    let options =
+        PatchParams { field_manager: Some(node_plan::MANAGER.to_owned()), ..Default::default() };
     if snapshot.chips.is_empty() {
         return Ok(false);
     }

@@ -14,6 +14,8 @@ use crate::core::{ChipView, Impact, Snapshot, placement};
 use crate::mindcluster::{device_info, node_metadata, recover_labels};
 
 pub const CONDITION: &str = "NPUHealthy";
+/// Our name in the node's `managedFields`, by which `cleanup` knows what we wrote.
+pub const MANAGER: &str = "npu-agent";
 pub const HEALTHY: &str = "npu-agent.io/healthy";
 const LARGEST_FREE: &str = "npu-agent.io/largest-free-group";
 const UNFIT: &str = "npu-agent.io/unfit";
@@ -27,7 +29,7 @@ const MAX_MESSAGE_CHARACTERS: usize = 2048;
 pub struct Receipt {
     labels: BTreeSet<String>,
     /// Key and effect.
-    taints: BTreeSet<(String, String)>,
+    pub taints: BTreeSet<(String, String)>,
     pub recovering: recover_labels::Receipt,
 }
 
