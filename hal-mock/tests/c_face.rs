@@ -182,7 +182,11 @@ fn a_refused_subscription_cannot_be_retried() {
 #[test]
 fn an_ordinary_container_claims_the_chips_that_it_lists() {
     let rerun = |library: &Path, container: Option<&str>, step: &str| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        // Cargo's runner, such as qemu, is needed for this process too.
+        let runner = std::env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER");
+        let runner = runner.ok().filter(|_| cfg!(target_arch = "aarch64")).unwrap_or_default();
+        let mut command = Command::new("env");
+        command.args(runner.split_whitespace()).arg(std::env::current_exe().unwrap());
         command.args(["--exact", "an_ordinary_container_claims_the_chips_that_it_lists"]);
         command.env("LIBRARY", library).env("STEP", step).env_remove("NPU_MOCK_CONTAINER");
         command.envs(container.map(|name| ("NPU_MOCK_CONTAINER", name)));

@@ -21,6 +21,8 @@ async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours
     node.succeed("cordon 3").await;
     let ours = [
         "cdi/npu-agent.json",
+        "plugins/npu-agent/state.json",
+        "state/state.json.before-drop-in",
         "state/state.json.damaged-1",
         "user/restore/reset/default.reset-config-a/reset.json",
         "user/cluster-info/datatrace-config/default.data-trace-a/profilingSwitch",

@@ -132,3 +132,20 @@ async fn the_demo_tells_its_story_and_its_hint_works() {
             .any(|it| text(it.unwrap().file_name().as_encoded_bytes()).contains("demo"))
     );
 }
+
+#[test]
+fn completions_offer_commands_and_flags() {
+    let script = format!(
+        "source <('{}' completions bash)
+         complete_last() {{
+           COMP_WORDS=(npu-agent \"$@\") COMP_CWORD=$#
+           _npu__agent npu-agent \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"
+           echo \"${{COMPREPLY[*]}}\"
+         }}
+         complete_last unc
+         complete_last run --hot",
+        env!("CARGO_BIN_EXE_npu-agent")
+    );
+    let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "uncordon\n--hot-reset\n", "{output:?}");
+}

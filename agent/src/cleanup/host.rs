@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use super::KINDS;
 use crate::cluster::job_files;
 use crate::config::Settings;
+use crate::drop_in::handover;
 use crate::store::Leftovers;
 
 /// The entries of a folder, which need not exist, whose names are `wanted`.
@@ -36,6 +37,8 @@ fn is_plugin_socket(name: &str) -> bool {
 pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
     let mut sockets = entries(&settings.device_plugin_dir, is_plugin_socket)?;
     sockets.push(settings.admin_socket.clone());
+    sockets.push(handover::folder(settings).join(handover::ADMIN_SOCKET));
+    sockets.dedup();
     sockets.retain(|path| path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket()));
     if let Some(live) = sockets.iter().find(|path| UnixStream::connect(path).is_ok()) {
         bail!("an agent is running: {} answers; stop it first", live.display());
@@ -46,7 +49,7 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
 pub fn remove(
     settings: &Settings,
     sockets: Vec<PathBuf>,
-    state: Option<Leftovers>,
+    state: Vec<(PathBuf, Leftovers)>,
     removed: &mut Vec<String>,
 ) -> Result<()> {
     for parent in job_files::parents(&settings.job_files_root) {
@@ -57,15 +60,15 @@ pub fn remove(
         }
     }
     let specs = entries(&settings.cdi_dir, |name| name.starts_with("npu-agent"))?;
-    let stored = match &state {
-        Some(_) => entries(&settings.state_dir, Leftovers::includes)?,
-        None => Vec::new(),
-    };
+    let mut stored = Vec::new();
+    for (folder, _) in &state {
+        stored.extend(entries(folder, Leftovers::includes)?);
+    }
     for file in [sockets, specs, stored].concat() {
         fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
         removed.push(file.display().to_string());
     }
-    // It stays if it is a mount point, or holds somebody else's files.
-    let _ = fs::remove_dir(&settings.state_dir);
+    // One stays if it is a mount point, or holds somebody else's files.
+    state.iter().for_each(|(folder, _)| drop(fs::remove_dir(folder)));
     Ok(())
 }

@@ -14,6 +14,7 @@ use objects::Objects;
 use tokio::time::timeout;
 
 use crate::config::Settings;
+use crate::drop_in::handover;
 use crate::store::Leftovers;
 
 const VENDOR: &str = "huawei.com/";
@@ -25,8 +26,11 @@ const MAX_REPLY_BYTES: usize = 16 << 20;
 /// Adds to `removed` as it goes, so that a failure half way can still be accounted for.
 pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
     let checked = async {
-        // Its lock also keeps an agent from starting meanwhile.
-        let state = Leftovers::claim(&settings.state_dir)?;
+        // Their locks also keep an agent from starting meanwhile.
+        let mut state = Vec::new();
+        for folder in BTreeSet::from([settings.state_dir.clone(), handover::folder(settings)]) {
+            state.extend(Leftovers::claim(&folder)?.map(|lock| (folder, lock)));
+        }
         let sockets = host::dead_sockets(settings)?;
         let mut pods = answer("kubelet", holders(&settings.pod_resources_socket)).await?;
         let mut objects = None;

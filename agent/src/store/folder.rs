@@ -96,6 +96,6 @@ impl Leftovers {
 
     /// Whether a file of this name is one of the store's.
     pub fn includes(name: &str) -> bool {
-        [STATE, STAGED, HOLDER].contains(&name) || name.starts_with(&format!("{STATE}.damaged-"))
+        [STATE, STAGED, HOLDER].contains(&name) || name.starts_with(&format!("{STATE}."))
     }
 }
