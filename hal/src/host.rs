@@ -52,10 +52,11 @@ impl Host {
     }
 
     /// The host paths of a folder's entries, sorted.
-    pub(crate) fn entries(&self, folder: &str) -> Vec<PathBuf> {
+    pub fn entries(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
+        let folder = folder.as_ref();
         let entries = self.locate(folder).and_then(|path| fs::read_dir(path).ok());
         let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let mut paths: Vec<_> = names.map(|name| Path::new(folder).join(name)).collect();
+        let mut paths: Vec<_> = names.map(|name| folder.join(name)).collect();
         paths.sort();
         paths
     }

@@ -122,6 +122,9 @@ pub struct Sample {
     pub processes: Option<Vec<Process>>,
     /// Calls that failed. Unsupported ones are not among them.
     pub errors: Vec<Error>,
+    /// Calls that the chip does not support or has denied, whether or not they were made this time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused: Vec<Error>,
 }
 
 impl Sample {

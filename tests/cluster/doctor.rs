@@ -1,1 +1,45 @@
+//! `doctor` in the agent's pod.
 
+use serde_json::Value;
+
+use crate::lab::eventually;
+use crate::node::{Node, SERVER};
+
+/// The real disk may be full, so the exit code is left to the black-box tests.
+fn doctor(node: &Node, flags: &str) -> Value {
+    let line =
+        format!("kubectl exec -n kube-system ds/npu-agent -- npu-agent doctor --json {flags}");
+    let report: Value = serde_json::from_str(&node.sh(&format!("{line} || true"))).unwrap();
+    let checks = report["checks"].as_array().unwrap().iter();
+    checks.map(|check| (check["name"].as_str().unwrap(), check.clone())).collect()
+}
+
+#[test]
+fn doctor_passes_in_the_pod_and_then_finds_a_lost_rule_and_a_full_disk() {
+    let node = Node::serving(SERVER, "");
+    let checks = doctor(&node, "--inject=cdi");
+    for (name, check) in checks.as_object().unwrap() {
+        match name.as_str() {
+            "disk" => assert!(check["seen"].to_string().contains("% full"), "{check:#}"),
+            // The lab's host may itself lack a capability.
+            "privileges" => assert_ne!(check["status"], "fail", "{check:#}"),
+            _ => assert_eq!(check["status"], "pass", "{checks:#}"),
+        }
+    }
+
+    let mut role = node.get("clusterrole/npu-agent");
+    role["rules"].as_array_mut().unwrap().retain(|rule| rule["resources"][0] != "nodes/status");
+    node.apply(&role.to_string());
+    let rbac = eventually("the refusal", || {
+        Some(doctor(&node, "")["rbac"].clone()).filter(|check| check["status"] == "fail")
+    });
+    assert_eq!(rbac["seen"], serde_json::json!(["may not patch nodes/status"]));
+
+    node.sh("kubectl exec -n kube-system ds/npu-agent -- sh -ec 'mkdir /tmp/small; mount -t tmpfs -o size=1m small /tmp/small'");
+    let disk =
+        || doctor(&node, "--host-root=/tmp/small --driver-library=/dev/null")["disk"].clone();
+    assert_eq!(disk()["status"], "pass");
+    node.sh("kubectl exec -n kube-system ds/npu-agent -- dd if=/dev/zero of=/tmp/small/f bs=1k count=960");
+    let full = disk();
+    assert!(full["status"] == "fail" && full["seen"].to_string().contains("93.8%"), "{full:#}");
+}

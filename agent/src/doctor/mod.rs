@@ -1,1 +1,132 @@
+//! Why this node would not work, and the cure. It only reads, and nothing that it reads can hang it.
 
+mod api;
+mod cdi;
+mod certificates;
+mod cluster;
+mod device_nodes;
+mod driver;
+mod host;
+mod kubelet;
+mod report;
+mod running_agent;
+mod validity;
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use npu_hal::Host;
+use report::{Check, Finding, Report};
+
+use crate::config::{Settings, metric_groups};
+use crate::core::Rates;
+use crate::probe::survey::{Depth, Failure, Survey, survey};
+
+/// Lets work that has a deadline of its own say what it was waiting for.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// What several checks need, gathered once.
+struct Evidence {
+    settings: Settings,
+    host: Host,
+    survey: Survey,
+    api: api::Visit,
+}
+
+/// Scripts read the names.
+type Named = (&'static str, fn(&Evidence) -> Finding);
+
+const CHECKS: [Named; 16] = [
+    ("privileges", host::privileges),
+    ("driver", driver::library),
+    ("chips", driver::chips),
+    ("driver-calls", driver::calls),
+    ("device-nodes", device_nodes::presence),
+    ("device-group", device_nodes::group),
+    ("agent", running_agent::check),
+    ("kubelet", kubelet::registration),
+    ("pod-resources", kubelet::pod_resources),
+    ("other-plugin", kubelet::other_plugin),
+    ("cdi", cdi::check),
+    ("api-server", cluster::access),
+    ("rbac", cluster::rbac),
+    ("clock", cluster::clock),
+    ("certificates", certificates::check),
+    ("disk", host::disk),
+];
+
+impl Evidence {
+    fn expects_kubelet(&self) -> bool {
+        self.settings.node_name.is_some() || self.settings.device_plugin_dir.exists()
+    }
+}
+
+pub fn examine(settings: Settings) -> Report {
+    let limit = settings.answer_timeout;
+    let (for_driver, for_api) = (settings.clone(), settings.clone());
+    let driver = Errand::start(limit, move || survey_driver(for_driver));
+    let api = Errand::start(limit, move || block_on(api::visit(&for_api)));
+    let evidence = Arc::new(Evidence {
+        host: Host::new(&settings.host_root),
+        survey: driver.finish().flatten().unwrap_or_else(|why| Survey {
+            failure: Some(Failure::Unavailable(why)),
+            ..Survey::default()
+        }),
+        api: api.finish().flatten().unwrap_or_else(api::Visit::failed),
+        settings,
+    });
+    let errands = CHECKS.map(|(name, check)| {
+        let evidence = evidence.clone();
+        (name, Errand::start(limit, move || check(&evidence)))
+    });
+    let cure =
+        "Look for a dead mount or a stopped process: `findmnt`, `dmesg`, `ps -eo stat,comm`.";
+    Report::new(errands.map(|(name, errand)| Check {
+        name,
+        finding: errand.finish().unwrap_or_else(|why| Finding::fail(why, cure)),
+    }))
+}
+
+fn survey_driver(mut settings: Settings) -> Result<Survey, String> {
+    let chosen = metric_groups::from_file(&settings).unwrap_or(Rates::USUAL);
+    settings.metric_groups = settings.metric_groups.or(chosen);
+    block_on(survey(&settings, Depth::Readings, settings.answer_timeout))
+}
+
+/// Work on a thread of its own, which is left behind if it blocks, as on a dead mount.
+struct Errand<T> {
+    result: mpsc::Receiver<T>,
+    started: Instant,
+    limit: Duration,
+}
+
+impl<T: Send + 'static> Errand<T> {
+    fn start(limit: Duration, work: impl FnOnce() -> T + Send + 'static) -> Self {
+        let (done, result) = mpsc::channel();
+        // If there is no thread, the channel closes.
+        let _ = thread::Builder::new().spawn(move || drop(done.send(work())));
+        Self { result, started: Instant::now(), limit }
+    }
+
+    fn finish(self) -> Result<T, String> {
+        let left = (self.limit + GRACE).saturating_sub(self.started.elapsed());
+        self.result.recv_timeout(left).map_err(|error| match error {
+            mpsc::RecvTimeoutError::Timeout => no_answer(self.limit),
+            mpsc::RecvTimeoutError::Disconnected => "the check could not run".to_owned(),
+        })
+    }
+}
+
+fn no_answer(limit: Duration) -> String {
+    format!("no answer within {}", humantime::format_duration(limit))
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T, String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| error.to_string())?;
+    let outcome = runtime.block_on(work);
+    // A name look-up may still be blocked.
+    runtime.shutdown_background();
+    Ok(outcome)
+}

@@ -20,6 +20,7 @@ pub mod survey;
 use std::path::PathBuf;
 
 pub use child::serve;
+pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};
 pub use supervisor::supervise;
 

@@ -10,6 +10,8 @@ use npu_hal::{Backend, Host};
 use super::Assignment;
 use crate::config::BackendChoice;
 
+pub const CAP_SYS_ADMIN: u64 = 1 << 21;
+
 /// The probe's `LD_LIBRARY_PATH`. It is worked out for each one, since a driver may be installed late.
 pub fn library_path(assignment: &Assignment) -> Result<OsString> {
     let named = assignment.driver_library.as_deref().and_then(|file| file.parent());
@@ -26,7 +28,7 @@ pub fn backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
         BackendChoice::Mock => npu_hal_mock::open_backend(&assignment.mock_dir),
         BackendChoice::Auto | BackendChoice::Ascend => {
             ensure!(
-                assignment.allow_unprivileged || has_sys_admin()?,
+                assignment.allow_unprivileged || capabilities()? & CAP_SYS_ADMIN != 0,
                 "the driver is not opened without CAP_SYS_ADMIN, because in an ordinary container \
                  that claims the chips and locks workloads out; run privileged, or outside a \
                  container set allow-unprivileged"
@@ -37,9 +39,9 @@ pub fn backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
     }
 }
 
-fn has_sys_admin() -> Result<bool> {
-    const CAP_SYS_ADMIN: u64 = 1 << 21;
+/// This process's effective set, one bit for each.
+pub fn capabilities() -> Result<u64> {
     let status = fs::read_to_string("/proc/self/status").context("cannot read capabilities")?;
     let held = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
-    Ok(u64::from_str_radix(held.trim(), 16)? & CAP_SYS_ADMIN != 0)
+    Ok(u64::from_str_radix(held.trim(), 16)?)
 }

@@ -15,7 +15,7 @@ mod reset;
 mod sampler;
 mod ub_ports;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -59,7 +59,7 @@ struct Chip {
     /// The driver looks this up live, and cannot once the chip has dropped.
     physical: OnceLock<PhysicalId>,
     facts: Mutex<Option<Facts>>,
-    refused: Mutex<HashSet<sampler::Query>>,
+    refused: Mutex<HashMap<sampler::Query, Error>>,
     resets: AtomicU64,
 }
 

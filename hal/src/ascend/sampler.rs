@@ -1,6 +1,6 @@
 //! Readings: which calls a group makes, their units, and the values that only look like data.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use super::abi;
@@ -27,7 +27,7 @@ pub struct Sampler<'a> {
     dcmi: &'a Dcmi,
     at: Address,
     family: &'a Family,
-    refused: &'a mut HashSet<Query>,
+    refused: &'a mut HashMap<Query, Error>,
     sample: Sample,
 }
 
@@ -35,7 +35,7 @@ pub fn sample(
     dcmi: &Dcmi,
     at: Address,
     (family, board): (&Family, Option<&Board>),
-    refused: &mut HashSet<Query>,
+    refused: &mut HashMap<Query, Error>,
     group: Group,
 ) -> Sample {
     let mut sampler = Sampler { dcmi, at, family, refused, sample: Sample::default() };
@@ -66,7 +66,8 @@ impl Sampler<'_> {
         query: Query,
         call: impl FnOnce(&Dcmi, Address) -> Result<T, Error>,
     ) -> Option<T> {
-        if self.refused.contains(&query) {
+        if let Some(refusal) = self.refused.get(&query) {
+            self.sample.refused.push(refusal.clone());
             return None;
         }
         let error = match call(self.dcmi, self.at) {
@@ -74,7 +75,8 @@ impl Sampler<'_> {
             Err(error) => error,
         };
         if matches!(error.kind, ErrorKind::Unsupported | ErrorKind::Denied) {
-            self.refused.insert(query);
+            self.refused.insert(query, error.clone());
+            self.sample.refused.push(error.clone());
         }
         if error.kind != ErrorKind::Unsupported {
             self.sample.errors.push(error);
@@ -136,7 +138,7 @@ impl Sampler<'_> {
         let status = match self.ask(Query::NetworkHealth, Dcmi::network_health) {
             Some(0 | STARTING) => 1.0,
             Some(_) => 0.0,
-            None if self.refused.contains(&Query::NetworkHealth) => return,
+            None if self.refused.contains_key(&Query::NetworkHealth) => return,
             None => -1.0,
         };
         self.sample.note("network_status", None, None, status);
@@ -252,7 +254,9 @@ pub fn processes(dcmi: &Dcmi, at: Address, host: &Host) -> Sample {
         Ok(all) => {
             Sample { processes: Some(all.into_iter().map(process).collect()), ..Sample::default() }
         }
-        Err(error) if error.kind == ErrorKind::Unsupported => Sample::default(),
+        Err(error) if error.kind == ErrorKind::Unsupported => {
+            Sample { refused: vec![error], ..Sample::default() }
+        }
         Err(error) => Sample { errors: vec![error], ..Sample::default() },
     }
 }

@@ -1,0 +1,84 @@
+//! The process's privileges, and the host's root disk.
+
+use std::fs;
+
+use nix::sys::statvfs::statvfs;
+
+use super::{Evidence, Finding};
+use crate::config::BackendChoice;
+use crate::probe::{CAP_SYS_ADMIN, capabilities};
+
+/// Outside the host's mount namespace, the driver asks for all of capabilities 0 to 37.
+const ADMINISTRATOR: u64 = (1 << 38) - 1;
+/// Kubelet's default eviction thresholds, for the disk of the images and for its own.
+const IMAGES_PERCENT: f64 = 85.0;
+const NODE_PERCENT: f64 = 90.0;
+
+pub fn privileges(Evidence { settings, .. }: &Evidence) -> Finding {
+    const CURE: &str = "Give the agent's container `privileged: true`. On a host, run as root, or set allow-unprivileged.";
+    if settings.backend == BackendChoice::Mock {
+        return Finding::skipped("the mock needs none");
+    }
+    let held = match capabilities() {
+        Ok(held) => held,
+        Err(error) => return Finding::fail(format!("{error:#}"), "Mount /proc."),
+    };
+    let namespaces = (fs::read_link("/proc/self/ns/mnt").ok())
+        .zip(fs::read_link(settings.host_root.join("proc/1/ns/mnt")).ok());
+    if held & CAP_SYS_ADMIN == 0 && !settings.allow_unprivileged {
+        Finding::fail("no CAP_SYS_ADMIN, so the driver is not opened", CURE)
+    } else if held & ADMINISTRATOR == ADMINISTRATOR {
+        Finding::pass("every capability that the driver asks for")
+    } else if namespaces.is_some_and(|(ours, hosts)| ours != hosts) {
+        let seen = "in a container that lacks some capabilities, where opening the driver can claim the chips and lock workloads out";
+        Finding::warn(seen, "Give the agent's container `privileged: true`.")
+    } else if held & CAP_SYS_ADMIN == 0 {
+        Finding::pass("no CAP_SYS_ADMIN, and allow-unprivileged is set")
+    } else {
+        Finding::pass("CAP_SYS_ADMIN")
+    }
+}
+
+pub fn disk(evidence: &Evidence) -> Finding {
+    let root = &evidence.settings.host_root;
+    match statvfs(root) {
+        Ok(disk) if disk.blocks() == 0 => Finding::skipped("the root disk states no size"),
+        // As kubelet counts: what is reserved for root is not available.
+        Ok(disk) => fullness(
+            100.0 - 100.0 * disk.blocks_available() as f64 / disk.blocks() as f64,
+            evidence.expects_kubelet(),
+        ),
+        Err(error) => Finding::fail(
+            format!("{}: {}", root.display(), error.desc()),
+            "Set host-root to where the host's / is mounted.",
+        ),
+    }
+}
+
+fn fullness(percent: f64, kubelet: bool) -> Finding {
+    let seen = format!("the root disk is {percent:.1}% full");
+    let evicts = format!("{seen}; by default kubelet starts evicting pods at {IMAGES_PERCENT}%");
+    let cure = "Free space: `crictl rmi --prune`, `journalctl --vacuum-size=500M`, and old driver logs in /var/log/npu.";
+    match kubelet {
+        _ if percent <= IMAGES_PERCENT => Finding::pass(seen),
+        false => Finding::warn(seen, cure),
+        true if percent <= NODE_PERCENT => Finding::warn(evicts, cure),
+        true => Finding::fail(evicts, cure),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::report::Status::{Fail, Pass, Warn};
+    use super::*;
+
+    #[test]
+    fn a_full_disk_fails_only_where_kubelet_would_evict() {
+        let cases =
+            [(85.0, true, Pass), (85.1, true, Warn), (90.1, true, Fail), (99.0, false, Warn)];
+        for (percent, kubelet, expected) in cases {
+            let finding = fullness(percent, kubelet);
+            assert_eq!((finding.status, finding.cures.is_empty()), (expected, expected == Pass));
+        }
+    }
+}
