@@ -19,7 +19,8 @@ impl Report {
     /// The real disk may be full, so the exit code is compared with the checks.
     async fn of(command: &mut Command) -> Self {
         let output = timeout(PATIENCE, command.output()).await.unwrap().unwrap();
-        let report: Value = serde_json::from_slice(&output.stdout).expect(&text(&output.stderr));
+        let report: Value = serde_json::from_slice(&output.stdout)
+            .unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
         let checks = report["checks"].as_array().unwrap();
         let ok = checks.iter().all(|check| check["status"] != "fail");
         assert_eq!((output.status.success(), &report["ok"]), (ok, &ok.into()), "{report:#}");
