@@ -8,14 +8,17 @@
 #![doc(hidden)]
 
 mod backend;
+mod condition;
 mod driver;
 mod host;
 mod machine;
 mod readings;
+mod record;
 mod spec;
 mod state;
 
 pub use backend::open_backend;
 pub use machine::Machine;
+pub use record::{RecordedChip, Recording};
 pub use spec::{CATALOGUE, Spec};
 pub use state::{ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Trouble};

@@ -32,24 +32,25 @@ pub(crate) fn mount_namespace() -> u64 {
 }
 
 impl Machine {
-    /// Makes a healthy, idle machine in a folder that is new or empty.
+    /// Makes a machine in a folder that is new or empty.
     pub fn create(dir: &Path, yaml: &str) -> Result<Self> {
         let spec = Spec::parse(yaml)?;
         let occupied = fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
         ensure!(!occupied, "{} is not empty; choose another folder or remove it", dir.display());
+        let chips = spec.chips.iter().map(|chip| (chip.physical.into(), ChipState::default()));
+        let mut state = State {
+            chips: chips.collect(),
+            boot_time: Duration::from_secs(5),
+            host_namespace: mount_namespace(),
+            ..State::default()
+        };
+        spec.conditions.iter().try_for_each(|condition| condition.impose(&mut state))?;
         let machine = Self { dir: std::path::absolute(dir)?, spec };
         host::lay_out(&machine)?;
         for name in [EVENTS, CLAIMS] {
             write_file(&dir.join(name), "")?;
         }
-        let chips =
-            machine.spec.chips.iter().map(|chip| (chip.physical.into(), ChipState::default()));
-        machine.save(&State {
-            chips: chips.collect(),
-            boot_time: Duration::from_secs(5),
-            host_namespace: mount_namespace(),
-            ..State::default()
-        })?;
+        machine.save(&state)?;
         // Last, since it is what makes the folder a machine.
         write_file(&dir.join(SPEC), yaml)?;
         Ok(machine)
@@ -209,6 +210,7 @@ impl Machine {
                 .filter_map(|(id, chip)| {
                     (chip.presence, chip.link_down, chip.cure) =
                         (Presence::Up, false, Cure::AnyReset);
+                    chip.held = Default::default();
                     (!chip.faults.is_empty()).then_some(*id)
                 })
                 .collect()

@@ -22,14 +22,17 @@ impl Readings {
         let wave = |period: f64| (seconds / period + f64::from(physical) * 1.7).sin();
         let busy = chip.processes.iter().any(|process| process.busy);
         let load = if busy { 0.82 + 0.1 * wave(3.1) + 0.05 * wave(0.7) } else { 0.0 };
+        let load = chip.held.utilization.map_or(load, |percent| percent / 100.0);
         let between = |[idle, full]: [f64; 2], share: f64| idle + (full - idle) * share;
         let held = chip.processes.iter().map(|process| process.memory_mb);
+        let watts = between(ranges.watts, load) * (1.0 + 0.02 * wave(1.3));
+        let celsius = between(ranges.celsius, load) + 1.5 * wave(9.0);
         Self {
             load,
-            watts: between(ranges.watts, load) * (1.0 + 0.02 * wave(1.3)),
-            celsius: between(ranges.celsius, load) + 1.5 * wave(9.0),
-            megahertz: between(ranges.megahertz, f64::from(busy)),
-            volts: ranges.volts,
+            watts: chip.held.watts.unwrap_or(watts),
+            celsius: chip.held.celsius.unwrap_or(celsius),
+            megahertz: chip.held.megahertz.unwrap_or(between(ranges.megahertz, f64::from(busy))),
+            volts: chip.held.volts.unwrap_or(ranges.volts),
             used_memory_mb: held.fold(ranges.idle_memory_mb, u64::saturating_add),
         }
     }

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::{Condition, is_default};
 
 macro_rules! catalogue {
     ($($name:literal,)*) => {
@@ -33,7 +35,7 @@ pub const CATALOGUE: &[(&str, &str)] = catalogue![
 
 const MAX_CHIPS: usize = 256;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Spec {
     pub description: String,
@@ -42,24 +44,36 @@ pub struct Spec {
     pub driver_version: String,
     pub chip_name: String,
     pub board_id: u32,
+    #[serde(skip_serializing_if = "is_default")]
     pub mainboard_id: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
     pub product: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
     pub cores: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
     pub hbm_mb: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
     pub ddr_mb: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub super_pod: Option<SuperPod>,
     /// Whether each chip has a RoCE port with an address.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub roce: bool,
     /// Functions that an older library lacks. Only the `Backend` face can hide them.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub missing_symbols: Vec<String>,
+    /// Further cards, or 950 chips, that the driver counts but cannot address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unlisted: u8,
     pub readings: Ranges,
     /// In the order of their logical ids.
     pub chips: Vec<Chip>,
+    /// Without these, the machine starts healthy and idle.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Family {
     A310,
@@ -70,17 +84,18 @@ pub enum Family {
     A950,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct SuperPod {
     pub id: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub size: u32,
     pub server_index: u32,
     pub kind: u32,
 }
 
 /// Pairs are the value at idle and at full load.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Ranges {
     pub watts: [f64; 2],
@@ -90,15 +105,22 @@ pub struct Ranges {
     pub idle_memory_mb: u64,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Chip {
     pub physical: u8,
+    /// Where it is not the chip's place in the list.
+    #[serde(skip_serializing_if = "is_default")]
+    pub logical: Option<u8>,
     /// A 950 has none.
+    #[serde(skip_serializing_if = "is_default")]
     pub card: Option<u16>,
     /// Chips with the same one are reset together. Without one, a chip is reset alone.
+    #[serde(skip_serializing_if = "is_default")]
     pub reset_group: Option<u8>,
+    #[serde(skip_serializing_if = "is_default")]
     pub pci_bus: Option<u8>,
+    #[serde(skip_serializing_if = "is_default")]
     pub numa_node: Option<u8>,
 }
 
@@ -113,8 +135,10 @@ impl Spec {
     pub fn parse(yaml: &str) -> Result<Self> {
         let spec: Self = serde_saphyr::from_str(yaml)?;
         ensure!(spec.chips.len() <= MAX_CHIPS, "a machine has at most {MAX_CHIPS} chips");
-        let mut seen = BTreeSet::new();
-        for chip in &spec.chips {
+        let (mut seen, mut seen_logical) = (BTreeSet::new(), BTreeSet::new());
+        for (index, chip) in spec.chips.iter().enumerate() {
+            let logical = spec.logical(index);
+            ensure!(seen_logical.insert(logical), "two chips have logical id {logical}");
             ensure!(seen.insert(chip.physical), "two chips have physical id {}", chip.physical);
             ensure!(
                 chip.card.is_none() == (spec.family == Family::A950),
@@ -125,8 +149,17 @@ impl Spec {
         Ok(spec)
     }
 
+    /// A chip's logical id while all are up.
+    pub(crate) fn logical(&self, index: usize) -> usize {
+        self.chips[index].logical.map_or(index, usize::from)
+    }
+
     /// The number in the name of a chip's device node.
     pub(crate) fn node_number(&self, index: usize) -> usize {
-        if self.family == Family::A950 { index } else { self.chips[index].physical.into() }
+        if self.family == Family::A950 {
+            self.logical(index)
+        } else {
+            self.chips[index].physical.into()
+        }
     }
 }

@@ -6,6 +6,8 @@ use std::time::{Duration, SystemTime};
 use npu_hal::Severity;
 use serde::{Deserialize, Serialize};
 
+use crate::condition::is_default;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     /// By physical id.
@@ -34,6 +36,33 @@ pub struct ChipState {
     pub cure: Cure,
     pub booting_until: Option<SystemTime>,
     pub link_down: bool,
+    #[serde(default)]
+    pub held: Held,
+}
+
+/// Readings that stand still, in place of following the chip's processes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Held {
+    /// In percent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub utilization: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub celsius: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub watts: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub volts: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub megahertz: Option<f64>,
+    /// Of the memory that models live in, as is the next.
+    #[serde(skip_serializing_if = "is_default")]
+    pub used_memory_mb: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub total_memory_mb: Option<u64>,
+    /// Whether it is on; then single-bit and double-bit errors since boot, ever, and pages retired.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ecc: Option<[u32; 7]>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,1 +1,7 @@
+//! The Container Device Interface: specs from which a runtime gives a container its devices.
 
+mod keeper;
+mod spec;
+
+pub use keeper::{Entries, keep};
+pub use spec::{ALL, Spec, qualified_name};

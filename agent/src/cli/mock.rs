@@ -1,13 +1,23 @@
 //! `npu-agent mock`.
 
-use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, Subcommand, ValueEnum};
 use npu_hal::{Assertion, FaultCode, Severity};
-use npu_hal_mock::{CATALOGUE, Cure, Effect, Machine, Presence, Process, Spec, Trouble};
+use npu_hal_mock::{
+    CATALOGUE, Cure, Effect, Machine, Presence, Process, RecordedChip, Recording, Spec, Trouble,
+};
+
+use super::{block_on, print};
+use crate::config::{Overrides, Settings, SettingsFile, Value};
+use crate::core::Rates;
+use crate::probe::survey::{Depth, survey};
+use crate::text_file;
+
+/// These readings are slow, and a machine file cannot hold them.
+const LINKS_OFF: &str = "network=off,roce=off,optical=off,hccs=off,pcie=off,sio=off,ub=off";
 
 #[derive(Args)]
 pub struct Options {
@@ -28,7 +38,7 @@ pub struct Options {
 enum Action {
     /// List the built-in machines.
     List,
-    /// Make a healthy, idle machine.
+    /// Make a machine.
     Create {
         /// A built-in machine, or the path of a machine file.
         #[arg(default_value = "atlas-800t-a2")]
@@ -36,6 +46,16 @@ enum Action {
         /// Install this build of libnpu_hal_mock.so as the machine's libdcmi.so.
         #[arg(long, value_name = "FILE")]
         library: Option<PathBuf>,
+    },
+    /// Print this host's real machine as a machine file, without serial numbers or addresses.
+    Record {
+        /// How long to wait for the driver.
+        #[arg(long, default_value = "60s", value_name = "TIME", value_parser = duration)]
+        timeout: Duration,
+        #[command(flatten)]
+        file: SettingsFile,
+        #[command(flatten, next_help_heading = "Settings, as for `run`")]
+        flags: Box<Overrides>,
     },
     #[command(flatten)]
     Change(Change),
@@ -209,7 +229,7 @@ pub fn run(Options { dir, action }: Options) -> Result<String> {
             let yaml = match CATALOGUE.iter().find(|(name, _)| name.eq_ignore_ascii_case(&machine))
             {
                 Some((_, yaml)) => (*yaml).to_owned(),
-                None => fs::read_to_string(&machine).with_context(|| {
+                None => text_file::read(Path::new(&machine)).and_then(|text| text.ok_or("no such file".to_owned())).map_err(|why| anyhow!(why)).with_context(|| {
                     format!(
                         "{machine} is not in `npu-agent mock list`, and cannot be read as a file"
                     )
@@ -219,8 +239,37 @@ pub fn run(Options { dir, action }: Options) -> Result<String> {
             library.map(|file| machine.install_library(&file)).transpose()?;
             Ok(format!("Made {} in {}\n", machine.spec().description, dir.display()))
         }
+        Action::Record { timeout, file, flags } => {
+            let metric_groups = Rates::parse(LINKS_OFF).map_err(|why| anyhow!(why))?;
+            let settings = Settings { metric_groups, ..file.beneath(*flags)? };
+            block_on(async { print(&record(&settings, timeout).await?) }).map(|()| String::new())
+        }
         Action::Change(change) => apply(&Machine::open(&dir)?, change).map(|()| String::new()),
     }
+}
+
+async fn record(settings: &Settings, limit: Duration) -> Result<String> {
+    let survey = survey(settings, Depth::Readings, limit).await;
+    let failure = survey.failure.as_ref().map(ToString::to_string);
+    let Some(roster) = &survey.roster else {
+        bail!("nothing to record: {}", failure.unwrap_or_default());
+    };
+    let chips = survey.chips.iter().map(|chip| RecordedChip {
+        device: &chip.device,
+        described: chip.described,
+        health: chip.health.as_ref(),
+        samples: &chip.samples,
+        unanswered: &chip.unanswered,
+    });
+    let recording = Recording {
+        driver_version: roster.listing.driver_version.as_deref(),
+        unlisted: roster.listing.pending + roster.unidentified,
+        no_events: roster.no_events.as_deref(),
+        chips: chips.collect(),
+    };
+    let ending =
+        failure.map(|why| format!("# Cut short: {why}. Calls in flight replay as hung.\n"));
+    Ok(ending.unwrap_or_default() + &recording.machine_file().context("nothing to record")?)
 }
 
 fn apply(machine: &Machine, change: Change) -> Result<()> {

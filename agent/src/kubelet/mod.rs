@@ -25,7 +25,7 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
     let mut tasks = JoinSet::new();
     let volcano =
         settings.volcano.then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api))));
-    let injector = inject::Injector::new(&settings);
+    let injector = inject::Injector::start(&settings, &views, &mut tasks);
     loop {
         for resource in views.current().resources() {
             if !served.insert(resource.to_owned()) {
@@ -39,7 +39,7 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
                 resource: resource.to_owned(),
                 inbox: inbox.clone(),
                 views: views.clone(),
-                injector,
+                injector: injector.clone(),
                 volcano: volcano.clone(),
             };
             tasks.spawn(registration::maintain(settings.device_plugin_dir.clone(), offer));

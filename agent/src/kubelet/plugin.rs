@@ -51,9 +51,10 @@ impl Offer {
         let device = |own: &ChipView| {
             let moved = || snapshot.chips.iter().find(|it| it.kubelet_id == own.device.id);
             let chip = if own.kubelet_id == own.device.id { own } else { moved().unwrap_or(own) };
-            api::Device {
+            let givable = self.injector.can_give(&chip.device.id)?.is_ok();
+            Some(api::Device {
                 id: own.device.id.to_string(),
-                health: if chip.offered() || sheltered(chip) {
+                health: if givable && chip.offered() || sheltered(chip) {
                     api::HEALTHY
                 } else {
                     api::UNHEALTHY
@@ -61,15 +62,15 @@ impl Offer {
                 .to_owned(),
                 topology: (own.device.numa_node)
                     .map(|id| api::TopologyInfo { nodes: vec![api::NumaNode { id: id.into() }] }),
-            }
+            })
         };
         api::ListAndWatchResponse {
-            devices: snapshot.chips_of(&self.resource).map(device).collect(),
+            devices: snapshot.chips_of(&self.resource).filter_map(device).collect(),
         }
     }
 
     /// Each list makes kubelet rewrite its checkpoint, so only a change is sent.
-    async fn stream(self, lists: &mpsc::Sender<Result<api::ListAndWatchResponse, Status>>) {
+    async fn stream(mut self, lists: &mpsc::Sender<Result<api::ListAndWatchResponse, Status>>) {
         let mut snapshots = self.views.snapshot.clone();
         let mut sent = None;
         while let Ok(room) = lists.reserve().await {
@@ -78,8 +79,9 @@ impl Offer {
                 sent = Some(list.clone());
                 room.send(Ok(list));
             }
-            if snapshots.changed().await.is_err() {
-                break;
+            tokio::select! {
+                changed = snapshots.changed() => if changed.is_err() { break },
+                () = self.injector.changed() => {}
             }
         }
     }
@@ -131,7 +133,11 @@ impl Offer {
             .filter(|chip| real.contains(&chip.device.id))
             .collect();
         // Kubelet can act on a list that is a moment old.
-        if let Some(why) = chips.iter().find_map(|chip| chip.unfit()) {
+        let obstacle = |chip: &ChipView| match self.injector.can_give(&chip.device.id) {
+            Some(givable) => chip.unfit().or(givable.err()),
+            None => Some(format!("{} is not in the CDI spec yet", chip.device.id)),
+        };
+        if let Some(why) = chips.iter().copied().find_map(obstacle) {
             return Err(Status::failed_precondition(if self.volcano.is_some() {
                 refusal(&why)
             } else {

@@ -63,6 +63,7 @@ impl Folder {
 }
 
 pub async fn maintain(path: PathBuf, offer: Offer) -> Infallible {
+    until_givable(&offer).await;
     let mut folder = Folder { path, recheck: offer.views.timing.poll_interval * 5, changes: None };
     // Kubelet's socket exists a moment before it accepts.
     let mut after_refusal = Backoff::new(Duration::from_millis(2), MAX_DELAY);
@@ -101,6 +102,22 @@ pub async fn maintain(path: PathBuf, offer: Offer) -> Infallible {
             after_refusal.reset();
             after_loss.reset();
         }
+    }
+}
+
+/// After a reboot, kubelet restarts a resource's containers once it is registered, under the CDI
+/// names that it remembers. So the spec must be back by then.
+async fn until_givable(offer: &Offer) {
+    let mut injector = offer.injector.clone();
+    loop {
+        let snapshot = offer.views.current();
+        let first = snapshot.chips_of(&offer.resource).next();
+        match first.map_or(Some(Ok(())), |chip| injector.can_give(&chip.device.id)) {
+            Some(Ok(())) => return,
+            Some(Err(why)) => report(offer, Err(why)),
+            None => {}
+        }
+        injector.changed().await;
     }
 }
 

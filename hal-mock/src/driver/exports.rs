@@ -99,7 +99,7 @@ exports! {
         dcmi_get_card_list(count: Out<c_int>, list: Out<c_int>, len: c_int) =>
             list.list(count, &call.table()?.cards, len);
         dcmiv2_get_device_list(list: Out<c_int>, count: Out<c_int>, len: c_int) =>
-            list.list(count, &Vec::from_iter(call.table()?.chips.keys().map(|id| *id as c_int)), len);
+            list.list(count, &call.table()?.ids, len);
         dcmiv2_get_all_device_count(out: Out<c_int>) => out.set(call.table()?.chips.len() as c_int);
         dcmi_get_device_num_in_card(card: c_int, out: Out<c_int>) => {
             let table = call.table()?;

@@ -244,12 +244,14 @@ impl Reached {
 
     pub fn hbm(&self) -> Reply<abi::HbmInfo> {
         let (size_mb, now) = (offered(self.spec.hbm_mb)?, self.readings()?);
+        let held = self.state()?.held;
+        let size_mb = held.total_memory_mb.unwrap_or(size_mb);
         // Where there is DDR as well, the chip's own system lives there.
         let system = self.spec.ddr_mb.map_or(0, |_| self.spec.readings.idle_memory_mb);
         Ok(abi::HbmInfo {
             size_mb,
             megahertz: 1600,
-            used_mb: size_mb.min(now.used_memory_mb - system),
+            used_mb: size_mb.min(held.used_memory_mb.unwrap_or(now.used_memory_mb - system)),
             celsius: self.measured(now.celsius - 2.0),
             bandwidth_percent: (now.load * 60.0) as c_uint,
         })
@@ -257,9 +259,13 @@ impl Reached {
 
     pub fn ddr(&self) -> Reply<abi::DdrInfo> {
         let size_mb = offered(self.spec.ddr_mb)?;
-        let used = match self.spec.hbm_mb {
-            Some(_) => self.spec.readings.idle_memory_mb,
-            None => self.readings()?.used_memory_mb,
+        let held = self.state()?.held;
+        let (size_mb, used) = match self.spec.hbm_mb {
+            Some(_) => (size_mb, self.spec.readings.idle_memory_mb),
+            None => (
+                held.total_memory_mb.unwrap_or(size_mb),
+                held.used_memory_mb.unwrap_or(self.readings()?.used_memory_mb),
+            ),
         };
         Ok(abi::DdrInfo { size_mb, available_mb: size_mb.saturating_sub(used), ..Plain::zeroed() })
     }
@@ -270,8 +276,18 @@ impl Reached {
             abi::ECC_DDR => self.only(&[A310p]),
             _ => Err(abi::NOT_SUPPORTED),
         }?;
-        let total_single_bit = (self.chip.physical % 4).into();
-        Ok(abi::EccInfo { enable_flag: 1, total_single_bit, ..Plain::zeroed() })
+        let usual = [1, 0, 0, (self.chip.physical % 4).into(), 0, 0, 0];
+        let counts = self.state()?.held.ecc.unwrap_or(usual);
+        Ok(abi::EccInfo {
+            enable_flag: (counts[0] != 0).into(),
+            single_bit: counts[1],
+            double_bit: counts[2],
+            total_single_bit: counts[3],
+            total_double_bit: counts[4],
+            single_bit_isolated_pages: counts[5],
+            double_bit_isolated_pages: counts[6],
+            ..Plain::zeroed()
+        })
     }
 
     pub fn processes(&self) -> Reply<Vec<abi::ProcessInfo>> {

@@ -23,6 +23,8 @@ pub struct Table {
     pub chips: BTreeMap<usize, Chip>,
     /// -1 for a card that was not up.
     pub cards: Vec<c_int>,
+    /// The logical ids, and -1 for each further chip that the machine file counts.
+    pub ids: Vec<c_int>,
     _claims: File,
 }
 
@@ -49,8 +51,11 @@ impl Table {
             if up {
                 caller.claim(&claims, chip.physical)?;
                 // On the host, a 950's logical id names its device node, and so cannot close up.
-                let fixed = chip.card.is_none() && matches!(caller, Caller::Administrator);
-                chips.insert(if fixed { index } else { chips.len() }, *chip);
+                // Nor can one that the machine file gives.
+                let fixed = (chip.card.is_none() || chip.logical.is_some())
+                    && matches!(caller, Caller::Administrator);
+                let next = chips.last_key_value().map_or(0, |(last, _)| last + 1);
+                chips.insert(if fixed { spec.logical(index) } else { next }, *chip);
             }
             if let Some(card) = chip.card.filter(|card| !cards.contains(&(*card, up))) {
                 cards.push((card, up));
@@ -59,8 +64,11 @@ impl Table {
         if chips.is_empty() && cards.is_empty() {
             return Err(abi::INNER_ERROR);
         }
-        let cards = cards.into_iter().map(|(card, up)| if up { card.into() } else { -1 }).collect();
-        Ok(Self { chips, cards, _claims: claims })
+        let unlisted = || std::iter::repeat_n(-1, spec.unlisted.into());
+        let cards = cards.into_iter().map(|(card, up)| if up { card.into() } else { -1 });
+        let cards = cards.chain(unlisted()).collect();
+        let ids = chips.keys().map(|id| *id as c_int).chain(unlisted()).collect();
+        Ok(Self { chips, cards, ids, _claims: claims })
     }
 
     /// The logical ids of a card's chips.
