@@ -54,6 +54,10 @@ fn outcome(error: &str) -> Option<Outcome> {
     error.strip_suffix(')')?.rsplit_once('(')?.1.parse().ok().map(Outcome::Status)
 }
 
+fn is_garbled(error: &Error, quantity: Quantity) -> bool {
+    error.detail.ends_with(&format!(" {quantity:?}"))
+}
+
 /// Numbers values from 0 in the order in which they come, so that only their sharing shows.
 fn ordinal<T: PartialEq>(seen: &mut Vec<T>, value: T) -> u8 {
     let known = seen.iter().position(|it| *it == value);
@@ -240,8 +244,7 @@ impl RecordedChip<'_> {
         let answered = |group| self.samples.contains_key(&group);
         for (group, quantity, call) in READINGS {
             if answered(group) && self.get(quantity).is_none() {
-                let name = format!(" {quantity:?}");
-                let garbled = self.errors().any(|it| it.detail.ends_with(&name));
+                let garbled = self.errors().any(|it| is_garbled(it, quantity));
                 add(
                     call,
                     if garbled { Outcome::Named(Misbehaviour::Sentinel) } else { unsupported },
@@ -282,7 +285,8 @@ impl RecordedChip<'_> {
 
     /// An error's own text is left out, since it may quote the host.
     fn beyond_the_format(&self, spec: &Spec) -> BTreeSet<String> {
-        let errors = self.errors().filter(|it| outcome(&it.detail).is_none());
+        let garbled = |error| READINGS.iter().any(|(_, quantity, _)| is_garbled(error, *quantity));
+        let errors = self.errors().filter(|it| outcome(&it.detail).is_none() && !garbled(it));
         let mut notes: BTreeSet<_> = errors.map(|it| format!("the error {:?}", it.call)).collect();
         let (identity, port) = (&self.device.identity, self.device.port);
         let board = identity.board_id.unwrap_or(spec.board_id);

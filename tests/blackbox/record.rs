@@ -41,7 +41,7 @@ async fn every_shipped_machine_replays_as_it_was_and_keeps_its_secrets() {
             assert!(!recording.contains(secret), "{name} gives away {secret}:\n{recording}");
         }
         assert!(
-            !recording.contains("calls:") && !recording.contains("Not replayed"),
+            !recording.contains("unsupported") && !recording.contains("Not replayed"),
             "{recording}"
         );
         assert!(real.calls().iter().all(|it| !it.contains("set_") && !it.contains("rescan")));
@@ -54,7 +54,8 @@ async fn every_shipped_machine_replays_as_it_was_and_keeps_its_secrets() {
 
 #[tokio::test]
 async fn a_broken_machine_replays_broken() {
-    for machine in [SERVER, "atlas-850"] {
+    // A 950's driver does not count a chip that it does not list.
+    for (machine, unlisted) in [(SERVER, "unlisted: 2"), ("atlas-850", "unlisted: 1")] {
         let mut real = Node::bare(machine_file(machine));
         for change in [
             "raise 0 80E01801 --severity critical",
@@ -71,7 +72,7 @@ async fn a_broken_machine_replays_broken() {
             real.mock(change).await;
         }
         let recording = real.succeed("mock record").await;
-        for part in ["unlisted: 2", "80E01801", "-8006", "-8020", "temperature: unsupported"] {
+        for part in [unlisted, "80E01801", "-8006", "-8020", "temperature: unsupported"] {
             assert!(recording.contains(part), "no {part} in\n{recording}");
         }
         let mut replay = Node::bare(&recording);
