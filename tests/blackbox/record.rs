@@ -80,7 +80,7 @@ async fn a_broken_machine_replays_broken() {
 
         // On a RoCE port, the link is read last.
         let read = |chip: &Value| match chip["physical_id"].as_u64() {
-            Some(1) => chip["offered"] == false,
+            Some(1) => chip["must_leave"] == true,
             Some(7) if machine == SERVER => chip["network_healthy"] == false,
             _ => has_readings(chip),
         };
