@@ -286,7 +286,6 @@ impl Reached {
             total_double_bit: counts[4],
             single_bit_isolated_pages: counts[5],
             double_bit_isolated_pages: counts[6],
-            ..Plain::zeroed()
         })
     }
 
