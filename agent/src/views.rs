@@ -25,6 +25,7 @@ pub enum Topic {
     Policy,
     Store,
     LostState,
+    Cdi,
     CordonAnnotation,
     JobFiles,
     MetricGroups,

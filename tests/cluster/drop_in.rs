@@ -102,6 +102,13 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
         let status = inside("device-plugin", "npu-agent status --json").ok()?;
         (serde_json::from_str::<Value>(&status).ok()?["problems"] == json!([])).then_some(())
     });
+    // It may fail for the host's sake, as on a full disk.
+    let checks = inside("device-plugin", "sh -c 'npu-agent doctor --json || true'").unwrap();
+    let checks = serde_json::from_str::<Value>(&checks).unwrap()["checks"].take();
+    for name in ["api-server", "rbac", "other-plugin"] {
+        let check = checks.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+        assert_eq!(check["status"], "pass", "{check}");
+    }
     let log = node.sh("cat /var/log/pods/*{device-plugin,npu-exporter}*/*/*.log");
     assert!(!log.contains("API server"), "{log}");
 

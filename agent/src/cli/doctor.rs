@@ -17,7 +17,7 @@ pub struct Options {
 }
 
 pub fn run(Options { json, file, flags }: Options) -> Result<()> {
-    let report = doctor::examine(file.beneath(*flags)?);
+    let report = doctor::examine(file.beneath(*flags)?.or_drop_in());
     let text = if json { serde_json::to_string_pretty(&report)? + "\n" } else { report.text() };
     // A reader that leaves early must not turn a failure into success.
     let printed = super::print(&text);

@@ -17,7 +17,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-pub use api::Api;
+pub use api::{Api, describe};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 #[cfg(test)]
@@ -36,7 +36,7 @@ use crate::policy::FromCluster;
 use crate::views::Views;
 
 /// The ConfigMaps that hold policy: namespace, name and keys.
-const POLICY: [(&str, &str, &[&str]); 2] = [
+pub const POLICY: [(&str, &str, &[&str]); 2] = [
     ("kube-system", "mindx-dl-fault-config", &[LEVELS, RULES]),
     ("cluster-system", "clusterd-config-cm", &[REPEAT_OFFENDERS]),
 ];

@@ -216,14 +216,9 @@ impl SettingsFile {
 
     /// For the commands that need nothing else, wherever they run.
     pub fn admin_socket(&self) -> Result<PathBuf> {
-        let file = self.load()?;
-        let chosen = file.admin_socket.is_some();
         let device_plugin_dir = std::env::var_os("NPU_AGENT_DEVICE_PLUGIN_DIR").map(Into::into);
-        let settings =
-            Settings::resolve(Overrides { device_plugin_dir, ..Overrides::default() }, file)?;
-        let of_drop_in = handover::folder(&settings).join(handover::ADMIN_SOCKET);
-        let in_drop_in = !chosen && !settings.admin_socket.exists() && of_drop_in.exists();
-        Ok(if in_drop_in { of_drop_in } else { settings.admin_socket })
+        let flags = Overrides { device_plugin_dir, ..Overrides::default() };
+        Ok(Settings::resolve(flags, self.load()?)?.or_drop_in().admin_socket)
     }
 
     pub fn load(&self) -> Result<Overrides> {
@@ -252,6 +247,17 @@ impl Settings {
             "answer-timeout must be at least twice poll-interval, or healthy chips would time out"
         );
         Ok(settings)
+    }
+
+    /// For a command that is run in the pod of `device-plugin`, whose socket is elsewhere.
+    pub fn or_drop_in(self) -> Self {
+        let admin_socket = handover::folder(&self).join(handover::ADMIN_SOCKET);
+        let unchosen = Self::merge(Overrides::default(), Overrides::default())
+            .is_ok_and(|usual| usual.admin_socket == self.admin_socket);
+        match unchosen && !self.admin_socket.exists() && admin_socket.exists() {
+            true => Self { admin_socket, program: Program::DevicePlugin, ..self },
+            false => self,
+        }
     }
 
     /// Whether chips are offered to a kubelet.

@@ -20,8 +20,8 @@ use tokio_rustls::TlsConnector;
 
 use super::no_answer;
 use crate::clock::unix_time;
-use crate::cluster::describe;
-use crate::config::Settings;
+use crate::cluster::{POLICY, describe, job_files};
+use crate::config::{Program, Settings};
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 
 #[derive(Default)]
@@ -65,8 +65,12 @@ async fn ask(config: &Config, settings: &Settings, node: &str) -> Result<Answers
     let client = Client::try_from(config.clone()).map_err(|error| describe(&error))?;
     let clock_ahead = within(deadline, greet(&client)).await?;
     let find_node = async {
+        let nodes = Api::<Node>::all(client.clone());
+        if settings.program == Program::DevicePlugin {
+            return Ok(nodes.get_opt(node).await?);
+        }
         let ours = ListParams::default().fields(&format!("metadata.name={node}"));
-        Ok(Api::<Node>::all(client.clone()).list(&ours).await?.items.pop())
+        Ok(nodes.list(&ours).await?.items.pop())
     };
     let (node, reviews, certificate) = tokio::join!(
         within(deadline, find_node),
@@ -101,19 +105,26 @@ async fn greet(client: &Client) -> Result<Option<i64>> {
 fn needs(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
     let device_info = format!("{NAME_PREFIX}{node}");
     let (mindcluster, volcano) = (settings.mindcluster, settings.volcano);
-    let rules: [(_, &[_], _, _, Option<&str>); 9] = [
-        (true, &["list", "watch", "patch"], "nodes", None, Some(node)),
+    let polls = settings.program == Program::DevicePlugin;
+    let job_files = job_files::parents(&settings.job_files_root).iter().any(|it| it.is_dir());
+    const WATCH: &[&str] = &["list", "watch"];
+    let policy =
+        POLICY.map(|(space, name, _)| (mindcluster, WATCH, "configmaps", Some(space), Some(name)));
+    let rules: [(_, &[_], _, _, Option<&str>); 11] = [
+        (true, if polls { &["get"] } else { WATCH }, "nodes", None, Some(node)),
+        (true, &["patch"], "nodes", None, Some(node)),
         (true, &["patch"], "nodes/status", None, Some(node)),
-        (true, &["list", "watch"], "pods", None, None),
+        (true, WATCH, "pods", None, None),
         (true, &["create"], "events", None, None),
         (volcano, &["get"], "pods", None, None),
         (mindcluster, &["patch"], "pods", None, None),
-        (mindcluster, &["list", "watch"], "configmaps", None, None),
+        (mindcluster && job_files, WATCH, "configmaps", None, None),
+        (mindcluster, WATCH, "configmaps", Some(NAMESPACE), Some(&device_info)),
         (mindcluster, &["create"], "configmaps", Some(NAMESPACE), None),
         (mindcluster, &["update"], "configmaps", Some(NAMESPACE), Some(&device_info)),
     ];
     let mut needs = Vec::new();
-    for (_, verbs, path, namespace, name) in rules.into_iter().filter(|rule| rule.0) {
+    for (_, verbs, path, namespace, name) in rules.into_iter().chain(policy).filter(|rule| rule.0) {
         needs.extend(verbs.iter().map(|&verb| ResourceAttributes {
             verb: Some(verb.into()),
             resource: path.split('/').next().map(Into::into),

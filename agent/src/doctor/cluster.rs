@@ -57,6 +57,7 @@ pub fn rbac(evidence: &Evidence) -> Finding {
     }
     let findings = denied.into_iter().map(|((resource, namespace), mut verbs)| {
         verbs.sort();
+        verbs.dedup();
         let verbs = verbs.join(", ");
         let role = namespace.as_ref().map_or("ClusterRole".into(), |it| format!("Role in {it}"));
         Finding::fail(

@@ -43,6 +43,9 @@ pub fn group(evidence: &Evidence) -> Finding {
         Ok(nodes) => nodes,
         Err(skipped) => return skipped,
     };
+    if evidence.settings.inject == Inject::Cdi {
+        return Finding::pass("CDI gives each node to the container's user");
+    }
     let (mut groups, mut closed) = (BTreeSet::new(), Vec::new());
     for (path, file) in nodes.iter().filter_map(|(path, file)| Some((path, file.as_ref()?))) {
         match file.mode() {
@@ -70,9 +73,10 @@ fn needs_group(evidence: &Evidence, gid: u32) -> Finding {
         (fields.nth(1)?.parse() == Ok(gid)).then(|| format!(" ({name})"))
     });
     let seen = format!("a pod that is not root needs group {gid}{}", name.unwrap_or_default());
-    // CDI never adds root's group.
-    if evidence.settings.inject == Inject::Cdi && gid != 0 {
-        return Finding::pass(format!("{seen}, which CDI adds"));
-    }
-    Finding::warn(seen, format!("Give such pods `securityContext.supplementalGroups: [{gid}]`."))
+    Finding::warn(
+        seen,
+        format!(
+            "Give such pods `securityContext.supplementalGroups: [{gid}]`, or set inject to cdi."
+        ),
+    )
 }

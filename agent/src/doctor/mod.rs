@@ -58,7 +58,8 @@ const CHECKS: [Named; 16] = [
 
 impl Evidence {
     fn expects_kubelet(&self) -> bool {
-        self.settings.node_name.is_some() || self.settings.device_plugin_dir.exists()
+        let Settings { kubelet, node_name, device_plugin_dir, .. } = &self.settings;
+        *kubelet && (node_name.is_some() || device_plugin_dir.exists())
     }
 }
 

@@ -9,7 +9,12 @@ use crate::node::*;
 
 /// No driver is needed, and none is quicker.
 async fn as_node(node: &Node, flags: &[&str]) -> Report {
-    doctor(node, &[&["--node-name=node", "--driver-library=/dev/null"], flags].concat()).await
+    doctor(
+        node,
+        &[&["--node-name=node", "--driver-library=/dev/null", "--job-files-root=none"], flags]
+            .concat(),
+    )
+    .await
 }
 
 #[tokio::test]
@@ -18,7 +23,7 @@ async fn a_sound_cluster_passes_under_the_right_name() {
     ApiServer::default().serve(&node).await;
     (as_node(&node, &["--inject=cdi"]).await)
         .has("api-server", "pass", &["has node node"])
-        .has("rbac", "pass", &["all 12"])
+        .has("rbac", "pass", &["all 16"])
         .has("clock", "pass", &[])
         .has("certificates", "pass", &["3 read"])
         .has("cdi", "pass", &["containerd 2.1.0", "kubelet v1.34.1"]);
