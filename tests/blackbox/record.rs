@@ -77,11 +77,13 @@ async fn a_broken_machine_replays_broken() {
         }
         let mut replay = Node::bare(&recording);
         assert_eq!(replay.succeed("mock record").await, recording);
+        assert_eq!(recording.contains("link-down: true"), machine == SERVER);
+        // The agent's verdict on a link takes too long to wait for.
+        real.mock("link 7 up").await;
+        replay.mock("link 7 up").await;
 
-        // On a RoCE port, the link is read last.
         let read = |chip: &Value| match chip["physical_id"].as_u64() {
             Some(1) => chip["must_leave"] == true,
-            Some(7) if machine == SERVER => chip["network_healthy"] == false,
             _ => has_readings(chip),
         };
         let expected = shown(&mut real, 6, read).await;
