@@ -53,12 +53,22 @@ async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours
     let refusal = node.fail(&format!("{CLEANUP} --node-name=node")).await;
     assert!(refusal.contains("nothing was removed: the API server"), "{refusal}");
 
+    let refusal = node.fail(CLEANUP).await;
+    assert!(refusal.contains("give node-name"), "{refusal}");
+    let refusal = node.fail(&format!("{CLEANUP} --pod-resources-socket=moved")).await;
+    assert!(refusal.contains("kubelet has no moved"), "{refusal}");
+    let host_only = format!("{CLEANUP} --kubelet=false");
+    let vendor = std::os::unix::net::UnixListener::bind(node.path("plugins/npu.sock")).unwrap();
+    let refusal = node.fail(&host_only).await;
+    assert!(refusal.contains("another plugin serves the chips"), "{refusal}");
+    drop(vendor);
+
     let socket = format!("plugins/{endpoint}");
     let ours = [&ours[..], &["state/state.json", "state/holder", "admin.sock", &socket]].concat();
     let present = |files: &[&str]| files.iter().filter(|it| node.path(it).exists()).count();
     assert_eq!(present(&ours), ours.len());
-    let report = node.succeed(CLEANUP).await;
+    let report = node.succeed(&host_only).await;
     assert_eq!((present(&ours), present(&theirs)), (0, theirs.len()), "{report}");
     assert_eq!(report.lines().count(), ours.len(), "{report}");
-    assert_eq!(node.succeed(CLEANUP).await, "Nothing to remove\n");
+    assert_eq!(node.succeed(&host_only).await, "Nothing to remove\n");
 }

@@ -167,3 +167,15 @@ async fn what_is_lacking_or_mistyped_is_refused_by_name_before_the_driver_is_ope
     }
     assert!(node.calls().is_empty());
 }
+
+#[tokio::test]
+async fn an_older_state_of_the_plugin_does_not_replace_ours() {
+    let mut node = Node::running(SERVER, &[]).await;
+    node.succeed("cordon 3").await;
+    node.stop(Signal::SIGTERM).await;
+    std::fs::create_dir(node.path("plugins/npu-agent")).unwrap();
+    let stale = std::fs::File::create(node.path("plugins/npu-agent/state.json")).unwrap();
+    stale.set_modified(std::time::UNIX_EPOCH).unwrap();
+    node.start(&[]);
+    node.reasons(3, &["cordon"]).await;
+}

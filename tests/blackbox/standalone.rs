@@ -108,3 +108,12 @@ async fn a_driver_that_was_asked_for_or_a_host_that_is_not_there_is_never_idlene
         node.stop(Signal::SIGTERM).await;
     }
 }
+
+#[tokio::test]
+async fn the_service_keeps_the_cdi_spec() {
+    let mut node = Node::bare(machine_file(SERVER));
+    node.start(&["--kubelet=false", "--inject=cdi", "--cdi-dir=cdi"]);
+    let path = node.path("cdi/npu-agent-huawei.com-Ascend910.json");
+    let spec = eventually("the spec", async || fs::read_to_string(&path).ok()).await;
+    assert!(spec.contains("/dev/davinci7"), "{spec}");
+}

@@ -117,6 +117,8 @@ fn n1_the_chart_serves_a_tainted_node_and_a_job_outlives_upgrade_and_uninstall()
     let job = Node::incarnation(&node.run(&job));
 
     the_agent_writes_its_own_objects_and_no_others(&node);
+    let checks = in_agent(&node, "npu-agent doctor || true");
+    assert!(checks.contains("kinds of request are allowed"), "{checks}");
 
     node.mock("hang 5");
     node.allocatable(7);

@@ -35,6 +35,10 @@ fn is_plugin_socket(name: &str) -> bool {
 
 /// The sockets that killed agents left. One that answers is an error.
 pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
+    let vendors = KINDS.map(|kind| settings.device_plugin_dir.join(format!("{kind}.sock")));
+    if let Some(live) = vendors.iter().find(|path| UnixStream::connect(path).is_ok()) {
+        bail!("another plugin serves the chips, and needs these files: {}", live.display());
+    }
     let mut sockets = entries(&settings.device_plugin_dir, is_plugin_socket)?;
     sockets.push(settings.admin_socket.clone());
     sockets.push(handover::folder(settings).join(handover::ADMIN_SOCKET));

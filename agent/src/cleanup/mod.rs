@@ -32,7 +32,10 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
             state.extend(Leftovers::claim(&folder)?.map(|lock| (folder, lock)));
         }
         let sockets = host::dead_sockets(settings)?;
-        let mut pods = answer("kubelet", holders(&settings.pod_resources_socket)).await?;
+        let under_kubelet = settings.kubelet && settings.device_plugin_dir.exists();
+        let socket = &settings.pod_resources_socket;
+        ensure!(!under_kubelet || socket.exists(), "kubelet has no {}", socket.display());
+        let mut pods = answer("kubelet", holders(socket)).await?;
         let mut objects = None;
         if let Some(node) = &settings.node_name {
             let found = answer("the API server", Objects::find(node)).await?;
@@ -40,6 +43,10 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
             objects = Some(found);
         }
         ensure!(pods.is_empty(), "pods still use NPUs here: {}", Vec::from_iter(pods).join(", "));
+        ensure!(
+            !under_kubelet || objects.is_some(),
+            "give node-name, or --kubelet=false to leave the cluster's objects as they are"
+        );
         Ok((state, sockets, objects))
     };
     let (state, sockets, objects) = checked.await.context("nothing was removed")?;

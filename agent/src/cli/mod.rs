@@ -103,7 +103,8 @@ pub fn run() -> Result<()> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "npu-agent", &mut script);
-            print(&String::from_utf8(script)?)
+            // For bash, clap_complete spells a name with a hyphen in two ways, which never match.
+            print(&String::from_utf8(script)?.replace("npu__subcmd__agent", "npu__agent"))
         }
         Command::Mock(options) => print(&mock::run(options)?),
         Command::Probe => probe::serve(),

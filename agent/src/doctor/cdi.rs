@@ -1,4 +1,4 @@
-//! Whether kubelet and the container runtime can hand over CDI devices.
+//! Whether the container runtime takes CDI devices. Any kubelet passes them on, by annotation if old.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -31,7 +31,7 @@ fn support(evidence: &Evidence) -> Finding {
     if let Some(info) = node.and_then(|node| node.status.as_ref()?.node_info.as_ref()) {
         let named = &info.container_runtime_version;
         let (name, version) = named.split_once("://").unwrap_or((named, ""));
-        return runtime(&evidence.host, name, version).and(kubelet(&info.kubelet_version));
+        return runtime(&evidence.host, name, version);
     }
     let kubernetes = evidence.expects_kubelet();
     let mut installed = (RUNTIMES.iter().filter(|(name, _)| !kubernetes || *name != "podman"))
@@ -40,12 +40,10 @@ fn support(evidence: &Evidence) -> Finding {
         });
     // Kubelet has one runtime. Elsewhere any will do.
     let best = if kubernetes { installed.next() } else { installed.min_by_key(|it| it.status) };
-    let best = best.unwrap_or_else(|| {
+    best.unwrap_or_else(|| {
         let cure = "Run doctor with a node name and cluster access, or install a runtime with CDI.";
         Finding::warn("no container runtime was found on the host", cure)
-    });
-    let kubelet = kubernetes.then(|| version(evidence, "kubelet")).flatten().map(|it| kubelet(&it));
-    kubelet.into_iter().fold(best, Finding::and)
+    })
 }
 
 /// What one of the host's programs calls its version.
@@ -63,16 +61,6 @@ fn version(Evidence { host, settings, .. }: &Evidence, program: &str) -> Option<
 fn release(version: &str) -> Option<(u32, u32)> {
     let mut numbers = version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
-}
-
-fn kubelet(version: &str) -> Finding {
-    match release(version) {
-        Some(release) if release < (1, 29) => Finding::fail(
-            format!("kubelet {version} does not pass CDI devices on by default"),
-            "Upgrade kubelet to 1.29 or later, or set inject=devices.",
-        ),
-        _ => Finding::pass(format!("kubelet {version}")),
-    }
 }
 
 fn runtime(host: &Host, name: &str, version: &str) -> Finding {

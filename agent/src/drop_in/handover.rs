@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tracing::{info, warn};
 
-use crate::config::Settings;
+use crate::config::{BackendChoice, Settings};
 
 pub const ADMIN_SOCKET: &str = "admin.sock";
 const STATE: &str = "state.json";
@@ -21,7 +21,8 @@ pub fn folder(settings: &Settings) -> PathBuf {
 /// from running beside us. The error says what to wait for.
 pub fn inherit(settings: &Settings) -> Result<Option<File>, String> {
     let (from, to) = (folder(settings), &settings.state_dir);
-    if !settings.registers() || from.canonicalize().ok() == to.canonicalize().ok() {
+    let real = settings.registers() && settings.backend != BackendChoice::Mock;
+    if !real || from.canonicalize().ok() == to.canonicalize().ok() {
         return Ok(None);
     }
     let Ok(theirs) = File::open(&from) else { return Ok(None) };
@@ -43,8 +44,12 @@ pub fn inherit(settings: &Settings) -> Result<Option<File>, String> {
     Ok(Some(theirs))
 }
 
-/// Every start of `run` takes the drop-in's state away, so one that is there is later than ours.
 fn move_state(from: &Path, to: &Path, to_handle: &File) -> io::Result<()> {
+    // Ours is the later one if an earlier move failed and we ran on.
+    let saved = |folder: &Path| folder.join(STATE).metadata()?.modified();
+    if saved(to).ok() > Some(saved(from)?) {
+        return fs::rename(from.join(STATE), from.join("state.json.superseded"));
+    }
     let staged = to.join("state.json.inherited");
     fs::copy(from.join(STATE), &staged)?;
     File::open(&staged)?.sync_all()?;

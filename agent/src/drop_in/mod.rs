@@ -94,6 +94,7 @@ fn settings(program: Program, asked: Asked) -> Result<Settings> {
         driver_mounts: Some(false),
         admin_socket: Some(folder.join(handover::ADMIN_SOCKET)),
         state_dir: Some(folder),
+        policy_dir: Some("/usr/local".into()),
         // Nor does it open a port for metrics.
         listen: Some((Ipv4Addr::LOCALHOST, 0).into()),
         ..Overrides::default()

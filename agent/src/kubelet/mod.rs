@@ -21,15 +21,15 @@ use crate::views::Views;
 
 /// Runs one device plugin for each resource that appears.
 pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
-    if !settings.kubelet {
-        return absent::vouch(settings, inbox).await;
-    }
     let mut snapshots = views.snapshot.clone();
     let mut served = BTreeSet::new();
     let mut tasks = JoinSet::new();
     let volcano =
         settings.volcano.then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api))));
     let injector = inject::Injector::start(&settings, &views, &mut tasks);
+    if !settings.kubelet {
+        return absent::vouch(settings, inbox).await;
+    }
     loop {
         for resource in views.current().resources() {
             if !served.insert(resource.to_owned()) {

@@ -26,7 +26,7 @@ async fn a_sound_cluster_passes_under_the_right_name() {
         .has("rbac", "pass", &["all 16"])
         .has("clock", "pass", &[])
         .has("certificates", "pass", &["3 read"])
-        .has("cdi", "pass", &["containerd 2.1.0", "kubelet v1.34.1"]);
+        .has("cdi", "pass", &["containerd 2.1.0"]);
     doctor(&node, &["--node-name=typo"]).await.has("api-server", "fail", &["spec.nodeName"]);
 }
 

@@ -101,8 +101,6 @@ async fn cdi_follows_the_runtimes_version_and_settings() {
     doctor(&node, &[]).await.has("cdi", "skipped", &["has CDI off"]);
     put(&node, "/k3s/conf.d/cdi.toml", "\u{feff}  enable_cdi = true # for NPUs\r\n");
     cdi("pass", &["containerd v1.7.24 has CDI on"]).await;
-    install(&node, "kubelet", "Kubernetes v1.27.4");
-    cdi("fail", &["Upgrade kubelet"]).await;
 }
 
 #[tokio::test]

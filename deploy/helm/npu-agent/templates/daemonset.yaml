@@ -180,9 +180,14 @@ spec:
             path: /dev
         {{- end }}
         - name: state
+          {{- if .Values.mock }}
+          # What befalls a simulated chip must not outlast it.
+          emptyDir: {}
+          {{- else }}
           hostPath:
             path: {{ $state }}
             type: DirectoryOrCreate
+          {{- end }}
         # Its keys are file names: config.yaml, faultCode.json and so on.
         - name: settings
           configMap:
