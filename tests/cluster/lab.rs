@@ -31,7 +31,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         assert!(Instant::now() < deadline, "timed out waiting for {what}");
-        sleep(Duration::from_millis(250));
+        sleep(Duration::from_millis(500));
     }
 }
 
@@ -101,6 +101,7 @@ impl Lab {
         self.sh(&format!(
             "mkdir -p rootfs/{{bin,run,tmp}}
              cp \"$(command -v busybox)\" {0} rootfs/bin/
+             strip rootfs/bin/npu-agent
              chroot rootfs /bin/busybox --install -s /bin
              ldd {0} | grep -oP '\\s\\K/\\S+' | sort -u | xargs cp -L --parents -t rootfs",
             programs.join(" ")
