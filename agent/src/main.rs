@@ -10,6 +10,7 @@ mod config;
 mod core;
 mod demo;
 mod doctor;
+mod dra;
 mod drop_in;
 mod engine;
 mod http;

@@ -4,11 +4,14 @@
 mod cdi;
 mod chart;
 mod doctor;
+mod dra;
 mod drop_in;
+mod fabric;
 mod joining;
 mod lab;
 mod mindcluster;
 mod monitoring;
 mod node;
 mod serving;
+mod sharing;
 mod volcano;

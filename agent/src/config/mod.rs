@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 pub use node::{Labels, Taint};
 pub use policy::{FreeHours, PolicyOverrides, Threshold, WindowHours};
 use serde::{Deserialize, Serialize};
-pub use value::Value;
+pub use value::{ShareCount, Value};
 use value::{from_yaml, one_of};
 
 use crate::core::{Rates, Timing};
@@ -136,6 +136,22 @@ settings! {
         "Serve a kubelet. Turn it off on a host with no Kubernetes, where only processes make a chip busy";
     volcano: bool = "false", "VOLCANO",
         "Give each pod the chips that Volcano chose, and leave repeat offenders to ClusterD";
+    dra: bool = "false", "DRA",
+        "Serve the chips through Dynamic Resource Allocation, in place of the device plugin";
+    kubelet_root: PathBuf = "/var/lib/kubelet", "KUBELET_ROOT",
+        "Kubelet's --root-dir, under which the DRA sockets go";
+    dynamic_vnpu: bool = "false", "DYNAMIC_VNPU",
+        "Make and destroy vNPUs for pods: as huawei.com/npu-core with volcano, or for claims with dra";
+    share_count: ShareCount = "1", "SHARE_COUNT",
+        "How many containers may use one chip at a time, from 1 to 100";
+    soft_share_dir: Option<PathBuf> = "", "SOFT_SHARE_DIR",
+        "Turns soft sharing on, and holds the files that its pods share";
+    mixed_insert: bool = "false", "MIXED_INSERT",
+        "Offer each kind of 310P card as a resource of its own";
+    single_die: Option<bool> = "", "SINGLE_DIE",
+        "Set whether the two dies of an A3 card work apart. Unset, the driver's mode is left alone";
+    switch_eviction: bool = "false", "SWITCH_EVICTION",
+        "Let a switch fault make running work leave the node";
     node_name: Option<String> = "", "NODE_NAME",
         "This node's name [default: $NODE_NAME]. Without one the API server is not used";
     node_labels: Labels = "", "NODE_LABELS",

@@ -47,6 +47,16 @@ impl Value for Duration {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ShareCount(pub u32);
+
+impl Value for ShareCount {
+    fn parse(text: &str) -> Result<Self, String> {
+        let count = text.parse().ok().filter(|count| (1..=100).contains(count));
+        count.map(Self).ok_or_else(|| format!("{text:?} is not a number from 1 to 100"))
+    }
+}
+
 impl Value for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
         if text.is_empty() { Err("the path is empty".into()) } else { Ok(text.into()) }
