@@ -1,6 +1,8 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Error, FaultCode, FaultEvent, Group, Health, ResetChannel, Sample};
+use crate::{
+    Device, Error, ErrorKind, FaultCode, FaultEvent, Group, Health, Partition, ResetChannel, Sample,
+};
 
 /// One accelerator driver, opened.
 ///
@@ -35,12 +37,34 @@ pub trait Backend: Send + Sync {
     /// Resets a chip, and with it every chip of its reset group. No work may be on any of them.
     /// Success proves little: wait for [`Self::booted`], then check health.
     fn reset(&self, _slot: Slot, _channel: ResetChannel) -> Result<(), Error> {
-        Err(Error::new(crate::ErrorKind::Unsupported, "reset", "this backend cannot reset"))
+        Err(Error::new(ErrorKind::Unsupported, "reset", "this backend cannot reset"))
     }
 
     /// Whether a chip has finished booting.
     fn booted(&self, _slot: Slot) -> Result<bool, Error> {
         Ok(true)
+    }
+
+    /// Puts a described chip in the modes that were asked for at open, where it is not in them.
+    /// After an error, call it again later.
+    fn prepare(&self, _slot: Slot) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// A described chip's partitions, whoever made them, by number.
+    fn partitions(&self, _slot: Slot) -> Result<Vec<Partition>, Error> {
+        Ok(Vec::new())
+    }
+
+    /// Makes a partition of the template of this name. The caller chooses its number, and so can
+    /// store it first. After an error it may exist all the same.
+    fn make_partition(&self, _slot: Slot, _number: u32, _template: &str) -> Result<(), Error> {
+        Err(Error::new(ErrorKind::Unsupported, "make partition", "this backend has none"))
+    }
+
+    /// Destroys one partition. After an error it may be gone all the same.
+    fn destroy_partition(&self, _slot: Slot, _number: u32) -> Result<(), Error> {
+        Err(Error::new(ErrorKind::Unsupported, "destroy partition", "this backend has none"))
     }
 
     /// What has changed on the host, if only opening the driver afresh would show it.

@@ -1,11 +1,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Memory;
+use crate::{Memory, Modes, Template};
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident) => {
@@ -77,6 +78,12 @@ pub struct Device {
     pub port: Port,
     pub super_pod: Option<SuperPod>,
     pub access: Access,
+    /// The partitions that it can be split into. Their cores add up to `splittable_cores` at most,
+    /// and the driver may run out of something else sooner.
+    pub templates: Vec<Template>,
+    /// The numbers that its partitions may have. Empty where it cannot be split.
+    pub partition_numbers: Range<u32>,
+    pub modes: Modes,
 }
 
 /// What a chip says it is. The text is the driver's, less control characters.
@@ -98,6 +105,8 @@ pub struct Identity {
     /// The cores that virtual devices can be made of; 0 where the chip cannot be split.
     pub splittable_cores: Option<u32>,
     pub hbm_mib: Option<u64>,
+    /// Only where models live in it.
+    pub ddr_mib: Option<u64>,
     pub uuid: Option<String>,
     pub serial_number: Option<String>,
     pub product: Option<String>,

@@ -7,6 +7,7 @@ mod device;
 mod error;
 mod health;
 mod host;
+mod partition;
 mod reading;
 
 pub use backend::{Backend, EventSink, Listing, Slot};
@@ -17,4 +18,5 @@ pub use device::{
 pub use error::{Error, ErrorKind};
 pub use health::{Assertion, FaultCode, FaultEvent, Health, ParseFaultCodeError, Severity};
 pub use host::Host;
+pub use partition::{Modes, Partition, PartitionUse, Template};
 pub use reading::{Detail, EccCounter, Group, Memory, Process, Quantity, Sample};

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, PartitionUse};
 
 /// Measurements that are read together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -23,6 +23,8 @@ pub enum Group {
     Pcie,
     Sio,
     Ub,
+    /// The load and memory of each partition.
+    Partitions,
 }
 
 impl Group {
@@ -41,6 +43,7 @@ impl Group {
             Self::Pcie => "pcie",
             Self::Sio => "sio",
             Self::Ub => "ub",
+            Self::Partitions => "partitions",
         }
     }
 }
@@ -120,6 +123,8 @@ pub struct Sample {
     pub values: Vec<(Quantity, f64)>,
     pub details: Vec<Detail>,
     pub processes: Option<Vec<Process>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<PartitionUse>,
     /// Calls that failed. Unsupported ones are not among them.
     pub errors: Vec<Error>,
     /// Calls that the chip does not support or has denied, whether or not they were made this time.

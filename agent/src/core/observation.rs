@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use npu_hal::{Device, DeviceId, Error, FaultCode, FaultEvent, Group, Health, Listing, Sample};
+use npu_hal::{
+    Device, DeviceId, Error, FaultCode, FaultEvent, Group, Health, Listing, Partition, Sample,
+};
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Latencies, Policy, ResetReport, Word};
+use super::{Grant, Latencies, PartitionOrder, Policy, ResetReport, Word};
 
 /// News from the driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +24,15 @@ pub enum Observation {
     /// Sent only by a probe that was started to check a reset.
     Booted(DeviceId),
     Reset(ResetReport),
+    /// Each probe sends it between a chip's first `Described` and `Health`, then after each order
+    /// and on change.
+    Partitions(DeviceId, Result<Vec<Partition>, Error>),
+    PartitionDone(PartitionOrder, Result<(), Error>),
+    /// A chip's `Modes` rule out share-count, soft-share-dir, dynamic-vnpu, mixed-insert or
+    /// single-die. The supervisor ends a starting agent with these words; nothing else checks that.
+    Conflict(String),
+    /// Why a chip is not yet in the modes that the settings ask for; `None` once it is.
+    Unprepared(DeviceId, Option<String>),
     /// The calls that have returned since the last such report.
     Timed(Latencies),
     /// The host has changed in a way that only opening the driver afresh would show.

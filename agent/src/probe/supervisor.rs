@@ -16,7 +16,9 @@ use super::Assignment;
 use super::process::Probe;
 use crate::backoff::Backoff;
 use crate::config::{BackendChoice, Settings};
-use crate::core::{Answer, Input, Observation, ResetOrder, ResetReport, Roster, Trouble};
+use crate::core::{
+    Answer, Input, Observation, PartitionOrder, ResetOrder, ResetReport, Roster, Trouble,
+};
 use crate::engine::Inbox;
 use crate::views::{IDLE, Views};
 
@@ -56,6 +58,7 @@ async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
 pub async fn supervise(
     settings: Settings,
     mut resets: mpsc::UnboundedReceiver<ResetOrder>,
+    _partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
     inbox: Inbox,
     views: Views,
 ) -> Result<()> {

@@ -146,6 +146,7 @@ impl Facts {
             port: self.port,
             super_pod: self.super_pod,
             access: installation.access(generation, node_number, topology),
+            ..Device::default()
         }
     }
 }
