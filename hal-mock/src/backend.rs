@@ -5,16 +5,16 @@
 use std::path::Path;
 
 use anyhow::Result;
-use npu_hal::ascend::Ascend;
+use npu_hal::ascend::{Ascend, Options};
 use npu_hal::{
-    Backend, Device, Error, EventSink, FaultCode, Group, Health, Host, Listing, ResetChannel,
-    Sample, Slot,
+    Access, Backend, Device, Error, EventSink, FaultCode, Group, Health, Host, Listing, Partition,
+    ResetChannel, Sample, Slot,
 };
 
 use crate::{Machine, driver};
 
 /// Opens the machine in `dir`. As with the real driver, a process can open only one.
-pub fn open_backend(dir: &Path) -> Result<Box<dyn Backend>> {
+pub fn open_backend(dir: &Path, options: Options) -> Result<Box<dyn Backend>> {
     let machine = Machine::open(dir)?;
     let host = Host::new(machine.host_root());
     let missing = machine.spec().missing_symbols.clone();
@@ -27,17 +27,21 @@ pub fn open_backend(dir: &Path) -> Result<Box<dyn Backend>> {
         }
     };
     // SAFETY: these are the functions that the shared library exports.
-    Ok(Box::new(Simulated(unsafe { Ascend::linked(host, &find) }?)))
+    Ok(Box::new(Simulated(unsafe { Ascend::linked(host, &find) }?.with(options))))
 }
 
 struct Simulated(Ascend);
 
 /// The real host has none of the machine's files, and a pod must start all the same.
-fn without_host_files(mut device: Device) -> Device {
-    device.access.files.clear();
-    for node in &mut device.access.nodes {
+fn forget_host_files(access: &mut Access) {
+    access.files.clear();
+    for node in &mut access.nodes {
         node.host = "/dev/null".into();
     }
+}
+
+fn without_host_files(mut device: Device) -> Device {
+    forget_host_files(&mut device.access);
     device
 }
 
@@ -76,6 +80,24 @@ impl Backend for Simulated {
 
     fn booted(&self, slot: Slot) -> Result<bool, Error> {
         self.0.booted(slot)
+    }
+
+    fn prepare(&self, slot: Slot) -> Result<(), Error> {
+        self.0.prepare(slot)
+    }
+
+    fn partitions(&self, slot: Slot) -> Result<Vec<Partition>, Error> {
+        let mut all = self.0.partitions(slot)?;
+        all.iter_mut().for_each(|it| forget_host_files(&mut it.access));
+        Ok(all)
+    }
+
+    fn make_partition(&self, slot: Slot, number: u32, template: &str) -> Result<(), Error> {
+        self.0.make_partition(slot, number, template)
+    }
+
+    fn destroy_partition(&self, slot: Slot, number: u32) -> Result<(), Error> {
+        self.0.destroy_partition(slot, number)
     }
 
     fn outdated(&self) -> Option<String> {

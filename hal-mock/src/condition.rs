@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use npu_hal::{FaultCode, Severity};
 use serde::{Deserialize, Serialize};
 
+use crate::spec::Spec;
 use crate::state::{Effect, Held, Presence, Process, State, Trouble};
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -32,6 +33,9 @@ pub struct Condition {
     /// The memory of each, in MB, by PID.
     #[serde(skip_serializing_if = "is_default")]
     pub processes: BTreeMap<i32, u64>,
+    /// The template of each, by number.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vnpus: BTreeMap<u32, String>,
     /// By a part of the function's name.
     #[serde(skip_serializing_if = "is_default")]
     pub calls: BTreeMap<String, Outcome>,
@@ -68,7 +72,7 @@ impl Outcome {
 }
 
 impl Condition {
-    pub(crate) fn impose(&self, state: &mut State) -> Result<()> {
+    pub(crate) fn impose(&self, spec: &Spec, state: &mut State) -> Result<()> {
         let id = self.chip.map(u32::from);
         let calls = self.calls.iter().map(|(call, it)| (Some(call.clone()), it.effect()));
         let troubles = calls.chain(self.silent.then_some((None, Effect::Hang)));
@@ -89,6 +93,9 @@ impl Condition {
         if self.alarm.is_some() && self.faults.is_empty() {
             // The driver pads its list with 0, so this is an alarm without a code.
             chip.faults.insert(0, severity);
+        }
+        for (number, template) in &self.vnpus {
+            chip.split(spec, id, Some(*number), template)?;
         }
         if self.lost {
             chip.presence = Presence::NotReady;

@@ -1,11 +1,13 @@
 //! A machine's file system: device nodes (as plain files), sysfs, procfs and the driver's files.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::Ipv4Addr;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use crate::spec::Family;
 use crate::{Machine, Presence, State};
@@ -13,6 +15,7 @@ use crate::{Machine, Presence, State};
 pub const LIBRARY_FOLDER: &str = "usr/local/Ascend/driver/lib64/driver";
 /// The library and the tool look for their machine under this name, in the library's folder.
 pub const BESIDE_LIBRARY: &str = "machine";
+const VNPU_NODE: &str = "vdavinci";
 const TOOL: &str = "usr/local/Ascend/driver/tools/hccn_tool";
 
 pub fn write_file(path: &Path, contents: &str) -> Result<()> {
@@ -79,5 +82,32 @@ pub fn reflect(machine: &Machine, state: &State) -> Result<()> {
             }
         }
     }
-    Ok(())
+    let vnpus = state.chips.values().flat_map(|chip| chip.vnpus.keys());
+    let names = vnpus.map(|number| format!("{VNPU_NODE}{number}")).collect();
+    keep_vnpu_nodes(&root.join("dev"), &names, |_| true, |path| write_file(path, ""))?;
+    let Some(folder) = &state.dev_folder else { return Ok(()) };
+    // These numbers are /dev/zero's, which no real vNPU has.
+    let zero = makedev(1, 5);
+    let ours = |file: &fs::Metadata| file.file_type().is_char_device() && file.rdev() == zero;
+    keep_vnpu_nodes(folder, &names, ours, |path| {
+        mknod(path, SFlag::S_IFCHR, Mode::empty(), zero)?;
+        Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o666))?)
+    })
+    .with_context(|| format!("cannot keep device nodes in {}", folder.display()))
+}
+
+fn keep_vnpu_nodes(
+    folder: &Path,
+    names: &BTreeSet<String>,
+    ours: impl Fn(&fs::Metadata) -> bool,
+    make: impl Fn(&Path) -> Result<()>,
+) -> Result<()> {
+    for entry in fs::read_dir(folder)?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with(VNPU_NODE) && !names.contains(&name) && ours(&entry.metadata()?) {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    let paths = names.iter().map(|name| folder.join(name));
+    paths.filter(|path| !path.exists()).try_for_each(|path| make(&path))
 }

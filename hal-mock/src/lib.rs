@@ -16,9 +16,11 @@ mod readings;
 mod record;
 mod spec;
 mod state;
+mod vnpu;
 
 pub use backend::open_backend;
 pub use machine::Machine;
 pub use record::{RecordedChip, Recording};
 pub use spec::{CATALOGUE, Spec};
 pub use state::{ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Trouble};
+pub use vnpu::Vnpu;

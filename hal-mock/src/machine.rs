@@ -41,10 +41,11 @@ impl Machine {
         let mut state = State {
             chips: chips.collect(),
             boot_time: Duration::from_secs(5),
+            dies_independent: spec.single_die,
             host_namespace: mount_namespace(),
             ..State::default()
         };
-        spec.conditions.iter().try_for_each(|condition| condition.impose(&mut state))?;
+        spec.conditions.iter().try_for_each(|condition| condition.impose(&spec, &mut state))?;
         let machine = Self { dir: std::path::absolute(dir)?, spec };
         host::lay_out(&machine)?;
         for name in [EVENTS, CLAIMS] {
@@ -164,7 +165,7 @@ impl Machine {
         self.update(|state| state.troubles.push(trouble))
     }
 
-    /// Resets these chips: their processes die, curable faults go, and they boot.
+    /// Resets these chips: their processes and vNPUs die, curable faults go, and they boot.
     pub(crate) fn reset(&self, chips: Vec<u32>, out_of_band: bool) -> Result<()> {
         // As on real hardware, going down shows as faults that mean nothing.
         for (&chip, code) in chips.iter().zip([LINK_DOWN, CORE_BUS_FAULT].into_iter().cycle()) {
@@ -174,6 +175,8 @@ impl Machine {
             let mut victims = Vec::new();
             for (_, chip) in state.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
                 victims.extend(chip.processes.drain(..).map(|process| process.pid));
+                chip.vnpus.clear();
+                chip.shared = false;
                 chip.booting_until = Some(SystemTime::now() + state.boot_time);
                 if chip.cure == Cure::AnyReset || chip.cure == Cure::OutOfBand && out_of_band {
                     chip.faults.clear();
@@ -184,12 +187,17 @@ impl Machine {
         })
     }
 
-    /// Gives the host a new boot id, ends every process, and boots every chip. Faults stay.
+    /// Gives the host a new boot id, ends every process, and boots every chip. Faults stay, and
+    /// modes do not.
     pub fn reboot(&self) -> Result<()> {
         self.update(|state| {
             state.boots += 1;
+            state.dies_independent = false;
             for chip in state.chips.values_mut() {
                 chip.processes.clear();
+                chip.shared = false;
+                chip.vnpus.retain(|_, _| state.keeps_vnpus);
+                chip.vnpus.values_mut().for_each(|vnpu| vnpu.in_use = false);
                 chip.booting_until = Some(SystemTime::now() + state.boot_time);
             }
         })

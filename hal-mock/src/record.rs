@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use npu_hal::ascend::abi;
-use npu_hal::{Device, EccCounter, Error, Group, Health, Memory, Quantity, Sample};
+use npu_hal::{Device, EccCounter, Error, Group, Health, Memory, Partition, Quantity, Sample};
 
 use crate::condition::{Condition, Misbehaviour, Outcome};
 use crate::spec::{Chip, Family, Ranges, Spec, SuperPod};
@@ -45,6 +45,7 @@ pub struct RecordedChip<'a> {
     /// If not, `device` is a guess.
     pub described: bool,
     pub health: Option<&'a Result<Health, Error>>,
+    pub partitions: &'a [Partition],
     pub samples: &'a BTreeMap<Group, Sample>,
     pub unanswered: &'a [Group],
 }
@@ -112,14 +113,21 @@ impl Recording<'_> {
         });
         let conditions = self.chips.iter().map(|chip| chip.condition(family, roce));
         let board = identity.board.as_deref().unwrap_or("an unknown board");
-        Ok(Spec {
+        let product = described().find_map(|it| it.identity.product.clone());
+        let other_product = |it: &Device| {
+            let own = it.identity.product.clone().filter(|own| Some(own) != product.as_ref());
+            it.physical.0.try_into().ok().zip(own)
+        };
+        let mut spec = Spec {
             description: format!("a recording of {} chips on {board}", self.chips.len()),
             family,
             driver_version: self.driver_version.unwrap_or_default().to_owned(),
             chip_name: identity.name.clone(),
             board_id: described().find_map(|it| it.identity.board_id).unwrap_or(0),
             mainboard_id: described().find_map(|it| it.identity.mainboard_id),
-            product: described().find_map(|it| it.identity.product.clone()),
+            products: described().filter_map(other_product).collect(),
+            product,
+            single_die: model.modes.single_die && !model.modes.tied_to_group,
             cores: identity.cores,
             hbm_mb: described().find_map(|it| it.identity.hbm_mib),
             ddr_mb,
@@ -141,7 +149,12 @@ impl Recording<'_> {
             },
             chips: self.layout().context("an id is too large for a machine file")?,
             conditions: events.into_iter().chain(conditions).collect(),
-        })
+        };
+        let templates = spec.templates();
+        for condition in &mut spec.conditions {
+            condition.vnpus.retain(|_, name| templates.iter().any(|known| known.0 == name));
+        }
+        Ok(spec)
     }
 
     fn layout(&self) -> Result<Vec<Chip>> {
@@ -192,6 +205,7 @@ impl RecordedChip<'_> {
             faults,
             link_down: self.get(Quantity::LinkUp) == Some(0.0),
             processes: processes.map(|it| (it.pid.cast_signed(), it.memory_bytes >> 20)).collect(),
+            vnpus: self.partitions.iter().map(|it| (it.number, it.template.name.clone())).collect(),
             calls: if lost { BTreeMap::new() } else { self.calls(family, roce) },
             readings: self.readings(),
         }
@@ -292,6 +306,11 @@ impl RecordedChip<'_> {
         let board = identity.board_id.unwrap_or(spec.board_id);
         if (&identity.name, board) != (&spec.chip_name, spec.board_id) {
             notes.insert(format!("it is a {:?} on board {board:#x}", identity.name));
+        }
+        for name in self.partitions.iter().map(|it| &it.template.name) {
+            if !spec.templates().iter().any(|known| known.0 == name) {
+                notes.insert(format!("a vNPU of the template {name:?}"));
+            }
         }
         if port.configured.is_some_and(|it| Some(it) != port.address) {
             notes.insert("its address is not the configured one".to_owned());

@@ -1,6 +1,6 @@
 //! The machine file: what a server is made of.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,12 @@ pub struct Spec {
     pub mainboard_id: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub product: Option<String>,
+    /// By physical id, for the chips on cards of another product.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub products: BTreeMap<u8, String>,
+    /// An A3 starts with its dies independent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub single_die: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub cores: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]

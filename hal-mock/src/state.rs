@@ -1,12 +1,14 @@
 //! What is wrong with a machine, and what runs on it.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use npu_hal::Severity;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::is_default;
+use crate::vnpu::Vnpu;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -18,6 +20,12 @@ pub struct State {
     pub crash: Crash,
     /// The multi-die policy of an A3.
     pub dies_independent: bool,
+    /// The driver's recovery is on, so vNPUs come back after a reboot.
+    #[serde(default)]
+    pub keeps_vnpus: bool,
+    /// A folder such as `/dev`, in which each vNPU also gets a device node that opens.
+    #[serde(default)]
+    pub dev_folder: Option<PathBuf>,
     /// How long a chip takes to boot after a reset.
     pub boot_time: Duration,
     pub boots: u32,
@@ -38,6 +46,12 @@ pub struct ChipState {
     pub link_down: bool,
     #[serde(default)]
     pub held: Held,
+    /// By number.
+    #[serde(default)]
+    pub vnpus: BTreeMap<u32, Vnpu>,
+    /// Several containers may open it.
+    #[serde(default)]
+    pub shared: bool,
 }
 
 /// Readings that stand still, in place of following the chip's processes.
@@ -126,6 +140,10 @@ pub enum Effect {
     Fail(i32),
     /// The call succeeds, with the value that means "read failed".
     Sentinel,
+    /// As `Hang`, once a call that splits or shares a chip has taken effect. Others run as usual.
+    HangAfter,
+    /// Likewise for `Fail`.
+    FailAfter(i32),
 }
 
 /// One line of the machine's event log.

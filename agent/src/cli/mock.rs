@@ -17,7 +17,8 @@ use crate::probe::survey::{Depth, survey};
 use crate::text_file;
 
 /// These readings are slow, and a machine file cannot hold them.
-const LINKS_OFF: &str = "network=off,roce=off,optical=off,hccs=off,pcie=off,sio=off,ub=off";
+const LINKS_OFF: &str =
+    "network=off,roce=off,optical=off,hccs=off,pcie=off,sio=off,ub=off,vnpu=off";
 
 #[derive(Args)]
 pub struct Options {
@@ -96,7 +97,13 @@ enum Change {
         how: Absence,
     },
     /// Make calls block until mended.
-    Hang(Calls),
+    Hang {
+        #[command(flatten)]
+        calls: Calls,
+        /// Only calls that make or destroy a vNPU or share a chip, once they have taken effect.
+        #[arg(long)]
+        after: bool,
+    },
     /// Make calls fail until mended.
     Fail {
         #[command(flatten)]
@@ -107,6 +114,9 @@ enum Change {
         /// Succeed instead, with the value that means "read failed".
         #[arg(long, conflicts_with = "status")]
         sentinel: bool,
+        /// Only calls that make or destroy a vNPU or share a chip, once they have taken effect.
+        #[arg(long, conflicts_with = "sentinel")]
+        after: bool,
     },
     /// Delay every call.
     Slow {
@@ -137,6 +147,40 @@ enum Change {
         #[arg(value_parser = chip)]
         chip: u32,
         pid: Option<i32>,
+    },
+    /// Split a vNPU off a chip, as an administrator would.
+    MakeVnpu {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        /// Such as vir02.
+        template: String,
+        /// Without it, the lowest free one from 100 + 16 x CHIP.
+        number: Option<u32>,
+    },
+    /// Destroy a vNPU that is not in use.
+    DestroyVnpu {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        number: u32,
+    },
+    /// Put work on a vNPU, so that it cannot be destroyed.
+    UseVnpu {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        number: u32,
+        /// End the work instead.
+        #[arg(long)]
+        end: bool,
+    },
+    /// Say whether vNPUs outlast a reboot.
+    KeepVnpus {
+        #[arg(ignore_case = true, value_parser = ["on", "off"])]
+        state: String,
+    },
+    /// Keep a device node that opens for each vNPU in this folder. Needs root.
+    DevNodes {
+        /// As each program that makes vNPUs sees it, such as /dev.
+        folder: PathBuf,
     },
     /// Take a chip's link down or up, so that only hccn_tool shows it.
     Link {
@@ -258,6 +302,7 @@ async fn record(settings: &Settings, limit: Duration) -> Result<String> {
         device: &chip.device,
         described: chip.described,
         health: chip.health.as_ref(),
+        partitions: &chip.partitions,
         samples: &chip.samples,
         unanswered: &chip.unanswered,
     });
@@ -296,7 +341,11 @@ fn apply(machine: &Machine, change: Change) -> Result<()> {
                 Absence::Unlisted => Presence::Unlisted,
             };
         }),
-        Change::Hang(calls) => trouble(calls, Effect::Hang),
+        Change::Hang { calls, after: true } => trouble(calls, Effect::HangAfter),
+        Change::Hang { calls, .. } => trouble(calls, Effect::Hang),
+        Change::Fail { calls, status, after: true, .. } => {
+            trouble(calls, Effect::FailAfter(status))
+        }
         Change::Fail { calls, sentinel: true, .. } => trouble(calls, Effect::Sentinel),
         Change::Fail { calls, status, .. } => trouble(calls, Effect::Fail(status)),
         Change::Slow { delay } => machine.update(|state| state.latency = delay),
@@ -311,6 +360,18 @@ fn apply(machine: &Machine, change: Change) -> Result<()> {
         Change::EndProcess { chip, pid } => machine.update_chip(chip, |chip| {
             chip.processes.retain(|process| pid.is_some_and(|pid| pid != process.pid));
         }),
+        Change::MakeVnpu { chip, template, number } => {
+            machine.make_vnpu(chip, &template.to_lowercase(), number).map(drop)
+        }
+        Change::DestroyVnpu { chip, number } => machine.destroy_vnpu(chip, number),
+        Change::UseVnpu { chip, number, end } => machine.use_vnpu(chip, number, !end),
+        Change::KeepVnpus { state } => {
+            machine.update(|it| it.keeps_vnpus = state.eq_ignore_ascii_case("on"))
+        }
+        Change::DevNodes { folder } => {
+            let folder = std::path::absolute(folder)?;
+            machine.update(|state| state.dev_folder = Some(folder))
+        }
         Change::Link { chip, state } => {
             machine.update_chip(chip, |chip| chip.link_down = state.eq_ignore_ascii_case("down"))
         }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 
 use super::lanes::{Lanes, Reporter};
-use super::{Assignment, open, reset};
+use super::{Assignment, open, orders};
 use crate::core::Observation;
 
 /// How long slow chips may hold up the first roster.
@@ -27,8 +27,8 @@ pub fn serve() -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     let mut line = String::new();
-    let mut orders = BufReader::new(socket.try_clone()?);
-    orders.read_line(&mut line).context("only the agent runs this command")?;
+    let mut lines = BufReader::new(socket.try_clone()?);
+    lines.read_line(&mut line).context("only the agent runs this command")?;
     let assignment: Assignment = serde_json::from_str(&line)?;
 
     let reporter = Reporter::new(socket);
@@ -36,7 +36,7 @@ pub fn serve() -> Result<()> {
         Ok(backend) => {
             let (progress, progressed) = mpsc::channel();
             let lanes = Lanes::start(backend, reporter, &assignment, progress)?;
-            lanes.spawn("resets".to_owned(), |lanes| reset::obey(lanes, orders))?;
+            orders::start(&lanes, lines)?;
             keep_roster(&lanes, &progressed, &assignment)
         }
         Err(error) => reporter.send(&Observation::Unavailable(format!("{error:#}"))),

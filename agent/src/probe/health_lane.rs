@@ -3,17 +3,17 @@
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 
-use npu_hal::{Error, ErrorKind, Health, Slot};
+use npu_hal::{Device, Error, ErrorKind, Health, Slot};
 
 use super::lanes::Lanes;
+use super::partitions_lane;
 use crate::core::Observation;
 
 pub fn run(lanes: &Lanes, slot: Slot) {
     let lane = &lanes.chips[&slot];
     let mut booted = false;
     loop {
-        let description =
-            lane.device.get().is_none().then(|| lane.gate.pass(|| lanes.backend.describe(slot)));
+        let description = lane.device.get().is_none().then(|| describe(lanes, slot));
         let health =
             lane.gate.pass(|| lanes.stopwatch.time("health", || lanes.backend.health(slot)));
         let gone = health == Ok(Health::Gone);
@@ -25,7 +25,6 @@ pub fn run(lanes: &Lanes, slot: Slot) {
         };
         match description {
             Some(Ok(device)) => {
-                lanes.reporter.send(&Observation::Described(Box::new(device.clone())));
                 lanes.reporter.send(&Observation::Health(device.id.clone(), health.clone()));
                 let _ = lane.device.set(device);
                 let _ = lanes.progress.send(());
@@ -44,6 +43,18 @@ pub fn run(lanes: &Lanes, slot: Slot) {
         }
         lanes.wait_for_next_poll();
     }
+}
+
+/// Its partitions go before its first health, so that a split chip is never offered whole.
+fn describe(lanes: &Lanes, slot: Slot) -> Result<Device, Error> {
+    let device = lanes.chips[&slot].gate.pass(|| lanes.backend.describe(slot))?;
+    if let Some(conflict) = lanes.wanted.conflict(&device) {
+        lanes.reporter.send(&Observation::Conflict(conflict.clone()));
+        return Err(Error::new(ErrorKind::Failed, "settings", conflict));
+    }
+    lanes.reporter.send(&Observation::Described(Box::new(device.clone())));
+    partitions_lane::list(lanes, slot, &device.id, true);
+    Ok(device)
 }
 
 fn confirm_boot(lanes: &Lanes, slot: Slot) -> bool {

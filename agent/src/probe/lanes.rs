@@ -1,5 +1,5 @@
-//! The threads that call the driver. Each chip has one for health, one for readings and one for its
-//! links, with one call in flight in each, so a call that never returns costs only its lane.
+//! The threads that call the driver. Each chip has one each for health, readings, links and
+//! partitions, with one call in flight in each, so a call that never returns costs only its lane.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -10,11 +10,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{self, Signal};
-use npu_hal::{Backend, Device, DeviceId, FaultCode, Listing, Slot};
+use npu_hal::{Backend, Device, DeviceId, Error, FaultCode, Listing, Partition, Slot};
 
 use super::gate::Gate;
 use super::stopwatch::Stopwatch;
-use super::{Assignment, health_lane, links_lane, readings_lane};
+use super::{Assignment, Wanted, health_lane, links_lane, readings_lane};
 use crate::core::{Observation, Roster, Timing};
 
 /// What C threads get by default. The driver's needs are unknown, and unused stack costs nothing.
@@ -51,6 +51,10 @@ pub struct Lane {
     pub stirred: AtomicBool,
     /// As last polled, for the readings lane to find words for.
     pub codes: Mutex<Vec<FaultCode>>,
+    /// As last reported.
+    pub listed: Mutex<Option<Result<Vec<Partition>, Error>>>,
+    /// Its description may have changed.
+    pub outdated: AtomicBool,
     pub gate: Gate,
 }
 
@@ -66,6 +70,7 @@ pub struct Lanes {
     pub roster_sent: OnceLock<()>,
     pub timing: Timing,
     pub check_boot: bool,
+    pub wanted: Wanted,
     started: Instant,
     /// Told when the roster may have changed.
     pub progress: mpsc::Sender<()>,
@@ -90,6 +95,7 @@ impl Lanes {
             listing,
             timing: assignment.timing,
             check_boot: assignment.check_boot,
+            wanted: assignment.wanted,
             progress,
         });
         lanes.spawn("events".to_owned(), Self::forward_events)?;

@@ -10,12 +10,15 @@ mod health_lane;
 mod lanes;
 mod links_lane;
 mod open;
+mod orders;
+mod partitions_lane;
 mod process;
 mod readings_lane;
 mod reset;
 mod stopwatch;
 mod supervisor;
 pub mod survey;
+mod wanted;
 
 use std::path::PathBuf;
 
@@ -23,11 +26,12 @@ pub use child::serve;
 pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};
 pub use supervisor::supervise;
+use wanted::Wanted;
 
 use crate::config::{BackendChoice, Settings};
 use crate::core::Timing;
 
-/// The first line that a probe reads. Each later one is a reset order.
+/// The first line that a probe reads. Each later one is an order.
 #[derive(Clone, Serialize, Deserialize)]
 struct Assignment {
     backend: BackendChoice,
@@ -38,6 +42,7 @@ struct Assignment {
     timing: Timing,
     /// Report each chip that has finished booting.
     check_boot: bool,
+    wanted: Wanted,
 }
 
 impl Assignment {
@@ -50,6 +55,7 @@ impl Assignment {
             mock_dir: settings.mock_dir.clone(),
             timing: settings.timing(),
             check_boot,
+            wanted: Wanted::new(settings),
         }
     }
 }

@@ -24,8 +24,9 @@ pub fn library_path(assignment: &Assignment) -> Result<OsString> {
 }
 
 pub fn backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
+    let options = assignment.wanted.options();
     match assignment.backend {
-        BackendChoice::Mock => npu_hal_mock::open_backend(&assignment.mock_dir),
+        BackendChoice::Mock => npu_hal_mock::open_backend(&assignment.mock_dir, options),
         BackendChoice::Auto | BackendChoice::Ascend => {
             ensure!(
                 assignment.allow_unprivileged || capabilities()? & CAP_SYS_ADMIN != 0,
@@ -34,7 +35,7 @@ pub fn backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
                  container set allow-unprivileged"
             );
             let host = Host::new(&assignment.host_root);
-            Ok(Box::new(Ascend::open(host, assignment.driver_library.as_deref())?))
+            Ok(Box::new(Ascend::open(host, assignment.driver_library.as_deref())?.with(options)))
         }
     }
 }

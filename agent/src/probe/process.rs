@@ -16,8 +16,9 @@ use tokio_stream::StreamExt;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tracing::info;
 
+use super::orders::Order;
 use super::{Assignment, open};
-use crate::core::{Observation, ResetOrder};
+use crate::core::Observation;
 
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_UNREAD: usize = 1024;
@@ -63,7 +64,7 @@ impl Probe {
         serde_json::from_str(&self.messages.next().await?.ok()?).ok()
     }
 
-    pub async fn order(&mut self, order: &ResetOrder) -> Result<()> {
+    pub async fn order(&mut self, order: &Order) -> Result<()> {
         let line = serde_json::to_string(order)? + "\n";
         Ok(self.messages.get_mut().write_all(line.as_bytes()).await?)
     }

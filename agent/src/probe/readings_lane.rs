@@ -42,7 +42,9 @@ pub fn run(lanes: &Lanes, slot: Slot) {
             *due = (Instant::now() + poll * POLLS_TO_RECHECK_LINK).min(*due);
         }
         explain_codes(lanes, slot, &mut explained);
-        if known && description_due <= Instant::now() {
+        if known
+            && (lane.outdated.swap(false, Ordering::Relaxed) || description_due <= Instant::now())
+        {
             description_due = lanes.next_tick(poll * POLLS_PER_DESCRIPTION);
             let now = lane.gate.pass(|| lanes.backend.describe(slot)).ok();
             if let Some(changed) = now.filter(|now| Some(now) != described.as_ref()) {

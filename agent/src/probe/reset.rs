@@ -1,6 +1,6 @@
 //! Carrying out a reset, in the probe.
 
-use std::io::BufRead;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use npu_hal::Group;
@@ -11,11 +11,9 @@ use crate::core::{Observation, ResetOrder, ResetReport};
 /// How long a chip's calls in flight may delay its reset.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub fn obey(lanes: &Lanes, orders: impl BufRead) {
-    for line in orders.lines().map_while(Result::ok) {
-        let order = serde_json::from_str(&line).map_err(|error| error.to_string());
-        let report =
-            order.and_then(|order| reset(lanes, &order)).unwrap_or_else(ResetReport::Refused);
+pub fn obey(lanes: &Lanes, orders: Receiver<ResetOrder>) {
+    for order in orders {
+        let report = reset(lanes, &order).unwrap_or_else(ResetReport::Refused);
         lanes.reporter.send(&Observation::Reset(report));
     }
 }

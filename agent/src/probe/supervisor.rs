@@ -1,18 +1,20 @@
 //! Keeps one working probe. A successor starts beside the probe that it replaces, and takes over
 //! only once it has heard from the chips, so that a slow or failed start costs no chip its answers.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Result;
-use npu_hal::Host;
+use anyhow::{Result, bail};
 use npu_hal::ascend::Ascend;
+use npu_hal::{DeviceId, Host};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, info, warn};
 
 use super::Assignment;
+use super::orders::{Order, unanswered};
 use super::process::Probe;
 use crate::backoff::Backoff;
 use crate::config::{BackendChoice, Settings};
@@ -46,6 +48,11 @@ struct Supervisor {
     after_failure: Backoff,
     after_trouble: Backoff,
     ever_opened: bool,
+    /// The partition orders that the serving probe has not answered.
+    in_flight: Vec<PartitionOrder>,
+    last_order: Instant,
+    /// Why chips are not in the modes that the settings ask for.
+    unprepared: BTreeMap<DeviceId, String>,
 }
 
 async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
@@ -58,7 +65,7 @@ async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
 pub async fn supervise(
     settings: Settings,
     mut resets: mpsc::UnboundedReceiver<ResetOrder>,
-    _partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
+    mut partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
     inbox: Inbox,
     views: Views,
 ) -> Result<()> {
@@ -76,6 +83,9 @@ pub async fn supervise(
         after_failure: Backoff::new(Duration::from_millis(50), settings.answer_timeout / 2),
         after_trouble: Backoff::new(poll * 2, poll * 60),
         ever_opened: false,
+        in_flight: Vec::new(),
+        last_order: Instant::now(),
+        unprepared: BTreeMap::new(),
         settings,
         inbox,
         views,
@@ -88,14 +98,15 @@ pub async fn supervise(
                 Some(_) => this.trouble.is_some() && this.dying.is_empty(),
                 None => this.dying.len() < MAX_UNKILLABLE,
             };
+        let start_time = this.start_time();
         let overdue = this.opening.as_ref().map(|probe| probe.started + open_limit);
         tokio::select! {
             observation = next(&mut this.serving) => match observation {
-                Some(observation) => this.inbox.send([Input::Driver(observation)]).await,
+                Some(observation) => this.hear_serving(observation).await,
                 None => this.lose_serving().await,
             },
-            observation = next(&mut this.opening) => this.hear_opening(observation).await,
-            () = sleep_until(this.next_start), if may_start => this.start().await,
+            observation = next(&mut this.opening) => this.hear_opening(observation).await?,
+            () = sleep_until(start_time), if may_start => this.start().await,
             () = sleep_until(overdue.unwrap_or(this.next_start)), if overdue.is_some() => {
                 let limit = humantime::format_duration(open_limit);
                 this.fail_opening(format!("the driver did not open within {limit}")).await;
@@ -106,6 +117,7 @@ pub async fn supervise(
                 this.note(trouble);
             }
             Some(order) = resets.recv() => this.reset(order).await,
+            Some(order) = partition_orders.recv() => this.change_partition(order).await,
             Some(_) = this.dying.join_next() => {}
         }
     }
@@ -125,12 +137,66 @@ impl Supervisor {
     async fn reset(&mut self, order: ResetOrder) {
         // It would take over in mid-reset, and its init must not run beside one.
         self.drop_opening();
-        let sent = match &mut self.serving {
-            Some(probe) => probe.order(&order).await.map_err(|error| error.to_string()),
-            None => Err("the driver is not open".to_owned()),
-        };
-        if let Err(why) = sent {
+        if let Err(why) = self.order(Order::Reset(order)).await {
             self.inbox.send([Input::Driver(Observation::Reset(ResetReport::Refused(why)))]).await;
+        }
+    }
+
+    /// A successor that took over in mid-call would leave its outcome in doubt, so only a call
+    /// that hangs is cut short.
+    fn start_time(&self) -> Instant {
+        let patience = self.last_order + self.settings.answer_timeout;
+        if self.in_flight.is_empty() { self.next_start } else { self.next_start.max(patience) }
+    }
+
+    async fn order(&mut self, order: Order) -> Result<(), String> {
+        let probe = self.serving.as_mut().ok_or("the driver is not open")?;
+        probe.order(&order).await.map_err(|error| error.to_string())
+    }
+
+    async fn change_partition(&mut self, order: PartitionOrder) {
+        self.in_flight.push(order.clone());
+        match self.order(Order::Partition(order)).await {
+            Ok(()) => {
+                // What a successor has listed would be stale.
+                self.drop_opening();
+                self.last_order = Instant::now();
+            }
+            Err(why) => self.abandon_orders(&why).await,
+        }
+    }
+
+    async fn abandon_orders(&mut self, why: &str) {
+        let answers = self.in_flight.drain(..).flat_map(|order| unanswered(order, why));
+        self.inbox.send(answers.map(Input::Driver)).await;
+    }
+
+    async fn hear_serving(&mut self, observation: Observation) {
+        if matches!(observation, Observation::PartitionDone(..)) {
+            self.drop_opening();
+        }
+        self.take_note(&observation);
+        self.inbox.send([Input::Driver(observation)]).await;
+    }
+
+    fn take_note(&mut self, observation: &Observation) {
+        match observation {
+            Observation::PartitionDone(order, _) => {
+                if let Some(at) = self.in_flight.iter().position(|it| it == order) {
+                    self.in_flight.remove(at);
+                }
+            }
+            Observation::Conflict(why) => warn!(why),
+            Observation::Unprepared(chip, why) => {
+                match why {
+                    Some(why) => self.unprepared.insert(chip.clone(), why.clone()),
+                    None => self.unprepared.remove(chip),
+                };
+                let first = self.unprepared.first_key_value();
+                let words = |(chip, why)| format!("{chip} is not in the mode that was set: {why}");
+                first.map(words).inspect(|why| warn!(why));
+            }
+            _ => {}
         }
     }
 
@@ -169,8 +235,10 @@ impl Supervisor {
         }
     }
 
-    async fn hear_opening(&mut self, observation: Option<Observation>) {
+    async fn hear_opening(&mut self, observation: Option<Observation>) -> Result<()> {
         match observation {
+            // Later, it costs only the chip in question.
+            Some(Observation::Conflict(why)) if !self.ever_opened => bail!(why),
             Some(Observation::Unavailable(why)) => self.fail_opening(why).await,
             Some(Observation::Roster(roster)) => self.held_roster = Some(roster),
             // While both probes report, the same news from each would count twice.
@@ -184,11 +252,12 @@ impl Supervisor {
             Some(Observation::Health(..) | Observation::Sample(..)) if self.serving.is_some() => {}
             Some(observation) => self.held_back.push(observation),
             None => {
-                let Some(probe) = &mut self.opening else { return };
+                let Some(probe) = &mut self.opening else { return Ok(()) };
                 let why = probe.ending().await;
                 self.fail_opening(why).await;
             }
         }
+        Ok(())
     }
 
     /// Whether a successor still owes word of a chip that the serving probe hears from.
@@ -205,16 +274,21 @@ impl Supervisor {
         let mut old = std::mem::replace(&mut self.serving, self.opening.take());
         self.publish_pid();
         if let Some(old) = &mut old {
-            self.inbox.send(old.unread().await.into_iter().map(Input::Driver)).await;
+            let unread = old.unread().await;
+            unread.iter().for_each(|it| self.take_note(it));
+            self.inbox.send(unread.into_iter().map(Input::Driver)).await;
         }
         self.retire(old);
+        self.abandon_orders("the driver's process was replaced").await;
+        let heard = std::mem::take(&mut self.held_back);
+        heard.iter().for_each(|it| self.take_note(it));
         let roster = self.held_roster.take().map(Observation::Roster);
         if std::mem::replace(&mut self.ever_opened, true) {
             self.views.counters.probe_restarts.fetch_add(1, Ordering::Relaxed);
         }
         self.next_start = Instant::now() + self.after_trouble.next();
         // As one message, so that kubelet's first list already reflects a real check.
-        self.inbox.send(self.held_back.drain(..).chain(roster).map(Input::Driver)).await;
+        self.inbox.send(heard.into_iter().chain(roster).map(Input::Driver)).await;
     }
 
     async fn fail_opening(&mut self, why: String) {
@@ -235,6 +309,7 @@ impl Supervisor {
         }
         let why = probe.ending().await;
         self.retire(Some(probe));
+        self.abandon_orders(&why).await;
         let unreported = Observation::Reset(ResetReport::Failed(why.clone()));
         self.inbox.send(self.views.current().mid_reset.then_some(Input::Driver(unreported))).await;
         self.be_without_driver(why).await;

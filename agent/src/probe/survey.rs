@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use npu_hal::{Device, DeviceId, Error, FaultCode, Group, Health, Sample};
+use npu_hal::{Device, DeviceId, Error, FaultCode, Group, Health, Partition, Sample};
 use tokio::time::timeout;
 
 use super::Assignment;
@@ -41,6 +41,7 @@ pub struct SurveyedChip {
     pub described: bool,
     /// Absent if the chip never answered.
     pub health: Option<Result<Health, Error>>,
+    pub partitions: Vec<Partition>,
     pub samples: BTreeMap<Group, Sample>,
     /// The groups that were wanted and never came.
     pub unanswered: Vec<Group>,
@@ -75,7 +76,9 @@ pub async fn survey(settings: &Settings, depth: Depth, limit: Duration) -> Surve
     let groups = timing.schedule().into_iter().chain(timing.link_schedule());
     let wanted = groups.map(|(group, _)| group).filter(|_| depth == Depth::Readings).collect();
     let mut notes = Notes { wanted, roster: None, chips: BTreeMap::new() };
-    let failure = match Probe::spawn(&Assignment::new(settings, false)) {
+    let mut assignment = Assignment::new(settings, false);
+    assignment.wanted = assignment.wanted.names_only();
+    let failure = match Probe::spawn(&assignment) {
         Ok(mut probe) => {
             let heard = timeout(limit, notes.listen(&mut probe)).await;
             let _ = timeout(TIME_TO_DIE, probe.end()).await;
@@ -128,6 +131,7 @@ impl Notes {
                 self.roster = Some(roster);
             }
             Observation::Health(id, health) => self.chip(id).health = Some(health),
+            Observation::Partitions(id, Ok(listed)) => self.chip(id).partitions = listed,
             Observation::Sample(id, group, sample) => {
                 self.chip(id).samples.insert(group, sample);
             }

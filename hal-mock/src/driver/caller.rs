@@ -65,22 +65,47 @@ impl Caller {
             || Path::new(&format!("/dev/davinci{node_number}")).exists()
     }
 
-    /// Holds the chip until `claims` is closed. Read locks need no write access, and a pod gets
-    /// the driver's folder read-only.
-    pub fn claim(&self, claims: &File, physical: u8) -> Reply {
+    /// Whether this is a container that has the vNPU's node, which is named as a chip's is.
+    pub fn has_vnpu(&self, number: u32) -> bool {
+        matches!(self, Self::Container { sees_all: false, .. }) && self.sees(number as usize)
+    }
+
+    /// Holds it until `claims` is closed. Read locks need no write access, and a pod gets the
+    /// driver's folder read-only.
+    pub fn claim(&self, claims: &File, what: Claim) -> Reply {
         let Self::Container { id, .. } = self else { return Ok(()) };
-        let first = i64::from(physical) * REGION;
+        let first = what.first_byte();
         let own = first + id;
-        let failed = |_| abi::INNER_ERROR;
         fcntl(claims, FcntlArg::F_OFD_SETLK(&region(libc::F_RDLCK, own, own + 1)))
-            .map_err(failed)?;
-        for (start, end) in [(first, own), (own + 1, first + REGION)] {
-            let mut other = region(libc::F_WRLCK, start, end);
-            fcntl(claims, FcntlArg::F_OFD_GETLK(&mut other)).map_err(failed)?;
-            if libc::c_int::from(other.l_type) != libc::F_UNLCK {
-                return Err(abi::OCCUPIED);
-            }
+            .map_err(|_| abi::INNER_ERROR)?;
+        if is_locked(claims, first, own)? || is_locked(claims, own + 1, first + REGION)? {
+            return Err(abi::OCCUPIED);
         }
         Ok(())
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Claim {
+    Chip(u8),
+    Vnpu(u32),
+}
+
+impl Claim {
+    fn first_byte(self) -> i64 {
+        match self {
+            Self::Chip(physical) => i64::from(physical) * REGION,
+            Self::Vnpu(number) => (256 + i64::from(number)) * REGION,
+        }
+    }
+}
+
+pub fn is_claimed(claims: &File, what: Claim) -> Reply<bool> {
+    is_locked(claims, what.first_byte(), what.first_byte() + REGION)
+}
+
+fn is_locked(claims: &File, start: i64, end: i64) -> Reply<bool> {
+    let mut other = region(libc::F_WRLCK, start, end);
+    fcntl(claims, FcntlArg::F_OFD_GETLK(&mut other)).map_err(|_| abi::INNER_ERROR)?;
+    Ok(libc::c_int::from(other.l_type) != libc::F_UNLCK)
 }

@@ -150,6 +150,12 @@ exports! {
             out.set(call.chip(Target::Logical(logical))?.ub_counts(port.ok_or(abi::INVALID_PARAMETER)?)?);
         dcmi_pre_reset_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
         dcmi_rescan_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
+        dcmi_create_vdevice(card: c_int, chip: c_int, order: Option<&abi::VdevOrder>, out: Option<&mut abi::VdevMade>) => {
+            let (order, out) = order.zip(out).ok_or(abi::INVALID_PARAMETER)?;
+            call.make_vnpu(Target::Card(card, chip), order).map(|made| *out = made)
+        };
+        dcmi_set_destroy_vdevice(card: c_int, chip: c_int, number: c_uint) =>
+            call.destroy_vnpu(Target::Card(card, chip), number);
         dcmi_get_multi_die_policy(out: Out<c_int>) => out.set(call.die_policy(None)?);
         dcmi_set_multi_die_policy(policy: c_int) => call.die_policy(Some(policy)).map(drop);
         dcmi_subscribe_fault_event(card: c_int, chip: c_int, filter: abi::EventFilter, handler: Handler) =>
@@ -176,6 +182,9 @@ exports! {
             match (main, sub) {
                 abi::INFO_SUPER_POD => exactly(chip.super_pod()?, out, size),
                 abi::INFO_TOTAL_RESOURCE => exactly(chip.total_resource()?, out, size),
+                abi::INFO_FREE_RESOURCE => exactly(chip.free_resource()?, out, size),
+                abi::INFO_VDEV => exactly(chip.vnpu(vnpu_number(out, size)?)?, out, size),
+                abi::INFO_VDEV_ACTIVITY => exactly(chip.vnpu_activity(vnpu_number(out, size)?)?, out, size),
                 abi::INFO_HCCS => exactly(chip.hccs_counts()?, out, size),
                 abi::INFO_HCCS_32 => exactly(chip.hccs_counts_32()?, out, size),
                 abi::INFO_SIO => exactly(chip.sio_errors()?, out, size),
@@ -190,6 +199,10 @@ exports! {
             let out = out.ok_or(abi::INVALID_PARAMETER)?;
             call.chip(at)?.pcie_bandwidth(out.window_ms).map(|rates| *out = rates)
         };
+        dcmi_get_device_share_enable | dcmiv2_get_device_share_enable(out: Out<c_int>) =>
+            out.set(call.share(at, None)?);
+        dcmi_set_device_share_enable | dcmiv2_set_device_share_enable(on: c_int) =>
+            call.share(at, Some(on)).map(drop);
         dcmi_get_device_boot_status | dcmiv2_get_device_boot_status(out: Out<c_int>) =>
             out.set(call.boot_status(at)?);
         dcmi_set_device_reset | dcmiv2_reset_device(channel: c_int) => call.reset(at, channel);
@@ -228,6 +241,15 @@ exports! {
 
 fn version(call: &Call, out: Out<u8>, len: c_uint) -> Reply {
     out.text(&call.driver.machine.spec().driver_version, len, 16)
+}
+
+/// What the caller has put at the start of a query.
+fn vnpu_number(query: *mut c_void, size: Option<&c_uint>) -> Reply<c_uint> {
+    if query.is_null() || size.is_none_or(|size| *size as usize != size_of::<abi::VdevQuery>()) {
+        return Err(abi::INVALID_PARAMETER);
+    }
+    // SAFETY: DCMI's caller promises `size` bytes.
+    Ok(unsafe { query.cast::<c_uint>().read_unaligned() })
 }
 
 /// `dcmi_get_device_info` takes the struct's own size and no other.

@@ -7,6 +7,7 @@ mod exports;
 mod links;
 mod queries;
 mod reset;
+mod sharing;
 mod table;
 
 use std::ffi::{CStr, OsStr, c_int};
@@ -149,7 +150,9 @@ impl Call {
             match self.state.effect(self.name, chip.map(u32::from)) {
                 Some(Effect::Hang) => sleep(Duration::from_millis(20)),
                 Some(Effect::Fail(status)) => return Err(status),
-                Some(Effect::Sentinel) | None => return Ok(()),
+                Some(Effect::Sentinel | Effect::HangAfter | Effect::FailAfter(_)) | None => {
+                    return Ok(());
+                }
             }
             self.state = self.driver.state()?;
         }

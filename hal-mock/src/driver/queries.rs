@@ -143,7 +143,8 @@ impl Reached {
     }
 
     pub fn product(&self) -> Reply<&str> {
-        offered(self.spec.product.as_deref())
+        offered(self.spec.products.get(&self.chip.physical).or(self.spec.product.as_ref()))
+            .map(String::as_str)
     }
 
     pub fn die_id(&self, kind: c_int) -> Reply<abi::DieId> {
@@ -191,11 +192,6 @@ impl Reached {
         let [a, b, c, d] = self.chip.address();
         let bytes = [a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         if is_v6 == 0 { Ok(abi::IpAddress { bytes, is_v6 }) } else { Err(abi::NOT_CONFIGURED) }
-    }
-
-    pub fn total_resource(&self) -> Reply<abi::TotalResource> {
-        self.only(&[A310p, A910a, A910b, A3])?;
-        Ok(abi::TotalResource { ai_cores: offered(self.spec.cores)? as f32, ..Plain::zeroed() })
     }
 
     pub fn celsius(&self) -> Reply<c_int> {

@@ -7,7 +7,7 @@ use std::fs::File;
 use npu_hal::ascend::abi;
 
 use super::Reply;
-use super::caller::Caller;
+use super::caller::{Caller, Claim};
 use crate::machine::{CLAIMS, Machine};
 use crate::spec::Chip;
 use crate::state::{Presence, State};
@@ -44,12 +44,18 @@ impl Table {
         };
         let (mut chips, mut cards) = (BTreeMap::new(), Vec::new());
         for (index, chip) in spec.chips.iter().enumerate() {
-            if !caller.sees(spec.node_number(index)) {
+            let now = state.chips.get(&chip.physical.into()).ok_or(abi::INNER_ERROR)?;
+            let vnpu = now.vnpus.keys().copied().find(|number| caller.has_vnpu(*number));
+            if vnpu.is_none() && !caller.sees(spec.node_number(index)) {
                 continue;
             }
             let up = !down(chip);
             if up {
-                caller.claim(&claims, chip.physical)?;
+                match vnpu {
+                    Some(number) => caller.claim(&claims, Claim::Vnpu(number))?,
+                    None if now.shared => {}
+                    None => caller.claim(&claims, Claim::Chip(chip.physical))?,
+                }
                 // On the host, a 950's logical id names its device node, and so cannot close up.
                 // Nor can one that the machine file gives.
                 let fixed = (chip.card.is_none() || chip.logical.is_some())

@@ -41,6 +41,13 @@ pub const DIE_DDIE: c_int = 2;
 pub const INFO_SUPER_POD: (c_int, c_uint) = (12, 1);
 /// Likewise for a [`TotalResource`].
 pub const INFO_TOTAL_RESOURCE: (c_int, c_uint) = (52, 1);
+/// Likewise for a [`FreeResource`].
+pub const INFO_FREE_RESOURCE: (c_int, c_uint) = (52, 2);
+/// Likewise for a [`VdevQuery`] whose number is set: what the vNPU is, and what it is doing.
+pub const INFO_VDEV: (c_int, c_uint) = (52, 0);
+pub const INFO_VDEV_ACTIVITY: (c_int, c_uint) = (52, 5);
+/// As a vNPU's number or group, this leaves the choice to the driver.
+pub const VDEV_ANY: c_uint = 0xFFFF_FFFF;
 /// Likewise for [`HccsCounts`], [`HccsCounts32`] and [`SioErrors`].
 pub const INFO_HCCS: (c_int, c_uint) = (16, 5);
 pub const INFO_HCCS_32: (c_int, c_uint) = (16, 3);
@@ -161,6 +168,50 @@ layouts! {
         208 ai_cores: f32,
         212 other_computing: [u8; 92],
         304 media: [u8; 56],
+    }
+    FreeResource = "dcmi_soc_free_resource", 224 bytes {
+        0 group_count: c_uint,
+        4 group_bitmap: c_uint,
+        8 base: [u64; 8],
+        72 computing: Computing,
+        168 media: [u8; 56],
+    }
+    Computing = "dcmi_computing_resource", 96 bytes {
+        0 ai_cores: f32,
+        4 other_engines: [u8; 20],
+        24 memory_mb: u64,
+        32 other_ids: [u8; 22],
+        54 ai_cpus: u16,
+        56 control_cpu_slots: u16,
+        60 core_percent: c_uint,
+        64 total_kb: u64,
+        72 free_kb: u64,
+        80 reserved: [u8; 12],
+    }
+    VdevQuery = "dcmi_vdev_query_stru", 264 bytes {
+        0 number: c_uint,
+        4 padding: c_uint,
+        8 template: [u8; 16],
+        24 status: c_uint,
+        28 in_container: c_uint,
+        32 function: c_uint,
+        36 group: c_uint,
+        40 container_id: u64,
+        48 base: [u64; 8],
+        112 computing: Computing,
+        208 media: [u8; 56],
+    }
+    VdevOrder = "dcmi_create_vdev_res_stru", 104 bytes {
+        0 number: c_uint,
+        4 group: c_uint,
+        8 template: [u8; 32],
+        40 reserved: [u8; 64],
+    }
+    VdevMade = "dcmi_create_vdev_out", 52 bytes {
+        0 number: c_uint,
+        4 pcie: [c_uint; 3],
+        16 group: c_uint,
+        20 reserved: [u8; 32],
     }
     /// Some headers add 8 bytes, which land in the slack of an output buffer.
     EccInfo = "dcmi_ecc_info", 28 bytes {

@@ -1,6 +1,7 @@
 //! The library's calls as values, alike for both interface generations.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_uint};
 use std::net::IpAddr;
 
@@ -143,10 +144,66 @@ impl Dcmi {
             .map(|total: abi::TotalResource| total.ai_cores as u32)
     }
 
-    fn info<T: Plain>(&self, at: Address, (main, sub): (c_int, c_uint)) -> Result<T, Error> {
+    pub fn partition_numbers(&self, at: Address) -> Result<Vec<u32>, Error> {
+        let total: abi::TotalResource = self.info(at, abi::INFO_TOTAL_RESOURCE)?;
+        let listed = total.vdev_ids.into_iter().take(total.vdev_count as usize);
+        Ok(listed.collect::<BTreeSet<_>>().into_iter().collect())
+    }
+
+    pub fn partition(
+        &self,
+        at: Address,
+        command: (c_int, c_uint),
+        number: u32,
+    ) -> Result<abi::VdevQuery, Error> {
+        self.info_given(at, command, abi::VdevQuery { number, ..Plain::zeroed() })
+    }
+
+    /// Returns the number that it got.
+    pub fn make_partition(&self, at: Address, number: u32, template: &str) -> Result<u32, Error> {
+        let (card, chip) = at.on_card()?;
+        let mut order = abi::VdevOrder { number, group: abi::VDEV_ANY, ..Plain::zeroed() };
+        // The last byte stays NUL.
+        order.template[..31].iter_mut().zip(template.bytes()).for_each(|(to, byte)| *to = byte);
+        read(|out| self.call.dcmi_create_vdevice(card, chip, &mut Out::holding(order), out))
+            .map(|made| made.number)
+    }
+
+    pub fn destroy_partition(&self, at: Address, number: u32) -> Result<(), Error> {
+        let (card, chip) = at.on_card()?;
+        self.call.dcmi_set_destroy_vdevice(card, chip, number)
+    }
+
+    pub fn shared(&self, at: Address) -> Result<bool, Error> {
+        read(|out| self.call.dcmi_get_device_share_enable(at, out)).map(|flag| flag == 1)
+    }
+
+    pub fn share(&self, at: Address) -> Result<(), Error> {
+        self.call.dcmi_set_device_share_enable(at, 1)
+    }
+
+    pub fn single_die(&self) -> Result<bool, Error> {
+        read(|out| self.call.dcmi_get_multi_die_policy(out)).map(|policy| policy == 1)
+    }
+
+    pub fn set_single_die(&self, on: bool) -> Result<(), Error> {
+        self.call.dcmi_set_multi_die_policy(on.into())
+    }
+
+    fn info<T: Plain>(&self, at: Address, command: (c_int, c_uint)) -> Result<T, Error> {
+        self.info_given(at, command, T::zeroed())
+    }
+
+    fn info_given<T: Plain>(
+        &self,
+        at: Address,
+        (main, sub): (c_int, c_uint),
+        input: T,
+    ) -> Result<T, Error> {
         // The driver wants the struct's exact size, without our slack.
         let mut size = Out::holding(size_of::<T>() as c_uint);
         read(|out: &mut Out<T>| {
+            out.value = input;
             self.call.dcmi_get_device_info(at, main, sub, std::ptr::from_mut(out).cast(), &mut size)
         })
     }

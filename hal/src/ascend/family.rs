@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::abi::{UTILIZATION_CORE, UTILIZATION_CUBE, UTILIZATION_OVERALL, UTILIZATION_VECTOR};
 use super::binding::Generation;
+use super::templates::Splitting;
 use crate::{
     CardPosition, Group, Memory, Packing, PhysicalId, Quantity, ResetChannel, ResetPlan, Wiring,
 };
@@ -21,6 +22,18 @@ pub struct Family {
     pub card_power: bool,
     /// The groups of readings about its links and ports.
     pub links: &'static [Group],
+    pub splitting: Splitting,
+    pub sharing: Sharing,
+    /// A card's two dies go to one container, unless the driver is told otherwise.
+    pub paired_dies: bool,
+}
+
+/// How the vendor's software lets containers share a whole chip.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sharing {
+    Never,
+    Freely,
+    ByQuota,
 }
 
 const CORE: (Quantity, c_int) = (Quantity::CorePercent, UTILIZATION_CORE);
@@ -36,12 +49,17 @@ const ASCEND_310: Family = Family {
     loads: &[CORE, VECTOR],
     card_power: false,
     links: &[],
+    splitting: Splitting::Never,
+    sharing: Sharing::Never,
+    paired_dies: false,
 };
 const ASCEND_310P: Family = Family {
     kind: "Ascend310P",
     name: "Ascend310P",
     ecc: Some(Memory::Ddr),
     card_power: true,
+    splitting: Splitting::As310P,
+    sharing: Sharing::Freely,
     ..ASCEND_310
 };
 const ASCEND_910A: Family = Family {
@@ -49,6 +67,8 @@ const ASCEND_910A: Family = Family {
     memories: &[Memory::Hbm, Memory::Ddr],
     loads: &[CORE],
     links: &[Group::Traffic, Group::Roce, Group::Optical],
+    splitting: Splitting::As910A,
+    sharing: Sharing::Never,
     ..ASCEND_910B
 };
 const ASCEND_910B: Family = Family {
@@ -59,16 +79,21 @@ const ASCEND_910B: Family = Family {
     loads: &[CORE, VECTOR, CUBE, OVERALL],
     card_power: false,
     links: &[Group::Traffic, Group::Roce, Group::Optical, Group::Hccs, Group::Pcie],
+    splitting: Splitting::As910B,
+    sharing: Sharing::ByQuota,
+    paired_dies: false,
 };
 const ASCEND_A3: Family = Family {
     name: "Ascend910A3",
     links: &[Group::Traffic, Group::Roce, Group::Optical, Group::Hccs, Group::Sio],
+    paired_dies: true,
     ..ASCEND_910B
 };
 const ASCEND_950: Family = Family {
     kind: "npu",
     name: "Ascend950",
     links: &[Group::Traffic, Group::Optical, Group::Pcie, Group::Sio, Group::Ub],
+    splitting: Splitting::Never,
     ..ASCEND_910B
 };
 
@@ -255,6 +280,11 @@ impl Board {
     pub fn hccs_links(&self) -> RangeInclusive<usize> {
         // On the 9000 A3, alone among A3 boards, a reset hits one card.
         if matches!((self.chip, self.blast), (Chip::A3, Blast::Run(_))) { 2..=7 } else { 1..=7 }
+    }
+
+    /// The vendor splits a 910A only by hand, and likewise a 300I Duo, whose chips must be alike.
+    pub fn splits_on_demand(&self) -> bool {
+        self.chip != Chip::A910A && !matches!(self.links, Links::Card(_))
     }
 
     /// A 300I Duo refuses a reset that names its second chip.

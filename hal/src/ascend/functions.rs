@@ -155,6 +155,11 @@ functions! {
         dcmi_get_product_type(card: c_int, chip: c_int, out: &mut Text, len: c_int);
         dcmi_get_card_elabel_v2(card: c_int, out: &mut Out<abi::ElabelInfo>);
         dcmiv2_get_device_elabel_info(logical: c_int, out: &mut Out<abi::ElabelInfo>);
+        dcmi_create_vdevice(card: c_int, chip: c_int,
+            order: &mut Out<abi::VdevOrder>, out: &mut Out<abi::VdevMade>);
+        dcmi_set_destroy_vdevice(card: c_int, chip: c_int, number: c_uint);
+        dcmi_get_multi_die_policy(out: &mut Out<c_int>);
+        dcmi_set_multi_die_policy(policy: c_int);
         dcmi_mcu_get_power_info(card: c_int, out: &mut Out<c_int>);
         dcmi_get_device_memory_info_v3(card: c_int, chip: c_int, out: &mut Out<abi::DdrInfo>);
         dcmi_get_device_errorcode_string(
@@ -180,6 +185,8 @@ functions! {
         dcmi_get_device_pcie_info_v2 | dcmiv2_get_device_pcie_info(out: &mut Out<abi::PcieInfo>);
         dcmi_get_device_info | dcmiv2_get_device_info(
             main: c_int, sub: c_uint, out: *mut c_void, size: &mut Out<c_uint>);
+        dcmi_get_device_share_enable | dcmiv2_get_device_share_enable(out: &mut Out<c_int>);
+        dcmi_set_device_share_enable | dcmiv2_set_device_share_enable(on: c_int);
         dcmi_get_device_boot_status | dcmiv2_get_device_boot_status(out: &mut Out<c_int>);
         dcmi_set_device_reset | dcmiv2_reset_device(channel: c_int);
         dcmi_get_device_outband_channel_state | dcmiv2_get_device_outband_channel_state(

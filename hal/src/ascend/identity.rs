@@ -3,10 +3,13 @@
 use std::net::IpAddr;
 
 use super::binding::{Address, Dcmi, Generation, text};
-use super::family::{Board, Family, classify};
+use super::family::{Board, Family, Sharing, classify};
 use super::installation::Installation;
+use super::modes::product_kind;
 use super::network;
-use crate::{Device, DeviceId, Error, ErrorKind, Host, Identity, PhysicalId, Port, SuperPod};
+use crate::{
+    Device, DeviceId, Error, ErrorKind, Host, Identity, Memory, Modes, PhysicalId, Port, SuperPod,
+};
 
 /// A 950 server's topology file, by its super pod type.
 const TOPOLOGY_FILES: [&str; 5] = ["850_1", "950_1", "950_2", "850_2", "850_3"];
@@ -17,6 +20,10 @@ pub struct Facts {
     super_pod: Option<SuperPod>,
     pub port: Port,
     numa_node: Option<u32>,
+    /// The host's mode, if the driver has one.
+    single_die: Option<bool>,
+    /// Its name under mixed insert.
+    product_kind: Option<&'static str>,
 }
 
 /// Asks for a fact until it has been had once. None of these can keep a chip from working.
@@ -40,7 +47,14 @@ impl Facts {
             cores: (info.aicore_cnt > 0).then_some(info.aicore_cnt),
             ..Identity::default()
         };
-        Ok(Self { identity, super_pod: None, port: Port::default(), numa_node: None })
+        Ok(Self {
+            identity,
+            super_pod: None,
+            port: Port::default(),
+            numa_node: None,
+            single_die: None,
+            product_kind: None,
+        })
     }
 
     pub fn complete(&mut self, dcmi: &Dcmi, at: Address, physical: PhysicalId, host: &Host) {
@@ -65,7 +79,17 @@ impl Facts {
             .address
             .filter(IpAddr::is_ipv4)
             .and_then(|_| network::configured_address(host, physical));
+        let family = self.classify(dcmi.generation).0;
+        if family.paired_dies {
+            self.single_die = match dcmi.single_die() {
+                Err(error) if error.kind == ErrorKind::Unsupported => None,
+                answer => answer.ok().or(self.single_die).or(Some(false)),
+            };
+        }
         let identity = &mut self.identity;
+        if family.memories.first() == Some(&Memory::Ddr) {
+            fill(&mut identity.ddr_mib, || Ok(dcmi.ddr(at)?.size_mb));
+        }
         fill(&mut identity.hbm_mib, || Ok(dcmi.hbm(at)?.size_mb));
         fill(&mut identity.splittable_cores, || {
             match (dcmi.splittable_cores(at), identity.cores) {
@@ -85,6 +109,18 @@ impl Facts {
         self.numa_node = identity.pci_address.as_deref().and_then(|pci| host.numa_node(pci));
     }
 
+    /// Under mixed insert the product is part of a chip's id, so it cannot wait for `ask_card`.
+    pub fn name_by_product(&mut self, dcmi: &Dcmi, at: Address) -> Result<(), Error> {
+        if self.identity.product.is_none() {
+            self.identity.product = match dcmi.product(at) {
+                Err(error) if error.kind == ErrorKind::Unsupported => None,
+                answer => Some(answer?),
+            };
+        }
+        self.product_kind = self.identity.product.as_deref().and_then(product_kind);
+        Ok(())
+    }
+
     /// These may go through the card's MCU, which can be stuck while its chips work.
     pub fn ask_card(&mut self, dcmi: &Dcmi, at: Address) {
         fill(&mut self.identity.serial_number, || dcmi.serial_number(at));
@@ -99,7 +135,7 @@ impl Facts {
             pci_address: None,
             ..self.identity.clone()
         };
-        Self { identity, numa_node: None, super_pod: None, port: Port::default() }
+        Self { identity, numa_node: None, super_pod: None, port: Port::default(), ..*self }
     }
 
     pub fn classify(&self, generation: Generation) -> (&'static Family, Option<&'static Board>) {
@@ -127,9 +163,19 @@ impl Facts {
             .and_then(|board| board.topology_file)
             .or_else(|| TOPOLOGY_FILES.get(self.super_pod?.kind as usize).copied())
             .filter(|_| generation == Generation::Flat);
+        let kind = self.product_kind.unwrap_or(family.kind);
+        let templates = family.splitting.templates(&self.identity);
+        let modes = Modes {
+            shares: family.sharing == Sharing::Freely,
+            soft_shares: family.sharing == Sharing::ByQuota,
+            dynamic_partitions: !templates.is_empty() && board.is_none_or(Board::splits_on_demand),
+            named_by_product: self.product_kind.is_some(),
+            single_die: self.single_die.is_some(),
+            tied_to_group: family.paired_dies && self.single_die != Some(true),
+        };
         Device {
-            id: DeviceId(format!("{}-{physical}", family.kind)),
-            resource: format!("huawei.com/{}", family.kind),
+            id: DeviceId(format!("{kind}-{physical}")),
+            resource: format!("huawei.com/{kind}"),
             physical,
             logical: Some(at.logical),
             card: at.card,
@@ -146,7 +192,9 @@ impl Facts {
             port: self.port,
             super_pod: self.super_pod,
             access: installation.access(generation, node_number, topology),
-            ..Device::default()
+            templates,
+            partition_numbers: family.splitting.numbers(physical),
+            modes,
         }
     }
 }

@@ -1,11 +1,12 @@
 //! The driver's files and device nodes on the host, and which of them a container needs.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::binding::Generation;
-use crate::{Access, DeviceNode, Host, RuntimeHook};
+use crate::{Access, DeviceNode, Host, PhysicalId, RuntimeHook};
 
 const LIBRARY_FOLDERS: [&str; 3] = [
     "/usr/local/Ascend/driver/lib64",
@@ -32,6 +33,8 @@ const FILES: [&str; 11] = [
 ];
 const MANAGER: &str = "/dev/davinci_manager";
 const CHIP_NODE: &str = "/dev/davinci";
+const PARTITION_NODE: &str = "/dev/vdavinci";
+const RUNTIME_OPTIONS: &str = "ASCEND_RUNTIME_OPTIONS";
 
 /// The paths that exist under the host's root, then all of them under ours.
 fn on_host_then_here(host: &Host, paths: &[&str]) -> Vec<PathBuf> {
@@ -65,6 +68,12 @@ pub fn has_hardware(host: &Host) -> bool {
 /// Whether Ascend Docker Runtime started this process's container, judged as its vendor does.
 pub fn runtime_detected() -> bool {
     std::env::var_os("ASCEND_DOCKER_RUNTIME").is_some_and(|value| value == "True")
+}
+
+/// Whether the host has a chip's device node, and none for any of these partitions.
+pub fn shows_whole(host: &Host, chip: PhysicalId, mut partitions: Range<u32>) -> bool {
+    host.has(format!("{CHIP_NODE}{chip}"))
+        && !partitions.any(|number| host.has(format!("{PARTITION_NODE}{number}")))
 }
 
 /// The host at one moment.
@@ -106,6 +115,18 @@ impl Installation {
         }
     }
 
+    /// In its container, a partition looks like a chip.
+    pub fn partition_access(&self, number: u32) -> Access {
+        let mut access = self.access(Generation::Cards, number, None);
+        if let Some(own) = access.nodes.last_mut() {
+            own.host = format!("{PARTITION_NODE}{number}").into();
+        }
+        if let Some(runtime) = &mut access.runtime {
+            runtime.env.insert(RUNTIME_OPTIONS.to_owned(), "VIRTUAL".to_owned());
+        }
+        access
+    }
+
     /// `number` is the chip's in `/dev`.
     pub fn access(&self, generation: Generation, number: u32, topology: Option<&str>) -> Access {
         let unused = |path: &Path| {
@@ -125,7 +146,7 @@ impl Installation {
             runtime: Some(RuntimeHook {
                 list_variable: "ASCEND_VISIBLE_DEVICES".to_owned(),
                 number,
-                env: BTreeMap::from([("ASCEND_RUNTIME_OPTIONS".to_owned(), String::new())]),
+                env: BTreeMap::from([(RUNTIME_OPTIONS.to_owned(), String::new())]),
             }),
         }
     }

@@ -10,9 +10,12 @@ mod hccn_tool;
 mod identity;
 mod installation;
 mod loader;
+mod modes;
 mod network;
+mod partitions;
 mod reset;
 mod sampler;
+mod templates;
 mod ub_ports;
 
 use std::collections::{BTreeMap, HashMap};
@@ -25,10 +28,11 @@ use hccn_tool::Tool;
 use identity::Facts;
 use installation::Installation;
 pub use installation::{library_folders, runtime_detected};
+pub use modes::Options;
 
 use crate::{
     Backend, Device, Error, ErrorKind, EventSink, FaultCode, Group, Health, Host, Listing,
-    PhysicalId, ResetChannel, Sample, Slot,
+    Partition, PhysicalId, ResetChannel, Sample, Slot,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +55,8 @@ pub struct Ascend {
     chips: BTreeMap<Slot, Chip>,
     pending: usize,
     version: Option<String>,
+    options: Options,
+    setting_die_mode: Mutex<()>,
 }
 
 /// No lock here is held across a driver call, which may never return.
@@ -87,6 +93,8 @@ impl Ascend {
             host,
             library,
             installation,
+            options: Options::default(),
+            setting_die_mode: Mutex::default(),
         })
     }
 
@@ -123,6 +131,9 @@ impl Backend for Ascend {
         let again = known.is_some();
         let mut facts = known.map_or_else(|| Facts::begin(&self.dcmi, chip.at), Ok)?;
         facts.complete(&self.dcmi, chip.at, physical, &self.host);
+        if self.options.mixed_insert {
+            facts.name_by_product(&self.dcmi, chip.at)?;
+        }
         if again {
             facts.ask_card(&self.dcmi, chip.at);
         }
@@ -136,6 +147,10 @@ impl Backend for Ascend {
     fn sketch(&self, slot: Slot) -> Option<Device> {
         let chip = self.chips.get(&slot)?;
         let physical = *chip.physical.get()?;
+        // A neighbour may be another product, and so give the wrong id.
+        if self.options.mixed_insert && lock(&chip.facts).is_none() {
+            return None;
+        }
         Some(self.facts(chip)?.device(self.dcmi.generation, chip.at, physical, &self.installation))
     }
 
@@ -165,6 +180,9 @@ impl Backend for Ascend {
         let Some(chip) = self.chips.get(&slot) else { return Sample::default() };
         if group == Group::Processes {
             return sampler::processes(&self.dcmi, chip.at, &self.host);
+        }
+        if group == Group::Partitions {
+            return self.splitter(slot).map(|it| it.sample()).unwrap_or_default();
         }
         let known =
             lock(&chip.facts).as_ref().map(|it| (it.classify(self.dcmi.generation), it.port));
@@ -231,6 +249,23 @@ impl Backend for Ascend {
 
     fn booted(&self, slot: Slot) -> Result<bool, Error> {
         Ok(self.dcmi.boot_status(self.chip(slot)?.at)? == abi::BOOT_READY)
+    }
+
+    fn prepare(&self, slot: Slot) -> Result<(), Error> {
+        self.set_modes(slot)
+    }
+
+    fn partitions(&self, slot: Slot) -> Result<Vec<Partition>, Error> {
+        self.splitter(slot)?.list()
+    }
+
+    fn make_partition(&self, slot: Slot, number: u32, template: &str) -> Result<(), Error> {
+        let offered = self.sketch(slot).map(|it| it.templates).unwrap_or_default();
+        self.splitter(slot)?.make(number, template, &offered)
+    }
+
+    fn destroy_partition(&self, slot: Slot, number: u32) -> Result<(), Error> {
+        self.splitter(slot)?.destroy(number)
     }
 
     fn outdated(&self) -> Option<String> {

@@ -1,0 +1,149 @@
+//! The calls that split a chip or share it.
+
+use std::ffi::{c_int, c_uint};
+use std::fs::File;
+use std::thread::sleep;
+use std::time::Duration;
+
+use npu_hal::ascend::abi::{self, Plain};
+
+use super::caller::{self, Caller, Claim};
+use super::queries::{Reached, c_text};
+use super::table::Target;
+use super::{Call, Reply};
+use crate::machine::CLAIMS;
+use crate::spec::Family::{A3, A310p, A910a, A910b, A950};
+use crate::state::{ChipState, Effect};
+
+const DESTROY_ALL: c_uint = 65535;
+
+impl Call {
+    /// Changes a chip for an administrator. Then come the troubles that wait for that moment.
+    fn change<T>(
+        &mut self,
+        at: &Reached,
+        change: impl FnOnce(&mut ChipState) -> Reply<T>,
+    ) -> Reply<T> {
+        if !matches!(Caller::identify(&self.state), Caller::Administrator) {
+            return Err(abi::NOT_PERMITTED);
+        }
+        let chip = at.chip.physical.into();
+        let outcome =
+            self.driver.machine.update_chip(chip, change).map_err(|_| abi::INNER_ERROR)?;
+        loop {
+            match self.driver.state()?.effect(self.name, Some(chip)) {
+                Some(Effect::HangAfter) => sleep(Duration::from_millis(20)),
+                Some(Effect::FailAfter(status)) => return Err(status),
+                _ => return outcome,
+            }
+        }
+    }
+
+    pub fn make_vnpu(&mut self, at: Target, order: &abi::VdevOrder) -> Reply<abi::VdevMade> {
+        let at = self.chip(at)?;
+        // The open driver has no templates for an A3.
+        at.only(&[A310p, A910a, A910b])?;
+        let name = order.template.split(|byte| *byte == 0).next().unwrap_or_default();
+        let name = str::from_utf8(name).map_err(|_| abi::INVALID_PARAMETER)?;
+        let number = Some(order.number).filter(|it| *it != abi::VDEV_ANY);
+        self.change(&at, |chip| {
+            let made = chip.split(at.spec, at.chip.physical.into(), number, name);
+            let number = made.map_err(|_| abi::INVALID_PARAMETER)?;
+            Ok(abi::VdevMade { number, group: chip.vnpus[&number].group, ..Plain::zeroed() })
+        })
+    }
+
+    pub fn destroy_vnpu(&mut self, at: Target, number: c_uint) -> Reply {
+        let at = self.chip(at)?;
+        at.only(&[A310p, A910a, A910b, A3])?;
+        let claims = self.claims()?;
+        self.change(&at, |chip| {
+            let named = |it: &u32| number == DESTROY_ALL || *it == number;
+            let doomed: Vec<_> = chip.vnpus.keys().copied().filter(named).collect();
+            if doomed.is_empty() {
+                return Err(abi::NO_SUCH_DEVICE);
+            }
+            for number in doomed {
+                if chip.vnpus[&number].in_use || caller::is_claimed(&claims, Claim::Vnpu(number))? {
+                    return Err(abi::INVALID_PARAMETER);
+                }
+                chip.vnpus.remove(&number);
+            }
+            Ok(())
+        })
+    }
+
+    fn claims(&self) -> Reply<File> {
+        File::open(self.driver.machine.dir().join(CLAIMS)).map_err(|_| abi::INNER_ERROR)
+    }
+
+    /// Reads whether several containers may open the chip, after setting it if `new` is given.
+    pub fn share(&mut self, at: Target, new: Option<c_int>) -> Reply<c_int> {
+        let at = self.chip(at)?;
+        at.only(&[A310p, A910b, A3, A950])?;
+        match new {
+            None => Ok(at.state()?.shared.into()),
+            Some(flag @ (0 | 1)) => self.change(&at, |chip| {
+                chip.shared = flag == 1;
+                Ok(flag)
+            }),
+            Some(_) => Err(abi::INVALID_PARAMETER),
+        }
+    }
+}
+
+impl Reached {
+    pub fn total_resource(&self) -> Reply<abi::TotalResource> {
+        self.only(&[A310p, A910a, A910b, A3])?;
+        let mut numbers = self.state()?.vnpus.keys().copied();
+        Ok(abi::TotalResource {
+            vdev_count: numbers.len() as c_uint,
+            vdev_ids: std::array::from_fn(|_| numbers.next().unwrap_or(0)),
+            ai_cores: self.spec.cores.ok_or(abi::NOT_SUPPORTED)? as f32,
+            ..Plain::zeroed()
+        })
+    }
+
+    pub fn free_resource(&self) -> Reply<abi::FreeResource> {
+        self.total_resource()?;
+        let (cores, cpus) = self.state()?.unsplit(self.spec);
+        let taken = self.state()?.vnpus.values().map(|it| it.memory_mb).sum();
+        let computing = abi::Computing {
+            ai_cores: cores as f32,
+            ai_cpus: cpus as u16,
+            memory_mb: self.spec.hbm_mb.or(self.spec.ddr_mb).unwrap_or(0).saturating_sub(taken),
+            ..Plain::zeroed()
+        };
+        Ok(abi::FreeResource { computing, ..Plain::zeroed() })
+    }
+
+    pub fn vnpu(&self, number: c_uint) -> Reply<abi::VdevQuery> {
+        self.total_resource()?;
+        let vnpu = self.state()?.vnpus.get(&number).ok_or(abi::INVALID_PARAMETER)?;
+        let computing = abi::Computing {
+            ai_cores: vnpu.cores as f32,
+            ai_cpus: vnpu.cpus as u16,
+            memory_mb: vnpu.memory_mb,
+            ..Plain::zeroed()
+        };
+        Ok(abi::VdevQuery {
+            number,
+            template: c_text(&vnpu.template),
+            in_container: vnpu.in_use.into(),
+            function: number.saturating_sub(100) % 16 + 1,
+            group: vnpu.group,
+            computing,
+            ..Plain::zeroed()
+        })
+    }
+
+    pub fn vnpu_activity(&self, number: c_uint) -> Reply<abi::VdevQuery> {
+        self.only(&[A310p])?;
+        let vnpu = self.vnpu(number)?;
+        let total_kb = vnpu.computing.memory_mb << 10;
+        let (core_percent, free_kb) =
+            if vnpu.in_container == 1 { (80, total_kb / 4) } else { (0, total_kb) };
+        let computing = abi::Computing { core_percent, total_kb, free_kb, ..Plain::zeroed() };
+        Ok(abi::VdevQuery { number, computing, ..Plain::zeroed() })
+    }
+}

@@ -1,0 +1,147 @@
+//! Splitting a chip. The tables are the mock's own, so that a mistake in the HAL's shows.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::Machine;
+use crate::spec::{Family, Spec};
+use crate::state::ChipState;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vnpu {
+    pub template: String,
+    pub cores: u32,
+    pub cpus: u32,
+    pub memory_mb: u64,
+    pub group: u32,
+    /// A container computes on it, so it cannot be destroyed.
+    pub in_use: bool,
+}
+
+/// Name, AI cores, AI CPUs and MB.
+type Row = (&'static str, u32, u32, u64);
+
+pub(crate) fn numbers(physical: u32) -> Range<u32> {
+    100 + 16 * physical..116 + 16 * physical
+}
+
+impl Spec {
+    pub(crate) fn templates(&self) -> Vec<Row> {
+        let large = self.hbm_mb.or(self.ddr_mb).is_some_and(|mb| mb > 32768);
+        match self.family {
+            Family::A310 | Family::A950 => Vec::new(),
+            Family::A310p => {
+                let per_core = if large { 6144 } else { 3072 };
+                let rows = [
+                    ("vir01", 1, 1),
+                    ("vir02", 2, 2),
+                    ("vir02_1c", 2, 1),
+                    ("vir04", 4, 4),
+                    ("vir04_3c", 4, 3),
+                    ("vir04_3c_ndvpp", 4, 3),
+                    ("vir04_4c_dvpp", 4, 4),
+                ];
+                rows.map(|(name, cores, cpus)| (name, cores, cpus, u64::from(cores) * per_core))
+                    .into()
+            }
+            Family::A910a => {
+                let per_core = self.hbm_mb.unwrap_or(32768) / 32;
+                [("vir02", 2, 1), ("vir04", 4, 1), ("vir08", 8, 3), ("vir16", 16, 7)]
+                    .map(|(name, cores, cpus)| (name, cores, cpus, u64::from(cores) * per_core))
+                    .into()
+            }
+            _ if self.cores >= Some(24) => {
+                vec![("vir06_1c_16g", 6, 1, 15360), ("vir12_3c_32g", 12, 3, 30720)]
+            }
+            _ if large && ![0x29, 0x41, 0x54].contains(&self.board_id) => {
+                vec![("vir05_1c_16g", 5, 1, 15360), ("vir10_3c_32g", 10, 3, 30720)]
+            }
+            _ => vec![
+                ("vir05_1c_8g", 5, 1, 7168),
+                ("vir10_3c_16g", 10, 3, 14336),
+                ("vir10_3c_16g_nm", 10, 3, 14336),
+                ("vir10_4c_16g_m", 10, 4, 14336),
+            ],
+        }
+    }
+
+    pub(crate) fn ai_cpus(&self) -> u32 {
+        if self.family == Family::A910a { 16 } else { 7 }
+    }
+}
+
+impl ChipState {
+    /// The AI cores and AI CPUs that no vNPU has.
+    pub(crate) fn unsplit(&self, spec: &Spec) -> (u32, u32) {
+        let all = (spec.cores.unwrap_or(0), spec.ai_cpus());
+        self.vnpus.values().fold(all, |(cores, cpus), it| {
+            (cores.saturating_sub(it.cores), cpus.saturating_sub(it.cpus))
+        })
+    }
+
+    /// Without a number it takes the lowest that is free. Returns the number.
+    pub(crate) fn split(
+        &mut self,
+        spec: &Spec,
+        physical: u32,
+        number: Option<u32>,
+        template: &str,
+    ) -> Result<u32> {
+        let templates = spec.templates();
+        ensure!(!templates.is_empty(), "chip {physical} cannot be split");
+        let Some(&(name, cores, cpus, memory_mb)) = templates.iter().find(|it| it.0 == template)
+        else {
+            let names: Vec<_> = templates.iter().map(|it| it.0).collect();
+            bail!("chip {physical} has no template {template:?}; it has {}", names.join(", "));
+        };
+        let (free_cores, free_cpus) = self.unsplit(spec);
+        ensure!(
+            cores <= free_cores && cpus <= free_cpus,
+            "{name} needs {cores} AI cores and {cpus} AI CPUs; chip {physical} has {free_cores} \
+             and {free_cpus} left"
+        );
+        let allowed = numbers(physical);
+        let fits = |it: &u32| !self.vnpus.contains_key(it) && number.is_none_or(|n| n == *it);
+        let number = allowed.clone().find(fits).with_context(|| {
+            format!(
+                "chip {physical} needs a free number from {} to {}",
+                allowed.start,
+                allowed.end - 1
+            )
+        })?;
+        // A group has two cores or more, so two vNPUs of one core share one.
+        let cores_in = |group| -> u32 {
+            self.vnpus.values().filter(|it| it.group == group).map(|it| it.cores).sum()
+        };
+        let half_full = (0..16).find(|group| cores == 1 && cores_in(*group) == 1);
+        let group = half_full.or((0..16).find(|group| cores_in(*group) == 0)).unwrap_or(0);
+        let template = name.to_owned();
+        self.vnpus.insert(number, Vnpu { template, cores, cpus, memory_mb, group, in_use: false });
+        Ok(number)
+    }
+}
+
+impl Machine {
+    /// As an administrator would with `npu-smi`. Returns its number.
+    pub fn make_vnpu(&self, chip: u32, template: &str, number: Option<u32>) -> Result<u32> {
+        self.update_chip(chip, |state| state.split(self.spec(), chip, number, template))?
+    }
+
+    pub fn destroy_vnpu(&self, chip: u32, number: u32) -> Result<()> {
+        self.update_chip(chip, |state| {
+            ensure!(!find(state, chip, number)?.in_use, "vNPU {number} is in use");
+            state.vnpus.remove(&number);
+            Ok(())
+        })?
+    }
+
+    pub fn use_vnpu(&self, chip: u32, number: u32, in_use: bool) -> Result<()> {
+        self.update_chip(chip, |state| find(state, chip, number).map(|it| it.in_use = in_use))?
+    }
+}
+
+fn find(state: &mut ChipState, chip: u32, number: u32) -> Result<&mut Vnpu> {
+    state.vnpus.get_mut(&number).with_context(|| format!("chip {chip} has no vNPU {number}"))
+}

@@ -1,0 +1,130 @@
+//! Listing, making and destroying one chip's vNPUs.
+
+use std::ops::Range;
+
+use super::binding::{Address, text};
+use super::family::Family;
+use super::templates::size_name;
+use super::{Ascend, abi, installation, lock};
+use crate::{
+    DeviceId, Error, ErrorKind, Partition, PartitionUse, PhysicalId, Sample, Slot, Template,
+};
+
+/// A chip that has described itself.
+pub struct Splitter<'a> {
+    driver: &'a Ascend,
+    at: Address,
+    physical: PhysicalId,
+    family: &'static Family,
+}
+
+impl Ascend {
+    pub(super) fn splitter(&self, slot: Slot) -> Result<Splitter<'_>, Error> {
+        let chip = self.chip(slot)?;
+        let family = lock(&chip.facts).as_ref().map(|it| it.classify(self.dcmi.generation).0);
+        let (family, &physical) = family.zip(chip.physical.get()).ok_or_else(|| {
+            Error::new(ErrorKind::Failed, "partitions", "the chip has not described itself")
+        })?;
+        Ok(Splitter { driver: self, at: chip.at, physical, family })
+    }
+}
+
+impl Splitter<'_> {
+    fn allowed(&self) -> Range<u32> {
+        self.family.splitting.numbers(self.physical)
+    }
+
+    fn numbers(&self) -> Result<Vec<u32>, Error> {
+        if self.allowed().is_empty() {
+            return Ok(Vec::new());
+        }
+        // The driver withholds its list in virtual machines, and from a 910A in SMP mode. Such a
+        // chip must still be offered, and the host's device nodes show that it is whole.
+        let whole = || installation::shows_whole(&self.driver.host, self.physical, self.allowed());
+        match self.driver.dcmi.partition_numbers(self.at) {
+            Err(error) if error.kind == ErrorKind::Unsupported || whole() => Ok(Vec::new()),
+            answer => answer,
+        }
+    }
+
+    pub fn list(&self) -> Result<Vec<Partition>, Error> {
+        let once = || self.numbers()?.into_iter().map(|number| self.describe(number)).collect();
+        let first: Result<_, Error> = once();
+        // One may have been destroyed between the calls.
+        first.or_else(|_| once())
+    }
+
+    fn describe(&self, number: u32) -> Result<Partition, Error> {
+        let info = self.driver.dcmi.partition(self.at, abi::INFO_VDEV, number)?;
+        let template = Template {
+            name: text(&info.template),
+            cores: info.computing.ai_cores as u32,
+            memory_mib: info.computing.memory_mb,
+        };
+        // One of an unknown kind takes up its chip all the same.
+        let size =
+            size_name(&template.name).unwrap_or_else(|| format!("{}c.other", template.cores));
+        let kind = format!("{}-{size}", self.family.kind);
+        Ok(Partition {
+            id: DeviceId(format!("{kind}-{number}-{}", self.physical)),
+            resource: format!("huawei.com/{kind}"),
+            number,
+            group: info.group,
+            template,
+            access: self.driver.installation.partition_access(number),
+        })
+    }
+
+    /// Above all this keeps out 65535, which destroys every vNPU of the chip.
+    fn check(&self, call: &str, number: u32) -> Result<(), Error> {
+        let detail = || format!("{number} is no partition number of chip {}", self.physical);
+        let valid = self.allowed().contains(&number).then_some(());
+        valid.ok_or_else(|| Error::new(ErrorKind::Failed, call, detail()))
+    }
+
+    pub fn make(&self, number: u32, template: &str, offered: &[Template]) -> Result<(), Error> {
+        const CALL: &str = "make partition";
+        if !offered.iter().any(|it| it.name == template) {
+            let names: Vec<_> = offered.iter().map(|it| it.name.as_str()).collect();
+            let detail = format!("the chip has no template {template:?}, only {names:?}");
+            return Err(Error::new(ErrorKind::Unsupported, CALL, detail));
+        }
+        self.check(CALL, number)?;
+        let made = self.driver.dcmi.make_partition(self.at, number, template)?;
+        if made == number {
+            return Ok(());
+        }
+        // The caller has no record of that number, so nobody would ever destroy it.
+        self.destroy(made)?;
+        let detail = format!("the driver made number {made} in place of {number}");
+        Err(Error::new(ErrorKind::Failed, CALL, detail))
+    }
+
+    pub fn destroy(&self, number: u32) -> Result<(), Error> {
+        self.check("destroy partition", number)?;
+        self.driver.dcmi.destroy_partition(self.at, number)
+    }
+
+    pub fn sample(&self) -> Sample {
+        let mut sample = Sample::default();
+        if !self.family.splitting.measures_use() {
+            return sample;
+        }
+        let numbers = self.numbers().map_err(|error| sample.errors.push(error));
+        for number in numbers.unwrap_or_default() {
+            match self.driver.dcmi.partition(self.at, abi::INFO_VDEV_ACTIVITY, number) {
+                Ok(abi::VdevQuery { computing: now, .. }) => sample.partitions.push(PartitionUse {
+                    number,
+                    core_percent: (now.core_percent <= 100).then_some(now.core_percent.into()),
+                    total_kib: Some(now.total_kb as f64),
+                    used_kib: now.total_kb.checked_sub(now.free_kb).map(|used| used as f64),
+                }),
+                Err(error) if matches!(error.kind, ErrorKind::Unsupported | ErrorKind::Denied) => {
+                    sample.refused.push(error);
+                }
+                Err(error) => sample.errors.push(error),
+            }
+        }
+        sample
+    }
+}
