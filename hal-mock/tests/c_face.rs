@@ -71,8 +71,47 @@ impl Dcmi {
             -1 => i32, -1 => i32, Filter(filter) => Filter, handler => Handler))
     }
 
+    /// The status, the number and the group.
+    fn create(&self, card: i32, number: u32, template: &str) -> (i32, u32, u32) {
+        let (mut order, mut out) = ([0u8; 104], [0u32; 13]);
+        order[..4].copy_from_slice(&number.to_ne_bytes());
+        order[4..8].fill(0xFF);
+        order[8..][..template.len()].copy_from_slice(template.as_bytes());
+        let order = Aligned(order);
+        let status = call!(self.library, dcmi_create_vdevice(
+            card => i32, 0 => i32, &order => *const Aligned<104>, out.as_mut_ptr() => *mut u32));
+        (status, out[0], out[4])
+    }
+
+    fn destroy(&self, card: i32, number: u32) -> i32 {
+        call!(self.library, dcmi_set_destroy_vdevice(card => i32, 0 => i32, number => u32))
+    }
+
+    fn vnpu_info<const N: usize>(&self, card: i32, sub: u32, number: u32) -> Aligned<N> {
+        let (mut out, mut size) = (Aligned([0; N]), N as u32);
+        out.0[..4].copy_from_slice(&number.to_ne_bytes());
+        let status = call!(self.library, dcmi_get_device_info(card => i32, 0 => i32, 52 => i32,
+            sub => u32, &mut out => *mut Aligned<N>, &mut size => *mut u32));
+        assert_eq!(status, 0);
+        out
+    }
+
+    fn vnpus(&self, card: i32) -> Vec<u32> {
+        let total = self.vnpu_info::<360>(card, 1, 0);
+        (1..=total.word(0) as usize).map(|at| total.word(4 * at)).collect()
+    }
+
     fn set(&self, chip: u32, presence: Presence) {
         self.machine.update_chip(chip, |chip| chip.presence = presence).unwrap();
+    }
+}
+
+#[repr(C, align(8))]
+struct Aligned<const N: usize>([u8; N]);
+
+impl<const N: usize> Aligned<N> {
+    fn word(&self, offset: usize) -> u32 {
+        u32::from_ne_bytes(self.0[offset..][..4].try_into().unwrap())
     }
 }
 
@@ -178,6 +217,64 @@ fn a_refused_subscription_cannot_be_retried() {
     assert_eq!(dcmi.subscribe([0; 6], Some(ignore)), -8020);
 }
 
+#[test]
+fn vnpus_have_the_drivers_layouts_and_limits() {
+    let dcmi = Dcmi::new("atlas-300i-pro");
+    dcmi.init();
+    let node = dcmi.machine.host_root().join("dev/vdavinci147");
+    assert_eq!(dcmi.create(2, 0xFFFF_FFFF, "vir04"), (0, 132, 0));
+    assert_eq!(dcmi.create(2, 147, "vir02_1c"), (0, 147, 1));
+    for (number, template) in [(147, "vir01"), (148, "vir01"), (133, "vir08"), (133, "vir04_3c")] {
+        assert_eq!(dcmi.create(2, number, template).0, -8001, "{number} {template}");
+    }
+    assert_eq!((dcmi.vnpus(2), dcmi.vnpus(1), node.exists()), (vec![132, 147], vec![], true));
+    assert_eq!(dcmi.vnpu_info::<224>(2, 2, 0).word(72), 2f32.to_bits(), "free cores");
+
+    dcmi.machine.use_vnpu(2, 147, true).unwrap();
+    let vnpu = dcmi.vnpu_info::<264>(2, 0, 147);
+    assert_eq!(&vnpu.0[8..17], b"vir02_1c\0");
+    let fields = [28, 36, 112, 136].map(|offset| vnpu.word(offset));
+    assert_eq!(fields, [1, 1, 2f32.to_bits(), 6144], "in use, group, cores, MB");
+    let activity = dcmi.vnpu_info::<264>(2, 5, 147);
+    assert_eq!([172, 176, 184].map(|offset| activity.word(offset)), [80, 6144 << 10, 1536 << 10]);
+
+    assert_eq!((dcmi.destroy(2, 147), dcmi.destroy(2, 133)), (-8001, -8008));
+    dcmi.machine.use_vnpu(2, 147, false).unwrap();
+    assert_eq!((dcmi.destroy(2, 65535), dcmi.vnpus(2), node.exists()), (0, vec![], false));
+}
+
+#[test]
+fn a_reset_loses_vnpus_and_so_does_a_reboot_unless_they_are_kept() {
+    let dcmi = Dcmi::new("atlas-300v");
+    dcmi.init();
+    dcmi.machine.update(|it| (it.boot_time, it.keeps_vnpus) = (Duration::ZERO, true)).unwrap();
+    assert_eq!((dcmi.create(2, 100, "vir01").0, dcmi.create(6, 116, "vir01").0), (0, 0));
+    assert_eq!(call!(dcmi.library, dcmi_set_device_reset(2 => i32, 0 => i32, 1 => i32)), 0);
+    dcmi.machine.reboot().unwrap();
+    assert_eq!((dcmi.vnpus(2), dcmi.vnpus(6)), (vec![], vec![116]));
+    dcmi.machine.update(|it| it.keeps_vnpus = false).unwrap();
+    dcmi.machine.reboot().unwrap();
+    assert_eq!(dcmi.vnpus(6), [0; 0]);
+}
+
+#[test]
+fn a_call_can_hang_or_fail_after_it_has_taken_effect() {
+    let dcmi = Dcmi::new("atlas-800t-a2");
+    dcmi.init();
+    for (call, effect) in [("create", Effect::HangAfter), ("destroy", Effect::FailAfter(-8006))] {
+        dcmi.machine.trouble(Trouble { chip: Some(0), call: Some(call.into()), effect }).unwrap();
+    }
+    std::thread::scope(|scope| {
+        let making = scope.spawn(|| dcmi.create(0, 100, "vir05_1c_16g").0);
+        while dcmi.vnpus(0).is_empty() && !making.is_finished() {
+            std::thread::yield_now();
+        }
+        let seen = (dcmi.destroy(0, 100), dcmi.vnpus(0), making.is_finished());
+        dcmi.machine.mend(None).unwrap();
+        assert_eq!((seen, making.join().unwrap()), ((-8006, vec![], false), 0));
+    });
+}
+
 /// Runs again as each container in turn: the first holds its claim while it starts the others.
 #[test]
 fn an_ordinary_container_claims_the_chips_that_it_lists() {
@@ -199,10 +296,18 @@ fn an_ordinary_container_claims_the_chips_that_it_lists() {
         let library =
             dcmi.machine.host_root().join("usr/local/Ascend/driver/lib64/driver/libdcmi.so");
         rerun(&library, Some("first"), "hold");
-        return rerun(&library, Some("second"), "succeed");
+        rerun(&library, Some("second"), "succeed");
+        dcmi.init();
+        for card in 0..8 {
+            call!(dcmi.library, dcmi_set_device_share_enable(card => i32, 0 => i32, 1 => i32));
+        }
+        return rerun(&library, Some("first"), "share");
     };
     let library = Path::new(&library);
     assert_eq!(call!(load(library), dcmi_init()), if step == "refused" { -8020 } else { 0 });
+    if step == "share" {
+        rerun(library, Some("second"), "succeed");
+    }
     if step == "hold" {
         rerun(library, Some("second"), "refused");
         rerun(library, Some("first"), "succeed");

@@ -93,6 +93,27 @@ async fn a_broken_machine_replays_broken() {
 }
 
 #[tokio::test]
+async fn vnpus_products_and_the_die_mode_are_recorded() {
+    let mixed = machine_file("atlas-300i-pro").to_owned() + "products: { 3: Atlas 300V }\n";
+    let apart = machine_file("atlas-900-a3").to_owned() + "single-die: true\n";
+    for (machine, template) in [(mixed, "VIR02_1c"), (apart, "vir06_1c_16g")] {
+        let real = Node::bare(&machine);
+        real.mock(&format!("make-vnpu 2 {template}")).await;
+        real.mock(&format!("make-vnpu 2 {template} 140")).await;
+        real.mock(&format!("make-vnpu 0 {template}")).await;
+        real.mock("destroy-vnpu 0 100").await;
+        assert!(real.fail("mock make-vnpu 0 vir99").await.contains(&template.to_lowercase()));
+        let replay = Node::bare(&real.succeed("mock record").await);
+        let [real, replay] = [real, replay].map(|node| {
+            let state = node.machine.state().unwrap();
+            let vnpus: Vec<_> = state.chips.into_values().flat_map(|it| it.vnpus).collect();
+            (vnpus, state.dies_independent, node.machine.spec().products.clone())
+        });
+        assert_eq!((replay.0.len(), replay), (2, real));
+    }
+}
+
+#[tokio::test]
 async fn a_hung_call_is_recorded_and_a_dead_driver_is_named() {
     let real = Node::bare(machine_file("atlas-300i-pro"));
     real.mock("hang 0").await;
