@@ -70,10 +70,14 @@ async fn sharing_is_switched_on_where_it_is_off_and_tried_until_it_is() {
 }
 
 #[tokio::test]
-async fn mixed_cards_are_each_a_resource() {
+async fn mixed_cards_are_each_a_resource_and_keep_their_records() {
     let products = "products: { 2: Atlas 300V, 3: Atlas 300V Pro }\n";
     let mut node = Node::bare(&(machine_file("atlas-300i-pro").to_owned() + products));
     node.kubelet.start().unwrap();
+    node.start(&[]);
+    node.unhealthy(&[]).await;
+    node.succeed("cordon 2").await;
+    node.stop(Signal::SIGTERM).await;
     node.start(&["--mixed-insert"]);
     let expected = [
         ("huawei.com/Ascend310P-IPro", "Ascend310P-IPro-0"),
@@ -85,7 +89,11 @@ async fn mixed_cards_are_each_a_resource() {
         let listed = view.plugins.iter().flat_map(|(resource, plugin)| {
             plugin.devices.iter().map(move |it| (resource.as_str(), it.id.as_str()))
         });
-        listed.eq(expected)
+        listed.filter(|(resource, _)| *resource != "huawei.com/Ascend310P").eq(expected)
     })
     .await;
+    let chips = node.status().await["chips"].as_array().unwrap().clone();
+    assert_eq!(chips.len(), 4, "the old names are forgotten");
+    let renamed = chips.iter().find(|it| it["physical_id"] == 2).unwrap();
+    assert_eq!(renamed["reasons"][0]["kind"], "cordon");
 }
