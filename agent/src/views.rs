@@ -29,6 +29,7 @@ pub enum Topic {
     CordonAnnotation,
     JobFiles,
     MetricGroups,
+    Modes,
     Takeover,
     /// One of the things that the agent reads from the API server, or writes to it.
     Api(&'static str),

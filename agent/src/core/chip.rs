@@ -7,7 +7,8 @@ use npu_hal::{Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sam
 use super::contact::Contact;
 use super::hang::HangWatch;
 use super::memory::{Record, Remembered};
-use super::occupancy::Occupancy;
+use super::occupancy::{Occupancy, Tenancy};
+use super::partitions::Partitions;
 use super::policy::{BOOT_FINISHED, CHIP_LOST, Check};
 use super::{
     Answer, Cause, Impact, Level, Moment, Policy, Reason, ResetCounts, Stamp, Timing, WayOut,
@@ -20,10 +21,15 @@ pub struct Chip {
     pub record: Record,
     pub contact: Contact,
     pub occupancy: Occupancy,
+    pub partitions: Partitions,
     pub resets: ResetCounts,
     pub faults: [u64; Level::NAMES.len()],
     hang: HangWatch,
     misaddressed: Option<Stamp>,
+    /// Who has it under another mode.
+    pub stranded: Option<(String, Stamp)>,
+    /// Why it is not in the modes that the settings ask for.
+    pub unprepared: Option<(String, Stamp)>,
     sampled: Moment,
     link_failures: u32,
 }
@@ -34,7 +40,7 @@ impl Chip {
     }
 
     pub fn recall(
-        Remembered { device, doubts, leftovers, hung_since, record }: Remembered,
+        Remembered { device, doubts, leftovers, hung_since, record, partitions }: Remembered,
         now: Stamp,
     ) -> Self {
         Self {
@@ -42,10 +48,13 @@ impl Chip {
             record,
             contact: Contact::new(doubts, now),
             occupancy: Occupancy::recall(leftovers),
+            partitions: Partitions::recall(partitions),
             resets: ResetCounts::default(),
             faults: Default::default(),
             hang: HangWatch::recall(hung_since),
             misaddressed: None,
+            stranded: None,
+            unprepared: None,
             sampled: now.at,
             link_failures: 0,
         }
@@ -58,6 +67,7 @@ impl Chip {
             leftovers: self.occupancy.remember(),
             hung_since: self.hang.since,
             record: self.record.clone(),
+            partitions: self.partitions.listed.clone(),
         }
     }
 
@@ -163,17 +173,24 @@ impl Chip {
             }
             _ => {}
         }
-        self.hang.sampled(group, sample, policy, timing, now);
+        // The chip's readings say nothing of any one job among several, or of a partition.
+        if self.partitions.listed.is_empty() && !self.occupancy.has_several_pods() {
+            self.hang.sampled(group, sample, policy, timing, now);
+        } else {
+            self.hang = HangWatch::default();
+        }
     }
 
     pub fn readings_stopped(&self, timing: &Timing, now: Moment) -> bool {
         now.since(self.sampled) >= timing.max_age(Group::Sensors)
     }
 
-    pub fn advance(&mut self, policy: &Policy, timing: &Timing, now: Stamp) {
+    pub fn advance(&mut self, tenancy: Tenancy, policy: &Policy, timing: &Timing, now: Stamp) {
         let Record { faults, escalations, offences, budget, .. } = &mut self.record;
         self.contact.advance(timing, now);
-        self.occupancy.advance(timing, now);
+        self.occupancy.advance(&tenancy, timing, now);
+        let since = self.stranded.take().map_or(now, |(_, since)| since);
+        self.stranded = tenancy.stranded.map(|owner| (owner, since));
         escalations.advance(faults, policy, now.at);
         offences.advance(policy, now.at);
         faults.expire(timing.recovery_delay, now.at);
@@ -253,9 +270,25 @@ impl Chip {
                 way_out: WayOut::Described("ends when the two agree"),
             },
         );
+        let stranded = self.stranded.clone().map(|(owner, since)| Reason {
+            cause: Cause::OtherMode(owner),
+            impact: Impact::Withhold,
+            since,
+            way_out: WayOut::Described("ends with the pod, or after it with `npu-agent release`"),
+        });
+        let unprepared = self.unprepared.clone().map(|(why, since)| Reason {
+            cause: Cause::Unprepared(why),
+            impact: Impact::Withhold,
+            since,
+            way_out: WayOut::Described("ends when the driver takes the setting"),
+        });
         let mut reasons = (self.contact.reasons().chain(self.graded(policy, timing, now)))
             .chain(self.occupancy.reasons(policy, timing, now))
-            .chain([cordon, address, self.hang.reason(policy)].into_iter().flatten())
+            .chain(
+                [cordon, address, stranded, unprepared, self.hang.reason(policy)]
+                    .into_iter()
+                    .flatten(),
+            )
             .collect();
         self.record.holds.add_reasons(&mut reasons, policy);
         reasons

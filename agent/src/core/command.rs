@@ -4,7 +4,7 @@ use npu_hal::DeviceId;
 use serde::{Deserialize, Serialize};
 
 use super::memory::Cordon;
-use super::{Cause, Core, Impact, Rule, Stamp, span};
+use super::{Cause, Core, Impact, Rule, Stamp, pods, span};
 
 const MAX_NOTE_CHARACTERS: usize = 256;
 
@@ -35,10 +35,29 @@ impl Core {
         }
     }
 
+    /// Nobody will say when a claim ends once the node no longer serves claims.
+    fn release_stranded(&mut self, id: &DeviceId) {
+        let unheld = |id: &DeviceId| {
+            self.chips.get(id).is_none_or(|chip| chip.occupancy.holders().is_empty())
+        };
+        let stranded = self.leases_on(id).filter(|lease| {
+            let known = self.no_attribution.is_none() && !self.mode.serves(&lease.owner);
+            known && lease.parts.iter().all(|part| unheld(&part.chip))
+        });
+        let keys: Vec<_> = stranded.map(|lease| lease.key.clone()).collect();
+        self.end_leases(|lease| keys.contains(&lease.key));
+        if let Some(chip) = self.chips.get_mut(id).filter(|_| !keys.is_empty()) {
+            chip.stranded = None;
+        }
+    }
+
     /// Returns what to tell the operator.
     pub fn act(&mut self, name: &str, action: Action, now: Stamp) -> Result<String, String> {
         let id = self.find(name)?;
         let in_repair = self.repair.as_ref().is_some_and(|repair| repair.involves(&id));
+        if matches!(action, Action::Release) {
+            self.release_stranded(&id);
+        }
         let chip = self.chips.get_mut(&id).ok_or("no such chip")?;
         let done = match action {
             Action::Cordon { note: Some(note) } if note.chars().count() > MAX_NOTE_CHARACTERS => {
@@ -47,11 +66,12 @@ impl Core {
             Action::Cordon { note } => {
                 let cordon = chip.record.cordon.get_or_insert(Cordon { since: now, note: None });
                 cordon.note = note.filter(|note| !note.trim().is_empty()).or(cordon.note.take());
-                let running = chip.occupancy.holder().map(|pod| format!(" Pod {pod} runs on."));
-                return Ok(format!(
-                    "{id} is cordoned, and takes no new work.{}",
-                    running.unwrap_or_default()
-                ));
+                let running = match &pods(chip.occupancy.holders())[..] {
+                    [] => String::new(),
+                    [pod] => format!(" Pod {pod} runs on."),
+                    several => format!(" Its {} pods run on.", several.len()),
+                };
+                return Ok(format!("{id} is cordoned, and takes no new work.{running}"));
             }
             Action::Uncordon => {
                 if chip.record.cordon.take().is_some() {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use npu_hal::Device;
+use npu_hal::{Device, Partition};
 use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
@@ -12,6 +12,7 @@ use super::contact::Doubts;
 use super::escalation::Escalations;
 use super::faults::Faults;
 use super::holds::Holds;
+use super::leasing::Books;
 use super::occupancy::Leftovers;
 use super::offences::Offences;
 use super::repair::Repair;
@@ -23,6 +24,8 @@ pub struct Memory {
     pub(super) chips: Vec<Remembered>,
     pub(super) repair: Option<Repair>,
     pub(super) grants: Grants,
+    #[serde(skip_serializing_if = "Books::is_empty")]
+    pub(super) books: Books,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +36,9 @@ pub(super) struct Remembered {
     pub leftovers: Leftovers,
     pub hung_since: Option<Stamp>,
     pub record: Record,
+    /// So that a chip that does not answer at start keeps its partitions' ids.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<Arc<Partition>>,
 }
 
 /// What has happened to a chip, and what has been decided about it.
@@ -73,9 +79,12 @@ impl Memory {
     /// advance release clocks, which could return a sick one.
     pub fn rebooted(&mut self, unmeasured: Duration) {
         self.repair = None;
+        // No call is running any more, and one that returned may be replayed by the driver.
+        self.books.made.iter_mut().for_each(|made| made.making = false);
         for chip in &mut self.chips {
             (chip.doubts, chip.leftovers, chip.hung_since) =
                 (Doubts::after_reboot(), Leftovers::default(), None);
+            chip.partitions.clear();
             chip.record.escalations.age_counts(unmeasured);
             chip.record.offences.age_counts(unmeasured);
             chip.record.budget.age(unmeasured);

@@ -1,5 +1,6 @@
 //! Decides which chips are fit for work. It does no I/O and reads no clock.
 
+mod attribution;
 mod budget;
 mod chip;
 mod command;
@@ -10,11 +11,15 @@ mod grants;
 mod hang;
 mod holds;
 mod latency;
+mod lease;
+mod leasing;
 mod level;
 mod memory;
 mod observation;
 mod occupancy;
 mod offences;
+mod partition_order;
+mod partitions;
 pub mod placement;
 pub mod policy;
 mod reason;
@@ -24,6 +29,7 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 mod time;
+mod units;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,20 +41,27 @@ use grants::Ledger;
 pub use grants::{Grant, Grants};
 pub use holds::{NO_CODE, Word};
 pub use latency::{Latencies, Latency};
+pub use lease::{Given, Lease, LeaseError, Leases, Owner, Part, PodEnd, Portion};
+pub use leasing::Obstacle;
+use leasing::{Books, Leasing};
 pub use level::Level;
 pub use memory::Memory;
-use npu_hal::{Device, DeviceId, Health};
-pub use observation::{Holder, Input, Observation, PodName, Roster};
+use npu_hal::{Device, DeviceId, Health, Partition};
+pub use observation::{Holder, Input, Observation, PodName, Roster, pods};
+pub use partition_order::PartitionOrder;
+use partitions::Orders;
 pub use policy::Policy;
 pub use reason::{Cause, Impact, Reason, Rule, WayOut};
 use repair::Repair;
 pub use repair::{ResetCounts, ResetOrder, ResetReport};
 pub use schedule::{MetricGroup, Rate, Rates};
-pub use snapshot::{Answer, ChipView, DriverState, Snapshot, Trouble};
+pub use snapshot::{Answer, ChipView, DriverState, PartitionView, Snapshot, Trouble};
 pub use time::{Moment, Stamp, Timing, span};
+pub use units::{CORE_RESOURCE, Mode, SOFT_SHARES, Unit};
 
 pub struct Core {
     timing: Timing,
+    mode: Mode,
     policy: Arc<Policy>,
     started: Moment,
     chips: BTreeMap<DeviceId, Chip>,
@@ -57,6 +70,10 @@ pub struct Core {
     outdated: Option<String>,
     no_attribution: Option<String>,
     ledger: Ledger,
+    books: Books,
+    leasing: Leasing,
+    orders: Orders,
+    claimants: Vec<(String, Holder)>,
     arriving: Option<PodName>,
     repair: Option<Repair>,
     /// The chips that a probe started after the reset has seen finish booting.
@@ -78,14 +95,22 @@ pub struct Decision {
     /// The number of the latest memory.
     pub revision: u64,
     pub reset: Option<ResetOrder>,
+    pub partitions: Vec<PartitionOrder>,
 }
 
 impl Core {
-    pub fn new(timing: Timing, policy: Arc<Policy>, memory: Memory, now: Stamp) -> Self {
-        let Memory { chips, mut repair, grants } = memory.clone();
+    pub fn new(
+        timing: Timing,
+        mode: Mode,
+        policy: Arc<Policy>,
+        memory: Memory,
+        now: Stamp,
+    ) -> Self {
+        let Memory { chips, mut repair, grants, books } = memory.clone();
         repair.iter_mut().for_each(|repair| repair.resume(now.at));
-        Self {
+        let mut core = Self {
             timing,
+            mode,
             policy,
             started: now.at,
             chips: chips
@@ -97,6 +122,10 @@ impl Core {
             outdated: None,
             no_attribution: Some("kubelet has not been asked yet".to_owned()),
             ledger: Ledger { grants, listed: None },
+            books,
+            leasing: Leasing::default(),
+            orders: Orders::default(),
+            claimants: Vec::new(),
             arriving: None,
             repair,
             booted: BTreeSet::new(),
@@ -104,7 +133,9 @@ impl Core {
             revision: 0,
             stored: 0,
             store_error: None,
-        }
+        };
+        core.resume_partitions(now.at);
+        core
     }
 
     pub fn handle(&mut self, input: Input, now: Stamp) {
@@ -119,23 +150,15 @@ impl Core {
             Input::Stored(Ok(revision)) => (self.stored, self.store_error) = (revision, None),
             Input::Stored(Err(error)) => self.store_error = Some(error),
             Input::Allocated(ids) => {
+                let ids = Vec::from_iter(ids.iter().filter_map(|id| Some(self.named_by(id)?.0)));
                 let given = self.chips.iter_mut().filter(|(id, _)| ids.contains(id));
                 given.for_each(|(_, chip)| chip.occupancy.allocated = Some(now.at));
             }
-            Input::Holders(listed) => {
-                self.no_attribution = listed.as_ref().err().cloned();
-                let mut by_chip = BTreeMap::<_, Vec<_>>::new();
-                for (id, holder) in listed.unwrap_or_default() {
-                    by_chip.entry(self.ledger.chip(id, &holder)).or_default().push(holder);
-                }
-                for (id, chip) in &mut self.chips {
-                    let holders = self
-                        .no_attribution
-                        .is_none()
-                        .then(|| by_chip.remove(id).unwrap_or_default());
-                    chip.occupancy.held_by(holders, now.at);
-                }
-            }
+            Input::Claimants(claimants) => self.claimants = claimants,
+            Input::Holders(listed) => self.attribute(listed, now.at),
+            Input::PodEnded(uid, how) => self.pod_ended(uid, how),
+            Input::LeaseEnded(key) => self.end_lease(&key),
+            Input::Abandoned(key) => self.abandon(&key),
         }
     }
 
@@ -179,9 +202,22 @@ impl Core {
                 self.booted.insert(id);
             }
             Observation::Reset(report) => self.reset_reported(report, now.at),
-            Observation::Timed(_) => {}
+            Observation::Partitions(id, listed) => self.partitions_listed(&id, listed, now.at),
+            Observation::PartitionDone(order, outcome) => {
+                self.partition_done(&order, outcome, now.at)
+            }
+            Observation::Unprepared(id, why) => {
+                if let Some(chip) = self.chips.get_mut(&id) {
+                    let since = chip.unprepared.take().map_or(now, |(_, since)| since);
+                    chip.unprepared = why.map(|why| (why, since));
+                }
+            }
+            Observation::Timed(_) | Observation::Conflict(_) => {}
             Observation::Outdated(change) => self.outdated = Some(change),
-            Observation::Unavailable(why) => self.driver = DriverState::Unavailable(why),
+            Observation::Unavailable(why) => {
+                self.driver = DriverState::Unavailable(why);
+                self.driver_closed();
+            }
         }
     }
 
@@ -193,14 +229,9 @@ impl Core {
         }
         let harmful = chip.judge(confirmed, &self.policy, now);
         let Some(rule) = self.policy.repeat.filter(|_| !harmful.is_empty()) else { return };
-        let pod = chip.occupancy.holder().cloned();
-        let same_pod = |other: &Chip| {
-            other
-                .occupancy
-                .holder()
-                .zip(pod.as_ref())
-                .is_some_and(|(a, b)| a.pod_name() == b.pod_name())
-        };
+        let pods = pods(chip.occupancy.holders());
+        let same_pod =
+            |other: &Chip| other.occupancy.holders().iter().any(|it| pods.contains(&it.pod_name()));
         let fellows = self.chips.iter().filter(|(other, chip)| *other != id && same_pod(chip));
         let fellows: Vec<_> = fellows.map(|(other, _)| other.clone()).collect();
         for code in harmful {
@@ -234,8 +265,10 @@ impl Core {
 
     /// Applies all that is due by `now`.
     pub fn advance(&mut self, now: Stamp) -> Decision {
-        for chip in self.chips.values_mut() {
-            chip.advance(&self.policy, &self.timing, now);
+        let partitions = self.advance_partitions(now.at);
+        let tenancies: Vec<_> = self.chips.values().map(|chip| self.tenancy(chip)).collect();
+        for (chip, tenancy) in self.chips.values_mut().zip(tenancies) {
+            chip.advance(tenancy, &self.policy, &self.timing, now);
         }
         let reset = self.advance_repair(now);
         let snapshot = self.snapshot(now.at);
@@ -248,12 +281,16 @@ impl Core {
             chips: self.chips.values().map(Chip::remember).collect(),
             repair: self.repair.clone(),
             grants: self.ledger.grants.clone(),
+            books: self.books.clone(),
         };
         let memory = (memory != self.remembered).then_some(memory);
         if let Some(memory) = &memory {
+            if memory.books != self.remembered.books {
+                self.leasing.revision = self.revision + 1;
+            }
             (self.remembered, self.revision) = (memory.clone(), self.revision + 1);
         }
-        Decision { snapshot, deadline, memory, revision: self.revision, reset }
+        Decision { snapshot, deadline, memory, revision: self.revision, reset, partitions }
     }
 
     fn view(&self, chip: &Chip, now: Moment) -> ChipView {
@@ -271,13 +308,21 @@ impl Core {
         }
         reasons.extend(self.unrepaired(chip, now));
         reasons.sort_by_key(|it| Reverse((it.impact, it.cause.graded().map(|(_, level)| level))));
+        let partition = |partition: &Arc<Partition>| PartitionView {
+            partition: partition.clone(),
+            holders: chip.occupancy.holders_of(partition.number),
+            made: self.made(&chip.device.id, partition.number),
+        };
         ChipView {
             device: chip.device.clone(),
             kubelet_id: chip.device.id.clone(),
             release: chip.release(&reasons, &self.policy),
             reasons,
             answer: chip.contact.answer(),
-            holder: chip.occupancy.holder().cloned(),
+            holder: chip.occupancy.holders().last().cloned(),
+            holders: chip.occupancy.holders().clone(),
+            partitions: chip.partitions.listed.iter().map(partition).collect(),
+            leases: self.leases_on(&chip.device.id).cloned().collect(),
             resets: chip.resets,
             faults: chip.faults,
             annotated: chip.record.holds.cordon.is_some(),
@@ -298,6 +343,9 @@ impl Core {
             complete: self.driver == DriverState::Open
                 && self.roster.listing.pending + self.roster.unidentified == 0,
             grants: self.ledger.grants.clone(),
+            mode: self.mode,
+            leases: self.books.leases.clone(),
+            partition_problems: self.partition_problems(),
             driver: self.driver.clone(),
             driver_version: self.roster.listing.driver_version.clone(),
             no_events: self.roster.no_events.clone(),

@@ -9,7 +9,7 @@ use npu_hal::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Latencies, PartitionOrder, Policy, ResetReport, Word};
+use super::{Grant, Latencies, PartitionOrder, PodEnd, Policy, ResetReport, Word};
 
 /// News from the driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,7 +62,7 @@ impl Roster {
 }
 
 /// A container that kubelet has given a chip.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Holder {
     pub namespace: String,
     pub pod: String,
@@ -73,6 +73,11 @@ impl Holder {
     pub fn pod_name(&self) -> PodName {
         PodName { namespace: self.namespace.clone(), name: self.pod.clone() }
     }
+}
+
+/// Each pod once, by name.
+pub fn pods(holders: &[Holder]) -> Vec<PodName> {
+    Vec::from_iter(holders.iter().map(Holder::pod_name).collect::<BTreeSet<_>>())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -100,11 +105,19 @@ pub enum Input {
     Granted(Vec<(DeviceId, Option<Grant>)>),
     /// Every pod that kubelet lists. It comes just before `Holders`.
     Listed(BTreeSet<PodName>),
-    /// Kubelet has just been granted these chips.
+    /// Kubelet has just been granted these chips, or shares or partitions of them.
     Allocated(Vec<DeviceId>),
     /// The memory of this number is on disk, or else why the latest is not.
     Stored(Result<u64, String>),
     Driver(Observation),
+    /// Every container that uses a claim, with the claim's name. It comes just before `Holders`.
+    Claimants(Vec<(String, Holder)>),
+    /// The pod of this uid.
+    PodEnded(String, PodEnd),
+    /// The lease of this key.
+    LeaseEnded(String),
+    /// Whoever asked for the lease of this key has given up.
+    Abandoned(String),
     /// Every id that kubelet has given out, or else why it could not say.
     Holders(Result<Vec<(DeviceId, Holder)>, String>),
 }

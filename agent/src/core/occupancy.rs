@@ -1,6 +1,7 @@
 //! Who is using a chip: by kubelet's account, and by the driver's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use npu_hal::{Group, Process};
 use serde::{Deserialize, Serialize};
@@ -22,11 +23,42 @@ pub enum Usage {
     Busy(String),
 }
 
+/// What a container has of a chip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Seat {
+    Whole,
+    Share(u32),
+    /// A static one, by number.
+    Partition(u32),
+    /// Whatever a lease says, such as the partition of this number.
+    Leased(Option<u32>),
+    /// The chip, perhaps through a claim that other containers have too.
+    Joint,
+}
+
+impl Seat {
+    pub fn is_static(self, partition: u32) -> bool {
+        self == Self::Partition(partition)
+    }
+}
+
+/// What the ledger knows of a chip's users, and kubelet's listing does not show.
+pub struct Tenancy {
+    /// Several pods can have it at once.
+    pub divided: bool,
+    /// Some lease has no listed container, so an init container may be using it.
+    pub unlisted: bool,
+    /// Who has it under another mode.
+    pub stranded: Option<String>,
+}
+
 #[derive(Default)]
 pub struct Occupancy {
-    /// Oldest first. Kubelets before 1.34 list finished pods too, so only the last one counts.
-    holders: Vec<Holder>,
-    /// `holders` when there last were any. A listing has no order, so after a break in listings
+    /// Kubelets before 1.34 list finished pods too, so only the last to take a seat has it.
+    seats: Vec<(Holder, Seat)>,
+    /// Those that have a seat, oldest first.
+    holders: Arc<[Holder]>,
+    /// All that were listed when there last were any, oldest first. A listing has no order, so
     /// only this tells a finished pod from its successor.
     succession: Vec<Holder>,
     listed: Option<Moment>,
@@ -36,10 +68,13 @@ pub struct Occupancy {
     sampled: Option<Moment>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Tracked {
     first_seen: Moment,
     owner: Option<Holder>,
+    /// All that held the chip when it appeared. It may be any one's, so it passes from one to the next.
+    #[serde(skip)]
+    candidates: Arc<[Holder]>,
     orphaned: Option<Stamp>,
 }
 
@@ -66,28 +101,49 @@ impl Occupancy {
         }
     }
 
-    pub fn holder(&self) -> Option<&Holder> {
-        self.holders.last()
+    pub fn holders(&self) -> &Arc<[Holder]> {
+        &self.holders
+    }
+
+    pub fn seats(&self) -> &[(Holder, Seat)] {
+        &self.seats
+    }
+
+    pub fn holders_of(&self, partition: u32) -> Vec<Holder> {
+        let on = |seat: Seat| seat.is_static(partition) || seat == Seat::Leased(Some(partition));
+        self.seats.iter().filter(|(_, seat)| on(*seat)).map(|(it, _)| it.clone()).collect()
+    }
+
+    pub fn has_several_pods(&self) -> bool {
+        self.holders.windows(2).any(|pair| pair[0].pod_name() != pair[1].pod_name())
     }
 
     /// `None` if kubelet cannot say.
-    pub fn held_by(&mut self, listed: Option<Vec<Holder>>, now: Moment) {
+    pub fn held_by(&mut self, listed: Option<Vec<(Holder, Seat)>>, now: Moment) {
         let was_known =
             std::mem::replace(&mut self.listed, listed.is_some().then_some(now)).is_some();
-        let mut listed = listed.unwrap_or_default();
-        listed.sort_by_key(|it| {
-            self.succession.iter().position(|known| known == it).unwrap_or(usize::MAX)
-        });
-        self.holders.retain(|known| listed.contains(known));
-        for holder in listed {
-            if !self.holders.contains(&holder) {
-                self.holders.push(holder);
-                self.allocated = self.allocated.filter(|_| !was_known);
-            }
+        let mut seats = listed.unwrap_or_default();
+        // Newcomers are ranked after all that are known, in the order of the listing.
+        let mut ranks: BTreeMap<_, _> = self.succession.iter().cloned().zip(0..).collect();
+        let known = if self.holders.is_empty() { 0 } else { ranks.len() };
+        for (holder, _) in &seats {
+            let next = ranks.len();
+            let rank = *ranks.entry(holder.clone()).or_insert(next);
+            self.allocated.take_if(|_| was_known && rank >= known);
         }
-        if !self.holders.is_empty() {
-            self.succession.clone_from(&self.holders);
+        seats.sort_by_key(|(holder, seat)| (ranks[holder], *seat));
+        seats.dedup();
+        let distinct = |seats: &[(Holder, Seat)]| {
+            Vec::from_iter(seats.chunk_by(|a, b| a.0 == b.0).map(|run| run[0].0.clone()))
+        };
+        if !seats.is_empty() {
+            self.succession = distinct(&seats);
         }
+        let mut taken = BTreeSet::new();
+        seats.reverse();
+        seats.retain(|(_, it)| matches!(it, Seat::Leased(_) | Seat::Joint) || taken.insert(*it));
+        seats.reverse();
+        (self.holders, self.seats) = (distinct(&seats).into(), seats);
     }
 
     /// `None` if the driver cannot say.
@@ -96,7 +152,7 @@ impl Occupancy {
         let Some(processes) = processes else { return };
         let mut before = std::mem::take(&mut self.processes);
         for process in processes {
-            let new = Tracked { first_seen: now, owner: None, orphaned: None };
+            let new = Tracked { first_seen: now, ..Tracked::default() };
             self.processes.insert(process.pid, before.remove(&process.pid).unwrap_or(new));
         }
     }
@@ -109,11 +165,11 @@ impl Occupancy {
         self.sampled.is_some_and(|at| now.since(at) <= timing.max_age(Group::Processes))
     }
 
-    pub fn advance(&mut self, timing: &Timing, now: Stamp) {
+    pub fn advance(&mut self, tenancy: &Tenancy, timing: &Timing, now: Stamp) {
         self.allocated
             .take_if(|at| now.at.since(*at) > timing.reset_idle * IDLE_PERIODS_PER_ALLOCATION);
         let known = self.pods_known(timing, now.at) && self.processes_known(timing, now.at);
-        let holder = self.holders.last();
+        let holders = &self.holders;
         for process in self.processes.values_mut() {
             if !known {
                 // Whose it is can be settled only once both lists are current.
@@ -122,21 +178,25 @@ impl Occupancy {
                 }
                 continue;
             }
-            if holder.is_some()
+            if !holders.is_empty()
                 && now.at.since(process.first_seen) <= timing.poll_interval * POLLS_TO_MATCH
             {
-                process.owner = holder.cloned();
+                process.candidates = holders.clone();
             }
-            let at_home = holder.is_some() && process.owner.as_ref() == holder;
+            let mut owners = process.owner.iter().chain(&*process.candidates);
+            let owner = owners.find(|it| holders.contains(it)).cloned();
+            let at_home = owner.is_some();
+            process.owner = owner.or(process.owner.take());
             // It may be an init container's.
-            let in_doubt = self.allocated.is_some_and(|at| at <= process.first_seen)
-                && process.owner.is_none();
+            let in_doubt = (self.allocated.is_some_and(|at| at <= process.first_seen)
+                || tenancy.unlisted)
+                && (process.owner.is_none() || tenancy.divided);
             process.orphaned = process.orphaned.or(Some(now)).filter(|_| !at_home && !in_doubt);
         }
     }
 
     pub fn usage(&self, timing: &Timing, now: Moment) -> Usage {
-        match (self.holder(), self.processes.keys().next()) {
+        match (self.holders.last(), self.processes.keys().next()) {
             (Some(pod), _) => Usage::Busy(format!("is held by pod {pod}")),
             _ if self.allocated.is_some() => Usage::Busy("was allocated lately".to_owned()),
             _ if !self.processes_known(timing, now) => {

@@ -75,6 +75,10 @@ pub enum Cause {
         actual: IpAddr,
         configured: IpAddr,
     },
+    /// This pod or claim was given the chip before the node's mode was changed.
+    OtherMode(String),
+    /// Why the chip is not in a mode that the settings ask for.
+    Unprepared(String),
     /// The chip's group is being reset.
     Resetting(String),
     /// Why a chip that needs a reset is not getting one.
@@ -135,6 +139,8 @@ impl Cause {
             Self::Processes { left_by: Some(_), .. } => "leftover-process",
             Self::Processes { left_by: None, .. } => "stray-process",
             Self::Address { .. } => "address",
+            Self::OtherMode(_) => "other-mode",
+            Self::Unprepared(_) => "unprepared",
             Self::Resetting(_) => "resetting",
             Self::Awaiting { .. } => "recovered",
             Self::Unrepaired { .. } => "unrepaired",
@@ -166,6 +172,7 @@ impl fmt::Display for Cause {
         match self {
             Self::Fault { meaning: text, .. }
             | Self::Escalation { why: text, .. }
+            | Self::Unprepared(text)
             | Self::Resetting(text)
             | Self::Unrepaired { why: text, .. }
             | Self::Cordon { note: Some(text) } => f.write_str(text),
@@ -187,6 +194,7 @@ impl fmt::Display for Cause {
                 write!(f, "health cannot be read: {error}")
             }
             Self::Unbooted => f.write_str("the chip has not finished booting since it was reset"),
+            Self::OtherMode(owner) => write!(f, "{owner} was given the chip in another mode"),
             Self::Unchecked => f.write_str("not checked yet"),
             Self::Hang(_) => f.write_str("the job on the chip makes no progress"),
             Self::Processes { pids, left_by: Some(pod) } => {

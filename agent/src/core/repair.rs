@@ -142,8 +142,18 @@ impl Core {
         group.iter().filter_map(|id| self.chips.get(id))
     }
 
+    fn usage_of(&self, chip: &Chip, now: Moment) -> Usage {
+        let id = &chip.device.id;
+        match (self.leases_on(id).next(), chip.partitions.listed.first()) {
+            (Some(lease), _) => Usage::Busy(format!("is held by {}", lease.owner)),
+            (_, Some(partition)) => Usage::Busy(format!("has the vNPU {}", partition.id)),
+            _ if self.is_changing(id) => Usage::Busy("has a vNPU being made or destroyed".into()),
+            _ => chip.occupancy.usage(&self.timing, now),
+        }
+    }
+
     fn usage(&self, group: &[DeviceId], now: Moment) -> Usage {
-        let named = |chip: &Chip| match chip.occupancy.usage(&self.timing, now) {
+        let named = |chip: &Chip| match self.usage_of(chip, now) {
             Usage::Idle => Usage::Idle,
             Usage::Unknown(why) => Usage::Unknown(format!("{} {why}", chip.device.id)),
             Usage::Busy(why) => Usage::Busy(format!("{} {why}", chip.device.id)),

@@ -97,6 +97,7 @@ impl Timing {
     /// The slow groups, which only metrics need. Those that are off are not read.
     pub fn link_schedule(&self) -> impl Iterator<Item = (Group, Duration)> {
         let groups = [
+            (Group::Partitions, MetricGroup::Vnpu),
             (Group::Traffic, MetricGroup::Network),
             (Group::Roce, MetricGroup::Roce),
             (Group::Optical, MetricGroup::Optical),

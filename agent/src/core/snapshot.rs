@@ -1,12 +1,13 @@
 //! What the core has decided, for everyone else to read.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use npu_hal::{Device, DeviceId, Severity};
+use npu_hal::{Device, DeviceId, Partition, Severity};
 
-use super::{Cause, Grants, Holder, Impact, Level, Moment, Reason, ResetCounts};
+use super::{
+    Cause, Grants, Holder, Impact, Lease, Leases, Level, Mode, Moment, Reason, ResetCounts,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
@@ -25,6 +26,10 @@ pub struct Snapshot {
     /// Whether every chip that the driver counts is in `chips`.
     pub complete: bool,
     pub grants: Grants,
+    pub mode: Mode,
+    pub leases: Leases,
+    /// Partitions that cannot be made or destroyed, and why.
+    pub partition_problems: Vec<String>,
     /// By resource, then physical id.
     pub chips: Vec<ChipView>,
 }
@@ -53,7 +58,7 @@ pub enum Trouble {
     ChipUnreachable,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ChipView {
     pub device: Arc<Device>,
     /// The id under which kubelet knows this chip now.
@@ -61,7 +66,13 @@ pub struct ChipView {
     /// Worst first.
     pub reasons: Vec<Reason>,
     pub answer: Answer,
+    /// The newest of `holders`.
     pub holder: Option<Holder>,
+    /// Every container that has the chip or any part of it, oldest first.
+    pub holders: Arc<[Holder]>,
+    pub partitions: Vec<PartitionView>,
+    /// Those with a part on this chip.
+    pub leases: Vec<Arc<Lease>>,
     pub resets: ResetCounts,
     /// Occurrences since the agent started, in the order of [`Level::NAMES`].
     pub faults: [u64; Level::NAMES.len()],
@@ -71,9 +82,19 @@ pub struct ChipView {
     pub annotated: bool,
 }
 
+/// It has the health of its chip.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PartitionView {
+    pub partition: Arc<Partition>,
+    pub holders: Vec<Holder>,
+    /// By us, for a lease. Any other is static.
+    pub made: bool,
+}
+
 /// The driver's own current word on a chip, before any grading.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Answer {
+    #[default]
     Unknown,
     Well,
     Alarm(Severity),
@@ -84,16 +105,18 @@ impl Snapshot {
         self.chips.iter().find(|chip| chip.device.id == *id)
     }
 
-    pub fn resources(&self) -> BTreeSet<&str> {
-        self.chips.iter().map(|chip| chip.device.resource.as_str()).collect()
-    }
-
+    /// The chips of a whole-chip resource, in any mode, split or not.
     pub fn chips_of<'a>(&'a self, resource: &'a str) -> impl Iterator<Item = &'a ChipView> {
         self.chips.iter().filter(move |chip| chip.device.resource == resource)
     }
 }
 
 impl ChipView {
+    /// A chip with partitions cannot be given whole, or in shares.
+    pub fn is_split(&self) -> bool {
+        !self.partitions.is_empty()
+    }
+
     /// May new work land here?
     pub fn offered(&self) -> bool {
         self.reasons.iter().all(|reason| reason.impact == Impact::Report)

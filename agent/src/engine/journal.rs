@@ -4,7 +4,7 @@
 
 use tracing::{info, warn};
 
-use crate::core::{ChipView, DriverState, Impact, Reason, Snapshot};
+use crate::core::{ChipView, DriverState, Impact, PartitionOrder, Reason, Snapshot};
 
 pub fn log_changes(old: &Snapshot, new: &Snapshot) {
     match &new.driver {
@@ -36,6 +36,17 @@ pub fn log_changes(old: &Snapshot, new: &Snapshot) {
             warn!(name, "unknown chip or board; offering it with no assumptions about its wiring");
         }
         log_chip(old.chip(&chip.device.id), chip);
+    }
+}
+
+pub fn log_order(order: &PartitionOrder) {
+    match order {
+        PartitionOrder::Make { chip, number, template } => {
+            info!(chip = chip.0, number, template, "making a vNPU")
+        }
+        PartitionOrder::Destroy { chip, number } => {
+            info!(chip = chip.0, number, "destroying a vNPU")
+        }
     }
 }
 

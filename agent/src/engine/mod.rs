@@ -1,6 +1,7 @@
 //! The one task that owns the core: it feeds it inputs and time, and carries out what it decides.
 
 mod journal;
+mod leases;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +11,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{info, warn};
 
 use crate::clock::Clock;
-use crate::config::Settings;
+use crate::config::{Program, Settings};
 use crate::core::{
-    Action, Core, Input, Memory, Moment, Observation, Policy, ResetOrder, ResetReport, Snapshot,
-    Timing,
+    Action, Core, Given, Input, Lease, Memory, Mode, Moment, Observation, Obstacle, PartitionOrder,
+    Policy, ResetOrder, ResetReport, Snapshot, Timing,
 };
 use crate::readings::Readings;
 use crate::tally::Tallies;
@@ -25,6 +26,7 @@ enum Message {
     /// Nothing is published between two inputs of one message.
     Inputs(Vec<Input>),
     Act(String, Action, oneshot::Sender<Result<String, String>>),
+    Lease(Box<Lease>, oneshot::Sender<Result<Vec<Given>, Obstacle>>),
     Ping(oneshot::Sender<u64>),
 }
 
@@ -78,6 +80,7 @@ pub struct Engine {
     timing: Timing,
     memory: watch::Sender<(u64, Memory)>,
     resets: mpsc::UnboundedSender<ResetOrder>,
+    partition_orders: mpsc::UnboundedSender<PartitionOrder>,
 }
 
 /// The other ends of an engine's channels.
@@ -86,6 +89,18 @@ pub struct Links {
     pub views: Views,
     pub memory: watch::Receiver<(u64, Memory)>,
     pub resets: mpsc::UnboundedReceiver<ResetOrder>,
+    pub partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
+}
+
+fn mode(settings: &Settings) -> Mode {
+    match settings.share_count.0 {
+        _ if !settings.kubelet || settings.program == Program::Exporter => Mode::Observed,
+        _ if settings.dra => Mode::Claims { partitions: settings.dynamic_vnpu },
+        _ if settings.dynamic_vnpu => Mode::Cores,
+        _ if settings.soft_share_dir.is_some() => Mode::SoftShares,
+        ..=1 => Mode::Chips,
+        count => Mode::Shares(count),
+    }
 }
 
 impl Engine {
@@ -98,8 +113,9 @@ impl Engine {
         let timing = settings.timing();
         let (inbox, messages) = mpsc::channel(QUEUE);
         let (orders, resets) = mpsc::unbounded_channel();
+        let (changes, partition_orders) = mpsc::unbounded_channel();
         let engine = Self {
-            core: Core::new(timing, policy.clone(), memory.clone(), clock.now()),
+            core: Core::new(timing, mode(settings), policy.clone(), memory.clone(), clock.now()),
             clock,
             messages,
             snapshot: watch::Sender::default(),
@@ -108,6 +124,7 @@ impl Engine {
             timing,
             memory: watch::Sender::new((0, memory)),
             resets: orders,
+            partition_orders: changes,
         };
         let views = Views {
             snapshot: engine.snapshot.subscribe(),
@@ -126,7 +143,7 @@ impl Engine {
             timing,
         };
         let memory = engine.memory.subscribe();
-        (engine, Links { inbox: Inbox(inbox), views, memory, resets })
+        (engine, Links { inbox: Inbox(inbox), views, memory, resets, partition_orders })
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -156,6 +173,10 @@ impl Engine {
             warn!(chip = order.target.0, chips = order.group.len(), channel = ?order.channel, "resetting");
             let _ = self.resets.send(order);
         }
+        for order in decision.partitions {
+            journal::log_order(&order);
+            let _ = self.partition_orders.send(order);
+        }
         (decision.deadline, decision.revision)
     }
 
@@ -163,6 +184,11 @@ impl Engine {
         let now = self.clock.now();
         match message {
             Message::Ping(reply) => drop(reply.send(self.decide().1)),
+            Message::Lease(lease, reply) => {
+                let outcome = self.core.lease(*lease, now.at);
+                self.decide();
+                let _ = reply.send(outcome);
+            }
             Message::Act(chip, action, reply) => {
                 let outcome = self.core.act(&chip, action, now);
                 outcome.iter().for_each(|outcome| info!(outcome, "operator's command"));

@@ -88,7 +88,13 @@ impl Bench {
         let truth =
             |number| Truth { device: device(number), pids: Some(Vec::new()), ..Truth::default() };
         let mut bench = Self {
-            core: Core::new(TIMING, policy.into(), Memory::default(), Stamp::default()),
+            core: Core::new(
+                TIMING,
+                Mode::Chips,
+                policy.into(),
+                Memory::default(),
+                Stamp::default(),
+            ),
             now: Stamp::default(),
             chips: (0..chips).map(truth).collect(),
             disk_full: false,
@@ -112,7 +118,7 @@ impl Bench {
     fn restart(&mut self) -> &mut Self {
         let memory = serde_json::from_str(&serde_json::to_string(&self.on_disk).unwrap()).unwrap();
         (self.core, self.unwritten) =
-            (Core::new(TIMING, self.core.policy.clone(), memory, self.now), None);
+            (Core::new(TIMING, self.core.mode, self.core.policy.clone(), memory, self.now), None);
         self.decide();
         self.open_driver().tick()
     }
