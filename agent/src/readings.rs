@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use npu_hal::{Detail, Device, DeviceId, ErrorKind, Group, Health, Process, Quantity, Sample};
+use npu_hal::{
+    Detail, Device, DeviceId, ErrorKind, Group, Health, PartitionUse, Process, Quantity, Sample,
+};
 
 use crate::core::{Moment, Observation, Timing};
 
@@ -64,6 +66,10 @@ impl Fresh<'_> {
 
     pub fn processes(&self) -> Option<&[Process]> {
         self.0.iter().find_map(|sample| sample.processes.as_deref())
+    }
+
+    pub fn partition(&self, number: u32) -> Option<&PartitionUse> {
+        self.0.iter().flat_map(|sample| &sample.partitions).find(|it| it.number == number)
     }
 
     /// Used and total MiB of the memory that models live in.

@@ -29,8 +29,9 @@ pub enum Topic {
     CordonAnnotation,
     JobFiles,
     MetricGroups,
-    Modes,
     Takeover,
+    /// The driver is not in the modes that the settings ask for.
+    Modes,
     /// One of the things that the agent reads from the API server, or writes to it.
     Api(&'static str),
 }

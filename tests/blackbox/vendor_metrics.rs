@@ -91,6 +91,12 @@ async fn every_name_of_the_reference_is_shown_by_some_machine() {
     for machine in [SERVER, "atlas-850", "atlas-300i-duo"] {
         nodes.push(Node::running(machine, &[]).await);
     }
+    nodes[2].mock("make-vnpu 0 vir02").await;
+    nodes[2].kubelet.record(
+        "infer",
+        "huawei.com/Ascend310P-2c",
+        vec!["Ascend310P-2c-100-0".into()],
+    );
     nodes[0].admit("train", 1).await;
     nodes[0].mock("add-process 0 4242").await;
     nodes[0].mock("raise 3 80E18402").await;

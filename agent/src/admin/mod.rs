@@ -2,6 +2,7 @@
 
 mod client;
 mod server;
+pub mod sharing;
 pub mod status;
 pub mod table;
 

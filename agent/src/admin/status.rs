@@ -6,6 +6,7 @@ use std::time::Duration;
 use npu_hal::{FaultCode, Quantity};
 use serde::{Deserialize, Serialize};
 
+use super::sharing::{Lease, Vnpu, mode_name};
 use crate::clock::rfc3339;
 use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut, span};
 use crate::readings::Fresh;
@@ -22,6 +23,9 @@ pub struct Status {
     pub problems: Vec<String>,
     pub driver_version: Option<String>,
     pub http_address: SocketAddr,
+    /// How chips are given out.
+    #[serde(default)]
+    pub mode: String,
     pub chips: Vec<Chip>,
 }
 
@@ -39,7 +43,12 @@ pub struct Chip {
     pub offered: bool,
     pub must_leave: bool,
     pub network_healthy: bool,
+    /// Every container that has the chip or a part of it.
     pub pods: Vec<Holder>,
+    #[serde(default)]
+    pub vnpus: Vec<Vnpu>,
+    #[serde(default)]
+    pub leases: Vec<Lease>,
     pub reasons: Vec<Reason>,
     pub readings: Readings,
 }
@@ -82,6 +91,7 @@ impl Status {
         if let Some(why) = snapshot.no_attribution.as_ref().filter(|_| !snapshot.chips.is_empty()) {
             problems.push(format!("pods are not shown: {why}"));
         }
+        problems.extend(snapshot.partition_problems.iter().cloned());
         problems.extend(views.notices.borrow().values().cloned());
         let chip = |chip: &ChipView| {
             Chip::new(chip, &readings.fresh(&chip.device.id, &views.timing, now), now)
@@ -93,6 +103,7 @@ impl Status {
             problems,
             driver_version: snapshot.driver_version.clone(),
             http_address,
+            mode: mode_name(snapshot.mode).to_owned(),
             chips: snapshot.chips.iter().map(chip).collect(),
         }
     }
@@ -115,7 +126,9 @@ impl Chip {
             offered: chip.offered(),
             must_leave: chip.must_leave(),
             network_healthy: chip.network_healthy(),
-            pods: chip.holder.iter().cloned().collect(),
+            pods: chip.holders.to_vec(),
+            vnpus: chip.partitions.iter().map(|it| Vnpu::new(it, fresh)).collect(),
+            leases: Lease::all_on(chip),
             reasons: chip.reasons.iter().map(|reason| Reason::new(reason, now)).collect(),
             readings: Readings {
                 utilization_percent: fresh.get(Quantity::CorePercent),

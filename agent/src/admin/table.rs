@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use comfy_table::{Table, presets};
 
+use super::sharing::Vnpu;
 use super::status::{Chip, Reason, Status};
-use crate::core::{Impact, span};
+use crate::core::{Holder, Impact, PodName, pods, span};
 
 pub const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
@@ -40,12 +41,19 @@ pub fn render(status: &Status) -> String {
     if !status.chips.is_empty() {
         let header = ["CHIP", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "POD"];
         lines.push(String::new());
-        lines.extend(columns(header, status.chips.iter().map(row)));
+        lines.extend(columns(header, status.chips.iter().flat_map(rows)));
+    }
+    for chip in &status.chips {
+        let tenants = tenants(chip);
+        if !tenants.is_empty() {
+            lines.extend([String::new(), format!("On {}:", chip.id)]);
+            lines.extend(tenants.iter().map(|line| format!("  {line}")));
+        }
     }
     for chip in status.chips.iter().filter(|chip| !chip.reasons.is_empty()) {
         lines.extend([String::new(), format!("{} is {}:", chip.id, state(chip))]);
         lines.extend(chip.reasons.iter().flat_map(explain));
-        if let Some(pod) = chip.pods.first().filter(|_| chip.must_leave) {
+        for pod in pods(&chip.pods).iter().filter(|_| chip.must_leave) {
             lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
         }
     }
@@ -65,24 +73,64 @@ pub fn state(chip: &Chip) -> &'static str {
     }
 }
 
-fn row(chip: &Chip) -> [String; 8] {
+/// What the table's one cell cannot say of a chip's users.
+fn tenants(chip: &Chip) -> Vec<String> {
+    let mut pods = pods(&chip.pods);
+    let leased = |pod: &PodName| {
+        let mut own = chip.leases.iter().filter(|it| it.kind == "pod");
+        own.any(|it| it.namespace == pod.namespace && it.name == pod.name)
+    };
+    let in_table =
+        pods.len() <= 1 || !chip.vnpus.is_empty() && chip.vnpus.iter().all(|it| it.pods.len() <= 1);
+    pods.retain(|pod| !in_table && !leased(pod));
+    let leases = chip.leases.iter().map(|lease| lease.describe());
+    leases.chain(pods.iter().map(|pod| format!("pod {pod}"))).collect()
+}
+
+fn measured(value: Option<f64>, unit: &str) -> String {
+    value.map_or_else(|| "-".to_owned(), |it| format!("{it:.0}{unit}"))
+}
+
+fn memory(used_mib: Option<f64>, total_mib: Option<f64>) -> String {
+    let text =
+        |(used, total): (f64, f64)| format!("{:.1}/{:.0} GiB", used / 1024.0, total / 1024.0);
+    used_mib.zip(total_mib).map_or_else(|| "-".to_owned(), text)
+}
+
+fn users(holders: &[Holder]) -> String {
+    match &pods(holders)[..] {
+        [] => "-".to_owned(),
+        [pod] => pod.to_string(),
+        several => format!("{} pods", several.len()),
+    }
+}
+
+/// The chip's, and under it one for each vNPU.
+fn rows(chip: &Chip) -> impl Iterator<Item = [String; 8]> {
     let readings = &chip.readings;
-    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-    let measured =
-        |value: Option<f64>, unit: &str| or_dash(value.map(|it| format!("{it:.0}{unit}")));
-    let memory = readings.memory_used_mib.zip(readings.memory_total_mib);
-    [
+    let own = [
         chip.id.clone(),
         chip.model.clone(),
         state(chip).to_owned(),
         measured(readings.utilization_percent, "%"),
-        or_dash(
-            memory.map(|(used, total)| format!("{:.1}/{:.0} GiB", used / 1024.0, total / 1024.0)),
-        ),
+        memory(readings.memory_used_mib, readings.memory_total_mib),
         measured(readings.celsius, " C"),
         measured(readings.watts, " W"),
-        or_dash(chip.pods.first().map(ToString::to_string)),
-    ]
+        users(&chip.pods),
+    ];
+    let vnpu = |vnpu: &Vnpu| {
+        [
+            format!("  {}", vnpu.id),
+            vnpu.template.clone(),
+            state(chip).to_owned(),
+            measured(vnpu.utilization_percent, "%"),
+            memory(vnpu.memory_used_mib, Some(vnpu.memory_mib as f64)),
+            String::new(),
+            String::new(),
+            users(&vnpu.pods),
+        ]
+    };
+    std::iter::once(own).chain(chip.vnpus.iter().map(vnpu))
 }
 
 fn explain(reason: &Reason) -> [String; 2] {

@@ -1,4 +1,4 @@
-//! One Event for each change of a chip's verdict, on the node and on the pod that holds the chip.
+//! One Event for each change of a chip's verdict, on the node and on each pod that has a part of it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
@@ -16,12 +16,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::node_plan::summary;
 use super::{Session, retries};
 use crate::clock::rfc3339;
-use crate::core::{ChipView, PodName, Stamp};
+use crate::core::{ChipView, Owner, PodName, Stamp, pods};
 
 /// Enough for every chip of the largest server and its pod to fail at once.
 const BURST: u32 = 32;
 const INTERVAL: Duration = Duration::from_secs(6);
-/// Beyond this the oldest are dropped. The node's condition still tells the present state.
+/// Beyond this the oldest are dropped, pods' before the node's.
+/// The node's condition still tells the present state.
 const MAX_QUEUED: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
@@ -50,6 +51,24 @@ fn verdict(chip: &ChipView) -> Verdict {
     }
 }
 
+/// The vNPUs and claims through which a pod has the chip, if that can be told.
+fn stake(chip: &ChipView, pod: &PodName) -> String {
+    let own: Vec<_> = chip.partitions_of(pod).map(|it| &it.partition).collect();
+    let claims = chip.leases.iter().filter(|lease| {
+        let mut numbers = lease.parts_on(&chip.device.id).map(|part| part.number);
+        matches!(lease.owner, Owner::Claim { .. })
+            && numbers.any(|number| number.is_none_or(|n| own.iter().any(|it| it.number == n)))
+    });
+    let vnpus = own.iter().map(|it| format!("vNPU {}", it.id));
+    let all: Vec<_> = vnpus.chain(claims.map(|lease| lease.owner.to_string())).collect();
+    if all.is_empty() { String::new() } else { format!(" (this pod has {})", all.join(", ")) }
+}
+
+/// Takes the oldest that is, or is not, for a pod; or else the oldest of all.
+fn take(queue: &mut VecDeque<Change>, for_pod: bool) -> Option<Change> {
+    queue.remove(queue.iter().position(|it| it.pod.is_some() == for_pod).unwrap_or(0))
+}
+
 pub async fn tell(session: Session) -> Result<Infallible> {
     let (queue, queued) = (Mutex::new(VecDeque::new()), Notify::new());
     let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
@@ -70,16 +89,17 @@ pub async fn tell(session: Session) -> Result<Infallible> {
                 let unix_ms = began.unwrap_or(session.link.views.clock.now()).unix_ms;
                 let message =
                     summary(chip).unwrap_or_else(|| format!("{} is fit again", chip.device.id));
-                let pod = chip.holder.as_ref().map(|it| (it.namespace.clone(), it.pod.clone()));
                 let change = Change { verdict, message, unix_ms, pod: None };
                 let mut queue = queue();
-                queue.extend(
-                    pod.map(|pod| Change { pod: Some(pod), ..change.clone() })
-                        .into_iter()
-                        .chain([change]),
-                );
-                let excess = queue.len().saturating_sub(MAX_QUEUED);
-                queue.drain(..excess);
+                queue.extend(pods(&chip.holders).into_iter().map(|pod| Change {
+                    message: change.message.clone() + &stake(chip, &pod),
+                    pod: Some((pod.namespace, pod.name)),
+                    ..change
+                }));
+                queue.push_back(change);
+                while queue.len() > MAX_QUEUED {
+                    take(&mut queue, true);
+                }
                 queued.notify_one();
             }
             snapshots.changed().await?;
@@ -89,7 +109,8 @@ pub async fn tell(session: Session) -> Result<Infallible> {
         // When the allowance would be whole again.
         let (mut rested, mut delays) = (Instant::now(), retries());
         loop {
-            let next = queue().pop_front();
+            // The many pods of one shared chip must not hold up news of the next chip.
+            let next = take(&mut queue(), false);
             let Some(change) = next else {
                 queued.notified().await;
                 continue;

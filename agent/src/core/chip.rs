@@ -282,10 +282,11 @@ impl Chip {
             since,
             way_out: WayOut::Described("ends when the driver takes the setting"),
         });
+        let split = self.partitions.reason().filter(|_| self.contact.answer() != Answer::Unknown);
         let mut reasons = (self.contact.reasons().chain(self.graded(policy, timing, now)))
             .chain(self.occupancy.reasons(policy, timing, now))
             .chain(
-                [cordon, address, stranded, unprepared, self.hang.reason(policy)]
+                [cordon, address, stranded, unprepared, split, self.hang.reason(policy)]
                     .into_iter()
                     .flatten(),
             )

@@ -79,6 +79,9 @@ impl Core {
     pub fn lease(&mut self, mut asked: Lease, now: Moment) -> Result<Vec<Given>, Obstacle> {
         self.supersede(&asked.owner);
         let key = asked.key.clone();
+        if self.books.leases.get(&key).is_some_and(|known| self.lost_a_number(known)) {
+            self.abandon(&key);
+        }
         if let Some(known) = self.books.leases.get_mut(&key) {
             let wish = |it: &Lease| {
                 Vec::from_iter(it.parts.iter().map(|it| (it.chip.clone(), it.portion.clone())))
@@ -143,8 +146,7 @@ impl Core {
             Owner::Pod { name, .. } => *name == holder.pod_name(),
             claim => self.is_claimant(claim, holder),
         };
-        // Shares and partitions that kubelet gave out are on no list of ours, but other checks see
-        // them. A joint seat is a claim's that we have no lease for, or a device plugin's.
+        // Static partitions are counted below, and shares from another mode make the chip unfit.
         let exclusive = |seat: &Seat| matches!(seat, Seat::Whole | Seat::Joint);
         let seats = chip.occupancy.seats();
         if let Some((holder, _)) = seats.iter().find(|(it, seat)| exclusive(seat) && !own(it)) {
@@ -179,6 +181,9 @@ impl Core {
     fn unsplit(&self, chip: &Chip) -> Result<(), Obstacle> {
         let (id, partitions) = (&chip.device.id, &chip.partitions);
         let split = |why| LeaseError::Unavailable(format!("{id} {why}"));
+        if let Some(why) = &partitions.unknown {
+            return Err(Obstacle::Passing(split(format!("may have vNPUs: {why}"))));
+        }
         let stays = |number| !self.mode.makes_partitions() || !self.made(id, number);
         match partitions.listed.iter().find(|it| stays(it.number)) {
             Some(foreign) => Err(Obstacle::Final(split(format!("has the vNPU {}", foreign.id)))),

@@ -49,6 +49,7 @@ pub use memory::Memory;
 use npu_hal::{Device, DeviceId, Health, Partition};
 pub use observation::{Holder, Input, Observation, PodName, Roster, pods};
 pub use partition_order::PartitionOrder;
+pub use partitions::NUMBER_TAKEN;
 use partitions::Orders;
 pub use policy::Policy;
 pub use reason::{Cause, Impact, Reason, Rule, WayOut};
@@ -202,7 +203,7 @@ impl Core {
                 self.booted.insert(id);
             }
             Observation::Reset(report) => self.reset_reported(report, now.at),
-            Observation::Partitions(id, listed) => self.partitions_listed(&id, listed, now.at),
+            Observation::Partitions(id, listed) => self.partitions_listed(&id, listed, now),
             Observation::PartitionDone(order, outcome) => {
                 self.partition_done(&order, outcome, now.at)
             }

@@ -15,11 +15,16 @@ use serde::{Deserialize, Serialize};
 
 use super::chip::Chip;
 use super::units::cores;
-use super::{Answer, Core, DriverState, Lease, Moment, PartitionOrder};
+use super::{
+    Answer, Cause, Core, DriverState, Impact, Lease, Moment, PartitionOrder, Reason, Stamp, WayOut,
+};
 
 /// A call to the driver can take a minute, and can outlive the process that made it.
 const TIMEOUTS_PER_CALL: u32 = 6;
 const POLLS_TO_RETRY: u32 = 5;
+
+/// The `call` of the error for a Make that was not tried, because its number was listed just before.
+pub const NUMBER_TAKEN: &str = "choose a vNPU number";
 
 /// Our record of a partition. No other is ever destroyed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +41,8 @@ pub struct Partitions {
     pub listed: Vec<Arc<Partition>>,
     /// Why `listed` may be out of date.
     pub unknown: Option<String>,
+    /// Since when the driver has refused to list them.
+    failing: Option<Stamp>,
 }
 
 /// The orders that this run has given, or that the last one may have.
@@ -66,19 +73,34 @@ impl Made {
 
 impl Partitions {
     pub fn recall(listed: Vec<Arc<Partition>>) -> Self {
-        Self { listed, unknown: Some("the driver has not listed them yet".to_owned()) }
+        Self {
+            listed,
+            unknown: Some("the driver has not listed them yet".to_owned()),
+            failing: None,
+        }
     }
 
-    pub fn heard(&mut self, listed: Result<Vec<Partition>, Error>) {
+    fn heard(&mut self, listed: Result<Vec<Partition>, Error>, now: Stamp) {
         match listed {
             Err(error) if error.kind != ErrorKind::Unsupported => {
-                self.unknown = Some(error.to_string())
+                self.failing = self.failing.or(Some(now)).filter(|_| error.kind != ErrorKind::Gone);
+                self.unknown = Some(error.to_string());
             }
             listed => {
                 self.listed = listed.into_iter().flatten().map(Arc::new).collect();
-                self.unknown = None;
+                (self.unknown, self.failing) = (None, None);
             }
         }
+    }
+
+    /// A chip that may have been split must not be given whole. Known partitions serve on.
+    pub fn reason(&self) -> Option<Reason> {
+        Some(Reason {
+            since: self.failing.filter(|_| self.listed.is_empty())?,
+            cause: Cause::MaybeSplit(self.unknown.clone()?),
+            impact: Impact::Withhold,
+            way_out: WayOut::Described("ends when the driver lists them"),
+        })
     }
 
     fn get(&self, number: u32) -> Option<&Arc<Partition>> {
@@ -116,7 +138,15 @@ impl Core {
 
     /// Whether the partition that is listed under this number is ours.
     pub(super) fn made(&self, chip: &DeviceId, number: u32) -> bool {
-        self.books.made.iter().any(|it| it.is(chip, number) && !it.making)
+        let listed = self.chips.get(chip).and_then(|it| it.partitions.get(number));
+        let mut records = self.books.made.iter().filter(|it| it.is(chip, number));
+        records.any(|made| listed.is_some_and(|it| it.template.name == made.template))
+    }
+
+    /// Whether somebody else's partition has the number that this lease was to have.
+    pub(super) fn lost_a_number(&self, lease: &Lease) -> bool {
+        let mut numbers = lease.parts.iter().filter_map(|it| Some((&it.chip, it.partition()?.0)));
+        numbers.any(|(chip, number)| self.is_listed(number) && !self.made(chip, number))
     }
 
     pub(super) fn is_changing(&self, chip: &DeviceId) -> bool {
@@ -144,9 +174,10 @@ impl Core {
     ) -> Result<Option<&'a Arc<Partition>>, String> {
         let id = &chip.device.id;
         let attempt = self.orders.attempts.get(&(id.clone(), number));
+        let making = self.books.made.iter().any(|it| it.is(id, number) && it.making);
         match chip.partitions.get(number) {
             _ if chip.partitions.unknown.is_some() => Ok(None),
-            Some(partition) if self.made(id, number) => Ok(Some(partition)),
+            Some(partition) if self.made(id, number) => Ok((!making).then_some(partition)),
             Some(other) => Err(format!("{}, which we did not make, has its number", other.id)),
             None => attempt.and_then(|it| it.error.clone()).map_or(Ok(None), Err),
         }
@@ -181,10 +212,12 @@ impl Core {
         &mut self,
         id: &DeviceId,
         listed: Result<Vec<Partition>, Error>,
-        now: Moment,
+        now: Stamp,
     ) {
-        self.chips.get_mut(id).into_iter().for_each(|chip| chip.partitions.heard(listed.clone()));
-        self.update_records(now);
+        if let Some(chip) = self.chips.get_mut(id) {
+            chip.partitions.heard(listed, now);
+        }
+        self.update_records(now.at);
     }
 
     pub(super) fn partition_done(
@@ -193,7 +226,7 @@ impl Core {
         outcome: Result<(), Error>,
         now: Moment,
     ) {
-        let (chip, number) = target(order);
+        let (chip, number) = (order.chip(), number_of(order));
         if self.orders.in_flight.get(chip).is_none_or(|(known, _)| known != order) {
             return;
         }
@@ -201,9 +234,14 @@ impl Core {
         let Some(attempt) = self.orders.attempts.get_mut(&(chip.clone(), number)) else { return };
         attempt.not_before = Some(now + self.timing.poll_interval * POLLS_TO_RETRY);
         // The listing that came just before is a good one only if the call has returned.
-        let returned = self.chips.get(chip).is_some_and(|it| it.partitions.unknown.is_none());
-        attempt.doubt.take_if(|(_, only)| *only && returned && outcome.is_err());
+        let absent = |it: &Partitions| it.unknown.is_none() && it.get(number).is_none();
+        let made_nothing = outcome.as_ref().is_err_and(|error| {
+            error.call == NUMBER_TAKEN
+                || self.chips.get(chip).is_some_and(|it| absent(&it.partitions))
+        });
+        attempt.doubt.take_if(|(_, only)| *only && made_nothing);
         attempt.error = outcome.err().map(|error| error.to_string());
+        self.update_records(now);
     }
 
     /// No answer will come to what was ordered, and a new probe will list everything again.
@@ -220,20 +258,18 @@ impl Core {
         let Some(chip) = known else { return Some(made) };
         let (listed, wanted) = (chip.partitions.get(made.number), self.is_wanted(&made));
         let in_flight = self.orders.in_flight.get(&made.chip);
-        let in_flight = in_flight.is_some_and(|(order, _)| target(order).1 == made.number);
+        let in_flight = in_flight.is_some_and(|(order, _)| number_of(order) == made.number);
         let attempt = self.orders.attempts.entry(made.key()).or_default();
+        let ours = listed.is_some_and(|it| it.template.name == made.template)
+            && (!made.making || attempt.doubt.is_some());
+        attempt.doubt.take_if(|(until, _)| !ours && now >= *until);
+        let may_come = in_flight || attempt.doubt.is_some();
         let making = match listed {
-            // Somebody else got to the number first.
-            Some(it) if it.template.name != made.template => return None,
-            Some(_) if made.making && attempt.doubt.is_none() => return None,
-            Some(_) => false,
-            None => {
-                attempt.doubt.take_if(|(until, _)| now >= *until);
-                if !wanted && !in_flight && attempt.doubt.is_none() {
-                    return None;
-                }
-                made.making || wanted
-            }
+            Some(_) if ours => made.making && in_flight,
+            // Somebody else's has the number, but may go again before our call is served.
+            Some(_) if may_come && made.making => true,
+            None if may_come || wanted => made.making || wanted,
+            _ => return None,
         };
         if making != made.making {
             (made.making, *attempt) = (making, Attempt::default());
@@ -265,14 +301,16 @@ impl Core {
         let records = || self.books.made.iter().filter(|it| it.chip == *id).filter(rested);
         // Another plugin may have offered it as a static one while we were away.
         let held = |number| chip.occupancy.seats().iter().any(|(_, it)| it.is_static(number));
-        let spare = records().find(|it| {
-            partitions.get(it.number).is_some() && !self.is_wanted(it) && !held(it.number)
-        });
+        let spare = records()
+            .find(|it| self.made(id, it.number) && !self.is_wanted(it) && !held(it.number));
         if let Some(spare) = spare {
             return Some(PartitionOrder::Destroy { chip: id.clone(), number: spare.number });
         }
         let free = cores(&chip.device).saturating_sub(cores_in(partitions.listed.iter()));
-        let fits = |it: &Made| chip.template_cores(&it.template).is_some_and(|it| it <= free);
+        let fits = |it: &Made| {
+            !self.is_listed(it.number)
+                && chip.template_cores(&it.template).is_some_and(|it| it <= free)
+        };
         let Made { number, template, .. } =
             records().find(|it| it.making && self.is_wanted(it) && fits(it))?.clone();
         Some(PartitionOrder::Make { chip: id.clone(), number, template })
@@ -295,7 +333,7 @@ impl Core {
         let orders: Vec<_> = ready.filter_map(|(_, chip)| self.next_order(chip, now)).collect();
         let limit = self.call_limit(now);
         for order in &orders {
-            let (chip, number) = target(order);
+            let (chip, number) = (order.chip(), number_of(order));
             self.orders.in_flight.insert(chip.clone(), (order.clone(), limit));
             if matches!(order, PartitionOrder::Make { .. }) {
                 let attempt = self.orders.attempts.entry((chip.clone(), number)).or_default();
@@ -324,8 +362,7 @@ impl Core {
     }
 }
 
-fn target(order: &PartitionOrder) -> (&DeviceId, u32) {
-    let (PartitionOrder::Make { chip, number, .. } | PartitionOrder::Destroy { chip, number }) =
-        order;
-    (chip, *number)
+fn number_of(order: &PartitionOrder) -> u32 {
+    let (PartitionOrder::Make { number, .. } | PartitionOrder::Destroy { number, .. }) = order;
+    *number
 }

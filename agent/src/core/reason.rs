@@ -79,6 +79,8 @@ pub enum Cause {
     OtherMode(String),
     /// Why the chip is not in a mode that the settings ask for.
     Unprepared(String),
+    /// Why its partitions cannot be listed.
+    MaybeSplit(String),
     /// The chip's group is being reset.
     Resetting(String),
     /// Why a chip that needs a reset is not getting one.
@@ -141,6 +143,7 @@ impl Cause {
             Self::Address { .. } => "address",
             Self::OtherMode(_) => "other-mode",
             Self::Unprepared(_) => "unprepared",
+            Self::MaybeSplit(_) => "vnpus-unknown",
             Self::Resetting(_) => "resetting",
             Self::Awaiting { .. } => "recovered",
             Self::Unrepaired { .. } => "unrepaired",
@@ -195,6 +198,7 @@ impl fmt::Display for Cause {
             }
             Self::Unbooted => f.write_str("the chip has not finished booting since it was reset"),
             Self::OtherMode(owner) => write!(f, "{owner} was given the chip in another mode"),
+            Self::MaybeSplit(why) => write!(f, "its vNPUs cannot be listed: {why}"),
             Self::Unchecked => f.write_str("not checked yet"),
             Self::Hang(_) => f.write_str("the job on the chip makes no progress"),
             Self::Processes { pids, left_by: Some(pod) } => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use npu_hal::{Device, DeviceId, Partition, Severity};
 
 use super::{
-    Cause, Grants, Holder, Impact, Lease, Leases, Level, Mode, Moment, Reason, ResetCounts,
+    Cause, Grants, Holder, Impact, Lease, Leases, Level, Mode, Moment, PodName, Reason, ResetCounts,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -115,6 +115,13 @@ impl ChipView {
     /// A chip with partitions cannot be given whole, or in shares.
     pub fn is_split(&self) -> bool {
         !self.partitions.is_empty()
+    }
+
+    pub fn partitions_of<'a>(
+        &'a self,
+        pod: &'a PodName,
+    ) -> impl Iterator<Item = &'a PartitionView> {
+        self.partitions.iter().filter(move |it| it.holders.iter().any(|it| it.pod_name() == *pod))
     }
 
     /// May new work land here?

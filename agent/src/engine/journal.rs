@@ -4,7 +4,9 @@
 
 use tracing::{info, warn};
 
-use crate::core::{ChipView, DriverState, Impact, PartitionOrder, Reason, Snapshot};
+use crate::core::{
+    ChipView, DriverState, Impact, Lease, PartitionOrder, PartitionView, Reason, Snapshot, pods,
+};
 
 pub fn log_changes(old: &Snapshot, new: &Snapshot) {
     match &new.driver {
@@ -26,6 +28,13 @@ pub fn log_changes(old: &Snapshot, new: &Snapshot) {
             Some(why) => warn!(why, "cannot tell which pod holds which chip"),
             None => info!("pods are attributed to chips"),
         }
+    }
+    for why in new.partition_problems.iter().filter(|it| !old.partition_problems.contains(it)) {
+        warn!(why, "problem");
+    }
+    for (from, to, what) in [(new, old, "lease ended"), (old, new, "lease taken")] {
+        let changed = to.leases.values().filter(|lease| !from.leases.contains_key(&lease.key));
+        changed.for_each(|lease| log_lease(lease, what));
     }
     for (index, chip) in new.chips.iter().enumerate() {
         let name = &chip.device.identity.name;
@@ -50,8 +59,23 @@ pub fn log_order(order: &PartitionOrder) {
     }
 }
 
+fn log_lease(lease: &Lease, what: &str) {
+    let parts = Vec::from_iter(lease.parts.iter().map(ToString::to_string)).join(", ");
+    info!(owner = lease.owner.to_string(), parts, "{what}");
+}
+
+fn log_partitions(chip: &str, old: &[PartitionView], new: &[PartitionView]) {
+    for (from, to, what) in [(new, old, "vNPU gone"), (old, new, "vNPU listed")] {
+        let ids = || from.iter().map(|it| &it.partition.id);
+        for it in to.iter().filter(|it| !ids().any(|id| *id == it.partition.id)) {
+            info!(chip, vnpu = it.partition.id.0, dynamic = it.made, "{what}");
+        }
+    }
+}
+
 fn log_chip(old: Option<&ChipView>, new: &ChipView) {
     let chip = new.device.id.0.as_str();
+    log_partitions(chip, old.map_or(&[], |old| &old.partitions), &new.partitions);
     let before = old.map_or(&[][..], |old| &old.reasons);
     let key = |reason: &Reason| (reason.cause.kind(), reason.cause.graded(), reason.impact);
     for reason in new.reasons.iter().filter(|it| !before.iter().any(|old| key(old) == key(it))) {
@@ -59,7 +83,8 @@ fn log_chip(old: Option<&ChipView>, new: &ChipView) {
         let code = graded.map(|(code, _)| code.to_string());
         let fault_level = graded.map(|(_, level)| level.name());
         let meaning = reason.cause.to_string();
-        let pod = new.holder.as_ref().map(ToString::to_string);
+        let pods = Vec::from_iter(pods(&new.holders).iter().map(ToString::to_string));
+        let pod = (!pods.is_empty()).then(|| pods.join(","));
         match impact {
             Impact::Report => {
                 info!(chip, kind, code, fault_level, meaning, pod, "chip reports a problem")

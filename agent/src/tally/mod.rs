@@ -26,12 +26,20 @@ impl Tallies {
                         let watts = sample.get(Quantity::Watts);
                         self.energy.record(&chip.device, watts, snapshot, max_gap, now);
                     }
-                    Group::Utilization => self.idle.record(chip, sample, max_gap, now),
+                    Group::Utilization if !chip.is_split() => {
+                        self.idle.record(chip, sample, max_gap, now)
+                    }
+                    Group::Partitions if chip.is_split() => {
+                        self.idle.record(chip, sample, max_gap, now)
+                    }
                     _ => {}
                 }
             }
-            // The new pod may have the name of the old.
-            Input::Allocated(ids) => ids.iter().for_each(|id| self.idle.forget(id)),
+            // The new pod may have the name of the old. On a shared chip the others count on.
+            Input::Allocated(ids) => {
+                let sole = |id: &&_| snapshot.chip(id).is_some_and(|chip| chip.holders.len() <= 1);
+                ids.iter().filter(sole).for_each(|id| self.idle.forget(id));
+            }
             _ => {}
         }
     }

@@ -1,6 +1,9 @@
 mod grading;
+mod leases;
+mod ledger_simulation;
 mod repair;
 mod rules;
+mod sharing;
 mod simulation;
 mod watching;
 

@@ -5,6 +5,7 @@ use npu_hal::Memory::{Ddr, Hbm};
 use npu_hal::Quantity::{self, *};
 
 use self::Source::*;
+use super::partitions::Measure;
 use crate::core::MetricGroup as G;
 
 #[derive(Clone, Copy)]
@@ -23,8 +24,10 @@ pub enum Source {
     ProcessMemory,
     Container,
     Reading(Quantity),
-    /// A reading, but only of a chip that a container holds.
+    /// A reading, but only of an unsplit chip that just one container holds.
     WhileHeld(Quantity),
+    /// Of each vNPU that is held.
+    Partition(Measure),
     /// A backend's detail. On a 950 there is one for each port.
     Field(&'static str),
     /// A row of details, with a name for each lane from the first to the last.
@@ -58,7 +61,7 @@ pub const CATALOGUE: &[Row] = &[
     (G::Npu, "npu_chip_info_error_code", ErrorCodes, "An active fault code, as a number; worst first"),
     (G::Npu, "npu_chip_info_process_info_num", ProcessCount, "Processes on the chip"),
     (G::Npu, "npu_chip_info_process_info", ProcessMemory, "A process's memory on the chip, in MiB"),
-    (G::Npu, "npu_container_info", Container, "The container that holds the chip"),
+    (G::Npu, "npu_container_info", Container, "Each container that holds the chip or a part of it"),
     (G::Npu, "npu_chip_info_temperature", Reading(Celsius), "Chip temperature, in degrees Celsius"),
     (G::Npu, "npu_chip_info_power", Reading(Watts), "Power draw, in watts; on 310P the whole card's"),
     (G::Npu, "npu_chip_info_voltage", Reading(Volts), "Supply, in volts"),
@@ -180,6 +183,9 @@ pub const CATALOGUE: &[Row] = &[
     (G::Ub, "npu_chip_info_core_mib_txbadpkts", Field("core_mib_txbadpkts"), "Bad frames sent, on an Ethernet port"),
     (G::Ub, "npu_chip_info_core_mib_rxbadoctets", Field("core_mib_rxbadoctets"), "Bytes of bad frames received, on an Ethernet port"),
     (G::Ub, "npu_chip_info_core_mib_txbadoctets", Field("core_mib_txbadoctets"), "Bytes of bad frames sent, on an Ethernet port"),
+    (G::Vnpu, "vnpu_pod_aicore_utilization", Partition(|it| it.core_percent), "AI Core load of a container's vNPU, in percent"),
+    (G::Vnpu, "vnpu_pod_total_memory", Partition(|it| it.total_kib), "Memory size of a container's vNPU, in KiB"),
+    (G::Vnpu, "vnpu_pod_used_memory", Partition(|it| it.used_kib), "Memory in use on a container's vNPU, in KiB"),
 ];
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 mod catalogue;
 mod own;
 mod page;
+mod partitions;
 mod process;
 mod tallies;
 mod vendor;

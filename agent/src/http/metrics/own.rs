@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use npu_hal::{EccCounter, Memory, Quantity};
 
 use super::page::Page;
-use crate::core::{Cause, ChipView, DriverState, Moment, Snapshot};
+use crate::core::{Cause, ChipView, DriverState, Moment, PodName, Snapshot, pods};
 use crate::readings::{ChipReadings, Fresh};
 use crate::views::{Topic, Views};
 
@@ -150,7 +150,8 @@ pub fn chip(
 }
 
 fn reasons(page: &mut Page, chip: &ChipView, [name, id]: [(&str, &str); 2]) {
-    let holder = chip.holder.as_ref();
+    let mut pods = pods(&chip.holders);
+    pods.extend(pods.is_empty().then(PodName::default));
     let mut seen = BTreeSet::new();
     let distinct =
         chip.reasons.iter().filter(|it| seen.insert((it.cause.kind(), it.cause.graded())));
@@ -168,15 +169,16 @@ fn reasons(page: &mut Page, chip: &ChipView, [name, id]: [(&str, &str); 2]) {
             ("code", &code),
             ("level", graded.map_or("", |(_, level)| level.name())),
             ("meaning", &meaning),
-            ("namespace", holder.map_or("", |it| &it.namespace)),
-            ("pod_name", holder.map_or("", |it| &it.pod)),
         ];
         let began = reason.since.unix_ms as f64 / 1000.0;
-        page.gauge(
-            "npu_agent_chip_reason_start_time_seconds",
-            "When each of a chip's reasons began",
-            &labels,
-            began,
-        );
+        for pod in &pods {
+            let names = [("namespace", &*pod.namespace), ("pod_name", &pod.name)];
+            page.gauge(
+                "npu_agent_chip_reason_start_time_seconds",
+                "When each of a chip's reasons began",
+                &[&labels[..], &names].concat(),
+                began,
+            );
+        }
     }
 }

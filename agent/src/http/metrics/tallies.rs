@@ -3,7 +3,7 @@
 use npu_hal::Quantity;
 
 use super::page::Page;
-use crate::core::{ChipView, Level, Moment};
+use crate::core::{ChipView, Level, Moment, pods};
 use crate::readings::Fresh;
 use crate::tally::Tallies;
 
@@ -32,13 +32,17 @@ pub fn chip(page: &mut Page, chip: &ChipView, tallies: &Tallies, fresh: &Fresh, 
             at.since(now).as_secs_f64(),
         );
     }
-    if let Some(holder) = &chip.holder
-        && fresh.get(Quantity::CorePercent).is_some()
-        && let Some(idle) = tallies.idle.under(device, holder)
-    {
-        let help = "Time for which an allocated chip has had no load under its pod";
-        let labels = [name, id, ("namespace", &holder.namespace), ("pod_name", &holder.pod)];
-        page.gauge("npu_agent_chip_idle_seconds", help, &labels, idle.as_secs_f64());
+    for pod in pods(&chip.holders) {
+        let mut own = chip.partitions_of(&pod).map(|it| fresh.partition(it.partition.number));
+        let load = match chip.is_split() {
+            true => own.find_map(|used| used?.core_percent),
+            false => fresh.get(Quantity::CorePercent),
+        };
+        if let Some(idle) = load.and(tallies.idle.under(device, &pod)) {
+            let help = "Time for which an allocated chip has had no load under its pod";
+            let labels = [name, id, ("namespace", &pod.namespace), ("pod_name", &pod.name)];
+            page.gauge("npu_agent_chip_idle_seconds", help, &labels, idle.as_secs_f64());
+        }
     }
     // A counter that stood still would read as no power drawn.
     if let Some(joules) = fresh.get(Quantity::Watts).and(tallies.energy.joules(device)) {

@@ -6,6 +6,7 @@ use npu_hal::{Detail, Process, Quantity};
 
 use super::catalogue::{CATALOGUE, Row, Source};
 use super::page::{Labels, Page};
+use super::partitions;
 use crate::core::{
     Answer, Cause, ChipView, DriverState, Holder, Impact, Rate, Rates, Snapshot, WayOut,
 };
@@ -13,6 +14,8 @@ use crate::readings::Fresh;
 
 const MAX_ERROR_CODES: usize = 10;
 const MAX_PROCESSES: usize = 64;
+/// The vendor's word in place of the names of several containers.
+const SEVERAL: &str = "not_displayed_for_multi_pod";
 const STATISTICS: [&str; 3] = ["minPcieBw", "maxPcieBw", "avgPcieBw"];
 
 /// The vendor's 1, 0 or -1. It is never 1 while kubelet is told of a fault.
@@ -51,21 +54,31 @@ pub fn node(page: &mut Page, snapshot: &Snapshot, rates: &Rates) {
     }
 }
 
+/// The container, namespace and pod for a series that must stand once, however many share it.
+pub fn names(holders: &[Holder]) -> [&str; 3] {
+    match holders {
+        [] => [""; 3],
+        [only] => [&only.container, &only.namespace, &only.pod],
+        _ => [SEVERAL; 3],
+    }
+}
+
 pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh, rates: &Rates) {
     let mut details: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for detail in fresh.details() {
         details.entry(detail.field.as_str()).or_default().push(detail);
     }
-    let (identity, holder) = (&chip.device.identity, chip.holder.as_ref());
+    let identity = &chip.device.identity;
+    let [container, namespace, pod] = names(&chip.holders);
     let id = chip.device.physical.to_string();
     let bus = identity.pci_address.as_deref().unwrap_or_default().to_uppercase();
     let labels = [
-        ("container_name", holder.map_or("", |it| &it.container)),
+        ("container_name", container),
         ("id", &id),
         ("model_name", &identity.model),
-        ("namespace", holder.map_or("", |it| &it.namespace)),
+        ("namespace", namespace),
         ("pcie_bus_info", &bus),
-        ("pod_name", holder.map_or("", |it| &it.pod)),
+        ("pod_name", pod),
         ("vdie_id", identity.uuid.as_deref().unwrap_or_default()),
     ];
     for &(_, name, source, help) in switched_on(rates) {
@@ -86,7 +99,10 @@ pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh, rates: &Rates) {
             }
             Source::ProcessMemory => series.processes(chip, fresh.processes().unwrap_or_default()),
             Source::Container => series.container(chip, fresh.processes().unwrap_or_default()),
-            Source::WhileHeld(_) if holder.is_none() => {}
+            Source::Partition(measure) => {
+                partitions::series(page, (name, help, measure), chip, fresh)
+            }
+            Source::WhileHeld(_) if chip.holders.len() != 1 || chip.is_split() => {}
             Source::WhileHeld(
                 Quantity::TotalMebibytes(memory) | Quantity::UsedMebibytes(memory),
             ) if chip.device.main_memory != Some(memory) => {}
@@ -113,12 +129,15 @@ fn full_name(holder: &Holder) -> String {
     format!("{}_{}_{}", holder.namespace, holder.pod, holder.container)
 }
 
-/// The pod that `process` belongs to. One that runs in no container, or is a stray, has none.
+/// The pod that `process` belongs to. One that runs in no container, or is a stray, has none,
+/// and among several containers nothing says whose it is.
 fn owner<'a>(chip: &'a ChipView, process: &Process) -> Option<&'a Holder> {
     let stray = chip.reasons.iter().any(
         |it| matches!(&it.cause, Cause::Processes { pids, .. } if pids.contains(&process.pid)),
     );
-    chip.holder.as_ref().filter(|_| process.container.is_some() && !stray)
+    chip.holder
+        .as_ref()
+        .filter(|_| chip.holders.len() == 1 && process.container.is_some() && !stray)
 }
 
 impl Series<'_> {
@@ -173,10 +192,18 @@ impl Series<'_> {
 
     /// Kubelet does not tell a container's id, so that is known only through its processes.
     fn container(&mut self, chip: &ChipView, processes: &[Process]) {
-        let Some(name) = chip.holder.as_ref().map(full_name) else { return };
         let own = processes.iter().find(|it| owner(chip, it).is_some());
         let id = own.and_then(|it| it.container.as_deref()).unwrap_or_default();
-        self.renaming("id", "npuID").put(&[("containerID", id), ("containerName", &name)], 1.0);
+        for holder in &*chip.holders {
+            let labels = [
+                ("container_name", &*holder.container),
+                ("namespace", &holder.namespace),
+                ("pod_name", &holder.pod),
+                ("containerID", id),
+                ("containerName", &full_name(holder)),
+            ];
+            self.renaming("id", "npuID").put(&labels, 1.0);
+        }
     }
 
     fn detail(&mut self, source: Source, detail: &Detail) {

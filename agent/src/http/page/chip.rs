@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use crate::admin::status::{Chip, Reason};
 use crate::admin::table::state;
-use crate::core::span;
+use crate::core::{pods, span};
 
 pub fn card(chip: &Chip) -> Markup {
     let readings = &chip.readings;
@@ -32,8 +32,16 @@ pub fn card(chip: &Chip) -> Markup {
             (reading("Temperature", celsius))
             (reading("Power", watts))
             div.pods {
-                @for pod in &chip.pods { p.pod { (pod.to_string()) } }
+                @for pod in pods(&chip.pods) { p.pod { (pod.to_string()) } }
                 @if chip.pods.is_empty() { p.quiet { "No known pod" } }
+                @for lease in &chip.leases { p.pod.quiet { (lease.describe()) } }
+            }
+            @for vnpu in &chip.vnpus {
+                div.pods {
+                    p.pod { b { (vnpu.id) } }
+                    (reading(&vnpu.template, vnpu.utilization_percent.map(|it| format!("{it:.0}%"))))
+                    @for pod in pods(&vnpu.pods) { p.pod { (pod.to_string()) } }
+                }
             }
         }
     }
@@ -56,7 +64,7 @@ pub fn reasons(chip: &Chip) -> Markup {
             section.notice id={ "why-" (chip.id) } data-tone=(tone(chip)) {
                 h2 { (chip.id) " is " (verdict(chip)) }
                 ul { @for it in &chip.reasons { (reason(it)) } }
-                @for pod in chip.pods.iter().filter(|_| chip.must_leave) {
+                @for pod in pods(&chip.pods).iter().filter(|_| chip.must_leave) {
                     p { "Kubelet will not evict " (pod.to_string()) "; move it yourself." }
                 }
             }
