@@ -13,6 +13,10 @@ spec:
         apiVersions: [v1]
         operations: [CREATE, UPDATE, DELETE]
         resources: [nodes, nodes/status, pods, configmaps, events]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
   matchConditions:
     - name: is-the-agent
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:npu-agent'
@@ -42,6 +46,14 @@ spec:
         (object.involvedObject.kind == 'Pod' ||
         object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node)
       message: npu-agent may change only its own node's Events
+      reason: Forbidden
+    # None of these fields can be changed.
+    - expression: >-
+        variables.resource != 'resourceslices' ||
+        [request.operation == 'DELETE' ? oldObject : object].all(slice,
+        slice.spec.?nodeName.orValue('') == variables.node && slice.spec.driver == 'npu.huawei.com' &&
+        slice.spec.pool.name == variables.node)
+      message: npu-agent may change only its own node's ResourceSlices
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

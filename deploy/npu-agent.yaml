@@ -25,6 +25,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, update]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
   # Policy, and the ConfigMaps of the jobs on the node, which may be in any namespace.
   - apiGroups: [""]
     resources: [configmaps]
@@ -156,6 +162,8 @@ spec:
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
               readOnly: true
+            - name: plugins-registry
+              mountPath: /var/lib/kubelet/plugins_registry
             - name: reset-files
               mountPath: /user/restore/reset
             - name: trace-files
@@ -185,6 +193,9 @@ spec:
         - name: pod-resources
           hostPath:
             path: /var/lib/kubelet/pod-resources
+        - name: plugins-registry
+          hostPath:
+            path: /var/lib/kubelet/plugins_registry
         - name: reset-files
           hostPath:
             path: /user/restore/reset

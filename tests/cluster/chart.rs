@@ -24,6 +24,12 @@ fn rendered(flags: &str, kind: &str) -> Value {
     objects.into_iter().find(|it| it["kind"] == kind).unwrap_or_default()
 }
 
+fn host_paths(flags: &str) -> Vec<String> {
+    let set = rendered(flags, "DaemonSet");
+    let volumes = set["spec"]["template"]["spec"]["volumes"].as_array().unwrap().iter();
+    volumes.filter_map(|it| Some(it["hostPath"]["path"].as_str()?.to_owned())).collect()
+}
+
 fn is_current(path: &str, wanted: &str) {
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(path, wanted).unwrap();
@@ -31,14 +37,14 @@ fn is_current(path: &str, wanted: &str) {
     assert!(fs::read_to_string(path).unwrap() == wanted, "set UPDATE_DOCS=1 to rewrite {path}");
 }
 
-fn install(node: &Node, flags: &str) {
+pub fn install(node: &Node, flags: &str) {
     node.sh(&format!(
         "helm upgrade --install npu-agent '{CHART}' -n npu --create-namespace {flags}
          kubectl rollout status -n npu ds/npu-agent --timeout=90s"
     ));
 }
 
-fn in_agent(node: &Node, line: &str) -> String {
+pub fn in_agent(node: &Node, line: &str) -> String {
     node.sh(&format!("kubectl exec -n npu ds/npu-agent -- {line}"))
 }
 
@@ -55,7 +61,11 @@ fn generated_files_are_current() {
 
     for (file, flags) in [
         ("npu-agent", "--set externalSettings=true,admissionPolicy=false"),
-        ("admission-policy", "--set admissionPolicy=true -s templates/admission-policy.yaml"),
+        (
+            "admission-policy",
+            "--set externalSettings=true,admissionPolicy=true -s templates/admission-policy.yaml",
+        ),
+        ("device-classes", "--set settings.dra=true -s templates/device-classes.yaml"),
     ] {
         let text = template(flags).unwrap();
         let lines = text.lines().filter(|it| !it.is_empty() && !it.starts_with("# Source:"));
@@ -73,6 +83,9 @@ fn values_shape_the_objects_and_mistakes_are_refused() {
         ("--set settings.volcano=true,settings.mindcluster=false", "needs settings.mindcluster"),
         ("--set settings.host-root=/x", "host-root is set by the chart"),
         ("--set externalSettings=true,settings.hot-reset=true", "externalSettings"),
+        ("--set settings.dra=true,settings.volcano=true", "rule each other out"),
+        ("--set settings.kubelet-root=/x", "kubelet-root is set by the chart"),
+        ("--set settings.soft-share-dir=shares", "soft-share-dir"),
         ("--set tls.clientCertificates=true", "needs tls.secretName"),
     ] {
         let error = template(flags).unwrap_err();
@@ -81,12 +94,21 @@ fn values_shape_the_objects_and_mistakes_are_refused() {
 
     let flags = "--set kubeletRoot=/data/k,settings.inject=cdi,settings.listen=[::]:9000,tls.secretName=pem";
     let pod = &rendered(flags, "DaemonSet")["spec"]["template"]["spec"];
-    let volumes = pod["volumes"].as_array().unwrap().iter();
-    let paths: Vec<_> = volumes.filter_map(|it| it["hostPath"]["path"].as_str()).collect();
+    let paths = host_paths(flags);
     let (state, plugins) = ("/var/lib/npu-agent", "/var/lib/kubelet/device-plugins");
     assert_eq!(paths, ["/", "/dev", state, plugins, "/data/k/pod-resources", "/var/run/cdi"]);
     assert_eq!(pod["containers"][0]["ports"][0]["containerPort"], 9000);
     assert_eq!(pod["containers"][0]["livenessProbe"]["httpGet"]["scheme"], "HTTPS");
+
+    let added = |flags| host_paths(flags).split_off(host_paths("").len());
+    let registry = "/data/k/plugins_registry";
+    assert_eq!(added("--set settings.dra=true,kubeletRoot=/data/k"), [registry, "/var/run/cdi"]);
+    assert_eq!(added("--set settings.dynamic-vnpu=true"), ["/etc/vnpu.cfg", "/run/vnpu_cfg_lock"]);
+    assert_eq!(added("--set settings.soft-share-dir=/shares"), ["/shares", "/etc/enpu"]);
+    let external = "--set externalSettings=true,settings.dynamic-vnpu=true";
+    assert!(added(external).contains(&"/etc/vnpu.cfg".to_owned()));
+    assert_eq!(rendered(external, "ConfigMap"), Value::Null);
+    assert!(!template("--set admissionPolicy=true").unwrap().contains("resource.k8s.io"));
 
     let alone = template("--set settings.mindcluster=false,admissionPolicy=false").unwrap();
     assert!(!alone.contains("configmaps"), "{alone}");

@@ -11,6 +11,7 @@ mock: false
 # The agent's config.yaml; see docs/settings.md. Mounts, ports and RBAC follow it.
 #   volcano: true
 #   inject: cdi
+#   dra: true                     # Also makes the DeviceClasses; see docs/dra.md.
 #   hot-reset: true
 #   policy:
 #     levels:
@@ -18,7 +19,8 @@ mock: false
 settings: {}
 # The text of the vendor's files by name, such as faultCode.json.
 policyFiles: {}
-# You keep the ConfigMap npu-agent yourself. Every feature then gets its mounts and RBAC.
+# You keep the ConfigMap npu-agent yourself. Every feature then gets its RBAC, and most their
+# mounts. If it has dra, dynamic-vnpu or soft-share-dir, repeat those under `settings`.
 externalSettings: false
 # Mirrors the ConfigMaps of resumable training to the host. Always on with settings.volcano.
 jobFiles: false

@@ -11,10 +11,12 @@ labels:
 {{- $settings := .Values.settings }}
 {{- $mindcluster := dig "mindcluster" true $settings }}
 {{- $volcano := or .Values.externalSettings (dig "volcano" false $settings) }}
+{{- $dra := or .Values.externalSettings (dig "dra" false $settings) }}
 mindcluster: {{ $mindcluster }}
 volcano: {{ $volcano }}
 jobFiles: {{ and $mindcluster (or $volcano .Values.jobFiles) }}
-cdi: {{ or .Values.externalSettings .Values.cleanup (eq (dig "inject" "auto" $settings) "cdi") }}
+dra: {{ $dra }}
+cdi: {{ or $dra .Values.cleanup (eq (dig "inject" "auto" $settings) "cdi") }}
 {{- end }}
 
 {{- define "npu-agent.port" -}}

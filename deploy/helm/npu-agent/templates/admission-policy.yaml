@@ -1,4 +1,5 @@
 {{- $choice := toString .Values.admissionPolicy }}
+{{- $on := include "npu-agent.features" . | fromYaml }}
 {{- $possible := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
 {{- if or (eq $choice "true") (and (eq $choice "auto") $possible) }}
 # RBAC is the same for every agent. This confines each by the node that its token names.
@@ -14,6 +15,12 @@ spec:
         apiVersions: [v1]
         operations: [CREATE, UPDATE, DELETE]
         resources: [nodes, nodes/status, pods, configmaps, events]
+      {{- if $on.dra }}
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
+      {{- end }}
   matchConditions:
     - name: is-the-agent
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:npu-agent'
@@ -44,6 +51,16 @@ spec:
         object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node)
       message: npu-agent may change only its own node's Events
       reason: Forbidden
+    {{- if $on.dra }}
+    # None of these fields can be changed.
+    - expression: >-
+        variables.resource != 'resourceslices' ||
+        [request.operation == 'DELETE' ? oldObject : object].all(slice,
+        slice.spec.?nodeName.orValue('') == variables.node && slice.spec.driver == 'npu.huawei.com' &&
+        slice.spec.pool.name == variables.node)
+      message: npu-agent may change only its own node's ResourceSlices
+      reason: Forbidden
+    {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

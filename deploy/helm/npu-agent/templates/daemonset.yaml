@@ -6,6 +6,8 @@
 {{- $plugins := dig "device-plugin-dir" "/var/lib/kubelet/device-plugins" $settings }}
 {{- $jobs := dig "job-files-root" "/user" $settings | clean }}
 {{- $cdi := dig "cdi-dir" "/var/run/cdi" $settings }}
+{{- $vnpus := and $driver (dig "dynamic-vnpu" false $settings) }}
+{{- $shares := dig "soft-share-dir" "" $settings }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty $tls.secretName) }}
 {{- $annotations := dict "prometheus.io/scrape" "true" "prometheus.io/port" (include "npu-agent.port" .) "prometheus.io/scheme" (lower $scheme) }}
 {{- /* Policy is read again while the agent runs. A change to the rest needs a restart. */}}
@@ -151,6 +153,23 @@ spec:
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
               readOnly: true
+            {{- if $on.dra }}
+            - name: plugins-registry
+              mountPath: /var/lib/kubelet/plugins_registry
+            {{- end }}
+            {{- if $vnpus }}
+            # The driver records each vNPU there, and fails to make one that it cannot record.
+            - name: vnpu-record
+              mountPath: /etc/vnpu.cfg
+            - name: vnpu-lock
+              mountPath: /run/vnpu_cfg_lock
+            {{- end }}
+            {{- if $shares }}
+            - name: share-memory
+              mountPath: {{ $shares }}
+            - name: share-quotas
+              mountPath: /etc/enpu
+            {{- end }}
             {{- if $on.jobFiles }}
             - name: reset-files
               mountPath: {{ $jobs }}/restore/reset
@@ -200,6 +219,32 @@ spec:
         - name: pod-resources
           hostPath:
             path: {{ clean .Values.kubeletRoot }}/pod-resources
+        {{- if $on.dra }}
+        - name: plugins-registry
+          hostPath:
+            path: {{ clean .Values.kubeletRoot }}/plugins_registry
+        {{- end }}
+        {{- if $vnpus }}
+        # Not File, which would keep the pod from starting on a node without the driver.
+        - name: vnpu-record
+          hostPath:
+            path: /etc/vnpu.cfg
+            type: FileOrCreate
+        - name: vnpu-lock
+          hostPath:
+            path: /run/vnpu_cfg_lock
+            type: DirectoryOrCreate
+        {{- end }}
+        {{- if $shares }}
+        - name: share-memory
+          hostPath:
+            path: {{ $shares }}
+            type: DirectoryOrCreate
+        - name: share-quotas
+          hostPath:
+            path: /etc/enpu
+            type: DirectoryOrCreate
+        {{- end }}
         {{- if $on.jobFiles }}
         - name: reset-files
           hostPath:

@@ -21,6 +21,16 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if $on.dra }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: {{ ternary "[list, delete]" "[list, watch, create, update]" .Values.cleanup }}
+  {{- if not .Values.cleanup }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+  {{- end }}
+  {{- end }}
   {{- if $on.jobFiles }}
   # Policy, and the ConfigMaps of the jobs on the node, which may be in any namespace.
   - apiGroups: [""]
