@@ -18,7 +18,7 @@ use crate::drop_in::handover;
 use crate::engine::{Engine, Inbox, Links};
 use crate::store::{Recalled, Store};
 use crate::views::{Topic, Views};
-use crate::{admin, cluster, http, kubelet, policy, probe};
+use crate::{admin, cluster, dra, http, kubelet, policy, probe};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
@@ -94,7 +94,11 @@ impl Agent {
         };
         tasks.spawn(link.run(documents, first_start));
         tasks.spawn(sources.follow(from_cluster, inbox.clone(), views.clone()));
-        tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
+        if settings.dra && settings.registers() {
+            tasks.spawn(dra::serve(settings, api, inbox.clone(), views.clone()));
+        } else {
+            tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
+        }
         if let Some(admin) = admin {
             tasks.spawn(admin.serve(inbox.clone(), views.clone(), http_address));
         }

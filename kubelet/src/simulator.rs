@@ -160,7 +160,26 @@ impl Kubelet {
     /// Lists a pod as holding these devices, with no call to the plugin.
     pub fn record(&self, pod: &str, resource: &str, device_ids: Vec<String>) {
         let devices = vec![pods::ContainerDevices { resource_name: resource.into(), device_ids }];
-        let containers = vec![pods::ContainerResources { name: "main".into(), devices }];
+        self.add(pod, pods::ContainerResources { devices, ..Default::default() });
+    }
+
+    /// Lists a pod as holding these devices of a DRA driver, through a claim of the pod's name.
+    pub fn record_claim(&self, pod: &str, driver: &str, pool: &str, devices: &[&str]) {
+        let resource = |device: &&str| pods::ClaimResource {
+            driver_name: driver.into(),
+            pool_name: pool.into(),
+            device_name: (*device).into(),
+        };
+        let dynamic_resources = vec![pods::DynamicResource {
+            claim_name: pod.into(),
+            claim_namespace: "default".into(),
+            claim_resources: devices.iter().map(resource).collect(),
+        }];
+        self.add(pod, pods::ContainerResources { dynamic_resources, ..Default::default() });
+    }
+
+    fn add(&self, pod: &str, container: pods::ContainerResources) {
+        let containers = vec![pods::ContainerResources { name: "main".into(), ..container }];
         let pod = pods::PodResources { name: pod.into(), namespace: "default".into(), containers };
         self.service.view.send_modify(|view| view.pods.push(pod));
     }

@@ -1,18 +1,20 @@
 //! Asks kubelet which container holds which of its ids. There is no watch, so it polls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use npu_hal::DeviceId;
-use npu_kubelet::pod_resources::ListPodResourcesRequest;
+use npu_kubelet::pod_resources::{ListPodResourcesRequest, PodResources};
+use tokio::sync::watch;
 use npu_kubelet::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
 use crate::core::{Holder, Input, PodName, Snapshot};
+use crate::dra;
 use crate::engine::Inbox;
 use crate::views::Views;
 
@@ -38,12 +40,16 @@ impl Lister {
     }
 
     pub async fn list(&mut self, snapshot: &Snapshot) -> Result<Listing> {
-        let listed = timeout(CALL_LIMIT, self.call(snapshot)).await;
+        Ok(by_pod(&self.pods().await?, snapshot))
+    }
+
+    async fn pods(&mut self) -> Result<Vec<PodResources>> {
+        let listed = timeout(CALL_LIMIT, self.call()).await;
         listed.unwrap_or_else(|_| Err(anyhow!("{} gives no answer", self.socket.display())))
     }
 
     /// The connection is kept only after a call that worked.
-    async fn call(&mut self, snapshot: &Snapshot) -> Result<Listing> {
+    async fn call(&mut self) -> Result<Vec<PodResources>> {
         let mut client = match self.client.take() {
             Some(client) => client,
             None => {
@@ -56,49 +62,94 @@ impl Lister {
         let reply = client.list(ListPodResourcesRequest {}).await;
         let reply = reply.map_err(|status| anyhow!("kubelet refused: {}", status.message()))?;
         self.client = Some(client);
-        let resources = snapshot.resources();
-        let mut listing = Listing::new();
-        for pod in reply.into_inner().pod_resources {
-            let held =
-                listing.entry(PodName { namespace: pod.namespace, name: pod.name }).or_default();
-            for container in pod.containers {
-                // Another plugin's device may have the same id as one of ours.
-                let ours = container
-                    .devices
-                    .into_iter()
-                    .filter(|it| resources.contains(&*it.resource_name));
-                held.extend(
-                    ours.flat_map(|it| it.device_ids)
-                        .map(|id| (DeviceId(id), container.name.clone())),
-                );
-            }
-        }
-        Ok(listing)
+        Ok(reply.into_inner().pod_resources)
     }
 }
 
-fn inputs(listing: Listing) -> [Input; 2] {
-    let pods = listing.keys().cloned().collect();
-    let holders = listing.into_iter().flat_map(|(PodName { namespace, name }, held)| {
-        held.into_iter().map(move |(id, container)| {
-            (id, Holder { namespace: namespace.clone(), pod: name.clone(), container })
-        })
-    });
-    [Input::Listed(pods), Input::Holders(Ok(holders.collect()))]
+fn by_pod(pods: &[PodResources], snapshot: &Snapshot) -> Listing {
+    let mut listing = Listing::new();
+    for pod in pods {
+        let name = PodName { namespace: pod.namespace.clone(), name: pod.name.clone() };
+        let held = listing.entry(name).or_default();
+        for container in &pod.containers {
+            // Another plugin's device may have the same id as one of ours.
+            let ours = container.devices.iter().filter(|it| snapshot.is_ours(&it.resource_name));
+            let ids = ours.flat_map(|it| &it.device_ids);
+            held.extend(ids.map(|id| (DeviceId(id.clone()), container.name.clone())));
+        }
+    }
+    listing
+}
+
+/// Who holds what, in the core's terms.
+#[derive(Default)]
+struct Account {
+    pods: BTreeSet<PodName>,
+    from_plugin: BTreeSet<PodName>,
+    holders: Vec<(DeviceId, Holder)>,
+    /// With the claim's name.
+    claimants: Vec<(String, Holder)>,
+}
+
+impl Account {
+    fn of(pods: &[PodResources], snapshot: &Snapshot) -> Self {
+        let mut account = Self::default();
+        let holder = |namespace: &String, pod: &String, container| Holder {
+            namespace: namespace.clone(),
+            pod: pod.clone(),
+            container,
+        };
+        for (pod, held) in by_pod(pods, snapshot) {
+            account.from_plugin.extend((!held.is_empty()).then(|| pod.clone()));
+            let held = held.into_iter().map(|(id, it)| (id, holder(&pod.namespace, &pod.name, it)));
+            account.holders.extend(held);
+            account.pods.insert(pod);
+        }
+        for (pod, container) in pods.iter().flat_map(|pod| pod.containers.iter().map(move |it| (pod, it))) {
+            for claim in &container.dynamic_resources {
+                let holder = holder(&pod.namespace, &pod.name, container.name.clone());
+                let ours = claim.claim_resources.iter().filter(|it| it.driver_name == dra::DRIVER);
+                // Kubelet lists a device once more each time that it has been prepared.
+                let devices = BTreeSet::from_iter(ours.map(|it| &it.device_name));
+                let ids = devices.iter().filter_map(|name| dra::unleased_id(snapshot, name));
+                account.holders.extend(ids.map(|id| (id, holder.clone())));
+                account.claimants.extend(devices.first().map(|_| (claim.claim_name.clone(), holder)));
+            }
+        }
+        account
+    }
+
+    fn is_empty(&self) -> bool {
+        self.holders.is_empty() && self.claimants.is_empty()
+    }
 }
 
 pub async fn follow(socket: PathBuf, inbox: Inbox, views: Views) -> Infallible {
+    follow_telling(socket, inbox, views, watch::Sender::default()).await
+}
+
+/// Also says which pods hold chips without a claim.
+pub async fn follow_telling(
+    socket: PathBuf,
+    inbox: Inbox,
+    views: Views,
+    from_plugin: watch::Sender<BTreeSet<PodName>>,
+) -> Infallible {
     let mut lister = Lister::new(socket);
     let mut failures = FAILURES_TO_GIVE_UP;
     let mut had_holders = false;
     loop {
         let reconnecting = lister.client.is_none();
-        match lister.list(&views.current()).await {
+        match lister.pods().await.map(|pods| Account::of(&pods, &views.current())) {
             // A kubelet that has just started may not know its pods yet.
-            Ok(listing) if listing.values().all(Vec::is_empty) && reconnecting && had_holders => {}
-            Ok(listing) => {
-                (failures, had_holders) = (0, !listing.values().all(Vec::is_empty));
-                inbox.send(inputs(listing)).await;
+            Ok(account) if account.is_empty() && reconnecting && had_holders => {}
+            Ok(account) => {
+                (failures, had_holders) = (0, !account.is_empty());
+                from_plugin.send_if_modified(|known| {
+                    std::mem::replace(known, account.from_plugin) != *known
+                });
+                let (listed, claimants) = (Input::Listed(account.pods), Input::Claimants(account.claimants));
+                inbox.send([listed, claimants, Input::Holders(Ok(account.holders))]).await;
             }
             Err(error) => {
                 failures = failures.saturating_add(1);

@@ -1,4 +1,4 @@
-# A vNPU that is made for the pod and destroyed after it. Needs the setting dynamic-vnpu.
+# A vNPU of a 910B that is made for the pod and destroyed after it. Needs the setting dynamic-vnpu.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -12,14 +12,14 @@ spec:
             deviceClassName: npu.huawei.com
             selectors:
               - cel:
-                  expression: has(device.attributes["npu.huawei.com"].makes_vir04)
+                  expression: has(device.attributes["npu.huawei.com"].makes_vir05_1c_16g)
       config:
         - opaque:
             driver: npu.huawei.com
             parameters:
               apiVersion: npu-agent.io/v1
               kind: NpuConfig
-              template: vir04
+              template: vir05_1c_16g
 ---
 apiVersion: v1
 kind: Pod

@@ -1,0 +1,104 @@
+//! Keeps one CDI spec on disk for each prepared claim. They stay when the agent stops, since
+//! kubelet asks for the same names whenever it restarts a container.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::unit;
+use crate::cdi::{Spec, qualified_name};
+use crate::config::Settings;
+use crate::core::{Lease, Snapshot};
+use crate::views::{Topic, Views};
+
+const KIND: &str = "npu.huawei.com/claim";
+const FILE_PREFIX: &str = "npu-agent-claim-";
+/// How many polls pass between looks at the files.
+const POLLS_PER_CHECK: u32 = 5;
+
+#[derive(Clone)]
+pub struct Specs {
+    /// Locked while it is changed, so that an older snapshot cannot undo a newer one's work.
+    dir: Arc<Mutex<PathBuf>>,
+    mounts: bool,
+    views: Views,
+}
+
+/// By the claim's uid: whether a runtime would find its spec, or else why not.
+type Outcomes = BTreeMap<String, Result<(), String>>;
+
+fn entry(uid: &str, device: &str) -> String {
+    format!("{uid}-{device}")
+}
+
+/// What kubelet asks the runtime for.
+pub fn name(uid: &str, device: &str) -> String {
+    qualified_name(KIND, &entry(uid, device))
+}
+
+impl Specs {
+    pub fn new(settings: &Settings, views: &Views) -> Self {
+        let dir = Arc::new(Mutex::new(settings.cdi_dir.clone()));
+        Self { dir, mounts: settings.driver_mounts, views: views.clone() }
+    }
+
+    /// Makes the files match the leases that there are now.
+    pub async fn sync(&self) -> Outcomes {
+        let dir = self.dir.clone().lock_owned().await;
+        let (snapshot, mounts) = (self.views.current(), self.mounts);
+        let synced = spawn_blocking(move || sync(&dir, &snapshot, mounts)).await;
+        let (outcomes, problem) = synced.unwrap_or_default();
+        self.views.notice(Topic::Cdi, problem);
+        outcomes
+    }
+
+    pub async fn keep(self) -> Result<Infallible> {
+        let mut snapshots = self.views.snapshot.clone();
+        loop {
+            let interval = self.views.timing.poll_interval * POLLS_PER_CHECK;
+            timeout(interval, snapshots.changed()).await.unwrap_or(Ok(()))?;
+            self.sync().await;
+        }
+    }
+}
+
+fn spec(lease: &Lease, snapshot: &Snapshot, mounts: bool) -> Result<Spec> {
+    let mut entries = Vec::new();
+    for device in lease.notes.keys() {
+        let access = unit::find(snapshot, device).and_then(|unit| unit.access(lease));
+        let access = access.with_context(|| format!("{device} of {} is missing", lease.owner))?;
+        entries.push((entry(lease.owner.uid(), device), access));
+    }
+    Ok(Spec::new(KIND, entries.iter().map(|(name, it)| (name.as_str(), vec![*it])), mounts))
+}
+
+/// Also gives the last failure to change a file.
+fn sync(dir: &Path, snapshot: &Snapshot, mounts: bool) -> (Outcomes, Option<String>) {
+    let (mut outcomes, mut problem) = (Outcomes::new(), None);
+    for lease in unit::claims(snapshot) {
+        let path = dir.join(format!("{FILE_PREFIX}{}.json", lease.owner.uid()));
+        let written = spec(lease, snapshot, mounts).and_then(|spec| {
+            spec.write(&path).inspect_err(|error| problem = Some(format!("{error:#}")))
+        });
+        // An earlier file still serves.
+        let outcome = written.or_else(|why| path.is_file().then_some(()).ok_or(format!("{why:#}")));
+        outcomes.insert(lease.owner.uid().to_owned(), outcome);
+    }
+    for file in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let name = file.file_name();
+        let uid = name.to_str().and_then(|it| it.strip_prefix(FILE_PREFIX)?.strip_suffix(".json"));
+        if uid.is_some_and(|uid| !outcomes.contains_key(uid))
+            && let Err(error) = fs::remove_file(file.path())
+        {
+            problem = Some(format!("cannot remove {}: {error}", file.path().display()));
+        }
+    }
+    (outcomes, problem)
+}
