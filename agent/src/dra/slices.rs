@@ -109,7 +109,10 @@ fn offered(driver: &Driver, snapshot: &Snapshot, from_plugin: &BTreeSet<PodName>
         let root = address.and_then(|address| attributes::pcie_root(&host, address));
         attributes::describe(unit, root.as_deref(), driver.settings.dynamic_vnpu)
     };
-    unit::all(snapshot).filter(|it| it.obstacle(from_plugin).is_none()).map(describe).collect()
+    // Once dynamic-vnpu is off, a partition that we made stays.
+    let stuck = |it: &Unit| it.partition.is_none() && it.chip.is_split() && !driver.settings.dynamic_vnpu;
+    let free = unit::all(snapshot).filter(|it| it.obstacle(from_plugin).is_none() && !stuck(it));
+    free.map(describe).collect()
 }
 
 /// The slices to write, unless the pool is right as it is. A slice that is no longer needed stays,
