@@ -76,10 +76,16 @@ impl Agent {
         let sources = policy::Sources::load(&settings, recalled.policy);
         let (engine, links) =
             Engine::new(&settings, sources.policy(), recalled.memory, recalled.clock);
-        let Links { inbox, views, memory, resets } = links;
+        let Links { inbox, views, memory, resets, partition_orders } = links;
         views.notice(Topic::MetricGroups, chosen.err());
         phase.send_modify(|phase| *phase = Ok((inbox.clone(), views.clone())));
-        tasks.spawn(probe::supervise(settings.clone(), resets, inbox.clone(), views.clone()));
+        tasks.spawn(probe::supervise(
+            settings.clone(),
+            resets,
+            partition_orders,
+            inbox.clone(),
+            views.clone(),
+        ));
         tasks.spawn(engine.run());
         if let Some(store) = store {
             tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
