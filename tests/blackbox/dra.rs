@@ -70,7 +70,8 @@ impl Cluster {
         let info = client.get_info(InfoRequest {}).await.unwrap().into_inner();
         assert_eq!([info.r#type, info.name], ["DRAPlugin", DRIVER]);
         assert_eq!(info.supported_versions, ["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"]);
-        let status = RegistrationStatus { plugin_registered: error.is_empty(), error: error.into() };
+        let status =
+            RegistrationStatus { plugin_registered: error.is_empty(), error: error.into() };
         let told = client.notify_registration_status(status).await;
         assert!(told.is_ok() || !error.is_empty(), "{told:?}");
     }
@@ -233,13 +234,13 @@ async fn a_bad_claim_is_refused_with_its_cause_and_takes_nothing() {
         cluster.allocate("bad", devices, config);
         cluster.refused("bad", words).await;
     }
-    for (field, value, words) in [
-        ("pool", json!("other"), "another node"),
-        ("adminAccess", json!(true), "admin access"),
-    ] {
+    for (field, value, words) in
+        [("pool", json!("other"), "another node"), ("adminAccess", json!(true), "admin access")]
+    {
         cluster.allocate("bad", &["ascend910-0"], json!([]));
         let path = "/status/allocation/devices/results/0";
-        cluster.api.objects().claims.get_mut("bad").unwrap().pointer_mut(path).unwrap()[field] = value;
+        cluster.api.objects().claims.get_mut("bad").unwrap().pointer_mut(path).unwrap()[field] =
+            value;
         cluster.refused("bad", words).await;
     }
     cluster.refused("absent", "no such claim").await;
@@ -263,7 +264,10 @@ async fn vnpus_are_made_for_a_claim_or_are_devices_of_their_own() {
     let listed = cluster.listed("0 1 2 10c-3cpu-32g-148-3 4 5 6 7").await;
     assert_eq!(listed[0]["attributes"]["makes_vir05_1c_16g"]["bool"], true);
     assert_eq!(listed[3]["attributes"]["template"]["string"], "vir10_3c_32g");
-    assert_eq!(listed[3]["capacity"], json!({"cores": {"value": "10"}, "memory": {"value": "30Gi"}}));
+    assert_eq!(
+        listed[3]["capacity"],
+        json!({"cores": {"value": "10"}, "memory": {"value": "30Gi"}})
+    );
 
     for name in ["static", "rival"] {
         cluster.allocate(name, &["ascend910-10c-3cpu-32g-148-3"], json!([]));
@@ -298,7 +302,9 @@ async fn vnpus_are_made_for_a_claim_or_are_devices_of_their_own() {
 async fn a_claim_that_kubelet_forgot_ends_once_it_is_deleted_and_unused() {
     let mut cluster = Cluster::new(RINGS).await;
     cluster.start(&["--poll-interval=10ms"]).await;
-    for (name, chip) in [("used", "ascend910-0"), ("waiting", "ascend910-1"), ("lost", "ascend910-2")] {
+    for (name, chip) in
+        [("used", "ascend910-0"), ("waiting", "ascend910-1"), ("lost", "ascend910-2")]
+    {
         cluster.allocate(name, &[chip], json!([]));
         cluster.prepare(claim(name)).await.unwrap();
     }

@@ -27,7 +27,8 @@ fn slice(node: &Node, devices: &[&str]) -> Value {
 }
 
 fn has_exactly(node: &Node, pod: &str, chips: &str) {
-    let line = "echo /dev/*davinci* /dev/devmm* /dev/hisi*; for it in /dev/*davinci*; do : <>$it; done";
+    let line =
+        "echo /dev/*davinci* /dev/devmm* /dev/hisi*; for it in /dev/*davinci*; do : <>$it; done";
     assert_eq!(node.exec(pod, line).unwrap(), format!("{chips} {SHARED}"));
 }
 
@@ -53,7 +54,9 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
     assert_eq!(first["metadata"]["ownerReferences"][0]["uid"], lab["metadata"]["uid"]);
     assert_eq!(lab["status"]["capacity"][ASCEND910], Value::Null);
 
-    node.apply(&[example("large-memory"), example("one-ring"), example("static-vnpu")].join("---\n"));
+    node.apply(
+        &[example("large-memory"), example("one-ring"), example("static-vnpu")].join("---\n"),
+    );
     let job = Node::incarnation(&node.running("one-ring"));
     has_exactly(&node, "one-ring", "/dev/davinci5 /dev/davinci7");
     node.running("static-vnpu");
@@ -82,7 +85,9 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
         let shown = &pod["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0];
         let health = |chip: &str| {
             let mut devices = shown["resources"].as_array().into_iter().flatten();
-            devices.find(|it| it["resourceID"].as_str().unwrap().ends_with(chip)).map(|it| &it["health"])
+            devices
+                .find(|it| it["resourceID"].as_str().unwrap().ends_with(chip))
+                .map(|it| &it["health"])
         };
         health("-5") == Some(&json!("Unhealthy")) && health("-7") == Some(&json!("Healthy"))
     });

@@ -49,7 +49,10 @@ pub fn describe(unit: Unit, pcie_root: Option<&str>, makes_partitions: bool) -> 
     let (cores, memory_mib) = match template {
         Some(template) => (Some(template.cores), Some(template.memory_mib)),
         None if unit.partition.is_some() => (None, None),
-        None => (identity.cores.or(identity.splittable_cores).filter(|it| *it > 0), identity.ddr_mib.or(identity.hbm_mib)),
+        None => (
+            identity.cores.or(identity.splittable_cores).filter(|it| *it > 0),
+            identity.ddr_mib.or(identity.hbm_mib),
+        ),
     };
     let amounts = [
         ("cores", cores.map(|it| canonical(it.into(), 1000, ["", "k"]))),

@@ -88,7 +88,9 @@ fn template(config: DeviceAllocationConfiguration) -> Result<Option<(Vec<String>
     ensure!(opaque.parameters.0.is_object(), "bad parameters: they must be an object");
     let parameters = match Parameters::deserialize(opaque.parameters.0) {
         Ok(parameters) => parameters,
-        Err(error) => bail!("bad parameters: {:.200}", error.to_string().escape_default().to_string()),
+        Err(error) => {
+            bail!("bad parameters: {:.200}", error.to_string().escape_default().to_string())
+        }
     };
     ensure!(
         parameters.api_version.is_none_or(|it| it == API_VERSION)

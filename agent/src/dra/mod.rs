@@ -70,7 +70,8 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
     let specs = specs::Specs::new(&settings, &views);
     let (plugin_pods, from_plugin) = watch::channel(BTreeSet::new());
     let (settings, static_turn) = (settings.into(), Arc::default());
-    let driver = Driver { settings, node, api, inbox, views, specs, progress, from_plugin, static_turn };
+    let driver =
+        Driver { settings, node, api, inbox, views, specs, progress, from_plugin, static_turn };
     // After a reboot, kubelet may ask for the names that it remembers as soon as it has found us.
     driver.specs.sync().await;
 

@@ -90,7 +90,8 @@ impl Driver {
         }
         for Wish { device, template, .. } in wishes {
             let unit = unit::find(&snapshot, device);
-            let unit = unit.with_context(|| format!("this node has no device {:?}", excerpt(device)))?;
+            let unit =
+                unit.with_context(|| format!("this node has no device {:?}", excerpt(device)))?;
             if let Some(why) = unit.obstacle(&self.from_plugin.borrow()) {
                 bail!(why);
             }
@@ -104,7 +105,8 @@ impl Driver {
                     own.name
                 ),
                 (None, asked) => {
-                    let portion = asked.map_or(Portion::Whole, |template| Portion::Partition { template });
+                    let portion =
+                        asked.map_or(Portion::Whole, |template| Portion::Partition { template });
                     parts.push(Part::new(unit.id().clone(), portion));
                 }
             }
@@ -173,11 +175,13 @@ pub(super) async fn end_forgotten(driver: Driver) -> Result<Infallible> {
     loop {
         sleep(driver.settings.poll_interval * POLLS_PER_SWEEP).await;
         let (snapshot, before) = (driver.views.current(), std::mem::take(&mut suspects));
-        let in_use = |name: &String| unit::find(&snapshot, name).is_some_and(|it| !it.holders().is_empty());
+        let in_use =
+            |name: &String| unit::find(&snapshot, name).is_some_and(|it| !it.holders().is_empty());
         for lease in unit::claims(&snapshot).filter(|_| snapshot.no_attribution.is_none()) {
             let Owner::Claim { uid, namespace, name } = lease.owner.clone() else { continue };
             let claim = Claim { namespace, uid, name };
-            let over = |found: Option<ResourceClaim>| found.and_then(|it| it.status?.allocation).is_none();
+            let over =
+                |found: Option<ResourceClaim>| found.and_then(|it| it.status?.allocation).is_none();
             if lease.notes.keys().any(in_use) || !driver.fetch(&claim).await.is_ok_and(over) {
                 continue;
             } else if before.contains(&claim.uid) {

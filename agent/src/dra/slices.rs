@@ -83,9 +83,9 @@ pub(super) async fn keep(driver: Driver) -> Result<Infallible> {
             Some(why) if current.is_empty() => Err(why),
             _ => outcome.map_err(|error| format!("{error:#}")),
         };
-        driver.progress.send_if_modified(|it| {
-            std::mem::replace(&mut it.published, published) != it.published
-        });
+        driver
+            .progress
+            .send_if_modified(|it| std::mem::replace(&mut it.published, published) != it.published);
         if settled {
             delays.reset();
             tokio::select! {
@@ -110,7 +110,8 @@ fn offered(driver: &Driver, snapshot: &Snapshot, from_plugin: &BTreeSet<PodName>
         attributes::describe(unit, root.as_deref(), driver.settings.dynamic_vnpu)
     };
     // Once dynamic-vnpu is off, a partition that we made stays.
-    let stuck = |it: &Unit| it.partition.is_none() && it.chip.is_split() && !driver.settings.dynamic_vnpu;
+    let stuck =
+        |it: &Unit| it.partition.is_none() && it.chip.is_split() && !driver.settings.dynamic_vnpu;
     let free = unit::all(snapshot).filter(|it| it.obstacle(from_plugin).is_none() && !stuck(it));
     free.map(describe).collect()
 }
@@ -143,9 +144,9 @@ fn plan(
     };
     let highest = current.values().map(|it| it.spec.pool.generation).max().unwrap_or_default();
     let in_force = current.values().filter(|it| it.spec.pool.generation == highest).count();
-    let right = (0..count).map(|index| slice(index, highest)).all(|slice| {
-        current.get(&slice.name_any()).is_some_and(|found| found.spec == slice.spec)
-    });
+    let right = (0..count)
+        .map(|index| slice(index, highest))
+        .all(|slice| current.get(&slice.name_any()).is_some_and(|found| found.spec == slice.spec));
     (!right || in_force != count)
         .then(|| (0..count).map(|index| slice(index, generation.saturating_add(1))).collect())
 }

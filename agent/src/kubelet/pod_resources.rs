@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use npu_hal::DeviceId;
+use npu_kubelet::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use npu_kubelet::pod_resources::{ListPodResourcesRequest, PodResources};
 use tokio::sync::watch;
-use npu_kubelet::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
@@ -105,7 +105,9 @@ impl Account {
             account.holders.extend(held);
             account.pods.insert(pod);
         }
-        for (pod, container) in pods.iter().flat_map(|pod| pod.containers.iter().map(move |it| (pod, it))) {
+        for (pod, container) in
+            pods.iter().flat_map(|pod| pod.containers.iter().map(move |it| (pod, it)))
+        {
             for claim in &container.dynamic_resources {
                 let holder = holder(&pod.namespace, &pod.name, container.name.clone());
                 let ours = claim.claim_resources.iter().filter(|it| it.driver_name == dra::DRIVER);
@@ -113,7 +115,9 @@ impl Account {
                 let devices = BTreeSet::from_iter(ours.map(|it| &it.device_name));
                 let ids = devices.iter().filter_map(|name| dra::unleased_id(snapshot, name));
                 account.holders.extend(ids.map(|id| (id, holder.clone())));
-                account.claimants.extend(devices.first().map(|_| (claim.claim_name.clone(), holder)));
+                account
+                    .claimants
+                    .extend(devices.first().map(|_| (claim.claim_name.clone(), holder)));
             }
         }
         account
@@ -148,7 +152,8 @@ pub async fn follow_telling(
                 from_plugin.send_if_modified(|known| {
                     std::mem::replace(known, account.from_plugin) != *known
                 });
-                let (listed, claimants) = (Input::Listed(account.pods), Input::Claimants(account.claimants));
+                let (listed, claimants) =
+                    (Input::Listed(account.pods), Input::Claimants(account.claimants));
                 inbox.send([listed, claimants, Input::Holders(Ok(account.holders))]).await;
             }
             Err(error) => {

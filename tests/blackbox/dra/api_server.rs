@@ -55,7 +55,8 @@ impl ApiServer {
 
     fn answer(&self, method: Method, path: &str, body: &str) -> Option<Value> {
         let mut objects = self.objects();
-        let list = |items: Vec<&Value>| json!({"metadata": {"resourceVersion": "1"}, "items": items});
+        let list =
+            |items: Vec<&Value>| json!({"metadata": {"resourceVersion": "1"}, "items": items});
         let node = json!({"metadata": {"name": "node", "uid": "node-uid"}});
         let body: Value = serde_json::from_str(body).unwrap_or_default();
         if let Some((_, name)) = path.split_once("/resourceclaims/") {
