@@ -315,3 +315,25 @@ async fn a_claim_that_kubelet_forgot_ends_once_it_is_deleted_and_unused() {
     cluster.node.polls(130).await;
     assert!(spec("used").exists() && spec("waiting").exists());
 }
+
+#[tokio::test]
+async fn cleanup_waits_for_claims_and_then_removes_our_slices_and_socket() {
+    let mut cluster = Cluster::new(RINGS).await;
+    cluster.start(&[]).await;
+    cluster.node.stop(Signal::SIGKILL).await;
+    let theirs = json!({
+        "metadata": {"name": "theirs"},
+        "spec": {"driver": DRIVER, "pool": {"name": "node", "generation": 1, "resourceSliceCount": 1}},
+    });
+    cluster.api.objects().slices.insert("theirs".into(), theirs);
+    cluster.node.kubelet.record_claim("job", DRIVER, "node", &["ascend910-0"]);
+    cluster.node.kubelet.record_claim("other", "nic.example", "node", &["nic-0"]);
+    let cleanup = format!("cleanup --job-files-root=user {}", DRA.join(" "));
+    assert!(cluster.node.fail(&cleanup).await.contains("use NPUs here: default/job\n"));
+    assert_eq!(cluster.files(REGISTRY).len(), 1);
+
+    cluster.node.kubelet.remove("job");
+    cluster.node.succeed(&cleanup).await;
+    assert_eq!(Vec::from_iter(cluster.api.objects().slices.keys().cloned()), ["theirs"]);
+    assert_eq!(cluster.files(REGISTRY).len(), 0);
+}

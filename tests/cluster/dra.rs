@@ -36,6 +36,19 @@ fn status(node: &Node) -> Value {
     embedded(&json!(in_agent(node, "npu-agent status --json")))
 }
 
+fn is_confined(node: &Node, mut slice: Value) {
+    slice["metadata"] = json!({"name": "other"});
+    slice["spec"]["nodeName"] = json!("other");
+    fs::write(node.scratch("slice.json"), slice.to_string()).unwrap();
+    let token = in_agent(node, "cat /var/run/secrets/kubernetes.io/serviceaccount/token");
+    let create = format!(
+        "KUBECONFIG=/dev/null kubectl create -f slice.json --validate=false --token={token} \
+         --server=https://127.0.0.1 --certificate-authority=/run/lab/ca.crt"
+    );
+    let error = node.try_sh(&create).unwrap_err();
+    assert!(error.contains("only its own node's ResourceSlices"), "{error}");
+}
+
 #[test]
 fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
     let node = Node::bare();
@@ -62,6 +75,7 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
     node.running("static-vnpu");
     has_exactly(&node, "static-vnpu", "/dev/davinci148");
     assert_eq!(node.get("pod/large-memory")["spec"]["nodeName"], Value::Null);
+    is_confined(&node, first.clone());
     let checks = in_agent(&node, "npu-agent doctor --json || true");
     let checks = embedded(&json!(checks))["checks"].as_array().unwrap().clone();
     for name in ["rbac", "kubelet", "cdi"] {
@@ -100,15 +114,16 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
     let named = |line: &&str| line.contains(r#"pod_name="one-ring""#) && line.contains(r#"id="7""#);
     assert!(metrics.lines().any(|line| named(&line)), "{metrics}");
 
-    node.sh("kubectl delete pod one-ring static-vnpu");
+    node.sh("kubectl delete pod one-ring static-vnpu large-memory");
 
     // A 910A makes no vNPUs on demand, so the node becomes a server that does, and has 64 GiB.
-    node.sh("rm -r /usr/local/Ascend/driver/lib64/driver/machine /dev/*davinci* /dev/devmm_svm /dev/hisi_hdc");
+    node.sh("kubectl delete ds -n npu npu-agent --cascade=foreground
+         rm -r /var/lib/npu-agent /usr/local/Ascend /dev/*davinci* /dev/devmm_svm /dev/hisi_hdc");
     node.install_driver(SERVER);
     node.mock("dev-nodes /dev");
     install(&node, "--reuse-values --set settings.dynamic-vnpu=true");
+    node.apply(&[example("large-memory"), example("new-vnpu")].join("---\n"));
     node.running("large-memory");
-    node.apply(&example("new-vnpu"));
     node.running("new-vnpu");
     let made = node.sh("ls /dev/vdavinci*");
     has_exactly(&node, "new-vnpu", &made.replace("vdavinci", "davinci"));

@@ -64,7 +64,10 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
     // A node without chips has no use for a driver.
     views.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let progress = watch::Sender::new(Progress {
-        registered: Err(format!("it has not found our socket in {}", folder(&settings).display())),
+        registered: Err(format!(
+            "kubelet has not found our socket in {}",
+            folder(&settings).display()
+        )),
         published: Err("its ResourceSlices are not written yet".to_owned()),
     });
     let specs = specs::Specs::new(&settings, &views);

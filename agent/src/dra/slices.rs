@@ -179,3 +179,43 @@ async fn node(client: &Client, name: &str) -> Result<Node> {
     let listed = super::ask(nodes.list(&ListParams::default().fields(&only))).await;
     listed?.items.pop().with_context(|| format!("the API server has no node {name:?}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        /// Whatever was there, and wherever earlier rounds of writes broke off.
+        #[test]
+        fn one_round_of_writes_makes_the_newest_generation_whole(
+            foreign in 0..3_i64,
+            rounds in prop::collection::vec((0..400_usize, 0..4_usize), 1..5),
+        ) {
+            let mut theirs = ResourceSlice::default();
+            theirs.spec.pool.generation = foreign;
+            let mut current = Slices::from([("theirs".to_owned(), theirs)]);
+            let newest = |all: &Slices| all.values().map(|it| it.spec.pool.generation).max().unwrap();
+            let mut wanted = Vec::new();
+            for (count, writes) in rounds.iter().copied().chain([(rounds[0].0, usize::MAX)]) {
+                wanted = (0..count).map(|it| Device { name: it.to_string(), ..Device::default() }).collect();
+                let slices = plan("node", &current, &wanted, newest(&current));
+                current.extend(slices.into_iter().flatten().take(writes).map(keyed));
+            }
+            let generation = newest(&current);
+            prop_assert!(plan("node", &current, &wanted, generation).is_none());
+            current.retain(|_, it| it.spec.pool.generation == generation);
+            let mut listed = Vec::new();
+            for ResourceSlice { spec, .. } in current.values() {
+                prop_assert_eq!(spec.pool.resource_slice_count, current.len() as i64);
+                prop_assert!(spec.devices.iter().flatten().count() <= 128);
+                listed.extend(spec.devices.iter().flatten().cloned());
+            }
+            prop_assert_eq!(listed, wanted);
+        }
+    }
+}
