@@ -214,7 +214,7 @@ async fn a_prepared_claim_outlives_faults_and_a_reboot_and_keeps_others_out() {
 
     cluster.unprepare("job").await;
     cluster.unprepare("job").await;
-    assert_eq!(cluster.files("cdi"), [PathBuf::new(); 0]);
+    assert_eq!(cluster.files("cdi"), Vec::<PathBuf>::new());
     cluster.refused("job", "unfit").await;
 }
 
@@ -252,7 +252,7 @@ async fn a_bad_claim_is_refused_with_its_cause_and_takes_nothing() {
     ] {
         assert!(cluster.prepare(wrong).await.unwrap_err().contains(words), "{words}");
     }
-    assert_eq!(cluster.files("cdi"), [PathBuf::new(); 0]);
+    assert_eq!(cluster.files("cdi"), Vec::<PathBuf>::new());
     cluster.prepare(claim("good")).await.unwrap();
 }
 

@@ -104,7 +104,7 @@ fn values_shape_the_objects_and_mistakes_are_refused() {
     let registry = "/data/k/plugins_registry";
     assert_eq!(added("--set settings.dra=true,kubeletRoot=/data/k"), [registry, "/var/run/cdi"]);
     assert_eq!(added("--set settings.dynamic-vnpu=true"), ["/etc/vnpu.cfg", "/run/vnpu_cfg_lock"]);
-    assert_eq!(added("--set settings.soft-share-dir=/shares"), ["/shares", "/etc/enpu"]);
+    assert_eq!(added("--set settings.soft-share-dir=/shares"), ["/shares"]);
     let external = "--set externalSettings=true,settings.dynamic-vnpu=true";
     assert!(added(external).contains(&"/etc/vnpu.cfg".to_owned()));
     assert_eq!(rendered(external, "ConfigMap"), Value::Null);

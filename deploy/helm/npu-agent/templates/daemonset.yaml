@@ -165,10 +165,8 @@ spec:
               mountPath: /run/vnpu_cfg_lock
             {{- end }}
             {{- if $shares }}
-            - name: share-memory
+            - name: soft-shares
               mountPath: {{ $shares }}
-            - name: share-quotas
-              mountPath: /etc/enpu
             {{- end }}
             {{- if $on.jobFiles }}
             - name: reset-files
@@ -236,13 +234,9 @@ spec:
             type: DirectoryOrCreate
         {{- end }}
         {{- if $shares }}
-        - name: share-memory
+        - name: soft-shares
           hostPath:
             path: {{ $shares }}
-            type: DirectoryOrCreate
-        - name: share-quotas
-          hostPath:
-            path: /etc/enpu
             type: DirectoryOrCreate
         {{- end }}
         {{- if $on.jobFiles }}
