@@ -3,13 +3,19 @@
 machine=${0%/*}/../lib64/driver/machine
 rule=+--------+
 rates() { printf 'Bandwidth TX: %s MB/sec\nBandwidth RX: %s MB/sec\n' "$1" "$2"; }
+status() { if grep -qs "^$1 $2 " "$machine/ports"; then echo DOWN; else echo UP; fi; }
 
 if [ "$1" = -g ]; then
   case $2 in
     -dev_info)
       printf '%s\n' $rule '| UdieID | PortID | Speed | PortType | Link Status | Media Type |' $rule \
-        '| 0 | 4 | 200 | ETH | UP | Electrical |' '| 0 | 5 | 200 | ETH | DOWN | Electrical |' \
-        '| 1 | 8 | 400 | UB | UP | Optical |' $rule
+        "| 0 | 4 | 200 | ETH | $(status "$4" 0/4) | Electrical |" \
+        "| 0 | 5 | 200 | ETH | $(status "$4" 0/5) | Electrical |" \
+        "| 1 | 8 | 400 | UB | $(status "$4" 1/8) | Optical |" $rule
+      ;;
+    -port_info)
+      if grep -qs "^$4 $6/$8 Unused" "$machine/ports"; then enabled=off; else enabled=on; fi
+      echo "port_enable : $enabled"
       ;;
     -speed)
       case $8 in 4) speed='200 G' ;; 8) speed='400 G' ;; *) speed=NA ;; esac

@@ -7,9 +7,10 @@ use npu_hal::FaultCode;
 use serde_json::Value as Json;
 
 use super::fields::Fields;
+use super::switch_faults::Code;
 use crate::config::{FreeHours, Threshold, WindowHours};
 use crate::core::policy::{DurationRule, FrequencyRule, HangRule, NETWORK_CODES, RepeatRule};
-use crate::core::{Level, Policy};
+use crate::core::{Level, Policy, Source};
 
 type Reader = fn(&mut Fields, &mut Policy, &mut Vec<String>) -> Result<(), String>;
 
@@ -21,12 +22,16 @@ pub struct Document {
 pub const LEVELS: &str = "faultCode.json";
 pub const RULES: &str = "faultCustomization.json";
 pub const REPEAT_OFFENDERS: &str = "manually_separate_policy.conf";
+pub const SWITCH_LEVELS: &str = "SwitchFaultCode.json";
+pub const NIC_MAPPING: &str = "npu-nic-mapping.json";
 
-pub const DOCUMENTS: [Document; 4] = [
+pub const DOCUMENTS: [Document; 6] = [
     Document { name: LEVELS, read: levels },
     Document { name: RULES, read: rules },
     Document { name: REPEAT_OFFENDERS, read: repeat_offenders },
     Document { name: "hangDetectionConfig.json", read: hang_detection },
+    Document { name: SWITCH_LEVELS, read: switch_levels },
+    Document { name: NIC_MAPPING, read: nic_mapping },
 ];
 
 impl Document {
@@ -189,5 +194,52 @@ fn hang_detection(
     };
     policy.hang = detection.value("Enabled")?.unwrap_or(false).then_some(rule);
     unknown.extend(detection.unknown().chain(limits.unknown()));
+    Ok(())
+}
+
+fn switch_levels(
+    fields: &mut Fields,
+    policy: &mut Policy,
+    _: &mut Vec<String>,
+) -> Result<(), String> {
+    let mut levels = None::<BTreeMap<String, Level>>;
+    for (name, level) in [
+        ("NotHandleFaultCodes", Level::NotHandle),
+        ("SubHealthFaultCodes", Level::SubHealth),
+        ("RestartRequestFaultCodes", Level::RestartRequest),
+        ("PreSeparateFaultCodes", Level::PreSeparate),
+        ("SeparateFaultCodes", Level::Separate),
+        ("ResetFaultCodes", Level::Separate),
+    ] {
+        let Some(codes) = fields.strings::<Code>(name)? else { continue };
+        let levels = levels.get_or_insert_default();
+        for code in codes {
+            let known = levels.entry(code.to_string()).or_insert(level);
+            *known = known.worse(level);
+        }
+    }
+    let levels = levels.ok_or("there is no list such as SeparateFaultCodes")?;
+    policy.alarms.levels.insert(Source::Switch, levels);
+    Ok(())
+}
+
+/// For a chip that is listed twice, the first entry holds.
+fn nic_mapping(
+    fields: &mut Fields,
+    policy: &mut Policy,
+    unknown: &mut Vec<String>,
+) -> Result<(), String> {
+    let Some(entries) = fields.objects("npuNics")? else {
+        return fields.complain("npuNics", "expected a list");
+    };
+    policy.interfaces.clear();
+    for mut entry in entries {
+        let chip = entry.number("npuId", 0..=255, u64::MAX)? as u32;
+        let Some(names) = entry.strings("nicNames")? else {
+            return entry.complain("nicNames", "expected a list of interfaces");
+        };
+        policy.interfaces.entry(chip).or_insert(names);
+        unknown.extend(entry.unknown());
+    }
     Ok(())
 }

@@ -13,10 +13,11 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::config::{PolicyOverrides, Settings};
-use crate::core::{Input, Policy};
+use crate::config::{PolicyOverrides, Program, Settings};
+use crate::core::{Input, Policy, Source};
 use crate::engine::Inbox;
-use crate::mindcluster::policy_documents::{DOCUMENTS, Document, REPEAT_OFFENDERS};
+use crate::mindcluster::policy_documents::{DOCUMENTS, Document, NIC_MAPPING, REPEAT_OFFENDERS};
+use crate::mindcluster::{level_list, switch_faults};
 use crate::text_file::{self, Contents};
 use crate::views::{Topic, Views};
 
@@ -56,9 +57,17 @@ impl Sources {
         sources
     }
 
+    fn path(&self, document: &Document) -> PathBuf {
+        // The vendor's image keeps this one apart from the others.
+        if self.settings.program == Program::DevicePlugin && document.name == NIC_MAPPING {
+            return PathBuf::from("/user/mindx-dl/npu").join(NIC_MAPPING);
+        }
+        self.settings.policy_dir.join(document.name)
+    }
+
     fn read_files(&self) -> BTreeMap<PathBuf, Contents> {
         let documents =
-            DOCUMENTS.iter().map(|document| self.settings.policy_dir.join(document.name));
+            DOCUMENTS.iter().map(|document| self.path(document));
         let paths = documents.chain(self.settings.file.as_ref().map(|file| file.path().to_owned()));
         paths.map(|path| (path.clone(), text_file::read(&path))).collect()
     }
@@ -69,7 +78,7 @@ impl Sources {
                 continue;
             }
             let document =
-                DOCUMENTS.iter().find(|it| self.settings.policy_dir.join(it.name) == path);
+                DOCUMENTS.iter().find(|it| self.path(it) == path);
             let accepted = match (document, &self.settings.file) {
                 (Some(document), _) => self.accept(document, document.name, contents.clone()),
                 (None, Some(file)) => {
@@ -112,6 +121,9 @@ impl Sources {
         let mut policy = Policy::default();
         policy.hot_reset = self.settings.hot_reset;
         policy.auto_stowing = self.settings.auto_stowing;
+        policy.alarms.levels.insert(Source::Switch, switch_faults::default_levels());
+        policy.alarms.evicting.extend(self.settings.switch_eviction.then_some(Source::Switch));
+        policy.interfaces = level_list::default_interfaces();
         // ClusterD applies this rule itself.
         policy.repeat = policy.repeat.filter(|_| !self.settings.volcano);
         let good = self.good.borrow();

@@ -1,12 +1,16 @@
 //! The ports of a 950, of which each I/O die has several.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
 
 use super::binding::{Address, Dcmi};
-use super::hccn_tool::{Tool, bandwidth, field, link_up, number, rows};
-use crate::{ErrorKind, Group, LogicalId};
+use super::hccn_tool::{Tool, bandwidth, field, link_up, number, rows, value};
+use super::lock;
+use crate::{ErrorKind, Group, LogicalId, Quantity};
 
 const MAX_PORTS: usize = 64;
+/// The mainboards whose Ethernet ports are in use.
+const WITH_UBOE: [u32; 3] = [0x23, 0x25, 0x27];
 /// The counters after these count only on an Ethernet port.
 const COMMON_COUNTERS: usize = 40;
 
@@ -36,10 +40,36 @@ struct Port {
     up: Option<f64>,
 }
 
+/// A chip's ports that were found to have nothing wired to them. Asking takes a run for each.
+pub type Unwired = Mutex<BTreeSet<(u8, u8)>>;
+
+fn list(tool: &mut Tool, chip: LogicalId) -> Option<BTreeMap<(u8, u8), Port>> {
+    tool.ask("-dev_info", &format!("-g -dev_info -i {}", chip.0), |text| ports(text, chip))
+}
+
+/// Counts the ports that are down and should not be.
+pub fn health(tool: &mut Tool, chip: LogicalId, mainboard: Option<u32>, unwired: &Unwired) {
+    let Some(ports) = list(tool, chip) else { return };
+    let down = || ports.values().filter(|port| port.up == Some(0.0));
+    lock(unwired).retain(|id| down().any(|port| port.id == *id));
+    let mut broken = 0;
+    for port in down().filter(|port| !port.ethernet && !lock(unwired).contains(&port.id)) {
+        let enabled = |text: &str| Some(value(text, "port_enable", ':')? == "on");
+        match tool.ask("-port_info", &port.line("-port_info"), enabled) {
+            Some(true) => broken += 1,
+            Some(false) => drop(lock(unwired).insert(port.id)),
+            None => return,
+        }
+    }
+    tool.sample.values.push((Quantity::FabricPortsDown, broken.into()));
+    if mainboard.is_some_and(|id| WITH_UBOE.contains(&id)) {
+        let broken = down().filter(|port| port.ethernet).count();
+        tool.sample.values.push((Quantity::NetworkPortsDown, broken as f64));
+    }
+}
+
 pub fn sample(tool: &mut Tool, dcmi: &Dcmi, at: Address, group: Group) {
-    let line = format!("-g -dev_info -i {}", at.logical.0);
-    let ports = tool.ask("-dev_info", &line, |text| ports(text, at.logical));
-    for port in ports.unwrap_or_default().into_values() {
+    for port in list(tool, at.logical).unwrap_or_default().into_values() {
         match group {
             _ if tool.given_up() => return,
             Group::Traffic => port.traffic(tool),
