@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::A950;
+use super::node_metadata::BASE_INFO;
 use crate::core::Snapshot;
 
-const BASE_INFO: &str = "baseDeviceInfos";
 const FIELD: &str = "levelList";
 /// The port number of an EID that stands for a group of ports.
 const PORT_GROUP: u8 = 0x3F;

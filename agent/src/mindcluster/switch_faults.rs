@@ -212,6 +212,8 @@ mod tests {
     use npu_hal::ascend::abi::Plain;
 
     use super::*;
+    use crate::config::Settings;
+    use crate::core::{Core, Input, Observation, Policy, Stamp};
 
     #[test]
     fn a_code_reads_the_same_however_it_is_typed() {
@@ -242,5 +244,42 @@ mod tests {
         assert!(cut_off(|number| (3, number)));
         assert!(!cut_off(|number| (3, number % 15)));
         assert!(!cut_off(|number| (number % 2, number)));
+    }
+
+    fn report(codes: &[&str], evicting: bool) -> serde_json::Value {
+        let fault = |text: &&str| {
+            let Code { alarm_id, fault_id, peer } = Code::parse(text).unwrap();
+            let fault_id = fault_id.unwrap_or(NO_FAULT_ID);
+            SwitchFault { alarm_id, fault_id, peer_kind: peer as u16, ..Plain::zeroed() }
+        };
+        let mut policy = Policy::default();
+        policy.alarms.levels.insert(Source::Switch, default_levels());
+        policy.alarms.evicting.extend(evicting.then_some(Source::Switch));
+        let now = Stamp { unix_ms: 7, ..Stamp::default() };
+        let mut core = Core::new(Settings::default().timing(), policy.into(), Default::default(), now);
+        let active = alarms(&Vec::from_iter(codes.iter().map(fault)));
+        core.handle(Input::Driver(Observation::Alarms(Source::Switch, Some(active))), now);
+        serde_json::from_str(&render(&core.advance(now).snapshot, 1)).unwrap()
+    }
+
+    #[test]
+    fn without_eviction_nothing_is_published_that_ends_a_job() {
+        for (code, evicting, otherwise) in [
+            ("[0x08520003,na,npu,na]", ["Separate", "UnHealthy"], ["PreSeparate"; 2]),
+            ("[0x00f1fef5,155914,npu,na]", ["RestartRequest", "UnHealthy"], ["PreSeparate"; 2]),
+            ("[0x00f10509,132332,cpu,na]", ["SubHealthFault", "SubHealthy"], ["NotHandle", "Healthy"]),
+        ] {
+            for (on, expected) in [(true, evicting), (false, otherwise)] {
+                let report = report(&["[0x1,1,cpu,na]", code], on);
+                assert_eq!([&report["FaultLevel"], &report["NodeStatus"]], expected, "{code}");
+                let entry = json!({"fault_time": 7, "fault_level": expected[0]});
+                assert_eq!(report["FaultTimeAndLevelMap"], json!({format!("{code}_0_0"): entry}));
+            }
+        }
+        for on in [false, true] {
+            let report = report(&["[0x08520003,na,L2,na]"], on);
+            assert_eq!(report["FaultCode"].as_array().unwrap().len(), 1);
+            assert_eq!(report["FaultTimeAndLevelMap"] != json!({}), on);
+        }
     }
 }

@@ -1,12 +1,14 @@
 //! The symbols of `liblingqu-dcmi.so`.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use npu_hal::ascend::abi::{self, Plain};
-use npu_hal::ascend::switches::{MAX_FAULTS, SwitchFault};
+use npu_hal::ascend::switches::{MAX_FAULTS, SwitchFault, Switches};
 
-use super::{Call, Reply, driver, segfault};
+use super::{Call, Reply, attach, driver, segfault};
+use crate::Machine;
 use crate::spec::Family;
 
 const MAJOR: u8 = 2;
@@ -78,11 +80,14 @@ unsafe extern "C" fn lq_dcmi_get_fault_info(
     })
 }
 
-/// What `dlsym` would give, of the functions that the agent calls.
-pub fn symbol(name: &str) -> *const c_void {
-    match name {
+/// Opens the switches of the machine in `dir`, without the loader.
+pub fn open_switches(dir: &Path) -> anyhow::Result<Switches> {
+    attach(Machine::open(dir)?)?;
+    let find = |name: &str| match name {
         "lq_dcmi_init" => lq_dcmi_init as *const c_void,
         "lq_dcmi_get_fault_info" => lq_dcmi_get_fault_info as *const c_void,
         _ => std::ptr::null(),
-    }
+    };
+    // SAFETY: these are the functions that the shared library exports.
+    Ok(unsafe { Switches::linked(&find) }?)
 }
