@@ -33,7 +33,9 @@ async fn a_switch_fault_withholds_every_chip_and_evicts_only_if_that_is_switched
         json!(["switch", "PreSeparateNPU", "a port is down, at switch 2 port 5"])
     );
     let labels = [("id", "3"), ("kind", "switch"), ("code", LINK_DOWN), ("impact", "withhold")];
-    assert!(node.metrics().await.find("npu_agent_chip_reason_start_time_seconds", &labels).is_some());
+    assert!(
+        node.metrics().await.find("npu_agent_chip_reason_start_time_seconds", &labels).is_some()
+    );
 
     node.stop(Signal::SIGTERM).await;
     node.start(&["--switch-eviction", "--backend=mock"]);
@@ -115,7 +117,10 @@ async fn uboe_ports_are_counted_and_speak_only_of_the_network() {
     node.mock("port 6 0/5 down").await;
     assert_eq!(worst(&node, 6, "110001024", "report").await["kind"], "network");
     let chips = &node.status().await["chips"];
-    assert_eq!((&chips[5]["network_healthy"], &chips[6]["network_healthy"]), (&json!(true), &json!(false)));
+    assert_eq!(
+        (&chips[5]["network_healthy"], &chips[6]["network_healthy"]),
+        (&json!(true), &json!(false))
+    );
     node.mock("mend").await;
     node.reasons(6, &[]).await;
 }

@@ -64,8 +64,10 @@ fn a_950_has_level_lists(node: &Node) {
 fn switch_faults_and_level_lists_reach_the_cluster() {
     let node = Node::serving("atlas-9000-a3", "poll-interval: 100ms");
     an_a3_reports_its_switches(&node);
-    node.sh("kubectl delete -n kube-system ds/npu-agent --cascade=foreground
-             rm -r /usr/local/Ascend /var/lib/npu-agent /dev/davinci* /dev/hisi_hdc /dev/devmm_svm");
+    node.sh(
+        "kubectl delete -n kube-system ds/npu-agent --cascade=foreground
+             rm -r /usr/local/Ascend /var/lib/npu-agent /dev/davinci* /dev/hisi_hdc /dev/devmm_svm",
+    );
     node.install_driver("atlas-950-superpod");
     node.deploy();
     a_950_has_level_lists(&node);

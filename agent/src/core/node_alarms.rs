@@ -54,7 +54,7 @@ pub struct AlarmView {
     pub listed: Option<Level>,
     pub may_evict: bool,
     pub since: Stamp,
-    way_out: WayOut,
+    pub way_out: WayOut,
 }
 
 /// Worst first. A source that cannot be read has no entry.
@@ -93,7 +93,9 @@ impl Core {
         }
         for alarm in active.into_iter().take(MAX_ALARMS) {
             match known.iter_mut().find(|it| same(&it.alarm, &alarm)) {
-                Some(it) => (it.alarm, it.cleared, it.excused) = (alarm, None, it.excused && excused),
+                Some(it) => {
+                    (it.alarm, it.cleared, it.excused) = (alarm, None, it.excused && excused)
+                }
                 None => known.push(Known { alarm, since: now, cleared: None, excused }),
             }
         }
@@ -117,7 +119,14 @@ impl Core {
                 level => level,
             };
             let way_out = it.cleared.map_or(WayOut::Clears, |at| WayOut::Settles(at + delay));
-            AlarmView { alarm: it.alarm.clone(), level, listed, may_evict, since: it.since, way_out }
+            AlarmView {
+                alarm: it.alarm.clone(),
+                level,
+                listed,
+                may_evict,
+                since: it.since,
+                way_out,
+            }
         };
         let views = self.alarms.0.iter().map(|(source, known)| {
             let mut views: Vec<_> = known.iter().map(|it| view(source, it)).collect();
@@ -139,7 +148,12 @@ impl Core {
                     places => format!("{meaning}, at {place} and {} more", places - 1),
                 };
                 reasons.push(Reason {
-                    cause: Cause::NodeAlarm { source, code: code.clone(), level: it.level, meaning },
+                    cause: Cause::NodeAlarm {
+                        source,
+                        code: code.clone(),
+                        level: it.level,
+                        meaning,
+                    },
                     impact: it.level.impact(),
                     since: it.since,
                     way_out: it.way_out,

@@ -209,7 +209,8 @@ pub fn of(device: &Device, snapshot: &Snapshot, node_ip: &str) -> Option<Value> 
         }
         (Form::Pod, Some(0x03 | 0x07)) => {
             let wide = endpoints.groups(2, far_die).map(|eid| eid.at(far_die, &far_ports, 0));
-            wide.chain(endpoints.groups(2, mesh_die).map(|eid| eid.at(mesh_die, &[1, 2], 1))).collect()
+            wide.chain(endpoints.groups(2, mesh_die).map(|eid| eid.at(mesh_die, &[1, 2], 1)))
+                .collect()
         }
         _ => Vec::new(),
     };
@@ -217,8 +218,16 @@ pub fn of(device: &Device, snapshot: &Snapshot, node_ip: &str) -> Option<Value> 
     let layers = [
         ("UB", node, in_node),
         ("UB", super_pod.map(|it| it.id.to_string()).unwrap_or_default(), in_super_pod),
-        ("UBOE", "CLUSTER1".to_owned(), Vec::from_iter(endpoints.ethernet().filter(|_| form == Form::Server))),
-        ("ROCE", "CLUSTER1".to_owned(), Vec::from_iter(link.address.map(|it| Address::ip(it, "d2h")))),
+        (
+            "UBOE",
+            "CLUSTER1".to_owned(),
+            Vec::from_iter(endpoints.ethernet().filter(|_| form == Form::Server)),
+        ),
+        (
+            "ROCE",
+            "CLUSTER1".to_owned(),
+            Vec::from_iter(link.address.map(|it| Address::ip(it, "d2h"))),
+        ),
     ];
     let present = layers.into_iter().enumerate().filter(|(_, layer)| !layer.2.is_empty());
     let levels = present.map(|(level, (kind, instance, addresses))| {
@@ -240,7 +249,11 @@ pub fn lacking(configuration: &str, chips: &[&Device], snapshot: &Snapshot) -> b
 }
 
 /// Completes `baseDeviceInfos`, from which Volcano copies the lists into the pods that it places.
-pub fn add_to(annotations: &mut BTreeMap<String, Option<String>>, snapshot: &Snapshot, node_ip: &str) {
+pub fn add_to(
+    annotations: &mut BTreeMap<String, Option<String>>,
+    snapshot: &Snapshot,
+    node_ip: &str,
+) {
     let chips = snapshot.chips.iter().map(|chip| &*chip.device);
     let chips: Vec<_> = chips.filter(|device| place_in_node(device).is_some()).collect();
     let Some(Some(text)) = annotations.get_mut(BASE_INFO).filter(|_| !chips.is_empty()) else {
@@ -249,7 +262,8 @@ pub fn add_to(annotations: &mut BTreeMap<String, Option<String>>, snapshot: &Sna
     let mut entries: BTreeMap<String, BTreeMap<String, Value>> =
         serde_json::from_str(text).unwrap_or_default();
     for device in chips {
-        let entry = entries.get_mut(&device.id.0).filter(|_| snapshot.host_links.contains_key(&device.id));
+        let entry =
+            entries.get_mut(&device.id.0).filter(|_| snapshot.host_links.contains_key(&device.id));
         let Some(entry) = entry else { return drop(annotations.remove(BASE_INFO)) };
         // What was written before is better than a list without the chip's own addresses.
         if device.fabric.endpoints.is_some() || !entry.contains_key(FIELD) {
@@ -283,14 +297,18 @@ mod tests {
             vec![eid("3f", "03")],
             vec![eid("03", "05"), eid("3f", "05")],
             vec![eid("46", "05"), eid("47", "05")],
-            vec!["000000000048fec00000000000020900".into(), "000000000048c0c00000000000020100".into()],
+            vec![
+                "000000000048fec00000000000020900".into(),
+                "000000000048c0c00000000000020100".into(),
+            ],
         ]);
         device
     }
 
     /// A line for each address: level, kind, instance, address, ports and plane.
     fn lines(device: &Device, link: HostLink) -> Vec<String> {
-        let snapshot = Snapshot { host_links: [(device.id.clone(), link)].into(), ..Snapshot::default() };
+        let snapshot =
+            Snapshot { host_links: [(device.id.clone(), link)].into(), ..Snapshot::default() };
         let mut lines = Vec::new();
         for level in of(device, &snapshot, "node").unwrap().as_array().unwrap() {
             let (kind, info) = level["info"].as_object().unwrap().iter().next().unwrap();
@@ -298,7 +316,10 @@ mod tests {
                 let (instance, address) = (&info["net_instance_id"], it["addr"].as_str().unwrap());
                 let line = format!(
                     "{} {kind} {instance} {} {} {}",
-                    level["level"], address.trim_matches('0'), it["ports"], it["plane_id"]
+                    level["level"],
+                    address.trim_matches('0'),
+                    it["ports"],
+                    it["plane_id"]
                 );
                 lines.push(line.replace('"', ""));
             }
@@ -310,7 +331,11 @@ mod tests {
     fn the_halves_of_a_pods_node_use_opposite_dies() {
         assert_eq!(
             lines(&chip(11, 0x03, 1), HostLink::default()),
-            ["0 UB 3_1 305 [0/3] 0", "1 UB 3 7f02 [1/0,1/1,1/2,1/3,1/5,1/6] 0", "1 UB 3 3f02 [0/1,0/2] 1"]
+            [
+                "0 UB 3_1 305 [0/3] 0",
+                "1 UB 3 7f02 [1/0,1/1,1/2,1/3,1/5,1/6] 0",
+                "1 UB 3 3f02 [0/1,0/2] 1"
+            ]
         );
         assert_eq!(
             lines(&chip(12, 0x07, 2), HostLink::default()),
@@ -326,10 +351,16 @@ mod tests {
     #[test]
     fn a_server_has_a_second_level_only_in_a_super_pod() {
         let link = || HostLink { address: "2001:db8::1".parse().ok(), ..HostLink::default() };
-        let outer = ["2 UBOE CLUSTER1 192.0.2.1 [1/8] CLUSTER", "3 ROCE CLUSTER1 2001:db8::1 [d2h] CLUSTER"];
+        let outer = [
+            "2 UBOE CLUSTER1 192.0.2.1 [1/8] CLUSTER",
+            "3 ROCE CLUSTER1 2001:db8::1 [d2h] CLUSTER",
+        ];
         let mut server = chip(0, 0x25, 0);
         let joined = lines(&server, link());
-        assert_eq!(joined[1..3], ["0 UB 3_1 4705 [1/7] 1", "1 UB 3 3f03 [0/1,0/2,0/3,0/4,0/5,0/6,0/7,0/8] 0"]);
+        assert_eq!(
+            joined[1..3],
+            ["0 UB 3_1 4705 [1/7] 1", "1 UB 3 3f03 [0/1,0/2,0/3,0/4,0/5,0/6,0/7,0/8] 0"]
+        );
         assert_eq!(joined[3..], outer);
         server.super_pod.as_mut().unwrap().size = NOT_SET;
         assert_eq!(lines(&server, link())[1..], ["0 UB node 4705 [1/7] 1", outer[0], outer[1]]);

@@ -104,7 +104,10 @@ impl Value for Code {
 pub fn default_levels() -> BTreeMap<String, Level> {
     let by_peer = KNOWN.into_iter().flat_map(|(alarm_id, fault_id, _, levels)| {
         let code = move |peer| Code::new(alarm_id, fault_id, peer).to_string();
-        PEERS.into_iter().zip(levels).filter_map(move |((_, peer), level)| Some((code(peer), level?)))
+        PEERS
+            .into_iter()
+            .zip(levels)
+            .filter_map(move |((_, peer), level)| Some((code(peer), level?)))
     });
     by_peer.collect()
 }
@@ -212,15 +215,15 @@ mod tests {
     use npu_hal::ascend::abi::Plain;
 
     use super::*;
-    use crate::config::Settings;
-    use crate::core::{Core, Input, Observation, Policy, Stamp};
+    use crate::core::{Stamp, WayOut};
 
     #[test]
     fn a_code_reads_the_same_however_it_is_typed() {
         for text in ["[0x08520003,na,L2,na]", "[0X8520003, NA, l2, NA]", "8520003,,L2,na"] {
             assert_eq!(Code::parse(text).unwrap().to_string(), "[0x08520003,na,L2,na]");
         }
-        for text in ["", "[]", "[0x1,na,L2]", "[0x1,na,gpu,na]", "[0x1,0x2,L2,na]", "[0x1,2,L2,na"] {
+        for text in ["", "[]", "[0x1,na,L2]", "[0x1,na,gpu,na]", "[0x1,0x2,L2,na]", "[0x1,2,L2,na"]
+        {
             assert!(Code::parse(text).is_err(), "{text}");
         }
     }
@@ -237,7 +240,8 @@ mod tests {
     #[test]
     fn only_sixteen_uplinks_of_one_switch_cut_it_off() {
         let cut_off = |place: fn(u16) -> (u16, u16)| {
-            let fault = |(switch, port)| SwitchFault { peer_kind: 2, switch, port, ..Plain::zeroed() };
+            let fault =
+                |(switch, port)| SwitchFault { peer_kind: 2, switch, port, ..Plain::zeroed() };
             let faults: Vec<_> = (0..16).map(place).map(fault).collect();
             alarms(&faults).iter().any(|it| it.level == Level::Separate)
         };
@@ -246,40 +250,47 @@ mod tests {
         assert!(!cut_off(|number| (number % 2, number)));
     }
 
-    fn report(codes: &[&str], evicting: bool) -> serde_json::Value {
-        let fault = |text: &&str| {
-            let Code { alarm_id, fault_id, peer } = Code::parse(text).unwrap();
+    /// With one known fault at this level, and an unknown one.
+    fn report(code: &str, level: Level, may_evict: bool) -> serde_json::Value {
+        let view = |code, level| {
+            let Code { alarm_id, fault_id, peer } = Code::parse(code).unwrap();
             let fault_id = fault_id.unwrap_or(NO_FAULT_ID);
-            SwitchFault { alarm_id, fault_id, peer_kind: peer as u16, ..Plain::zeroed() }
+            let fault =
+                SwitchFault { alarm_id, fault_id, peer_kind: peer as u16, ..Plain::zeroed() };
+            let (listed, since) =
+                (default_levels().get(code).copied(), Stamp { unix_ms: 7, ..Stamp::default() });
+            AlarmView {
+                alarm: alarm(&fault),
+                level,
+                listed,
+                may_evict,
+                since,
+                way_out: WayOut::Clears,
+            }
         };
-        let mut policy = Policy::default();
-        policy.alarms.levels.insert(Source::Switch, default_levels());
-        policy.alarms.evicting.extend(evicting.then_some(Source::Switch));
-        let now = Stamp { unix_ms: 7, ..Stamp::default() };
-        let mut core = Core::new(Settings::default().timing(), policy.into(), Default::default(), now);
-        let active = alarms(&Vec::from_iter(codes.iter().map(fault)));
-        core.handle(Input::Driver(Observation::Alarms(Source::Switch, Some(active))), now);
-        serde_json::from_str(&render(&core.advance(now).snapshot, 1)).unwrap()
+        let views = vec![view(code, level), view("[0x1,1,cpu,na]", Level::NotHandle)];
+        let snapshot = Snapshot { alarms: [(Source::Switch, views)].into(), ..Snapshot::default() };
+        serde_json::from_str(&render(&snapshot, 1)).unwrap()
     }
 
     #[test]
-    fn without_eviction_nothing_is_published_that_ends_a_job() {
-        for (code, evicting, otherwise) in [
-            ("[0x08520003,na,npu,na]", ["Separate", "UnHealthy"], ["PreSeparate"; 2]),
-            ("[0x00f1fef5,155914,npu,na]", ["RestartRequest", "UnHealthy"], ["PreSeparate"; 2]),
-            ("[0x00f10509,132332,cpu,na]", ["SubHealthFault", "SubHealthy"], ["NotHandle", "Healthy"]),
+    fn what_can_end_a_job_is_published_only_with_eviction() {
+        let code = "[0x08520003,na,npu,na]";
+        for (level, may_evict, expected) in [
+            (Level::Separate, true, ["Separate", "UnHealthy"]),
+            (Level::RestartRequest, true, ["RestartRequest", "UnHealthy"]),
+            (Level::SubHealth, true, ["SubHealthFault", "SubHealthy"]),
+            (Level::SubHealth, false, ["NotHandle", "Healthy"]),
         ] {
-            for (on, expected) in [(true, evicting), (false, otherwise)] {
-                let report = report(&["[0x1,1,cpu,na]", code], on);
-                assert_eq!([&report["FaultLevel"], &report["NodeStatus"]], expected, "{code}");
-                let entry = json!({"fault_time": 7, "fault_level": expected[0]});
-                assert_eq!(report["FaultTimeAndLevelMap"], json!({format!("{code}_0_0"): entry}));
-            }
+            let report = report(code, level, may_evict);
+            assert_eq!([&report["FaultLevel"], &report["NodeStatus"]], expected);
+            let entry = json!({"fault_time": 7, "fault_level": expected[0]});
+            assert_eq!(report["FaultTimeAndLevelMap"], json!({format!("{code}_0_0"): entry}));
         }
-        for on in [false, true] {
-            let report = report(&["[0x08520003,na,L2,na]"], on);
+        for may_evict in [false, true] {
+            let report = report("[0x08520003,na,L2,na]", Level::NotHandle, may_evict);
             assert_eq!(report["FaultCode"].as_array().unwrap().len(), 1);
-            assert_eq!(report["FaultTimeAndLevelMap"] != json!({}), on);
+            assert_eq!(report["FaultTimeAndLevelMap"] != json!({}), may_evict);
         }
     }
 }

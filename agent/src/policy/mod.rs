@@ -66,8 +66,7 @@ impl Sources {
     }
 
     fn read_files(&self) -> BTreeMap<PathBuf, Contents> {
-        let documents =
-            DOCUMENTS.iter().map(|document| self.path(document));
+        let documents = DOCUMENTS.iter().map(|document| self.path(document));
         let paths = documents.chain(self.settings.file.as_ref().map(|file| file.path().to_owned()));
         paths.map(|path| (path.clone(), text_file::read(&path))).collect()
     }
@@ -77,8 +76,7 @@ impl Sources {
             if self.taken.get(&path) == Some(&contents) {
                 continue;
             }
-            let document =
-                DOCUMENTS.iter().find(|it| self.path(it) == path);
+            let document = DOCUMENTS.iter().find(|it| self.path(it) == path);
             let accepted = match (document, &self.settings.file) {
                 (Some(document), _) => self.accept(document, document.name, contents.clone()),
                 (None, Some(file)) => {

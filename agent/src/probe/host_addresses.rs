@@ -22,7 +22,8 @@ pub async fn read(host_root: &Path) -> Result<BTreeMap<String, IpAddr>> {
     // A thread that ends with this, so that nothing else ever runs in the host's network.
     std::thread::Builder::new().name("host-addresses".to_owned()).spawn(move || {
         let entered = enter(&namespace).context("cannot enter the host's network namespace");
-        let _ = done.send(entered.and_then(|()| list().context("cannot list the host's interfaces")));
+        let _ =
+            done.send(entered.and_then(|()| list().context("cannot list the host's interfaces")));
     })?;
     outcome.await?
 }
@@ -67,7 +68,9 @@ unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
             libc::AF_INET => {
                 Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
             }
-            libc::AF_INET6 => Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
+            libc::AF_INET6 => {
+                Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+            }
             _ => None,
         }
     }

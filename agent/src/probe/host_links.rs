@@ -37,7 +37,9 @@ pub async fn watch(settings: &Settings, inbox: &Inbox, views: &Views) -> Result<
         let news = async { snapshots.wait_for(|it| unseen(it)).await.map(drop) };
         match links.is_empty() {
             true => news.await?,
-            false => timeout(settings.poll_interval * POLLS_PER_LOOK, news).await.unwrap_or(Ok(()))?,
+            false => {
+                timeout(settings.poll_interval * POLLS_PER_LOOK, news).await.unwrap_or(Ok(()))?
+            }
         }
         let read = host_addresses::read(&settings.host_root).await;
         let mut problem = read.map(|now| addresses = now).err().map(|error| format!("{error:#}"));
@@ -46,10 +48,16 @@ pub async fn watch(settings: &Settings, inbox: &Inbox, views: &Views) -> Result<
             let mut names = policy.interfaces.get(&place_in_node(device)?).into_iter().flatten();
             let address = names.find_map(|name| addresses.get(name).copied());
             let switch_ports = switch_ports(device, &host).map_err(|why| problem = Some(why));
-            Some((device.id.clone(), HostLink { address, switch_ports: switch_ports.unwrap_or_default() }))
+            Some((
+                device.id.clone(),
+                HostLink { address, switch_ports: switch_ports.unwrap_or_default() },
+            ))
         };
         links = snapshot.chips.iter().map(|chip| &*chip.device).filter_map(link).collect();
-        views.notice(Topic::HostLinks, problem.map(|why| format!("rank tables may be incomplete: {why}")));
+        views.notice(
+            Topic::HostLinks,
+            problem.map(|why| format!("rank tables may be incomplete: {why}")),
+        );
         inbox.send([Input::HostLinks(links.clone())]).await;
     }
 }

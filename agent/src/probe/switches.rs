@@ -62,10 +62,15 @@ pub async fn watch(settings: &Settings, inbox: &Inbox, views: &Views) -> Result<
     }
 }
 
-async fn supervise(settings: &Settings, views: &Views, heard: mpsc::Sender<Observation>) -> Result<()> {
+async fn supervise(
+    settings: &Settings,
+    views: &Views,
+    heard: mpsc::Sender<Observation>,
+) -> Result<()> {
     let assignment = Assignment { switches: true, ..Assignment::new(settings, false) };
     let longest = settings.poll_interval * MOST_POLLS_BETWEEN_TRIES;
-    let (mut delays, mut snapshots) = (Backoff::new(settings.poll_interval, longest), views.snapshot.clone());
+    let (mut delays, mut snapshots) =
+        (Backoff::new(settings.poll_interval, longest), views.snapshot.clone());
     let (mut told_of_absence, complain) = (false, |why: String| {
         views.notice(Topic::Switches, Some(format!("the switches cannot be read: {why}")));
     });

@@ -22,7 +22,8 @@ impl Reached {
             [0, 0, 0, 0, 0, 0, 0, function << 5, 0, 0, 0, 0, 0, chip, die << 2, port << 3]
         };
         let in_server = |function, die: u8, ports: &[u8]| -> Vec<_> {
-            let eid = |port| [0, 0, 0, 0, 0, die << 6 | port, function, 0, 0, 0, 0, 0, 0, 0, 1, chip];
+            let eid =
+                |port| [0, 0, 0, 0, 0, die << 6 | port, function, 0, 0, 0, 0, 0, 0, 0, 1, chip];
             ports.iter().map(eid).collect()
         };
         let [a, b, c, d] = self.chip.address();

@@ -8,7 +8,9 @@ const PORT_DOWN: u64 = 0x81B1_8603;
 
 fn worst(bench: &mut Bench, chip: usize) -> Option<(String, Impact)> {
     let view = bench.view(chip);
-    view.reasons.first().map(|it| (it.cause.coded().unwrap_or_else(|| panic!("{it:?}")).0, it.impact))
+    view.reasons
+        .first()
+        .map(|it| (it.cause.coded().unwrap_or_else(|| panic!("{it:?}")).0, it.impact))
 }
 
 fn is(code: &str, impact: Impact) -> Option<(String, Impact)> {
@@ -33,7 +35,7 @@ fn an_alarm_is_one_reason_on_every_chip_and_outlives_a_restart() {
     let reasons = bench.view(1).reasons;
     assert_eq!((reasons.len(), reasons[0].impact), (1, Impact::Withhold));
     assert_eq!(reasons[0].cause.to_string(), "broken, at 0 and 2 more");
-    bench.change_policy(|policy| drop(policy.alarms.evicting.insert(Source::Switch)));
+    bench.change_policy(|policy| policy.alarms.evicting = [Source::Switch].into());
     assert_eq!(worst(&mut bench, 0), is("A", Impact::Evict));
     assert_eq!(worst(bench.observe(alarms(0..0)).run(4), 0), is("A", Impact::Evict));
     assert_eq!(worst(bench.run(1), 0), None);
@@ -41,7 +43,7 @@ fn an_alarm_is_one_reason_on_every_chip_and_outlives_a_restart() {
 
 #[test]
 fn an_alarm_that_comes_with_a_reset_is_harmless_unless_it_stays() {
-    let mut bench = Bench::with(4, |policy| drop(policy.alarms.evicting.insert(Source::Switch)));
+    let mut bench = Bench::with(4, |policy| policy.alarms.evicting = [Source::Switch].into());
     bench.run(2).act(0, Action::Reset).unwrap();
     bench.boots = false;
     for _ in 0..100 {
