@@ -153,11 +153,17 @@ pub fn place_in_node(device: &Device) -> Option<u32> {
 
 /// The interfaces that the vendor's image gives each chip, best first.
 pub fn default_interfaces() -> BTreeMap<u32, Vec<String>> {
-    let names = |chip: u32| {
-        let (card, port) = (chip % 2, chip / 2);
-        [(card, port), (card, port ^ 2), (card ^ 1, port)].map(|(a, b)| format!("ens{a}f{b}"))
-    };
-    (0..8).map(|chip| (chip, names(chip).into())).collect()
+    let by_chip = [
+        ["0f0", "0f2", "1f0"],
+        ["1f0", "1f2", "0f0"],
+        ["0f1", "0f3", "1f1"],
+        ["1f1", "1f3", "0f1"],
+        ["0f2", "0f0", "1f2"],
+        ["1f2", "1f0", "0f2"],
+        ["0f3", "0f1", "1f3"],
+        ["1f3", "0f1", "0f3"],
+    ];
+    (0..).zip(by_chip.map(|names| names.map(|name| format!("ens{name}")).into())).collect()
 }
 
 /// The file on the host that [`switch_ports`] needs for this chip, if any.
