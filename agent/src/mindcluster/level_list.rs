@@ -248,10 +248,10 @@ pub fn of(device: &Device, snapshot: &Snapshot, node_ip: &str) -> Option<Value> 
     Some(Vec::from_iter(levels)).filter(|levels| !levels.is_empty()).map(Value::Array)
 }
 
-/// Whether a pod's configuration was written before the chip's addresses were known.
+/// Whether a pod's configuration was written before some level's addresses were known.
 pub fn lacking(configuration: &str, chips: &[&Device], snapshot: &Snapshot) -> bool {
-    let known = chips.iter().filter(|chip| of(chip, snapshot, "").is_some()).count();
-    configuration.matches(FIELD).count() < known
+    let levels = chips.iter().filter_map(|chip| of(chip, snapshot, "")?.as_array().map(Vec::len));
+    configuration.matches("\"net_layer\"").count() < levels.sum()
 }
 
 /// Completes `baseDeviceInfos`, from which Volcano copies the lists into the pods that it places.
