@@ -86,6 +86,7 @@ impl Agent {
             inbox.clone(),
             views.clone(),
         ));
+        tasks.spawn(probe::watch_fabric(settings.clone(), inbox.clone(), views.clone()));
         tasks.spawn(engine.run());
         if let Some(store) = store {
             tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));

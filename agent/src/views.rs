@@ -8,7 +8,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::clock::Clock;
 use crate::config::Program;
-use crate::core::{DriverState, Policy, Snapshot, Timing, Trouble};
+use crate::core::{DriverState, Mode, Policy, Snapshot, Timing, Trouble};
 use crate::readings::Readings;
 use crate::store::Written;
 use crate::tally::Tallies;
@@ -32,6 +32,8 @@ pub enum Topic {
     Takeover,
     /// The driver is not in the modes that the settings ask for.
     Modes,
+    Switches,
+    HostLinks,
     /// One of the things that the agent reads from the API server, or writes to it.
     Api(&'static str),
 }
@@ -110,11 +112,14 @@ impl Views {
             (DriverState::Open, _) => None,
         };
         let registrations = self.registrations.borrow();
-        let kubelet = snapshot.resources().into_iter().filter_map(|resource| {
+        let claims = matches!(snapshot.mode, Mode::Claims { .. }) && !snapshot.chips.is_empty();
+        let offers = snapshot.resources().into_iter().chain(claims.then_some(crate::dra::DRIVER));
+        let kubelet = offers.filter_map(|resource| {
             let why = registrations
                 .get(resource)
                 .map_or(Some("not tried yet"), |it| it.as_ref().err().map(String::as_str))?;
-            Some(format!("{resource} is not registered with kubelet: {why}"))
+            let lack = if claims { "serves no claims" } else { "is not registered with kubelet" };
+            Some(format!("{resource} {lack}: {why}"))
         });
         driver.into_iter().chain(kubelet.filter(|_| self.registers)).collect()
     }

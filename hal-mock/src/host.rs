@@ -54,6 +54,7 @@ pub fn lay_out(machine: &Machine) -> Result<()> {
         fs::set_permissions(root.join(TOOL), fs::Permissions::from_mode(0o755))?;
     }
     fs::create_dir_all(root.join(LIBRARY_FOLDER))?;
+    crate::fabric::lay_out(machine)?;
     Ok(symlink(machine.dir(), root.join(LIBRARY_FOLDER).join(BESIDE_LIBRARY))?)
 }
 
@@ -65,6 +66,7 @@ pub fn reflect(machine: &Machine, state: &State) -> Result<()> {
         (false, true) => Ok(fs::remove_file(path)?),
         _ => Ok(()),
     };
+    crate::fabric::reflect(machine, state)?;
     let boot_id = root.join("proc/sys/kernel/random/boot_id");
     let boot = format!("boot-{}\n", state.boots);
     if fs::read_to_string(&boot_id).ok().as_ref() != Some(&boot) {

@@ -10,6 +10,7 @@
 mod backend;
 mod condition;
 mod driver;
+mod fabric;
 mod host;
 mod machine;
 mod readings;
@@ -19,6 +20,8 @@ mod state;
 mod vnpu;
 
 pub use backend::open_backend;
+pub use driver::switches::open_switches;
+pub use fabric::{Fabric, PortState, SwitchFault};
 pub use machine::Machine;
 pub use record::{RecordedChip, Recording};
 pub use spec::{CATALOGUE, Spec};

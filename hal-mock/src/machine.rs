@@ -209,6 +209,7 @@ impl Machine {
         let chosen = |chip: u32| only.is_none_or(|only| only == chip);
         let faulty: Vec<u32> = self.update(|state| {
             state.troubles.retain(|trouble| only.is_some() && trouble.chip != only);
+            state.fabric.mend(only);
             if only.is_none() {
                 state.latency = Default::default();
                 state.crash.always = false;

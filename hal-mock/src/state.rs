@@ -31,6 +31,8 @@ pub struct State {
     pub boots: u32,
     /// Every reset so far.
     pub resets: Vec<Reset>,
+    #[serde(default)]
+    pub fabric: crate::Fabric,
     /// Where the machine was made. Like the real driver, the library trusts callers there.
     pub(crate) host_namespace: u64,
 }

@@ -77,6 +77,7 @@ pub struct Device {
     pub reset: Option<ResetPlan>,
     pub port: Port,
     pub super_pod: Option<SuperPod>,
+    pub fabric: crate::Fabric,
     pub access: Access,
     /// The partitions that it can be split into. Their cores add up to `splittable_cores` at most,
     /// and the driver may run out of something else sooner.
@@ -174,6 +175,8 @@ pub struct Port {
 #[non_exhaustive]
 pub struct SuperPod {
     pub id: u32,
+    /// In chips, as the driver gives it.
+    pub size: u32,
     pub server_index: u32,
     pub rack: u32,
     pub kind: u32,

@@ -5,6 +5,7 @@ pub mod ascend;
 mod backend;
 mod device;
 mod error;
+mod fabric;
 mod health;
 mod host;
 mod partition;
@@ -16,6 +17,7 @@ pub use device::{
     PhysicalId, Port, ResetChannel, ResetPlan, RuntimeHook, SuperPod, Wiring,
 };
 pub use error::{Error, ErrorKind};
+pub use fabric::Fabric;
 pub use health::{Assertion, FaultCode, FaultEvent, Health, ParseFaultCodeError, Severity};
 pub use host::Host;
 pub use partition::{Modes, Partition, PartitionUse, Template};

@@ -71,6 +71,10 @@ pub enum Quantity {
     LinkUp,
     /// Sent and received since boot.
     NetworkPackets,
+    /// Of the wired ports that lead to other chips.
+    FabricPortsDown,
+    /// Where a chip has several network ports.
+    NetworkPortsDown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -152,10 +152,12 @@ async fn s5_starting_running_and_stopping_only_read() {
     let mut node = Node::running("atlas-900-a3", &[]).await;
     node.mock("raise 3 80E18000").await;
     node.unhealthy(&[3]).await;
+    let asked = || node.calls().contains(&"lq_dcmi_get_fault_info".to_owned());
+    eventually("the switches to be read", async || asked().then_some(())).await;
     node.stop(Signal::SIGTERM).await;
     let others: BTreeSet<_> =
-        node.calls().into_iter().filter(|call| !call.starts_with("dcmi_get_")).collect();
-    assert_eq!(Vec::from_iter(others), ["dcmi_init", "dcmi_subscribe_fault_event"]);
+        node.calls().into_iter().filter(|call| !call.contains("dcmi_get_")).collect();
+    assert_eq!(Vec::from_iter(others), ["dcmi_init", "dcmi_subscribe_fault_event", "lq_dcmi_init"]);
 }
 
 #[tokio::test]

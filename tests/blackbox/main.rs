@@ -19,6 +19,7 @@ mod fabric;
 mod health;
 mod memory;
 mod metrics;
+mod modes;
 mod node;
 mod overview;
 mod own_metrics;

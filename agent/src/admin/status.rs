@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use npu_hal::{FaultCode, Quantity};
+use npu_hal::Quantity;
 use serde::{Deserialize, Serialize};
 
 use super::sharing::{Lease, Vnpu, mode_name};
@@ -57,7 +57,7 @@ pub struct Chip {
 pub struct Reason {
     pub kind: String,
     pub impact: Impact,
-    pub code: Option<FaultCode>,
+    pub code: Option<String>,
     pub level: Option<String>,
     pub meaning: String,
     /// RFC 3339.
@@ -144,13 +144,13 @@ impl Chip {
 
 impl Reason {
     fn new(reason: &core::Reason, now: Moment) -> Self {
-        let graded = reason.cause.graded();
+        let (code, level) = reason.cause.coded().unzip();
         let from_now = |at: Moment| span(at.since(now) + Duration::from_millis(999));
         Self {
             kind: reason.cause.kind().to_owned(),
             impact: reason.impact,
-            code: graded.map(|(code, _)| code),
-            level: graded.map(|(_, level)| level.to_string()),
+            code,
+            level: level.map(|level| level.to_string()),
             meaning: reason.cause.to_string(),
             since: rfc3339(reason.since),
             age_seconds: now.since(reason.since.at).as_secs(),

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use super::KINDS;
 use crate::cluster::job_files;
 use crate::config::Settings;
+use crate::dra;
 use crate::drop_in::handover;
 use crate::store::Leftovers;
 
@@ -40,6 +41,9 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
         bail!("another plugin serves the chips, and needs these files: {}", live.display());
     }
     let mut sockets = entries(&settings.device_plugin_dir, is_plugin_socket)?;
+    if settings.dra {
+        sockets.extend(entries(&dra::folder(settings), dra::is_our_socket)?);
+    }
     sockets.push(settings.admin_socket.clone());
     sockets.push(handover::folder(settings).join(handover::ADMIN_SOCKET));
     sockets.dedup();

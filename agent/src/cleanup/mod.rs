@@ -14,6 +14,7 @@ use objects::Objects;
 use tokio::time::timeout;
 
 use crate::config::Settings;
+use crate::dra;
 use crate::drop_in::handover;
 use crate::store::Leftovers;
 
@@ -51,7 +52,7 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
     };
     let (state, sockets, objects) = checked.await.context("nothing was removed")?;
     if let Some(objects) = objects {
-        answer("the API server", objects.remove(removed)).await?;
+        answer("the API server", objects.remove(settings.dra, removed)).await?;
     }
     host::remove(settings, sockets, state, removed)
 }
@@ -78,7 +79,9 @@ async fn holders(socket: &Path) -> Result<BTreeSet<String>> {
         PodResourcesListerClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
     let mut pods = client.list(ListPodResourcesRequest {}).await?.into_inner().pod_resources;
     pods.retain(|pod| {
+        let claims = pod.containers.iter().flat_map(|it| &it.dynamic_resources);
         pod.containers.iter().flat_map(|it| &it.devices).any(|it| is_npu(&it.resource_name))
+            || claims.flat_map(|it| &it.claim_resources).any(|it| it.driver_name == dra::DRIVER)
     });
     Ok(pods.iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect())
 }

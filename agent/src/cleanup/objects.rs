@@ -5,6 +5,7 @@ use std::fmt::Debug;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{self as k8s, ConfigMap, Node};
+use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 use super::{KINDS, VENDOR, is_npu};
 use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
 use crate::cluster::{self, Pod};
+use crate::dra;
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 use crate::mindcluster::separations;
 
@@ -41,7 +43,7 @@ impl Objects {
         Ok(Self { client, node: node.to_owned(), npu_pods })
     }
 
-    pub async fn remove(self, removed: &mut Vec<String>) -> Result<()> {
+    pub async fn remove(self, slices: bool, removed: &mut Vec<String>) -> Result<()> {
         let (nodes, options) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
         if let Some(node) = named(&nodes, &self.node).await? {
             let (patch, what) = metadata_patch(&node);
@@ -53,6 +55,16 @@ impl Objects {
             if !what.is_empty() {
                 nodes.patch_status(&self.node, &options, &Patch::Strategic(patch)).await?;
                 removed.extend(what);
+            }
+        }
+        if slices {
+            let slices = Api::<ResourceSlice>::all(self.client.clone());
+            let found =
+                slices.list(&ListParams::default().fields(&dra::selector(&self.node))).await?;
+            let names = found.iter().map(ResourceExt::name_any);
+            for name in names.filter(|name| dra::is_our_slice(&self.node, name)) {
+                slices.delete(&name, &DeleteParams::default()).await?;
+                removed.push(format!("ResourceSlice {name}"));
             }
         }
         let maps = Api::<ConfigMap>::namespaced(self.client, NAMESPACE);

@@ -189,6 +189,8 @@ enum Change {
         #[arg(ignore_case = true, value_parser = ["up", "down"])]
         state: String,
     },
+    #[command(flatten)]
+    Fabric(super::mock_fabric::Change),
     /// Say what a reset must be to clear a chip's faults.
     Cure {
         #[arg(value_parser = chip)]
@@ -251,7 +253,7 @@ fn duration(text: &str) -> Result<Duration> {
         .context("at most a day")
 }
 
-fn chip(text: &str) -> Result<u32> {
+pub(super) fn chip(text: &str) -> Result<u32> {
     let number = text.rsplit_once('-').map_or(text, |(_, number)| number);
     number.parse().ok().context("expected a physical id, such as 3 or Ascend910-3")
 }
@@ -383,6 +385,7 @@ fn apply(machine: &Machine, change: Change) -> Result<()> {
             };
         }),
         Change::BootTime { time } => machine.update(|state| state.boot_time = time),
+        Change::Fabric(change) => super::mock_fabric::apply(machine, change),
         Change::Reboot => machine.reboot(),
         Change::Mend { chip } => machine.mend(chip),
     }

@@ -81,6 +81,12 @@ impl Api {
         }
     }
 
+    /// Waits until there is a client.
+    pub async fn connected(&self) -> Result<Client> {
+        let client = self.client.subscribe().wait_for(Option::is_some).await?.clone();
+        client.context("no cluster access")
+    }
+
     /// Absent until they have been listed once.
     pub fn pods(&self) -> Option<Pods> {
         self.pods.borrow().clone()
@@ -108,7 +114,7 @@ impl Api {
     }
 
     /// The error is the HTTP status, if there was one. A conflict is routine, and is not reported.
-    pub(super) async fn write<T>(
+    pub async fn write<T>(
         &self,
         purpose: &'static str,
         request: impl Future<Output = kube::Result<T>>,

@@ -10,7 +10,8 @@ mod node;
 pub mod node_plan;
 mod pod;
 mod pod_annotator;
-mod watch;
+mod pod_ends;
+pub mod watch;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -31,17 +32,17 @@ use crate::backoff::Backoff;
 use crate::config::Settings;
 use crate::core::{Input, Word};
 use crate::engine::Inbox;
-use crate::mindcluster::policy_documents::{LEVELS, REPEAT_OFFENDERS, RULES};
+use crate::mindcluster::policy_documents::{LEVELS, REPEAT_OFFENDERS, RULES, SWITCH_LEVELS};
 use crate::policy::FromCluster;
 use crate::views::Views;
 
 /// The ConfigMaps that hold policy: namespace, name and keys.
 pub const POLICY: [(&str, &str, &[&str]); 2] = [
-    ("kube-system", "mindx-dl-fault-config", &[LEVELS, RULES]),
+    ("kube-system", "mindx-dl-fault-config", &[LEVELS, RULES, SWITCH_LEVELS]),
     ("cluster-system", "clusterd-config-cm", &[REPEAT_OFFENDERS]),
 ];
 /// Changes that come together, as at start, are written together.
-const GATHER: Duration = Duration::from_millis(100);
+pub const GATHER: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct Link {
@@ -59,7 +60,7 @@ struct Session {
     node: String,
 }
 
-fn retries() -> Backoff {
+pub fn retries() -> Backoff {
     Backoff::new(Duration::from_millis(500), Duration::from_secs(20))
 }
 
@@ -78,6 +79,7 @@ impl Link {
         tasks.spawn(session.clone().follow_pods());
         tasks.spawn(node::keep(session.clone()));
         tasks.spawn(events::tell(session.clone()));
+        tasks.spawn(pod_ends::follow(session.clone()));
         if session.link.settings.mindcluster {
             tasks.spawn(device_info::keep(session.clone(), first_start));
             tasks.spawn(pod_annotator::keep(session.clone()));

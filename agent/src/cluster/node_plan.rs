@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Pods;
 use crate::config::{Labels, Settings};
 use crate::core::{ChipView, Impact, Snapshot, placement};
-use crate::mindcluster::{device_info, node_metadata, recover_labels};
+use crate::mindcluster::{device_info, level_list, node_metadata, recover_labels};
 
 pub const CONDITION: &str = "NPUHealthy";
 /// Our name in the node's `managedFields`, by which `cleanup` knows what we wrote.
@@ -117,6 +117,9 @@ pub fn patch(node: &Node, snapshot: &Snapshot, pods: &Pods, settings: &Settings)
         !(receipt.labels.is_empty() && receipt.taints.is_empty() && receipt.recovering.is_empty());
     let mut annotations =
         node_metadata::annotations(snapshot, node.annotations(), settings.hot_reset);
+    let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let node_ip = addresses.find(|it| it.type_ == "InternalIP").map_or("", |it| &it.address);
+    level_list::add_to(&mut annotations, snapshot, node_ip);
     annotations.insert(RECEIPT.to_owned(), needed.then(|| json!(receipt).to_string()));
 
     let (labels, annotations) =
@@ -169,7 +172,7 @@ pub fn summary(chip: &ChipView) -> Option<String> {
     let reason =
         chip.reasons.iter().find(|it| it.impact > Impact::Report || it.cause.breaks_network())?;
     let code =
-        reason.cause.graded().map(|(code, level)| format!(" {code} ({level})")).unwrap_or_default();
+        reason.cause.coded().map(|(code, level)| format!(" {code} ({level})")).unwrap_or_default();
     Some(format!("{}: {}{code}: {}", chip.device.id, reason.cause.kind(), reason.cause))
 }
 

@@ -26,7 +26,17 @@ pub async fn keep(session: Session) -> Result<Infallible> {
     let mut addresses = Vec::new();
     loop {
         let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
-        let now: Vec<_> = snapshot.chips.iter().map(|chip| chip.device.port.address).collect();
+        let now: Vec<_> = snapshot
+            .chips
+            .iter()
+            .map(|chip| {
+                (
+                    chip.device.port.address,
+                    snapshot.host_links.get(&chip.device.id).cloned(),
+                    chip.device.fabric.endpoints.is_some(),
+                )
+            })
+            .collect();
         let same_addresses = std::mem::replace(&mut addresses, now) == addresses;
         checked.retain(|uid, _| same_addresses && pods.values().any(|pod| pod.uid == *uid));
         let resources = snapshot.resources();

@@ -160,6 +160,7 @@ impl Chip {
         match group {
             Group::Processes => self.occupancy.running(sample.processes.as_deref(), now.at),
             Group::Network => {
+                self.record.ports.sampled(sample, now);
                 // A failed reading says neither up nor down, so the last one stands for a while.
                 let up = sample.get(Quantity::LinkUp).map(|up| up > 0.0);
                 self.link_failures =
@@ -220,6 +221,7 @@ impl Chip {
             .reasons(policy, timing.recovery_delay, now)
             .chain(escalations.reasons(policy))
             .chain(offences.reasons(policy))
+            .chain(self.record.ports.reasons(policy, timing))
     }
 
     /// Since when a reset has been the cure. It is none for a chip that is out for another reason.

@@ -21,6 +21,7 @@ use super::{Grants, Stamp};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
+    pub(super) alarms: super::NodeAlarms,
     pub(super) chips: Vec<Remembered>,
     pub(super) repair: Option<Repair>,
     pub(super) grants: Grants,
@@ -46,6 +47,7 @@ pub(super) struct Remembered {
 #[serde(default)]
 pub(super) struct Record {
     pub faults: Faults,
+    pub ports: super::port_faults::PortFaults,
     pub escalations: Escalations,
     pub offences: Offences,
     pub budget: Budget,

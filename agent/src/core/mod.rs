@@ -10,11 +10,13 @@ mod faults;
 mod grants;
 mod hang;
 mod holds;
+mod host_link;
 mod latency;
 mod lease;
 mod leasing;
 mod level;
 mod memory;
+mod node_alarms;
 mod observation;
 mod occupancy;
 mod offences;
@@ -22,6 +24,7 @@ mod partition_order;
 mod partitions;
 pub mod placement;
 pub mod policy;
+mod port_faults;
 mod reason;
 mod repair;
 mod schedule;
@@ -40,12 +43,15 @@ pub use command::Action;
 use grants::Ledger;
 pub use grants::{Grant, Grants};
 pub use holds::{NO_CODE, Word};
+pub use host_link::{HostLink, HostLinks};
 pub use latency::{Latencies, Latency};
 pub use lease::{Given, Lease, LeaseError, Leases, Owner, Part, PodEnd, Portion};
 pub use leasing::Obstacle;
 use leasing::{Books, Leasing};
 pub use level::Level;
 pub use memory::Memory;
+use node_alarms::NodeAlarms;
+pub use node_alarms::{Alarm, AlarmPolicy, AlarmView, AlarmViews, Source};
 use npu_hal::{Device, DeviceId, Health, Partition};
 pub use observation::{Holder, Input, Observation, PodName, Roster, pods};
 pub use partition_order::PartitionOrder;
@@ -68,6 +74,8 @@ pub struct Core {
     chips: BTreeMap<DeviceId, Chip>,
     driver: DriverState,
     roster: Roster,
+    alarms: NodeAlarms,
+    host_links: HostLinks,
     outdated: Option<String>,
     no_attribution: Option<String>,
     ledger: Ledger,
@@ -107,7 +115,7 @@ impl Core {
         memory: Memory,
         now: Stamp,
     ) -> Self {
-        let Memory { chips, mut repair, grants, books } = memory.clone();
+        let Memory { alarms, chips, mut repair, grants, books } = memory.clone();
         repair.iter_mut().for_each(|repair| repair.resume(now.at));
         let mut core = Self {
             timing,
@@ -120,6 +128,8 @@ impl Core {
                 .collect(),
             driver: DriverState::Opening,
             roster: Roster::default(),
+            alarms,
+            host_links: HostLinks::new(),
             outdated: None,
             no_attribution: Some("kubelet has not been asked yet".to_owned()),
             ledger: Ledger { grants, listed: None },
@@ -148,6 +158,7 @@ impl Core {
             }
             Input::Listed(pods) => self.ledger.listed = Some(pods),
             Input::Policy(policy) => self.policy = policy,
+            Input::HostLinks(links) => self.host_links = links,
             Input::Stored(Ok(revision)) => (self.stored, self.store_error) = (revision, None),
             Input::Stored(Err(error)) => self.store_error = Some(error),
             Input::Allocated(ids) => {
@@ -203,6 +214,7 @@ impl Core {
                 self.booted.insert(id);
             }
             Observation::Reset(report) => self.reset_reported(report, now.at),
+            Observation::Alarms(source, active) => self.alarmed(source, active, now),
             Observation::Partitions(id, listed) => self.partitions_listed(&id, listed, now),
             Observation::PartitionDone(order, outcome) => {
                 self.partition_done(&order, outcome, now.at)
@@ -246,6 +258,13 @@ impl Core {
     }
 
     fn know(&mut self, device: Device, now: Stamp) {
+        // Switching mixed insert on or off renames a chip, and its record must follow.
+        let renamed = |id: &DeviceId, it: &mut Chip| {
+            *id != device.id && it.device.physical == device.physical
+        };
+        if let Some((_, chip)) = self.chips.extract_if(.., renamed).last() {
+            self.chips.insert(device.id.clone(), chip);
+        }
         match self.chips.get_mut(&device.id) {
             Some(chip) => chip.redescribe(device),
             None => drop(self.chips.insert(device.id.clone(), Chip::new(device, now))),
@@ -266,6 +285,8 @@ impl Core {
 
     /// Applies all that is due by `now`.
     pub fn advance(&mut self, now: Stamp) -> Decision {
+        self.expire_alarms(now.at);
+        self.judge_ports(now);
         let partitions = self.advance_partitions(now.at);
         let tenancies: Vec<_> = self.chips.values().map(|chip| self.tenancy(chip)).collect();
         for (chip, tenancy) in self.chips.values_mut().zip(tenancies) {
@@ -279,6 +300,7 @@ impl Core {
             .filter(|at| *at > now.at)
             .fold(now.at + self.timing.poll_interval, Moment::min);
         let memory = Memory {
+            alarms: self.alarms.clone(),
             chips: self.chips.values().map(Chip::remember).collect(),
             repair: self.repair.clone(),
             grants: self.ledger.grants.clone(),
@@ -308,7 +330,8 @@ impl Core {
             reasons.insert(0, repair.reason());
         }
         reasons.extend(self.unrepaired(chip, now));
-        reasons.sort_by_key(|it| Reverse((it.impact, it.cause.graded().map(|(_, level)| level))));
+        reasons.extend(self.alarm_reasons());
+        reasons.sort_by_key(|it| Reverse((it.impact, it.cause.coded().map(|(_, level)| level))));
         let partition = |partition: &Arc<Partition>| PartitionView {
             partition: partition.clone(),
             holders: chip.occupancy.holders_of(partition.number),
@@ -349,6 +372,8 @@ impl Core {
             partition_problems: self.partition_problems(),
             driver: self.driver.clone(),
             driver_version: self.roster.listing.driver_version.clone(),
+            alarms: self.alarm_views(),
+            host_links: self.host_links.clone(),
             no_events: self.roster.no_events.clone(),
             trouble: self.trouble(now),
             mid_reset: self.repair.as_ref().is_some_and(Repair::in_mid_reset),

@@ -33,6 +33,8 @@ pub enum Observation {
     Conflict(String),
     /// Why a chip is not yet in the modes that the settings ask for; `None` once it is.
     Unprepared(DeviceId, Option<String>),
+    /// All that a source has now, or `None` if it has long been silent.
+    Alarms(super::Source, Option<Vec<super::Alarm>>),
     /// The calls that have returned since the last such report.
     Timed(Latencies),
     /// The host has changed in a way that only opening the driver afresh would show.
@@ -101,6 +103,7 @@ impl fmt::Display for Holder {
 pub enum Input {
     Policy(Arc<Policy>),
     Cluster(Word),
+    HostLinks(super::HostLinks),
     /// From now on these ids of kubelet's stand for these chips, or else for themselves.
     Granted(Vec<(DeviceId, Option<Grant>)>),
     /// Every pod that kubelet lists. It comes just before `Holders`.

@@ -42,6 +42,9 @@ pub struct Policy {
     pub hot_reset: bool,
     /// Whether a chip that has recovered returns without an operator.
     pub auto_stowing: bool,
+    pub alarms: super::AlarmPolicy,
+    /// The host's interfaces that may serve each place in the node, best first.
+    pub interfaces: BTreeMap<u32, Vec<String>>,
     meanings: BTreeMap<FaultCode, &'static str>,
 }
 
@@ -148,6 +151,8 @@ impl Default for Policy {
             withhold: BTreeSet::new(),
             hot_reset: false,
             auto_stowing: true,
+            alarms: Default::default(),
+            interfaces: BTreeMap::new(),
             meanings,
         }
     }

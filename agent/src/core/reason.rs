@@ -50,6 +50,13 @@ pub enum Cause {
     },
     /// The driver raises an alarm, and names no code for it.
     Alarm(Severity),
+    /// Something is wrong with the node as a whole.
+    NodeAlarm {
+        source: super::Source,
+        code: String,
+        level: Level,
+        meaning: String,
+    },
     Lost,
     /// Known from before, and not in the driver's list now.
     Missing,
@@ -131,6 +138,7 @@ impl Cause {
             Self::Escalation { level: Level::ManuallySeparate, .. } => "separation",
             Self::Escalation { .. } => "escalation",
             Self::Alarm(_) => "alarm",
+            Self::NodeAlarm { source, .. } => source.name(),
             Self::Lost => "lost",
             Self::Missing => "missing",
             Self::NoAnswer { .. } => "no-answer",
@@ -174,6 +182,7 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fault { meaning: text, .. }
+            | Self::NodeAlarm { meaning: text, .. }
             | Self::Escalation { why: text, .. }
             | Self::Unprepared(text)
             | Self::Resetting(text)

@@ -15,6 +15,8 @@ pub struct Snapshot {
     pub driver_version: Option<String>,
     /// Why faults are found by polling alone.
     pub no_events: Option<String>,
+    pub alarms: super::AlarmViews,
+    pub host_links: super::HostLinks,
     /// What opening the driver afresh might cure.
     pub trouble: Option<Trouble>,
     /// The driver must not be opened afresh now, if that can be helped.

@@ -101,7 +101,7 @@ async fn greet(client: &Client) -> Result<Option<i64>> {
     Ok(theirs.map(|theirs| theirs.clamp(before, after) - theirs))
 }
 
-/// Every request that the `cluster` module makes under these settings.
+/// Every request that the `cluster` and `dra` modules make under these settings.
 fn needs(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
     let device_info = format!("{NAME_PREFIX}{node}");
     let (mindcluster, volcano) = (settings.mindcluster, settings.volcano);
@@ -123,9 +123,16 @@ fn needs(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
         (mindcluster, &["create"], "configmaps", Some(NAMESPACE), None),
         (mindcluster, &["update"], "configmaps", Some(NAMESPACE), Some(&device_info)),
     ];
+    let claims: [(_, &[_], _, _, _); 2] = [
+        (settings.dra, &["list", "watch", "create", "update"], "resourceslices", None, None),
+        (settings.dra, &["get"], "resourceclaims", None, None),
+    ];
+    let rules = rules.into_iter().chain(policy).map(|rule| (None, rule));
+    let rules = rules.chain(claims.map(|rule| (Some("resource.k8s.io"), rule)));
     let mut needs = Vec::new();
-    for (_, verbs, path, namespace, name) in rules.into_iter().chain(policy).filter(|rule| rule.0) {
+    for (group, (_, verbs, path, namespace, name)) in rules.filter(|(_, rule)| rule.0) {
         needs.extend(verbs.iter().map(|&verb| ResourceAttributes {
+            group: group.map(Into::into),
             verb: Some(verb.into()),
             resource: path.split('/').next().map(Into::into),
             subresource: path.split('/').nth(1).map(Into::into),

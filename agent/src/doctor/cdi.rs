@@ -19,9 +19,12 @@ const RUNTIMES: [(&str, &str); 4] =
 
 pub fn check(evidence: &Evidence) -> Finding {
     let mut finding = support(evidence);
-    if evidence.settings.inject != Inject::Cdi && finding.status > Status::Pass {
+    let needed = evidence.settings.inject == Inject::Cdi || evidence.settings.dra;
+    if !needed && finding.status > Status::Pass {
         finding.status = Status::Skipped;
-        finding.seen.insert(0, "needed only with inject=cdi, or for `npu-agent cdi`".to_owned());
+        finding
+            .seen
+            .insert(0, "needed only with inject=cdi or dra, or for `npu-agent cdi`".to_owned());
     }
     finding
 }

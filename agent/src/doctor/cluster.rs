@@ -53,9 +53,13 @@ pub fn rbac(evidence: &Evidence) -> Finding {
     let mut denied = BTreeMap::<_, Vec<_>>::new();
     for (need, _) in reviews.iter().filter(|(_, allowed)| !allowed) {
         let path: Vec<_> = need.resource.iter().chain(&need.subresource).cloned().collect();
-        denied.entry((path.join("/"), &need.namespace)).or_default().extend(need.verb.clone());
+        let group = need.group.as_deref().unwrap_or_default();
+        denied
+            .entry((group, path.join("/"), &need.namespace))
+            .or_default()
+            .extend(need.verb.clone());
     }
-    let findings = denied.into_iter().map(|((resource, namespace), mut verbs)| {
+    let findings = denied.into_iter().map(|((group, resource, namespace), mut verbs)| {
         verbs.sort();
         verbs.dedup();
         let verbs = verbs.join(", ");
@@ -63,7 +67,7 @@ pub fn rbac(evidence: &Evidence) -> Finding {
         Finding::fail(
             format!("may not {verbs} {resource}"),
             format!(
-                r#"Add to the agent's {role}: {{apiGroups: [""], resources: [{resource}], verbs: [{verbs}]}}"#
+                r#"Add to the agent's {role}: {{apiGroups: ["{group}"], resources: [{resource}], verbs: [{verbs}]}}"#
             ),
         )
     });

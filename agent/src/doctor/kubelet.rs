@@ -33,6 +33,16 @@ pub fn registration(evidence: &Evidence) -> Finding {
     if !evidence.expects_kubelet() {
         return Finding::skipped(NO_KUBERNETES);
     }
+    if evidence.settings.dra {
+        let folder = crate::dra::folder(&evidence.settings);
+        return match nix::unistd::access(&folder, nix::unistd::AccessFlags::W_OK) {
+            Ok(()) => Finding::pass(format!("a socket can be made in {}", folder.display())),
+            Err(error) => Finding::fail(
+                format!("cannot make a socket in {}: {}", folder.display(), error.desc()),
+                "Run as root, and mount plugins_registry from kubelet's --root-dir under kubelet-root.",
+            ),
+        };
+    }
     let folder = &evidence.settings.device_plugin_dir;
     let socket = folder.join(KUBELET_SOCKET);
     // This socket has no call that only reads, so "unimplemented" is the sign of life.
@@ -69,7 +79,8 @@ pub fn pod_resources(evidence: &Evidence) -> Finding {
     };
     let seen = format!("{}: {why}; the agent cannot tell which pod holds a chip", socket.display());
     let cure = "Mount the folder pod-resources from kubelet's --root-dir, and set pod-resources-socket to the socket in it.";
-    if evidence.settings.volcano { Finding::fail(seen, cure) } else { Finding::warn(seen, cure) }
+    let needed = evidence.settings.volcano || evidence.settings.dra;
+    if needed { Finding::fail(seen, cure) } else { Finding::warn(seen, cure) }
 }
 
 /// Goes by the names of live sockets. Asking a plugin for its list could take it from kubelet.

@@ -77,11 +77,10 @@ fn log_chip(old: Option<&ChipView>, new: &ChipView) {
     let chip = new.device.id.0.as_str();
     log_partitions(chip, old.map_or(&[], |old| &old.partitions), &new.partitions);
     let before = old.map_or(&[][..], |old| &old.reasons);
-    let key = |reason: &Reason| (reason.cause.kind(), reason.cause.graded(), reason.impact);
+    let key = |reason: &Reason| (reason.cause.kind(), reason.cause.coded(), reason.impact);
     for reason in new.reasons.iter().filter(|it| !before.iter().any(|old| key(old) == key(it))) {
         let (kind, graded, impact) = key(reason);
-        let code = graded.map(|(code, _)| code.to_string());
-        let fault_level = graded.map(|(_, level)| level.name());
+        let (code, fault_level) = graded.map(|(code, level)| (code, level.name())).unzip();
         let meaning = reason.cause.to_string();
         let pods = Vec::from_iter(pods(&new.holders).iter().map(ToString::to_string));
         let pod = (!pods.is_empty()).then(|| pods.join(","));

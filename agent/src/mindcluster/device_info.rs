@@ -167,9 +167,10 @@ pub fn render(snapshot: &Snapshot, pods: &Pods, update_time: i64) -> Data {
         "Written by npu-agent. To release a chip, delete it from ManuallySeparateNPU.".to_owned(),
     );
     if [A3, A950].contains(&first.identity.family.as_str()) {
-        // As the vendor writes it where it cannot read the switches.
-        let unread = r#"{"FaultCode":null,"FaultLevel":"","UpdateTime":0,"NodeStatus":"","FaultTimeAndLevelMap":null}"#;
-        data.insert("SwitchInfoCfg".to_owned(), unread.to_owned());
+        data.insert(
+            "SwitchInfoCfg".to_owned(),
+            super::switch_faults::render(snapshot, update_time),
+        );
     }
     data
 }

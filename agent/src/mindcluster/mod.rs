@@ -3,11 +3,13 @@
 pub mod admission;
 pub mod device_info;
 mod fields;
+pub mod level_list;
 pub mod node_metadata;
 pub mod pod_annotations;
 pub mod policy_documents;
 pub mod recover_labels;
 pub mod separations;
+pub mod switch_faults;
 #[cfg(test)]
 mod tests;
 

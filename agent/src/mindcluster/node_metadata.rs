@@ -11,7 +11,7 @@ use crate::core::{Answer, Cause, ChipView, Level, Snapshot};
 
 type Strings = BTreeMap<String, String>;
 
-const BASE_INFO: &str = "baseDeviceInfos";
+pub(super) const BASE_INFO: &str = "baseDeviceInfos";
 const RESET_INFO: &str = "ResetInfo";
 
 /// `present` are the node's labels now. Those that admins may set are never overwritten.
@@ -152,7 +152,7 @@ fn base_info(snapshot: &Snapshot, present: Option<&String>) -> Option<String> {
             .port
             .address
             .filter(|it| !matches!(it, IpAddr::V6(v6) if v6.is_unicast_link_local()));
-        // Fields that only the vendor's plugin can write, such as a 950's `levelList`, stay.
+        // Other fields stay: a 950's `levelList` is replaced only by a better one.
         let mut entry = before.get(&id).filter(|it| it.is_object()).cloned().unwrap_or(json!({}));
         entry["IP"] = json!(address.map(|it| it.to_string()).unwrap_or_default());
         entry["SuperDeviceID"] = json!(device.super_pod.map_or(0, |it| it.chip));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use npu_hal::{Device, DeviceId};
 use serde::Serialize;
 
-use super::{A950, Place, is_duo, join, split, trains};
+use super::{A950, Place, is_duo, join, level_list, split, trains};
 use crate::cluster::Pod;
 use crate::core::Snapshot;
 
@@ -40,9 +40,11 @@ struct Rank {
     device_id: String,
     device_ip: String,
     super_device_id: String,
+    #[serde(rename = "levelList", skip_serializing_if = "Option::is_none")]
+    level_list: Option<serde_json::Value>,
 }
 
-fn configuration(pod: &Pod, chips: &[&Device]) -> String {
+fn configuration(pod: &Pod, chips: &[&Device], snapshot: &Snapshot) -> String {
     let place = Place::of(chips.iter().copied());
     let rank = |chip: &&Device| Rank {
         device_id: chip.physical.to_string(),
@@ -52,6 +54,7 @@ fn configuration(pod: &Pod, chips: &[&Device]) -> String {
             None => "-1".to_owned(),
         },
         super_device_id: chip.super_pod.map_or(0, |it| it.chip).to_string(),
+        level_list: level_list::of(chip, snapshot, &pod.host_ip),
     };
     let configuration = Configuration {
         pod_name: &pod.name.name,
@@ -92,9 +95,12 @@ pub fn changes(
         _ => "ascend.kubectl.kubernetes.io/ascend-910-configuration",
     };
     if (trains(first) || snapshot.chips.iter().all(|chip| is_duo(&chip.device)))
-        && (!true_already || has(key).is_none_or(|text| text.contains(NO_ADDRESS)))
+        && (!true_already
+            || has(key).is_none_or(|text| {
+                text.contains(NO_ADDRESS) || level_list::lacking(text, &chips, snapshot)
+            }))
     {
-        wanted.insert(key, configuration(pod, &chips));
+        wanted.insert(key, configuration(pod, &chips, snapshot));
     }
     wanted
         .into_iter()

@@ -32,6 +32,10 @@ pub fn serve() -> Result<()> {
     let assignment: Assignment = serde_json::from_str(&line)?;
 
     let reporter = Reporter::new(socket);
+    if assignment.switches {
+        super::switches::serve(&assignment, &reporter);
+        return Ok(());
+    }
     match open::backend(&assignment) {
         Ok(backend) => {
             let (progress, progressed) = mpsc::channel();

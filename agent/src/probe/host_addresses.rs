@@ -1,18 +1,16 @@
 //! The addresses of the host's interfaces, seen from a pod that has a network of its own.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::libc;
+use nix::ifaddrs::getifaddrs;
+use nix::sched::{CloneFlags, setns};
+use nix::sys::socket::SockaddrStorage;
 use tokio::sync::oneshot;
 
 /// Each interface's first address that other hosts can reach, IPv4 before IPv6.
@@ -34,46 +32,24 @@ fn enter(namespace: &Path) -> Result<()> {
         opened => opened?,
     };
     if theirs.metadata()?.ino() != fs::metadata("/proc/thread-self/ns/net")?.ino() {
-        // SAFETY: it takes an open file, and moves only this thread.
-        Errno::result(unsafe { libc::setns(theirs.as_raw_fd(), libc::CLONE_NEWNET) })?;
+        setns(theirs, CloneFlags::CLONE_NEWNET)?;
     }
     Ok(())
 }
 
 fn list() -> nix::Result<BTreeMap<String, IpAddr>> {
-    let (mut first, mut found) = (std::ptr::null_mut(), BTreeMap::new());
-    // SAFETY: it writes one pointer.
-    Errno::result(unsafe { libc::getifaddrs(&raw mut first) })?;
-    let mut next = first;
-    // SAFETY: each entry is valid until the list is freed.
-    while let Some(entry) = unsafe { next.as_ref() } {
-        // SAFETY: likewise, and a name is never null.
-        let (name, address) = unsafe { (CStr::from_ptr(entry.ifa_name), ip(entry.ifa_addr)) };
-        if let Some(address) = address.filter(reachable) {
-            found.entry(name.to_string_lossy().into_owned()).or_insert(address);
+    let mut found = BTreeMap::new();
+    for entry in getifaddrs()? {
+        if let Some(address) = entry.address.as_ref().and_then(ip).filter(reachable) {
+            found.entry(entry.interface_name).or_insert(address);
         }
-        next = entry.ifa_next;
     }
-    // SAFETY: nothing refers to the list any more.
-    unsafe { libc::freeifaddrs(first) };
     Ok(found)
 }
 
-/// # Safety
-/// `address` must be null, or the struct that its family names.
-unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match address.as_ref()?.sa_family.into() {
-            libc::AF_INET => {
-                Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
-            }
-            libc::AF_INET6 => {
-                Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
-            }
-            _ => None,
-        }
-    }
+fn ip(address: &SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
 }
 
 fn reachable(address: &IpAddr) -> bool {

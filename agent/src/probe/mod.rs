@@ -5,8 +5,11 @@
 //! backend and sends observations, one JSON value a line, over a socket of its own.
 
 mod child;
+mod fabric;
 mod gate;
 mod health_lane;
+mod host_addresses;
+mod host_links;
 mod lanes;
 mod links_lane;
 mod open;
@@ -18,15 +21,17 @@ mod reset;
 mod stopwatch;
 mod supervisor;
 pub mod survey;
+mod switches;
 mod wanted;
 
 use std::path::PathBuf;
 
 pub use child::serve;
+pub use fabric::watch_fabric;
 pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};
 pub use supervisor::supervise;
-use wanted::Wanted;
+pub use wanted::Wanted;
 
 use crate::config::{BackendChoice, Settings};
 use crate::core::Timing;
@@ -43,6 +48,8 @@ struct Assignment {
     /// Report each chip that has finished booting.
     check_boot: bool,
     wanted: Wanted,
+    /// Read the switches, and not the chips.
+    switches: bool,
 }
 
 impl Assignment {
@@ -56,6 +63,7 @@ impl Assignment {
             timing: settings.timing(),
             check_boot,
             wanted: Wanted::new(settings),
+            switches: false,
         }
     }
 }

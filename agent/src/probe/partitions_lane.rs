@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Instant;
 
-use npu_hal::{DeviceId, Error, Group, Slot};
+use npu_hal::{DeviceId, Error, ErrorKind, Group, Slot};
 
 use super::lanes::Lanes;
-use crate::core::{MetricGroup, Observation, PartitionOrder, Rate};
+use crate::core::{MetricGroup, NUMBER_TAKEN, Observation, PartitionOrder, Rate};
 
 const POLLS_PER_LISTING: u32 = 5;
 
@@ -57,6 +57,10 @@ fn carry_out(lanes: &Lanes, slot: Slot, order: &PartitionOrder) -> Result<(), Er
     let (backend, stopwatch) = (&lanes.backend, &lanes.stopwatch);
     lanes.chips[&slot].gate.pass(|| match order {
         PartitionOrder::Make { number, template, .. } => {
+            // The agent's listing is seconds old, and it would take this one for its own.
+            if backend.partitions(slot).is_ok_and(|all| all.iter().any(|it| it.number == *number)) {
+                return Err(Error::new(ErrorKind::Failed, NUMBER_TAKEN, "it is in use"));
+            }
             stopwatch.time("make_partition", || backend.make_partition(slot, *number, template))
         }
         PartitionOrder::Destroy { number, .. } => {

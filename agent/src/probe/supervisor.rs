@@ -22,7 +22,7 @@ use crate::core::{
     Answer, Input, Observation, PartitionOrder, ResetOrder, ResetReport, Roster, Trouble,
 };
 use crate::engine::Inbox;
-use crate::views::{IDLE, Views};
+use crate::views::{IDLE, Topic, Views};
 
 /// Killed probes that may be stuck in the kernel before no new one is started.
 const MAX_UNKILLABLE: usize = 3;
@@ -186,7 +186,7 @@ impl Supervisor {
                     self.in_flight.remove(at);
                 }
             }
-            Observation::Conflict(why) => warn!(why),
+            Observation::Conflict(why) => self.views.notice(Topic::Modes, Some(why.clone())),
             Observation::Unprepared(chip, why) => {
                 match why {
                     Some(why) => self.unprepared.insert(chip.clone(), why.clone()),
@@ -194,7 +194,7 @@ impl Supervisor {
                 };
                 let first = self.unprepared.first_key_value();
                 let words = |(chip, why)| format!("{chip} is not in the mode that was set: {why}");
-                first.map(words).inspect(|why| warn!(why));
+                self.views.notice(Topic::Modes, first.map(words));
             }
             _ => {}
         }

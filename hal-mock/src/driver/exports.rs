@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use npu_hal::ascend::abi;
+use npu_hal::ascend::fabric::EidInfo;
 
 use super::queries::fault_text;
 use super::table::Target;
@@ -148,6 +149,15 @@ exports! {
         };
         dcmiv2_get_port_pkt_stats_info(logical: c_int, port: Option<&abi::UbPort>, out: Out<abi::UbCounts>) =>
             out.set(call.chip(Target::Logical(logical))?.ub_counts(port.ok_or(abi::INVALID_PARAMETER)?)?);
+        dcmiv2_get_urma_device_cnt(logical: c_int, out: Out<c_uint>) =>
+            out.set(call.chip(Target::Logical(logical))?.endpoints()?.len() as c_uint);
+        dcmiv2_get_eid_list_by_urma_dev_index(
+            logical: c_int, index: c_uint, list: Out<EidInfo>, count: Option<&mut c_int>
+        ) => {
+            let count = count.ok_or(abi::INVALID_PARAMETER)?;
+            let (eids, room) = (call.chip(Target::Logical(logical))?.eids(index)?, *count);
+            list.list(Out(count), &eids, room)
+        };
         dcmi_pre_reset_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
         dcmi_rescan_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
         dcmi_create_vdevice(card: c_int, chip: c_int, order: Option<&abi::VdevOrder>, out: Option<&mut abi::VdevMade>) => {

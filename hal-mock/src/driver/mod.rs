@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 mod caller;
+mod endpoints;
 mod events;
 mod exports;
 mod links;
 mod queries;
 mod reset;
 mod sharing;
+pub mod switches;
 mod table;
 
 use std::ffi::{CStr, OsStr, c_int};

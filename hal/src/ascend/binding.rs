@@ -6,6 +6,7 @@ use std::ffi::{c_int, c_uint};
 use std::net::IpAddr;
 
 use super::abi::{self, Plain};
+use super::fabric::{EidInfo, MAX_EIDS};
 pub use super::functions::{Address, Resolver, text};
 use super::functions::{Functions, Out, read, read_list};
 use crate::{CardId, CardPosition, Error, ErrorKind, LogicalId, PhysicalId};
@@ -296,6 +297,18 @@ impl Dcmi {
         let mut port = Out::holding(abi::UbPort { die: die.into(), port: port.into() });
         let logical = at.logical.0.cast_signed();
         read(|out| self.call.dcmiv2_get_port_pkt_stats_info(logical, &mut port, out))
+    }
+
+    pub fn endpoint_count(&self, at: Address) -> Result<u32, Error> {
+        read(|out| self.call.dcmiv2_get_urma_device_cnt(at.logical.0.cast_signed(), out))
+    }
+
+    pub fn eids(&self, at: Address, endpoint: u32) -> Result<Vec<EidInfo>, Error> {
+        let logical = at.logical.0.cast_signed();
+        read_list(|list, count| {
+            count.value = MAX_EIDS as c_int;
+            self.call.dcmiv2_get_eid_list_by_urma_dev_index(logical, endpoint, list, count)
+        })
     }
 
     pub fn processes(&self, at: Address) -> Result<Vec<abi::ProcessInfo>, Error> {

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 
 use super::abi::{self, Plain};
+use super::fabric::{EidInfo, MAX_EIDS};
 use crate::{CardPosition, Error, ErrorKind, LogicalId};
 
 /// The process call takes no capacity, and what it writes has already grown from 32 to 64.
@@ -170,6 +171,9 @@ functions! {
             card: c_int, chip: c_int, out: &mut Out<abi::HccsBandwidth>);
         dcmiv2_get_port_pkt_stats_info(
             logical: c_int, port: &mut Out<abi::UbPort>, out: &mut Out<abi::UbCounts>);
+        dcmiv2_get_urma_device_cnt(logical: c_int, out: &mut Out<c_uint>);
+        dcmiv2_get_eid_list_by_urma_dev_index(
+            logical: c_int, index: c_uint, list: &mut Out<[EidInfo; MAX_EIDS]>, count: &mut Out<c_int>);
         dcmi_pre_reset_soc(card: c_int, chip: c_int);
         dcmi_rescan_soc(card: c_int, chip: c_int);
         dcmi_subscribe_fault_event(

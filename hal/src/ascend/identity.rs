@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::binding::{Address, Dcmi, Generation, text};
+use super::fabric::{self, Endpoints};
 use super::family::{Board, Family, Sharing, classify};
 use super::installation::Installation;
 use super::modes::product_kind;
@@ -18,6 +19,7 @@ const TOPOLOGY_FILES: [&str; 5] = ["850_1", "950_1", "950_2", "850_2", "850_3"];
 pub struct Facts {
     identity: Identity,
     super_pod: Option<SuperPod>,
+    endpoints: Endpoints,
     pub port: Port,
     numa_node: Option<u32>,
     /// The host's mode, if the driver has one.
@@ -50,6 +52,7 @@ impl Facts {
         Ok(Self {
             identity,
             super_pod: None,
+            endpoints: None,
             port: Port::default(),
             numa_node: None,
             single_die: None,
@@ -63,12 +66,14 @@ impl Facts {
         fill(&mut self.super_pod, || {
             dcmi.super_pod(at).map(|info| SuperPod {
                 id: info.super_pod_id,
+                size: info.super_pod_size,
                 server_index: info.server_index,
                 rack: info.chassis_id,
                 kind: info.super_pod_type,
                 chip: info.sdid,
             })
         });
+        fabric::refresh(&mut self.endpoints, dcmi, at);
         match dcmi.port_address(at) {
             Ok(address) => self.port.address = Some(address).filter(|it| !it.is_unspecified()),
             Err(error) if error.kind == ErrorKind::Unsupported => self.port.address = None,
@@ -135,7 +140,18 @@ impl Facts {
             pci_address: None,
             ..self.identity.clone()
         };
-        Self { identity, numa_node: None, super_pod: None, port: Port::default(), ..*self }
+        Self {
+            identity,
+            numa_node: None,
+            super_pod: None,
+            endpoints: None,
+            port: Port::default(),
+            ..*self
+        }
+    }
+
+    pub fn mainboard_id(&self) -> Option<u32> {
+        self.identity.mainboard_id
     }
 
     pub fn classify(&self, generation: Generation) -> (&'static Family, Option<&'static Board>) {
@@ -191,6 +207,7 @@ impl Facts {
             reset: board.and_then(|board| board.reset_plan(physical, at.card)),
             port: self.port,
             super_pod: self.super_pod,
+            fabric: fabric::describe(family, &self.endpoints),
             access: installation.access(generation, node_number, topology),
             templates,
             partition_numbers: family.splitting.numbers(physical),

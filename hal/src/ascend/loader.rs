@@ -27,11 +27,7 @@ impl Ascend {
         let candidates =
             library.map_or_else(|| library_candidates(&host), |path| vec![path.into()]);
         let (path, library) = load(candidates)?;
-        let find = |name: &str| {
-            // SAFETY: the symbol is only taken as an address.
-            let symbol = unsafe { library.get::<*const c_void>(name) };
-            symbol.map_or(std::ptr::null(), |symbol| symbol.into_raw().cast_const())
-        };
+        let find = |name: &str| address_of(&library, name);
         // SAFETY: this is DCMI, and it is never unloaded.
         unsafe { Self::start(host, Some(path), &find) }
     }
@@ -55,8 +51,16 @@ impl Ascend {
     }
 }
 
+pub(super) fn address_of(library: &Library, name: &str) -> *const c_void {
+    // SAFETY: the symbol is only taken as an address.
+    let symbol = unsafe { library.get::<*const c_void>(name) };
+    symbol.map_or(std::ptr::null(), |symbol| symbol.into_raw().cast_const())
+}
+
 /// The library starts threads that it never stops, so unloading it would crash the process.
-fn load(candidates: Vec<PathBuf>) -> Result<(PathBuf, ManuallyDrop<Library>), OpenError> {
+pub(super) fn load(
+    candidates: Vec<PathBuf>,
+) -> Result<(PathBuf, ManuallyDrop<Library>), OpenError> {
     let mut failures = Vec::new();
     for path in candidates {
         // SAFETY: running the driver's constructors is what its users ask of us.

@@ -4,6 +4,8 @@
 pub mod abi;
 mod binding;
 mod events;
+#[doc(hidden)]
+pub mod fabric;
 mod family;
 mod functions;
 mod hccn_tool;
@@ -15,6 +17,8 @@ mod network;
 mod partitions;
 mod reset;
 mod sampler;
+#[doc(hidden)]
+pub mod switches;
 mod templates;
 mod ub_ports;
 
@@ -67,6 +71,7 @@ struct Chip {
     facts: Mutex<Option<Facts>>,
     refused: Mutex<HashMap<sampler::Query, Error>>,
     resets: AtomicU64,
+    unwired: ub_ports::Unwired,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -82,8 +87,8 @@ impl Ascend {
     ) -> Result<Self, OpenError> {
         let table = dcmi.chips().map_err(OpenError::List)?;
         let chips = table.iter().flatten().map(|&at| {
-            let (physical, facts, refused, resets) = Default::default();
-            (Slot(at.logical.0), Chip { at, physical, facts, refused, resets })
+            let (physical, facts, refused, resets, unwired) = Default::default();
+            (Slot(at.logical.0), Chip { at, physical, facts, refused, resets, unwired })
         });
         Ok(Self {
             chips: chips.collect(),
@@ -196,6 +201,14 @@ impl Backend for Ascend {
             _ => family.links.contains(&group) && board.is_none_or(|it| it.has(group)),
         };
         match group {
+            Group::Network
+                if chip.at.card.is_none() && board.is_none_or(|it| it.has(Group::Traffic)) =>
+            {
+                let mainboard = lock(&chip.facts).as_ref().and_then(Facts::mainboard_id);
+                Tool::sample(&self.host, &chip.resets, |tool| {
+                    ub_ports::health(tool, chip.at.logical, mainboard, &chip.unwired)
+                })
+            }
             _ if !present => Sample::default(),
             Group::Traffic | Group::Optical | Group::Ub if chip.at.card.is_none() => {
                 Tool::sample(&self.host, &chip.resets, |tool| {

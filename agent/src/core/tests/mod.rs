@@ -1,3 +1,4 @@
+mod fabric;
 mod grading;
 mod leases;
 mod ledger_simulation;

@@ -154,10 +154,10 @@ fn reasons(page: &mut Page, chip: &ChipView, [name, id]: [(&str, &str); 2]) {
     pods.extend(pods.is_empty().then(PodName::default));
     let mut seen = BTreeSet::new();
     let distinct =
-        chip.reasons.iter().filter(|it| seen.insert((it.cause.kind(), it.cause.graded())));
+        chip.reasons.iter().filter(|it| seen.insert((it.cause.kind(), it.cause.coded())));
     for reason in distinct.take(MAX_REASONS) {
-        let graded = reason.cause.graded();
-        let code = graded.map(|(code, _)| code.to_string()).unwrap_or_default();
+        let (code, level) =
+            reason.cause.coded().map(|(code, it)| (code, it.name())).unwrap_or_default();
         // The other causes name PIDs and errors, which would make series without end.
         let steady = matches!(reason.cause, Cause::Fault { .. } | Cause::Escalation { .. });
         let meaning = if steady { reason.cause.to_string() } else { String::new() };
@@ -167,7 +167,7 @@ fn reasons(page: &mut Page, chip: &ChipView, [name, id]: [(&str, &str); 2]) {
             ("kind", reason.cause.kind()),
             ("impact", reason.impact.name()),
             ("code", &code),
-            ("level", graded.map_or("", |(_, level)| level.name())),
+            ("level", level),
             ("meaning", &meaning),
         ];
         let began = reason.since.unix_ms as f64 / 1000.0;

@@ -78,7 +78,7 @@ fn reason(reason: &Reason) -> Markup {
         li {
             p {
                 b { (reason.kind) }
-                @if let Some(fault) = &reason.code { " " code { (fault.to_string()) } }
+                @if let Some(fault) = &reason.code { " " code { (fault) } }
                 @if let Some(level) = &reason.level { " (" (level) ")" }
                 ": " (reason.meaning)
             }
