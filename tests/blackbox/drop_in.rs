@@ -145,11 +145,11 @@ async fn the_vendors_flags_and_variable_take_effect() {
 async fn what_is_lacking_or_mistyped_is_refused_by_name_before_the_driver_is_opened() {
     let node = Node::new(SERVER);
     for (line, words) in [
-        ("device-plugin -presetVirtualDevice=false", "dynamic vNPUs"),
-        ("device-plugin -shareDevCount 4", "-shareDevCount=\"4\" asks for sharing"),
-        ("device-plugin -softShareDevConfigDir=/a", "soft sharing"),
-        ("device-plugin -use310PMixedInsert", "mixed insertion"),
-        ("device-plugin -useSingleDieMode", "single-die"),
+        ("device-plugin -presetVirtualDevice=false", "dynamic-vnpu needs volcano"),
+        ("device-plugin -shareDevCount 101", "-shareDevCount=\"101\""),
+        ("device-plugin -softShareDevConfigDir=/a", "soft-share-dir needs share-count=100"),
+        ("device-plugin -use310PMixedInsert -shareDevCount=2", "mixed-insert conflicts with"),
+        ("device-plugin -enableSlowNode", "slow-node detection"),
         ("device-plugin -hotReset=1", "under a running job"),
         ("device-plugin -volcanoType", "NODE_NAME"),
         ("device-plugin -port=8082", "is no flag"),
@@ -178,4 +178,18 @@ async fn an_older_state_of_the_plugin_does_not_replace_ours() {
     stale.set_modified(std::time::UNIX_EPOCH).unwrap();
     node.start(&[]);
     node.reasons(3, &["cordon"]).await;
+}
+
+#[tokio::test]
+async fn the_vendors_flags_for_sharing_take_effect() {
+    for (flags, resource, count) in [
+        ("-shareDevCount=3 -useSingleDieMode=false", "huawei.com/Ascend310P", 12),
+        ("-useAscendDocker=true -use310PMixedInsert", "huawei.com/Ascend310P-IPro", 4),
+        ("-presetVirtualDevice=false -volcanoType", "huawei.com/npu-core", 32),
+    ] {
+        let mut node = Node::new("atlas-300i-pro");
+        let mut plugin = command(&node, &format!("device-plugin {flags}"));
+        node.agent = Some(node.spawn(plugin.env("NODE_NAME", "node")));
+        node.offers(resource, count).await;
+    }
 }

@@ -219,6 +219,13 @@ impl Node {
         .await;
     }
 
+    /// Waits until kubelet has this many healthy ids of a resource, and returns them.
+    pub async fn offers(&self, resource: &str, count: usize) -> Vec<String> {
+        let offered = |view: &View| view.allocatable(resource);
+        self.kubelet_sees(&format!("{count} of {resource}"), |it| offered(it).len() == count).await;
+        offered(&self.kubelet.view().borrow())
+    }
+
     /// The unhealthy chips of each list that kubelet got.
     pub fn history(&self) -> Vec<Vec<u32>> {
         self.kubelet.view().borrow().lists.iter().map(|(_, list)| unhealthy_in(list)).collect()

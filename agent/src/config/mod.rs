@@ -1,6 +1,7 @@
 //! Settings: a flag beats an `NPU_AGENT_*` variable, which beats the file.
 
 pub mod metric_groups;
+mod modes;
 mod node;
 mod policy;
 mod value;
@@ -227,6 +228,7 @@ impl SettingsFile {
             !settings.volcano || settings.node_name.is_some() && settings.mindcluster,
             "volcano needs mindcluster on, and the node's name in node-name or NODE_NAME"
         );
+        settings.check_modes()?;
         Ok(settings)
     }
 

@@ -13,7 +13,7 @@ use clap::Parser;
 use go_flags::Kind;
 use table::{Asked, Meaning};
 
-use crate::config::{HealthPort, Overrides, Program, Settings, SettingsFile, metric_groups};
+use crate::config::{HealthPort, Overrides, Program, Settings, SettingsFile, ShareCount, metric_groups};
 use crate::core::{MetricGroup, Rate, Rates};
 
 const HEALTH_PORT: u16 = 11251;
@@ -104,6 +104,10 @@ fn settings(program: Program, asked: Asked) -> Result<Settings> {
         let port = asked.port.or(listen.map(|it| it.port())).unwrap_or(METRICS_PORT);
         given.listen = Some(SocketAddr::new(ip, port));
         (given.hot_reset, given.volcano) = (Some(false), Some(false));
+        // These would change the driver, which is the plugin's to do.
+        (given.dra, given.dynamic_vnpu) = (Some(false), Some(false));
+        (given.share_count, given.soft_share_dir) = (Some(ShareCount(1)), Some(None));
+        given.single_die = Some(None);
     }
     let mut settings = Settings { program, ..file.beneath(given)? };
     if program == Program::Exporter {

@@ -63,11 +63,11 @@ const DEVICE_PLUGIN: &[Flag] = &[
     ("autoStowing", Switch, Sets(|to, text| set(&mut to.settings.auto_stowing, text))),
     ("hotReset", Number, Sets(hot_reset)),
     ("useAscendDocker", Switch, Sets(ascend_docker)),
-    ("presetVirtualDevice", Switch, Lacking { off: "true", feature: "dynamic vNPUs" }),
-    ("shareDevCount", Number, Lacking { off: "1", feature: "sharing a chip" }),
-    ("softShareDevConfigDir", Text, Lacking { off: "", feature: "soft sharing" }),
-    ("use310PMixedInsert", Switch, Lacking { off: "false", feature: "mixed insertion" }),
-    ("useSingleDieMode", Switch, Lacking { off: "false", feature: "single-die mode" }),
+    ("presetVirtualDevice", Switch, Sets(preset_virtual_device)),
+    ("shareDevCount", Number, Sets(|to, text| set(&mut to.settings.share_count, text))),
+    ("softShareDevConfigDir", Text, Sets(|to, text| set(&mut to.settings.soft_share_dir, text))),
+    ("use310PMixedInsert", Switch, Sets(mixed_insert)),
+    ("useSingleDieMode", Switch, Sets(|to, text| set(&mut to.settings.single_die, text))),
     ("enableSlowNode", Switch, Lacking { off: "false", feature: "slow-node detection" }),
     ("fdFlag", Switch, Lacking { off: "false", feature: "FusionDirector" }),
     ("edgeLogFile", Text, LOGS),
@@ -130,6 +130,18 @@ fn hot_reset(to: &mut Asked, text: &str) -> Result<(), String> {
 
 fn ascend_docker(to: &mut Asked, text: &str) -> Result<(), String> {
     to.settings.inject = Some(if bool::parse(text)? { Inject::Runtime } else { Inject::Devices });
+    Ok(())
+}
+
+fn preset_virtual_device(to: &mut Asked, text: &str) -> Result<(), String> {
+    bool::parse(text).map(|preset| to.settings.dynamic_vnpu = Some(!preset))
+}
+
+/// As in the vendor's plugin, it overrides `-useAscendDocker`, whose row comes before it.
+fn mixed_insert(to: &mut Asked, text: &str) -> Result<(), String> {
+    let mixed = bool::parse(text)?;
+    to.settings.inject.take_if(|_| mixed);
+    to.settings.mixed_insert = Some(mixed);
     Ok(())
 }
 
