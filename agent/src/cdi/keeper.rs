@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
 use super::Spec;
-use crate::core::Answer;
+use crate::core::{Answer, ChipView, Snapshot};
 use crate::views::{Topic, Views};
 
 /// How many polls pass between looks at the files.
@@ -33,8 +33,7 @@ pub async fn keep(
     let (mut tried, mut written, mut due) = (Vec::new(), Written::new(), Instant::now());
     loop {
         let snapshot = snapshots.borrow_and_update().clone();
-        let chips = snapshot.chips.iter().map(|it| (&*it.device, it.answer != Answer::Unknown));
-        let wanted = Spec::of_chips(chips, mounts);
+        let wanted = specs(&snapshot, mounts);
         if wanted != tried || due <= Instant::now() {
             let (dir, specs, before) = (dir.clone(), wanted.clone(), written.clone());
             if let Ok(outcome) = spawn_blocking(move || write_all(&dir, specs, before)).await {
@@ -50,6 +49,20 @@ pub async fn keep(
             () = sleep_until(due) => {}
         }
     }
+}
+
+/// A partition is in its chip's spec, and takes that chip out of `all`.
+fn specs(snapshot: &Snapshot, mounts: bool) -> Vec<Spec> {
+    let in_all = |chip: &ChipView| chip.answer != Answer::Unknown && !chip.is_split();
+    let chips = snapshot.chips.iter().map(|chip| (&*chip.device, in_all(chip)));
+    let mut specs = Spec::of_chips(chips, mounts);
+    for spec in &mut specs {
+        let kind = spec.kind().to_owned();
+        for view in snapshot.chips_of(&kind).flat_map(|chip| &chip.partitions) {
+            spec.add(&view.partition.id.0, &view.partition.access, mounts);
+        }
+    }
+    specs
 }
 
 struct Outcome {

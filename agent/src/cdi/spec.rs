@@ -121,6 +121,11 @@ impl Spec {
         resources.into_iter().map(spec).collect()
     }
 
+    pub fn add(&mut self, name: &str, access: &Access, mounts: bool) {
+        self.devices
+            .push(Entry { name: name.to_owned(), container_edits: Edits::new(&[access], mounts) });
+    }
+
     pub fn kind(&self) -> &str {
         &self.kind
     }

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::KINDS;
+use super::is_kind;
 use crate::cluster::job_files;
 use crate::config::Settings;
 use crate::drop_in::handover;
+use crate::kubelet::quota_files;
 use crate::store::Leftovers;
 
 /// The entries of a folder, which need not exist, whose names are `wanted`.
@@ -27,15 +28,17 @@ fn entries(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>>
 
 /// Such as `Ascend910-0badcafe.sock`. The vendor's has no number.
 fn is_plugin_socket(name: &str) -> bool {
-    let parts = name.strip_suffix(".sock").and_then(|stem| stem.split_once('-'));
+    let parts = name.strip_suffix(".sock").and_then(|stem| stem.rsplit_once('-'));
     parts.is_some_and(|(kind, number)| {
-        KINDS.contains(&kind) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
+        is_kind(kind) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
     })
 }
 
 /// The sockets that killed agents left. One that answers is an error.
 pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
-    let vendors = KINDS.map(|kind| settings.device_plugin_dir.join(format!("{kind}.sock")));
+    let is_vendors =
+        |name: &str| name.strip_suffix(".sock").is_some_and(is_kind) && !is_plugin_socket(name);
+    let vendors = entries(&settings.device_plugin_dir, is_vendors)?;
     if let Some(live) = vendors.iter().find(|path| UnixStream::connect(path).is_ok()) {
         bail!("another plugin serves the chips, and needs these files: {}", live.display());
     }
@@ -62,6 +65,11 @@ pub fn remove(
                 removed.push(format!("the job files in {}", folder.display()));
             }
         }
+    }
+    if let Some(root) = &settings.soft_share_dir {
+        let files = quota_files::remove_all(root);
+        let files = files.with_context(|| format!("cannot empty {}", root.display()))?;
+        removed.extend(files.iter().map(|file| file.display().to_string()));
     }
     let specs = entries(&settings.cdi_dir, |name| name.starts_with("npu-agent"))?;
     let mut stored = Vec::new();

@@ -61,10 +61,13 @@ async fn answer<T>(who: &str, request: impl Future<Output = Result<T>>) -> Resul
     answered.with_context(|| format!("{who} gives no answer"))?.context(who.to_owned())
 }
 
-/// Whole chips, and the slices that are named after them.
+/// Whole chips, and the vNPUs, cores and cards that are named after them.
+fn is_kind(name: &str) -> bool {
+    name.split('-').next().is_some_and(|kind| KINDS.contains(&kind))
+}
+
 fn is_npu(resource: &str) -> bool {
-    let kind = resource.strip_prefix(VENDOR).and_then(|name| name.split('-').next());
-    kind.is_some_and(|kind| KINDS.contains(&kind))
+    resource.strip_prefix(VENDOR).is_some_and(is_kind)
 }
 
 /// The pods that kubelet has given chips. A host without its socket has none.

@@ -10,7 +10,7 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{KINDS, VENDOR, is_npu};
+use super::is_npu;
 use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
 use crate::cluster::{self, Pod};
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
@@ -95,8 +95,8 @@ fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
 /// A strategic patch, and what it removes.
 fn status_patch(node: &Node) -> (Value, Vec<String>) {
     let status = node.status.clone().unwrap_or_default();
-    let resources: BTreeMap<_, _> = (KINDS.iter().map(|kind| format!("{VENDOR}{kind}")))
-        .filter(|name| status.capacity.as_ref().is_some_and(|all| all.contains_key(name)))
+    let resources: BTreeMap<_, _> = (status.capacity.iter().flat_map(BTreeMap::keys))
+        .filter(|name| is_npu(name))
         .map(|name| (name, Value::Null))
         .collect();
     let mut what: Vec<_> = resources.keys().map(|name| format!("resource {name}")).collect();

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::{Pod, Pods, Session, retries};
-use crate::core::Input;
+use crate::core::{Input, Mode};
 use crate::kubelet::pod_resources::Lister;
 use crate::mindcluster::admission::Admission;
 use crate::mindcluster::pod_annotations;
@@ -21,6 +21,7 @@ pub async fn keep(session: Session) -> Result<Infallible> {
     let link = &session.link;
     let mut lister = Lister::new(link.settings.pod_resources_socket.clone());
     let (mut changes, mut delays) = (link.api.changes(), retries());
+    let mut groups = Vec::new();
     // The annotations that each pod had when it was last found right.
     let mut checked = BTreeMap::<String, BTreeMap<String, String>>::new();
     let mut addresses = Vec::new();
@@ -29,6 +30,13 @@ pub async fn keep(session: Session) -> Result<Infallible> {
         let now: Vec<_> = snapshot.chips.iter().map(|chip| chip.device.port.address).collect();
         let same_addresses = std::mem::replace(&mut addresses, now) == addresses;
         checked.retain(|uid, _| same_addresses && pods.values().any(|pod| pod.uid == *uid));
+        // A vNPU that is made again can land in another group.
+        let now: Vec<_> = (snapshot.chips.iter().flat_map(|chip| &chip.partitions))
+            .map(|it| (it.partition.number, it.partition.group))
+            .collect();
+        if std::mem::replace(&mut groups, now) != groups {
+            checked.clear();
+        }
         let resources = snapshot.resources();
         // Until it has started, what kubelet lists under its name may be its predecessor.
         let due = |pod: &&Arc<Pod>| {
@@ -82,21 +90,15 @@ async fn annotate<'a>(
     let (snapshot, mut right) = (link.views.current(), Vec::new());
     let mut unadopted = None;
     for &pod in due {
-        let resource = snapshot
-            .resources()
-            .into_iter()
-            .find(|resource| pod.asks_for(resource).next().is_some());
-        let admission = Admission {
-            snapshot: &snapshot,
-            resource: resource.unwrap_or_default(),
-            listing: &listing,
-            pods,
-        };
-        let Some(held) = admission.holdings(pod).filter(|_| !pod.host_ip.is_empty()) else {
-            continue;
-        };
+        let asked = snapshot.resources().into_iter().filter(|it| pod.asks_for(it).next().is_some());
+        let admissions: Vec<_> = asked
+            .map(|resource| Admission { snapshot: &snapshot, resource, listing: &listing, pods })
+            .collect();
+        let held: Option<Vec<_>> = admissions.iter().map(|it| it.holdings(pod)).collect();
+        let Some(held) = held.filter(|_| !pod.host_ip.is_empty()) else { continue };
+        let held: BTreeMap<_, _> = held.into_iter().flatten().collect();
         // Its annotation is the only record of its chips.
-        if admission.unadopted(pod) {
+        if snapshot.mode == Mode::Chips && admissions.iter().any(|it| it.unadopted(pod)) {
             unadopted = Some(format!(
                 "pod {} runs on other chips than kubelet thinks, and only `volcano: true` keeps those from being given out again",
                 pod.name

@@ -2,20 +2,37 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::time::Duration;
 
-use npu_hal::{Device, DeviceId};
+use npu_hal::{Access, Device, DeviceId, Partition};
 use npu_kubelet::device_plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use crate::cdi;
 use crate::config::{Inject, Settings};
 use crate::views::Views;
 
+/// A chip, or a partition in its place.
+pub struct Item<'a> {
+    pub id: &'a DeviceId,
+    /// The chip's resource. A partition's can have dots, which CDI 0.5 allows in no kind.
+    kind: &'a str,
+    access: &'a Access,
+}
+
+impl<'a> Item<'a> {
+    pub fn new(chip: &'a Device, partition: Option<&'a Partition>) -> Self {
+        let (id, access) = partition.map_or((&chip.id, &chip.access), |it| (&it.id, &it.access));
+        Self { id, kind: &chip.resource, access }
+    }
+}
+
 #[derive(Clone)]
 pub struct Injector {
     /// The vendor's runtime mounts the driver itself.
-    through_runtime: bool,
+    pub through_runtime: bool,
     mounts: bool,
     /// Present where containers get their chips through CDI.
     entries: Option<watch::Receiver<cdi::Entries>>,
@@ -25,7 +42,7 @@ impl Injector {
     /// With CDI, this adds the task that keeps the specs.
     pub fn start(settings: &Settings, views: &Views, tasks: &mut JoinSet<Infallible>) -> Self {
         let through_runtime = match settings.inject {
-            Inject::Auto => npu_hal::ascend::runtime_detected(),
+            Inject::Auto => !settings.mixed_insert && npu_hal::ascend::runtime_detected(),
             Inject::Devices | Inject::Cdi => false,
             Inject::Runtime => true,
         };
@@ -38,9 +55,24 @@ impl Injector {
         Self { through_runtime, mounts, entries }
     }
 
-    /// Whether a container could be given this chip, or else why not. `None` until that is known.
+    /// Whether a container could be given this chip or partition, or else why not. `None` until that is known.
     pub fn can_give(&self, id: &DeviceId) -> Option<Result<(), String>> {
         self.entries.as_ref().map_or(Some(Ok(())), |entries| entries.borrow().get(id).cloned())
+    }
+
+    /// Why a container cannot be given this now, if so.
+    pub fn obstacle(&self, item: &Item) -> Option<String> {
+        let absent = || Err(format!("{} is not in the CDI spec yet", item.id));
+        self.can_give(item.id).unwrap_or_else(absent).err()
+    }
+
+    /// A partition that has just been made takes a moment to reach the spec.
+    pub async fn until_givable(&self, items: &[Item<'_>], limit: Duration) -> Result<(), String> {
+        if let Some(mut entries) = self.entries.clone() {
+            let all_in = |entries: &cdi::Entries| items.iter().all(|it| entries.contains_key(it.id));
+            let _ = timeout(limit, entries.wait_for(all_in)).await;
+        }
+        items.iter().find_map(|item| self.obstacle(item)).map_or(Ok(()), Err)
     }
 
     /// Returns when [`Self::can_give`] may have a new answer.
@@ -55,14 +87,14 @@ impl Injector {
 
     /// Device nodes are declared in every mode. If only a hook added them, the container would
     /// lose them when the CPU manager next updates its cgroup.
-    pub fn response(&self, chips: &[&Device]) -> ContainerAllocateResponse {
+    pub fn response(&self, resource: &str, items: &[Item]) -> ContainerAllocateResponse {
         if self.entries.is_some() {
-            return by_cdi_name(chips);
+            return by_cdi_name(resource, items);
         }
         let mut response = ContainerAllocateResponse::default();
         let mut lists = BTreeMap::<_, BTreeSet<u32>>::new();
         let (mut seen_nodes, mut files) = (BTreeSet::new(), BTreeSet::new());
-        for access in chips.iter().map(|chip| &chip.access) {
+        for access in items.iter().map(|item| item.access) {
             let nodes = access.nodes.iter().filter(|node| seen_nodes.insert(&node.container));
             response.devices.extend(nodes.map(|node| DeviceSpec {
                 container_path: node.container.display().to_string(),
@@ -89,13 +121,13 @@ impl Injector {
 }
 
 /// Kubelets before 1.29 drop `cdi_devices` by default, so the names go in an annotation too.
-fn by_cdi_name(chips: &[&Device]) -> ContainerAllocateResponse {
+fn by_cdi_name(resource: &str, items: &[Item]) -> ContainerAllocateResponse {
     let names: Vec<_> =
-        chips.iter().map(|it| cdi::qualified_name(&it.resource, &it.id.0)).collect();
+        items.iter().map(|it| cdi::qualified_name(it.kind, &it.id.0)).collect();
     // Kubelet merges the annotations of a container's resources, so each needs its own key.
-    let key = |chip: &&Device| format!("cdi.k8s.io/{}", chip.resource.replace('/', "_"));
+    let key = format!("cdi.k8s.io/{}", resource.replace('/', "_"));
     ContainerAllocateResponse {
-        annotations: chips.first().map(|it| (key(it), names.join(","))).into_iter().collect(),
+        annotations: items.first().map(|_| (key, names.join(","))).into_iter().collect(),
         cdi_devices: names.into_iter().map(|name| CdiDevice { name }).collect(),
         ..ContainerAllocateResponse::default()
     }

@@ -2,8 +2,10 @@
 
 mod absent;
 mod inject;
+mod leased;
 mod plugin;
 pub mod pod_resources;
+pub mod quota_files;
 mod registration;
 mod volcano;
 
@@ -19,27 +21,26 @@ use crate::config::Settings;
 use crate::engine::Inbox;
 use crate::views::Views;
 
-/// Runs one device plugin for each resource that appears.
+/// Runs one device plugin for each resource that appears. One that goes stays, with an empty list.
 pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
     let mut snapshots = views.snapshot.clone();
     let mut served = BTreeSet::new();
     let mut tasks = JoinSet::new();
     let volcano =
-        settings.volcano.then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api))));
+        settings.volcano.then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api.clone()))));
     let injector = inject::Injector::start(&settings, &views, &mut tasks);
     if !settings.kubelet {
         return absent::vouch(settings, inbox).await;
     }
+    snapshots.wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
+    let socket = settings.pod_resources_socket.clone();
+    tasks.spawn(pod_resources::follow(socket, inbox.clone(), views.clone()));
+    if let Some(root) = settings.soft_share_dir.clone() {
+        tasks.spawn(quota_files::sweep(root, api, views.clone()));
+    }
     loop {
         for resource in views.current().resources() {
-            if !served.insert(resource.to_owned()) {
-                continue;
-            }
-            if served.len() == 1 {
-                let socket = settings.pod_resources_socket.clone();
-                tasks.spawn(pod_resources::follow(socket, inbox.clone(), views.clone()));
-            }
-            if !settings.registers() {
+            if !settings.registers() || !served.insert(resource.to_owned()) {
                 continue;
             }
             let offer = plugin::Offer {

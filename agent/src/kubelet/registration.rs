@@ -111,8 +111,8 @@ async fn until_givable(offer: &Offer) {
     let mut injector = offer.injector.clone();
     loop {
         let snapshot = offer.views.current();
-        let first = snapshot.chips_of(&offer.resource).next();
-        match first.map_or(Some(Ok(())), |chip| injector.can_give(&chip.device.id)) {
+        let first = snapshot.units(&offer.resource).next().map(|unit| unit.chip.device.id.clone());
+        match first.map_or(Some(Ok(())), |chip| injector.can_give(&chip)) {
             Some(Ok(())) => return,
             Some(Err(why)) => report(offer, Err(why)),
             None => {}

@@ -2,6 +2,7 @@
 //! at a time and already lists it, so the listed pod that still lacks chips is the caller.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use npu_hal::DeviceId;
@@ -15,8 +16,8 @@ use crate::core::{Input, PodName};
 use crate::mindcluster::admission::{Admission, Unsure, refusal};
 
 /// Advice is optional, and Allocate has its own wait.
-const PREFER_LIMIT: Duration = Duration::from_secs(1);
-const ALLOCATE_LIMIT: Duration = Duration::from_secs(3);
+pub const PREFER_LIMIT: Duration = Duration::from_secs(1);
+pub const ALLOCATE_LIMIT: Duration = Duration::from_secs(3);
 const STORE_LIMIT: Duration = Duration::from_secs(2);
 const FETCH_LIMIT: Duration = Duration::from_millis(300);
 /// Well under kubelet's limit of 100 listings a second.
@@ -28,6 +29,7 @@ const MAX_REFUSED: usize = 256;
 pub struct Handshake {
     lister: Lister,
     api: Api,
+    pub soft_share_dir: Option<PathBuf>,
     /// Pods that we have failed, and that kubelet may go on listing for a while.
     refused: VecDeque<String>,
 }
@@ -37,18 +39,19 @@ impl Handshake {
         Self {
             lister: Lister::new(settings.pod_resources_socket.clone()),
             api,
+            soft_share_dir: settings.soft_share_dir.clone(),
             refused: VecDeque::new(),
         }
     }
 
     /// Tries `decide` on fresh facts until it gives an answer or the time is up. A chip that is
     /// busy may be free in a moment, so every error is tried again.
-    async fn with_caller<T>(
+    pub async fn with_caller<T>(
         &mut self,
         offer: &Offer,
         size: usize,
         limit: Duration,
-        decide: impl Fn(&Admission, &Pod) -> Result<T, String>,
+        mut decide: impl FnMut(&Admission, &Pod) -> Result<T, String>,
     ) -> Result<T, (Option<String>, String)> {
         let deadline = Instant::now() + limit;
         let mut error = (None, "kubelet does not list its pods".to_owned());
@@ -169,7 +172,7 @@ impl Handshake {
             .map_err(|why| self.refuse(uid, &format!("its chips cannot be recorded: {why}")))
     }
 
-    fn refuse(&mut self, uid: Option<String>, why: &str) -> String {
+    pub fn refuse(&mut self, uid: Option<String>, why: &str) -> String {
         self.refused.extend(uid);
         self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
         refusal(why)

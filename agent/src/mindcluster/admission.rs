@@ -7,7 +7,7 @@ use npu_hal::DeviceId;
 use super::pod_annotations::{PREDICATE_TIME, REAL};
 use super::{A950, split};
 use crate::cluster::{Pod, Pods};
-use crate::core::{ChipView, Grant, PodName, Snapshot, placement};
+use crate::core::{ChipView, Grant, Mode, Owner, PodName, Snapshot, placement};
 use crate::kubelet::pod_resources::Listing;
 
 /// ClusterD knows a failed admission by its first four words.
@@ -40,6 +40,14 @@ impl<'a> Admission<'a> {
         own.map(|(id, grant)| (id, &grant.chip)).collect()
     }
 
+    /// How many ids we have given the pod.
+    fn served(&self, pod: &Pod) -> usize {
+        match self.snapshot.leases.get(&pod.uid).map(|lease| &lease.owner) {
+            Some(Owner::Pod { ids, .. }) => ids.len(),
+            _ => self.granted(pod).len(),
+        }
+    }
+
     fn listed(&self, pod: &Pod) -> BTreeSet<&'a DeviceId> {
         let held = self.listing.get(&pod.name).into_iter().flatten().map(|(id, _)| id);
         held.filter(|id| self.chips().any(|chip| chip.device.id == **id)).collect()
@@ -55,7 +63,7 @@ impl<'a> Admission<'a> {
             }
             None => {
                 !pod.started
-                    && pod.asks_for(self.resource).any(|ask| ask.count > self.granted(pod).len())
+                    && pod.asks_for(self.resource).any(|ask| ask.count > self.served(pod))
             }
         }
     }
@@ -73,7 +81,7 @@ impl<'a> Admission<'a> {
         let waiting: Vec<_> = waiting.filter(asking).collect();
         // What we know under that name may be a pod that has since been replaced.
         let stale = |pod: &Pod| {
-            let served = pod.asks_for(self.resource).count() == 1 && !self.granted(pod).is_empty();
+            let served = pod.asks_for(self.resource).count() == 1 && self.served(pod) > 0;
             (pod.started || pod.deleting || served) && !confirmed(&pod.name)
         };
         let (doubted, sure): (Vec<_>, Vec<_>) = waiting.into_iter().partition(|pod| stale(pod));
@@ -92,7 +100,7 @@ impl<'a> Admission<'a> {
     }
 
     /// The chips that the pod's annotation names, if it has one. On a 950 it uses logical ids.
-    fn chosen(&self, pod: &Pod) -> Result<Option<Vec<&'a ChipView>>, String> {
+    pub(super) fn chosen(&self, pod: &Pod) -> Result<Option<Vec<&'a ChipView>>, String> {
         let Some(list) = pod.annotations.get(self.resource).filter(|list| !list.trim().is_empty())
         else {
             return Ok(None);
@@ -122,7 +130,26 @@ impl<'a> Admission<'a> {
     pub fn holdings(&self, pod: &Pod) -> Option<BTreeMap<&'a DeviceId, &'a DeviceId>> {
         let mut held: BTreeMap<_, _> = self.listed(pod).into_iter().map(|id| (id, id)).collect();
         held.extend(self.granted(pod));
+        held.extend(self.portions(pod));
         (self.listing.contains_key(&pod.name) && !self.lacks_chips(pod)).then_some(held)
+    }
+
+    /// The ids that a pod holds for less than a chip each, with their chips.
+    fn portions(&self, pod: &Pod) -> BTreeMap<&'a DeviceId, &'a DeviceId> {
+        let snapshot = self.snapshot;
+        let units = snapshot.units(self.resource).filter(|unit| match snapshot.mode {
+            _ if unit.partition.is_some() => true,
+            Mode::Shares(_) => true,
+            _ => unit.lease.is_some_and(|lease| lease.key == pod.uid),
+        });
+        let chips: BTreeMap<_, _> = units.map(|unit| (unit.id, &unit.chip.device.id)).collect();
+        let leased = match snapshot.leases.get(&pod.uid).map(|lease| &lease.owner) {
+            Some(Owner::Pod { ids, .. }) => Some(ids),
+            _ => None,
+        };
+        let listed = self.listing.get(&pod.name).into_iter().flatten().map(|(id, _)| id);
+        let ids = listed.chain(leased.into_iter().flatten());
+        ids.filter_map(|id| Some((id, *chips.get(id)?))).collect()
     }
 
     /// Whether the vendor's plugin gave a pod other chips than its ids, and we have no record of that.
@@ -132,7 +159,7 @@ impl<'a> Admission<'a> {
         };
         let differs =
             pod.annotations.get(REAL).is_some_and(|list| !named(list).iter().eq(self.listed(pod)));
-        differs && pod.annotations.contains_key(PREDICATE_TIME) && self.granted(pod).is_empty()
+        differs && pod.annotations.contains_key(PREDICATE_TIME) && self.served(pod) == 0
     }
 
     /// The records that the vendor's plugin kept only in memory, rebuilt for the pods that it admitted.
@@ -226,6 +253,7 @@ impl<'a> Admission<'a> {
                 .collect();
             let free = |chip: &&ChipView| {
                 chip.offered()
+                    && !chip.is_split()
                     && !busy.contains_key(&chip.device.id)
                     && !promised.contains(&&chip.device.id)
             };
@@ -243,6 +271,9 @@ impl<'a> Admission<'a> {
                 return Err(format!("{} is held by pod {holder}", chip.device.id));
             }
             chip.unfit().map_or(Ok(()), Err)?;
+            if chip.is_split() {
+                return Err(format!("{} has vNPUs", chip.device.id));
+            }
         }
         Ok(chosen.into_iter().filter(|chip| !already(chip)).collect())
     }

@@ -8,9 +8,11 @@ use sha2::{Digest, Sha256};
 
 use super::pod_annotations::REAL;
 use super::{A3, A950, Place, join, separations, split, trains};
+use super::portions::unleased_user;
+use super::{family_resource, soft_share};
 use crate::cluster::Pods;
 use crate::core::policy::CHIP_LOST;
-use crate::core::{Cause, ChipView, Impact, Level, NO_CODE, Reason, Snapshot};
+use crate::core::{Cause, ChipView, Impact, Level, Mode, NO_CODE, Reason, Snapshot};
 
 pub const NAMESPACE: &str = "kube-system";
 pub const NAME_PREFIX: &str = "mindx-dl-deviceinfo-";
@@ -120,6 +122,8 @@ pub fn in_use<'a>(snapshot: &'a Snapshot, pods: &Pods) -> BTreeSet<&'a DeviceId>
     let held = |chip: &&ChipView| {
         let holder = chip.holder.as_ref().map(|holder| pods.get(&holder.pod_name()));
         named.contains(&*chip.device.id.0)
+            || !chip.leases.is_empty()
+            || chip.is_split() && snapshot.mode != Mode::Cores
             || holder.is_some_and(|pod| pod.is_none_or(|pod| !pod.finished))
     };
     snapshot.chips.iter().filter(held).map(|chip| &chip.device.id).collect()
@@ -128,7 +132,8 @@ pub fn in_use<'a>(snapshot: &'a Snapshot, pods: &Pods) -> BTreeSet<&'a DeviceId>
 /// Readers guess the family from any one key, so only the first resource is reported.
 pub fn render(snapshot: &Snapshot, pods: &Pods, update_time: i64) -> Data {
     let Some(first) = snapshot.chips.first().map(|chip| &*chip.device) else { return Data::new() };
-    let chips = || snapshot.chips_of(&first.resource);
+    let resource = family_resource(first);
+    let chips = || snapshot.chips.iter().filter(|chip| family_resource(&chip.device) == resource);
     let ids = |chosen: &dyn Fn(&ChipView) -> bool| {
         join(chips().filter(|chip| chosen(chip)).map(|chip| &chip.device.id))
     };
@@ -139,9 +144,22 @@ pub fn render(snapshot: &Snapshot, pods: &Pods, update_time: i64) -> Data {
         .collect();
     // Volcano evicts the job on an unhealthy chip, and only keeps new ones off a recovering one.
     let held = ids(&|chip| !chip.offered() && !chip.must_leave());
+    let has_room = |chip: &ChipView| match snapshot.mode {
+        _ if chip.is_split() || chip.device.resource != resource => false,
+        Mode::Shares(count) => chip.holders.len() < count as usize,
+        Mode::SoftShares => {
+            soft_share::has_room(chip) && unleased_user(snapshot, pods, chip).is_none()
+        }
+        _ => !busy.contains(&chip.device.id),
+    };
+    // Where it places cores, Volcano reads no other list.
+    let unhealthy = |chip: &ChipView| {
+        let idle = || !busy.contains(&chip.device.id) && !chip.is_split();
+        chip.must_leave() || snapshot.mode == Mode::Cores && !chip.offered() && idle()
+    };
     let lists = [
-        Some(("", ids(&|chip| chip.offered() && !busy.contains(&chip.device.id)))),
-        Some(("-Unhealthy", ids(&ChipView::must_leave))),
+        Some(("", ids(&|chip| chip.offered() && has_room(chip)))),
+        Some(("-Unhealthy", ids(&unhealthy))),
         Some(("-Fault", serde_json::to_string(&faults).unwrap_or_default())),
         trains(first).then(|| ("-NetworkUnhealthy", ids(&|chip| !chip.network_healthy()))),
         (trains(first) || !held.is_empty()).then_some(("-Recovering", held)),
@@ -149,7 +167,7 @@ pub fn render(snapshot: &Snapshot, pods: &Pods, update_time: i64) -> Data {
     let device_list = lists
         .into_iter()
         .flatten()
-        .map(|(suffix, list)| (format!("{}{suffix}", first.resource), list))
+        .map(|(suffix, list)| (format!("{resource}{suffix}"), list))
         .collect();
     let device_info = DeviceInfo { device_list, update_time };
     let place = Place::of(chips().map(|chip| &*chip.device));

@@ -6,8 +6,10 @@ mod fields;
 pub mod node_metadata;
 pub mod pod_annotations;
 pub mod policy_documents;
+pub mod portions;
 pub mod recover_labels;
 pub mod separations;
+pub mod soft_share;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +21,11 @@ const A950: &str = "Ascend950";
 /// The 910 line, which alone has a network verdict and rank tables.
 fn trains(device: &Device) -> bool {
     !device.identity.family.starts_with("Ascend310")
+}
+
+/// The resource less the card's product, which mixed insert adds.
+fn family_resource(device: &Device) -> &str {
+    device.resource.split('-').next().unwrap_or_default()
 }
 
 fn is_duo(device: &Device) -> bool {

@@ -7,11 +7,14 @@ use npu_hal::Device;
 use serde_json::{Value, json};
 
 use super::{A3, A950, Place, is_duo};
+use super::pod_annotations::VNPU_ADDRESS;
 use crate::core::{Answer, Cause, ChipView, Level, Snapshot};
 
 type Strings = BTreeMap<String, String>;
 
 const BASE_INFO: &str = "baseDeviceInfos";
+/// ClusterD drops a node that has more.
+const MAX_BASE_ENTRIES: usize = 128;
 const RESET_INFO: &str = "ResetInfo";
 
 /// `present` are the node's labels now. Those that admins may set are never overwritten.
@@ -21,7 +24,7 @@ pub fn labels(snapshot: &Snapshot, present: &Strings) -> Strings {
     };
     let (identity, place) =
         (&first.identity, Place::of(snapshot.chips.iter().map(|chip| &*chip.device)));
-    let kind = first.resource.trim_start_matches("huawei.com/");
+    let kind = super::family_resource(first).trim_start_matches("huawei.com/");
     let flat = identity.family == A950;
     let index = |number: i32| (number >= 0).then(|| number.to_string());
     // The vendor writes the driver's error code where the chip cannot be split.
@@ -163,7 +166,12 @@ fn base_info(snapshot: &Snapshot, present: Option<&String>) -> Option<String> {
         let kept = before.get(&id).filter(|_| undescribed).cloned();
         (id, kept.unwrap_or(entry))
     };
-    let entries: BTreeMap<_, _> = snapshot.chips.iter().map(entry).collect();
+    let mut entries: BTreeMap<_, _> = snapshot.chips.iter().map(entry).collect();
+    // Such a key makes Volcano go by our free list, which leaves split chips out.
+    let partitions = snapshot.chips.iter().flat_map(|chip| &chip.partitions).filter(|it| !it.made);
+    let partitions = partitions.take(MAX_BASE_ENTRIES.saturating_sub(entries.len()));
+    let unconnected = json!({"IP": VNPU_ADDRESS, "SuperDeviceID": 0});
+    entries.extend(partitions.map(|it| (it.partition.id.to_string(), unconnected.clone())));
     let covers_before = !before.is_empty() && before.keys().all(|id| entries.contains_key(id));
     (snapshot.complete || covers_before).then(|| json!(entries).to_string())
 }

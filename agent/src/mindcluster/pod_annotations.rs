@@ -7,11 +7,13 @@ use serde::Serialize;
 
 use super::{A950, Place, is_duo, join, split, trains};
 use crate::cluster::Pod;
-use crate::core::Snapshot;
+use crate::core::{Mode, Part, Snapshot};
 
 pub const REAL: &str = "huawei.com/AscendReal";
 const KUBELET_IDS: &str = "huawei.com/kltDev";
 pub const PREDICATE_TIME: &str = "predicate-time";
+
+pub const VNPU_ADDRESS: &str = "127.0.0.1";
 
 /// Ascend Operator refuses a rank table with this in it, so it is mended once the address is known.
 const NO_ADDRESS: &str = r#""device_ip":"-1""#;
@@ -66,6 +68,28 @@ fn configuration(pod: &Pod, chips: &[&Device]) -> String {
     serde_json::to_string(&configuration).unwrap_or_default()
 }
 
+/// A static vNPU has no port and no place in a super pod.
+fn vnpu_configuration(whole: &str, chip: &Device) -> String {
+    let mut configuration: serde_json::Value = serde_json::from_str(whole).unwrap_or_default();
+    configuration["devices"] =
+        serde_json::json!([{"device_id": chip.physical.to_string(), "device_ip": VNPU_ADDRESS}]);
+    configuration.to_string()
+}
+
+/// What `AscendReal` must say. Absent while the pod's vNPU is.
+fn real(pod: &Pod, held: &BTreeMap<&DeviceId, &DeviceId>, snapshot: &Snapshot) -> Option<String> {
+    let parts = snapshot.leases.get(&pod.uid).map_or(&[][..], |lease| &lease.parts);
+    match (parts, snapshot.mode) {
+        ([part @ Part { chip, .. }], _) if part.partition().is_some() => {
+            let mut partitions = snapshot.chip(chip)?.partitions.iter().map(|it| &it.partition);
+            let partition = partitions.find(|it| Some(it.number) == part.number)?;
+            Some(format!("{}_{}", partition.id, partition.group))
+        }
+        (_, Mode::Shares(_)) => Some(join(held.keys().copied())),
+        _ => Some(join(held.values().copied())),
+    }
+}
+
 /// The annotations that must change, given the chip behind each of kubelet's ids.
 pub fn changes(
     pod: &Pod,
@@ -81,7 +105,7 @@ pub fn changes(
         .flat_map(|list| split(list))
         .map(|id| DeviceId(id.to_owned()))
         .collect();
-    let real = join(held.values().copied());
+    let Some(real) = real(pod, held, snapshot) else { return BTreeMap::new() };
     // Volcano writes both beforehand for some pods, and what it wrote stands if it is true.
     let true_already = join(&recorded) == real;
     let mut wanted = BTreeMap::from([(KUBELET_IDS, join(held.keys().copied()))]);
@@ -95,6 +119,11 @@ pub fn changes(
         && (!true_already || has(key).is_none_or(|text| text.contains(NO_ADDRESS)))
     {
         wanted.insert(key, configuration(pod, &chips));
+    }
+    let mut partitions = snapshot.chips.iter().flat_map(|chip| &chip.partitions);
+    if partitions.any(|it| held.contains_key(&it.partition.id)) {
+        let whole = wanted.remove(key).filter(|_| trains(first));
+        wanted = whole.map(|it| (key, vnpu_configuration(&it, first))).into_iter().collect();
     }
     wanted
         .into_iter()
