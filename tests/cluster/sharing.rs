@@ -1,15 +1,18 @@
 //! Every way of sharing a chip, on the real kubelet. The agent is a process on the node, since
 //! that changes mode sooner than a rollout.
 
+use std::fs;
+
 use serde_json::{Value, json};
 
-use crate::lab::eventually;
+use crate::lab::{REPOSITORY, eventually};
 use crate::node::*;
 
 const ASCEND310P: &str = "huawei.com/Ascend310P";
 const CORES: &str = "huawei.com/npu-core";
 /// Each chip's node in the container, with its minor number.
-const SHOW: &str = "echo $(stat -c %n=%T /dev/*davinci[0-9]*) $ASCEND_VISIBLE_DEVICES $ASCEND_RUNTIME_OPTIONS";
+const SHOW: &str =
+    "echo $(stat -c %n=%T /dev/*davinci[0-9]*) $ASCEND_VISIBLE_DEVICES $ASCEND_RUNTIME_OPTIONS";
 
 /// Ends every pod, and starts the agent afresh on a new machine.
 fn switch(node: &Node, machine: &str, flags: &str) {
@@ -18,8 +21,10 @@ fn switch(node: &Node, machine: &str, flags: &str) {
          rm -rf /var/lib/npu-agent /usr/local/Ascend /dev/*davinci* /dev/hisi_hdc /dev/devmm_svm");
     node.install_driver(machine);
     // The minor number, in hexadecimal, tells which of the host's nodes a container has.
-    node.sh("cd /dev; for chip in davinci[0-9]*; do rm $chip; mknod $chip c 240 0x${chip#davinci}; done
-         for number in {100..103} {132..135}; do mknod vdavinci$number c 241 0x$number; done");
+    node.sh(
+        "cd /dev; for chip in davinci[0-9]*; do rm $chip; mknod $chip c 240 0x${chip#davinci}; done
+         for number in {100..103}; do mknod vdavinci$number c 241 0x$number; done",
+    );
     start(node, flags);
 }
 
@@ -78,12 +83,15 @@ fn each_mode_runs_a_pod_with_exactly_its_device_nodes() {
     let shared = ["a", "b", "c"].map(|name| run(&node, name, json!({ASCEND310P: 1}), json!({})));
     assert_eq!(shared, ["/dev/davinci0=0", "/dev/davinci1=1", "/dev/davinci0=0"]);
 
-    switch(&node, MIXED, "--mixed-insert --inject=cdi");
+    let two_kinds = "products: {0: Atlas 300V}\n";
+    let pro = fs::read_to_string(format!("{REPOSITORY}/hal-mock/machines/atlas-300i-pro.yaml"));
+    fs::write(node.scratch("mixed.yaml"), pro.unwrap() + two_kinds).unwrap();
+    switch(&node, "mixed.yaml", "--mixed-insert --inject=cdi");
     let (video, inference) = ("huawei.com/Ascend310P-V", "huawei.com/Ascend310P-IPro");
     offers(&node, video, 1);
-    offers(&node, inference, 2);
+    offers(&node, inference, 3);
     let both = run(&node, "mixed", json!({video: 1, inference: 1}), json!({}));
-    assert_eq!(both, "/dev/davinci0=0 /dev/davinci1=1");
+    assert_eq!(both, "/dev/davinci0=0 /dev/davinci2=2");
     assert_eq!(node.get("node/lab")["metadata"]["labels"]["accelerator"], "huawei-Ascend310P");
 
     switch(&node, "atlas-900-a3", "--single-die");
@@ -96,7 +104,7 @@ fn each_mode_runs_a_pod_with_exactly_its_device_nodes() {
 fn static_vnpus(node: &Node) {
     switch(node, "atlas-300i-pro", "--inject=runtime");
     offers(node, ASCEND310P, 4);
-    node.mock("SPLIT 0 vir04_3c");
+    node.mock("make-vnpu 0 vir04_3c");
     let resource = "huawei.com/Ascend310P-4c.3cpu";
     offers(node, resource, 1);
     assert_eq!(
@@ -158,7 +166,10 @@ fn soft_sharing(node: &Node) {
     node.running("second");
     node.exec("first", "echo met >$(echo /dev/shm/*); ! touch /etc/enpu/vcann-rt/new").unwrap();
     let seen = node.exec("second", "cat /dev/shm/* /etc/enpu/vcann-rt/npu_info.config").unwrap();
-    assert!(seen.starts_with("met\nphysical-npu-id=6\nvirtual-npu-id=1\naicore-quota=70\n"), "{seen}");
+    assert!(
+        seen.starts_with("met\nphysical-npu-id=6\nvirtual-npu-id=1\naicore-quota=70\n"),
+        "{seen}"
+    );
     node.reports(&[("", "0,1,2,3,4,5,7")]);
     node.sh("kubectl delete pods --all");
     eventually("the files to go", || node.sh("ls /var/lib/soft/pods").is_empty().then_some(()));

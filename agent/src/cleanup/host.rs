@@ -6,7 +6,8 @@ use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
 use super::is_kind;
 use crate::cluster::job_files;
@@ -51,6 +52,26 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
         bail!("an agent is running: {} answers; stop it first", live.display());
     }
     Ok(sockets)
+}
+
+/// Without its record, a vNPU that we made would pass for an administrator's, and stay for good.
+pub fn has_no_vnpus(state_dir: &Path) -> Result<()> {
+    let file = state_dir.join("state.json");
+    let bytes = match fs::read(&file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        read => read.with_context(|| format!("cannot read {}", file.display()))?,
+    };
+    // No agent could use a damaged file either.
+    let state: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    let made = state["memory"]["books"]["made"].as_array().into_iter().flatten();
+    let name = |it: &Value| format!("{} on {}", it["number"], it["chip"].as_str().unwrap_or("?"));
+    let made: Vec<_> = made.map(name).collect();
+    ensure!(
+        made.is_empty(),
+        "vNPUs that the agent made may still exist: {}; run it with dynamic-vnpu until it has destroyed them",
+        made.join(", ")
+    );
+    Ok(())
 }
 
 pub fn remove(

@@ -43,6 +43,7 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
             objects = Some(found);
         }
         ensure!(pods.is_empty(), "pods still use NPUs here: {}", Vec::from_iter(pods).join(", "));
+        state.iter().try_for_each(|(folder, _)| host::has_no_vnpus(folder))?;
         ensure!(
             !under_kubelet || objects.is_some(),
             "give node-name, or --kubelet=false to leave the cluster's objects as they are"

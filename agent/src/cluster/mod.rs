@@ -10,6 +10,7 @@ mod node;
 pub mod node_plan;
 mod pod;
 mod pod_annotator;
+mod pod_ends;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -78,6 +79,7 @@ impl Link {
         tasks.spawn(session.clone().follow_pods());
         tasks.spawn(node::keep(session.clone()));
         tasks.spawn(events::tell(session.clone()));
+        tasks.spawn(pod_ends::follow(session.clone()));
         if session.link.settings.mindcluster {
             tasks.spawn(device_info::keep(session.clone(), first_start));
             tasks.spawn(pod_annotator::keep(session.clone()));

@@ -44,7 +44,11 @@ impl Settings {
             (soft, self.share_count.0 == SOFT_SHARES, "share-count=100"),
             (soft, self.volcano, "volcano, to give each pod its quota"),
             (soft, absolute, "an absolute path"),
-            (shares, !self.volcano || soft.1, "soft-share-dir, or volcano off: it places no shares"),
+            (
+                shares,
+                !self.volcano || soft.1,
+                "soft-share-dir, or volcano off: it places no shares",
+            ),
         ];
         match needs.iter().find(|((_, on), met, _)| *on && !met) {
             Some(((mode, _), _, what)) => bail!("{mode} needs {what}"),

@@ -18,7 +18,10 @@ fn nodes(evidence: &Evidence) -> Result<BTreeMap<&Path, Option<Metadata>>, Findi
     }
     // A runtime that is asked to mount a missing node leaves a folder in its place.
     let look = |path| evidence.host.locate(path)?.metadata().ok().filter(|file| !file.is_dir());
-    let wanted = evidence.survey.chips.iter().flat_map(|chip| &chip.device.access.nodes);
+    let wanted = evidence.survey.chips.iter().flat_map(|chip| {
+        let partitions = chip.partitions.iter().flat_map(|it| &it.access.nodes);
+        chip.device.access.nodes.iter().chain(partitions)
+    });
     Ok(wanted.map(|node| (node.host.as_path(), look(&node.host))).collect())
 }
 

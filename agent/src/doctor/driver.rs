@@ -9,6 +9,7 @@ use super::{Evidence, Finding};
 use crate::config::BackendChoice;
 use crate::core::{Impact, Policy};
 use crate::policy::Sources;
+use crate::probe::Wanted;
 use crate::probe::survey::{Failure, Survey, SurveyedChip};
 
 const NOT_OPEN: &str = "the driver has listed no chips";
@@ -69,13 +70,24 @@ pub fn chips(Evidence { survey, settings, .. }: &Evidence) -> Finding {
     let Some(roster) = &survey.roster else { return Finding::skipped(NOT_OPEN) };
     let mut kinds = BTreeMap::<_, usize>::new();
     for chip in &survey.chips {
-        *kinds.entry((&chip.device.identity.name, &chip.device.resource)).or_default() += 1;
+        let name = &chip.device.identity.name;
+        if chip.partitions.is_empty() {
+            *kinds.entry((name.clone(), &chip.device.resource)).or_default() += 1;
+        }
+        for partition in &chip.partitions {
+            *kinds.entry((format!("vNPU of {name}"), &partition.resource)).or_default() += 1;
+        }
     }
     let listed = kinds
         .iter()
         .map(|((name, resource), count)| Finding::pass(format!("{count} x {name} as {resource}")))
         .reduce(Finding::and);
     let mut finding = listed.unwrap_or_else(|| Finding::fail("no chip says what it is", ABSENT));
+    let (wanted, mut described) =
+        (Wanted::new(settings), survey.chips.iter().filter(|it| it.described));
+    if let Some(conflict) = described.find_map(|chip| wanted.conflict(&chip.device)) {
+        finding = finding.and(Finding::fail(conflict, "Turn that setting off on this node."));
+    }
     if roster.listing.pending > 0 {
         let seen = format!("counted by the driver, but not up: {}", roster.listing.pending);
         finding = finding.and(Finding::fail(seen, ABSENT));

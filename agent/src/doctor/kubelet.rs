@@ -13,6 +13,7 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{Evidence, Finding, block_on, no_answer};
+use crate::core::CORE_RESOURCE;
 
 const NO_KUBERNETES: &str = "no Kubernetes here: no node name, and no folder for device plugins";
 
@@ -92,7 +93,11 @@ pub fn other_plugin(evidence: &Evidence) -> Finding {
             (tag.len() == 8 && u32::from_str_radix(tag, 16).is_ok()).then_some(kind)
         });
         let kind = own_kind.unwrap_or(stem);
-        let mut resources = evidence.survey.chips.iter().map(|chip| &chip.device.resource);
+        let resources = evidence.survey.chips.iter().flat_map(|chip| {
+            let partitions = chip.partitions.iter().map(|it| it.resource.as_str());
+            partitions.chain([chip.device.resource.as_str()])
+        });
+        let mut resources = resources.chain([CORE_RESOURCE]);
         let resource = resources.find(|resource| resource.rsplit('/').next() == Some(kind));
         let related = kind == "npu" || kind.to_lowercase().contains("ascend");
         if resource.is_none() && !related {

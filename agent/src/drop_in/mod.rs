@@ -13,7 +13,9 @@ use clap::Parser;
 use go_flags::Kind;
 use table::{Asked, Meaning};
 
-use crate::config::{HealthPort, Overrides, Program, Settings, SettingsFile, ShareCount, metric_groups};
+use crate::config::{
+    HealthPort, Overrides, Program, Settings, SettingsFile, ShareCount, metric_groups,
+};
 use crate::core::{MetricGroup, Rate, Rates};
 
 const HEALTH_PORT: u16 = 11251;

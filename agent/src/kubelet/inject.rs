@@ -69,7 +69,8 @@ impl Injector {
     /// A partition that has just been made takes a moment to reach the spec.
     pub async fn until_givable(&self, items: &[Item<'_>], limit: Duration) -> Result<(), String> {
         if let Some(mut entries) = self.entries.clone() {
-            let all_in = |entries: &cdi::Entries| items.iter().all(|it| entries.contains_key(it.id));
+            let all_in =
+                |entries: &cdi::Entries| items.iter().all(|it| entries.contains_key(it.id));
             let _ = timeout(limit, entries.wait_for(all_in)).await;
         }
         items.iter().find_map(|item| self.obstacle(item)).map_or(Ok(()), Err)
@@ -122,8 +123,7 @@ impl Injector {
 
 /// Kubelets before 1.29 drop `cdi_devices` by default, so the names go in an annotation too.
 fn by_cdi_name(resource: &str, items: &[Item]) -> ContainerAllocateResponse {
-    let names: Vec<_> =
-        items.iter().map(|it| cdi::qualified_name(it.kind, &it.id.0)).collect();
+    let names: Vec<_> = items.iter().map(|it| cdi::qualified_name(it.kind, &it.id.0)).collect();
     // Kubelet merges the annotations of a container's resources, so each needs its own key.
     let key = format!("cdi.k8s.io/{}", resource.replace('/', "_"));
     ContainerAllocateResponse {

@@ -51,14 +51,13 @@ impl Handshake {
         let mode = offer.views.current().mode;
         // A pod that stands in the way may have ended a moment ago, so only that is tried again.
         let mut taken = None;
-        let read = |admission: &Admission, pod: &Pod| {
-            match admission.lease_for(pod, ids, ids.len()) {
-                Err(refusal @ Refusal::Lease(LeaseError::Unavailable(_))) => {
-                    taken = Some(refusal.words(mode, pod));
-                    Err(String::new())
-                }
-                asked => Ok((pod.clone(), asked)),
+        let read = |admission: &Admission, pod: &Pod| match admission.lease_for(pod, ids, ids.len())
+        {
+            Err(refusal @ Refusal::Lease(LeaseError::Unavailable(_))) => {
+                taken = Some(refusal.words(mode, pod));
+                Err(String::new())
             }
+            asked => Ok((pod.clone(), asked)),
         };
         let (pod, asked) = match self.with_caller(offer, ids.len(), ALLOCATE_LIMIT, read).await {
             Ok(read) => read,

@@ -26,8 +26,9 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
     let mut snapshots = views.snapshot.clone();
     let mut served = BTreeSet::new();
     let mut tasks = JoinSet::new();
-    let volcano =
-        settings.volcano.then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api.clone()))));
+    let volcano = settings
+        .volcano
+        .then(|| Arc::new(Mutex::new(volcano::Handshake::new(&settings, api.clone()))));
     let injector = inject::Injector::start(&settings, &views, &mut tasks);
     if !settings.kubelet {
         return absent::vouch(settings, inbox).await;

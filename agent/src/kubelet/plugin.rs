@@ -106,7 +106,9 @@ impl Offer {
             (ids(request.available_device_ids), ids(request.must_include_device_ids));
         let size = request.allocation_size.try_into().unwrap_or(0);
         match self.handshake(size).await {
-            Some((mut it, true)) => return it.prefer_leased(self, &available, &required, size).await,
+            Some((mut it, true)) => {
+                return it.prefer_leased(self, &available, &required, size).await;
+            }
             Some((mut it, false)) => return it.prefer(self, &available, &required, size).await,
             None => {}
         }
@@ -163,14 +165,18 @@ impl Offer {
         ids: &BTreeSet<DeviceId>,
     ) -> Result<Vec<Unit<'a>>, String> {
         // A whole chip's id names that chip here, whichever kubelet's id of that name stands for.
-        let named = |unit: Unit<'a>| Unit { chip: snapshot.chip(&unit.id).unwrap_or(unit.chip), ..unit };
+        let named =
+            |unit: Unit<'a>| Unit { chip: snapshot.chip(&unit.id).unwrap_or(unit.chip), ..unit };
         let units = snapshot.units(&self.resource).filter(|unit| ids.contains(&unit.id));
         let mut units: Vec<_> = units.map(named).collect();
         if let Some(gone) = ids.iter().find(|id| units.iter().all(|unit| unit.id != **id)) {
             return Err(format!("{gone} is no longer on offer"));
         }
         if units.len() > 1 && units.iter().any(|unit| unit.partition.is_some()) {
-            return Err(format!("a container can have one vNPU, and this asks for {}", units.len()));
+            return Err(format!(
+                "a container can have one vNPU, and this asks for {}",
+                units.len()
+            ));
         }
         units.dedup_by(|a, b| a.chip.device.id == b.chip.device.id);
         let obstacle = |unit: &Unit| {
@@ -209,7 +215,8 @@ fn item<'a>(unit: &Unit<'a>) -> Item<'a> {
 fn overlap(snapshot: &Snapshot, unit: &Unit) -> Option<String> {
     let (chip, id) = (unit.chip, &unit.chip.device.id);
     if unit.partition.is_none() {
-        return (chip.is_split() && snapshot.mode != Mode::Cores).then(|| format!("{id} has vNPUs"));
+        return (chip.is_split() && snapshot.mode != Mode::Cores)
+            .then(|| format!("{id} has vNPUs"));
     }
     let in_part = |holder| chip.partitions.iter().any(|it| it.holders.contains(holder));
     let whole = chip.holders.iter().find(|holder| !in_part(*holder))?;

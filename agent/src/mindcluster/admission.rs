@@ -62,8 +62,7 @@ impl<'a> Admission<'a> {
                 lasting.any(|ask| !held.iter().any(|(_, container)| *container == ask.container))
             }
             None => {
-                !pod.started
-                    && pod.asks_for(self.resource).any(|ask| ask.count > self.served(pod))
+                !pod.started && pod.asks_for(self.resource).any(|ask| ask.count > self.served(pod))
             }
         }
     }

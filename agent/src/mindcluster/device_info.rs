@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::pod_annotations::REAL;
-use super::{A3, A950, Place, join, separations, split, trains};
 use super::portions::unleased_user;
+use super::{A3, A950, Place, join, separations, split, trains};
 use super::{family_resource, soft_share};
 use crate::cluster::Pods;
 use crate::core::policy::CHIP_LOST;

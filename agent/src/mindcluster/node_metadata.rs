@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use npu_hal::Device;
 use serde_json::{Value, json};
 
-use super::{A3, A950, Place, is_duo};
 use super::pod_annotations::VNPU_ADDRESS;
+use super::{A3, A950, Place, is_duo};
 use crate::core::{Answer, Cause, ChipView, Level, Snapshot};
 
 type Strings = BTreeMap<String, String>;

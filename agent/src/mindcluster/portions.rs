@@ -138,7 +138,10 @@ impl Admission<'_> {
             return Err(Refusal::Pod(why));
         }
         let [chip] = self.chosen(pod).map_err(Refusal::Pod)?.unwrap_or_default()[..] else {
-            return Err(Refusal::Pod(format!("its annotation {} must name one chip", self.resource)));
+            return Err(Refusal::Pod(format!(
+                "its annotation {} must name one chip",
+                self.resource
+            )));
         };
         // The pods of a chip take turns by one rule.
         let others = chip.leases.iter().filter_map(|it| Some((&it.owner, it.notes.get(POLICY)?)));

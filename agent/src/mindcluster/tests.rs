@@ -28,15 +28,10 @@ fn server(chips: u32, change: impl Fn(&mut Device)) -> Snapshot {
         device.identity.family = "Ascend910B".into();
         change(&mut device);
         ChipView {
-            faults: Default::default(),
-            release: None,
             kubelet_id: device.id.clone(),
             device: Arc::new(device),
-            reasons: Vec::new(),
             answer: Answer::Well,
-            holder: None,
-            resets: Default::default(),
-            annotated: false,
+            ..ChipView::default()
         }
     };
     Snapshot { chips: (0..chips).map(chip).collect(), complete: true, ..Snapshot::default() }

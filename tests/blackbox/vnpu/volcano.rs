@@ -68,7 +68,9 @@ impl Volcano {
         if parent.ends_with("/pods") {
             self.0.borrow().pods.get(name)?;
             for (key, value) in body["metadata"]["annotations"].as_object().into_iter().flatten() {
-                self.change("MODIFIED", name, |it| it["metadata"]["annotations"][key] = value.clone());
+                self.change("MODIFIED", name, |it| {
+                    it["metadata"]["annotations"][key] = value.clone()
+                });
             }
             return Some(self.0.borrow().pods[name].to_string());
         }
@@ -88,6 +90,23 @@ impl Volcano {
         self.0.send_modify(|objects| objects.change(kind, name, edit));
     }
 
+    fn bind(&self, name: &str, (resource, count): (&str, usize), annotations: Value) {
+        let uid = format!("uid-{}", self.0.borrow().events.len());
+        let metadata =
+            json!({"namespace": "default", "name": name, "uid": uid, "annotations": annotations});
+        let main = json!({"name": "main", "resources": {"limits": {resource: count.to_string()}}});
+        let spec = json!({"containers": [main]});
+        self.change("ADDED", name, |pod| {
+            *pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
+        });
+    }
+
+    fn enter(&self, name: &str, phase: &str) {
+        let status =
+            json!({"phase": phase, "startTime": "2026-01-01T00:00:00Z", "hostIP": "192.0.2.1"});
+        self.change("MODIFIED", name, |pod| pod["status"] = status);
+    }
+
     /// Binds a pod and has kubelet admit it. One that is refused fails, as on a real node.
     pub async fn admit(
         &self,
@@ -96,26 +115,28 @@ impl Volcano {
         (resource, count): (&str, usize),
         annotations: Value,
     ) -> Result<ContainerAllocateResponse, String> {
-        let uid = format!("uid-{}", self.0.borrow().events.len());
-        let limits = json!({resource: count.to_string()});
-        self.change("ADDED", name, |pod| {
-            *pod = json!({
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "metadata": {"namespace": "default", "name": name, "uid": uid, "annotations": annotations},
-                "spec": {"containers": [{"name": "main", "resources": {"limits": limits}}]},
-            });
-        });
+        self.bind(name, (resource, count), annotations);
         node.kubelet.record(name, resource, Vec::new());
         let outcome = node.kubelet.admit(name, resource, count).await;
         if outcome.is_err() {
             node.kubelet.remove(name);
         }
-        let phase = if outcome.is_ok() { "Running" } else { "Failed" };
-        let status =
-            json!({"phase": phase, "startTime": "2026-01-01T00:00:00Z", "hostIP": "192.0.2.1"});
-        self.change("MODIFIED", name, |pod| pod["status"] = status);
+        self.enter(name, if outcome.is_ok() { "Running" } else { "Failed" });
         outcome.map(|(_, reply)| reply).map_err(|status| status.message().to_owned())
+    }
+
+    /// A running pod that another plugin admitted.
+    pub fn inherit(
+        &self,
+        node: &Node,
+        name: &str,
+        resource: &str,
+        ids: Vec<String>,
+        annotations: Value,
+    ) {
+        self.bind(name, (resource, ids.len()), annotations);
+        node.kubelet.record(name, resource, ids);
+        self.enter(name, "Running");
     }
 
     pub fn delete(&self, node: &Node, name: &str) {
