@@ -15,7 +15,7 @@ use super::quota_files;
 use super::volcano::{ALLOCATE_LIMIT, Handshake, PREFER_LIMIT};
 use crate::cluster::Pod;
 use crate::core::{Given, LeaseError, Mode};
-use crate::mindcluster::admission::Admission;
+use crate::mindcluster::admission::{Admission, refusal};
 use crate::mindcluster::portions::{Refusal, rank_variables};
 use crate::mindcluster::soft_share::Quota;
 
@@ -54,16 +54,15 @@ impl Handshake {
         let read = |admission: &Admission, pod: &Pod| match admission.lease_for(pod, ids, ids.len())
         {
             Err(refusal @ Refusal::Lease(LeaseError::Unavailable(_))) => {
-                taken = Some(refusal.words(mode, pod));
-                Err(String::new())
+                Err(taken.insert(refusal.words(mode, pod)).clone())
             }
             asked => Ok((pod.clone(), asked)),
         };
         let (pod, asked) = match self.with_caller(offer, ids.len(), ALLOCATE_LIMIT, read).await {
             Ok(read) => read,
             Err((uid, why)) => {
-                let unseen = self.refuse(uid, &why);
-                return Err(taken.unwrap_or(unseen));
+                self.note_refused(uid);
+                return Err(taken.unwrap_or_else(|| refusal(&why)));
             }
         };
         let served = async {
@@ -80,7 +79,7 @@ impl Handshake {
             response.map_err(|why| Refusal::Lease(LeaseError::Failed(why)))
         };
         served.await.map_err(|refusal| {
-            self.refuse(Some(pod.uid.clone()), "");
+            self.note_refused(Some(pod.uid.clone()));
             refusal.words(mode, &pod)
         })
     }

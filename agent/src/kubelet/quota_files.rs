@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::cluster::Api;
+use crate::cluster::{Api, Pods};
 use crate::config::Labels;
 use crate::core::Given;
 use crate::mindcluster::soft_share::{QUOTA_FILE, QUOTA_FOLDER, Quota, SHARED_FOLDER};
@@ -81,9 +81,7 @@ pub async fn sweep(root: PathBuf, api: Api, views: Views) -> Infallible {
         let (snapshot, pods) = (snapshots.borrow_and_update().clone(), api.pods());
         folders.retain(|folder| {
             let uid = folder.file_name().unwrap_or_default().to_string_lossy();
-            let over = |pods: &crate::cluster::Pods| {
-                pods.values().all(|pod| pod.uid != uid || pod.finished)
-            };
+            let over = |pods: &Pods| pods.values().all(|pod| pod.uid != uid || pod.finished);
             !snapshot.leases.contains_key(&*uid) && pods.as_ref().is_some_and(over)
         });
         for folder in folders {

@@ -172,9 +172,13 @@ impl Handshake {
             .map_err(|why| self.refuse(uid, &format!("its chips cannot be recorded: {why}")))
     }
 
-    pub fn refuse(&mut self, uid: Option<String>, why: &str) -> String {
+    fn refuse(&mut self, uid: Option<String>, why: &str) -> String {
+        self.note_refused(uid);
+        refusal(why)
+    }
+
+    pub fn note_refused(&mut self, uid: Option<String>) {
         self.refused.extend(uid);
         self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
-        refusal(why)
     }
 }
