@@ -6,13 +6,15 @@ use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
-use super::KINDS;
+use super::is_kind;
 use crate::cluster::job_files;
 use crate::config::Settings;
 use crate::dra;
 use crate::drop_in::handover;
+use crate::kubelet::quota_files;
 use crate::store::Leftovers;
 
 /// The entries of a folder, which need not exist, whose names are `wanted`.
@@ -28,15 +30,17 @@ fn entries(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>>
 
 /// Such as `Ascend910-0badcafe.sock`. The vendor's has no number.
 fn is_plugin_socket(name: &str) -> bool {
-    let parts = name.strip_suffix(".sock").and_then(|stem| stem.split_once('-'));
+    let parts = name.strip_suffix(".sock").and_then(|stem| stem.rsplit_once('-'));
     parts.is_some_and(|(kind, number)| {
-        KINDS.contains(&kind) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
+        is_kind(kind) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
     })
 }
 
 /// The sockets that killed agents left. One that answers is an error.
 pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
-    let vendors = KINDS.map(|kind| settings.device_plugin_dir.join(format!("{kind}.sock")));
+    let is_vendors =
+        |name: &str| name.strip_suffix(".sock").is_some_and(is_kind) && !is_plugin_socket(name);
+    let vendors = entries(&settings.device_plugin_dir, is_vendors)?;
     if let Some(live) = vendors.iter().find(|path| UnixStream::connect(path).is_ok()) {
         bail!("another plugin serves the chips, and needs these files: {}", live.display());
     }
@@ -54,6 +58,26 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
     Ok(sockets)
 }
 
+/// Without its record, a vNPU that we made would pass for an administrator's, and stay for good.
+pub fn has_no_vnpus(state_dir: &Path) -> Result<()> {
+    let file = state_dir.join("state.json");
+    let bytes = match fs::read(&file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        read => read.with_context(|| format!("cannot read {}", file.display()))?,
+    };
+    // No agent could use a damaged file either.
+    let state: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    let made = state["memory"]["books"]["made"].as_array().into_iter().flatten();
+    let name = |it: &Value| format!("{} on {}", it["number"], it["chip"].as_str().unwrap_or("?"));
+    let made: Vec<_> = made.map(name).collect();
+    ensure!(
+        made.is_empty(),
+        "vNPUs that the agent made may still exist: {}; run it with dynamic-vnpu until it has destroyed them",
+        made.join(", ")
+    );
+    Ok(())
+}
+
 pub fn remove(
     settings: &Settings,
     sockets: Vec<PathBuf>,
@@ -66,6 +90,11 @@ pub fn remove(
                 removed.push(format!("the job files in {}", folder.display()));
             }
         }
+    }
+    if let Some(root) = &settings.soft_share_dir {
+        let files = quota_files::remove_all(root);
+        let files = files.with_context(|| format!("cannot empty {}", root.display()))?;
+        removed.extend(files.iter().map(|file| file.display().to_string()));
     }
     let specs = entries(&settings.cdi_dir, |name| name.starts_with("npu-agent"))?;
     let mut stored = Vec::new();

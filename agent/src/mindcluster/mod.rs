@@ -7,8 +7,10 @@ pub mod level_list;
 pub mod node_metadata;
 pub mod pod_annotations;
 pub mod policy_documents;
+pub mod portions;
 pub mod recover_labels;
 pub mod separations;
+pub mod soft_share;
 pub mod switch_faults;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,11 @@ const A950: &str = "Ascend950";
 /// The 910 line, which alone has a network verdict and rank tables.
 fn trains(device: &Device) -> bool {
     !device.identity.family.starts_with("Ascend310")
+}
+
+/// The resource less the card's product, which mixed insert adds.
+fn family_resource(device: &Device) -> &str {
+    device.resource.split('-').next().unwrap_or_default()
 }
 
 fn is_duo(device: &Device) -> bool {
