@@ -58,13 +58,15 @@ pub fn text(bytes: &[u8]) -> String {
 }
 
 pub async fn eventually<T>(what: &str, check: impl AsyncFn() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(20));
     loop {
         if let Some(value) = check().await {
             return value;
         }
         assert!(Instant::now() < deadline, "timed out waiting for {what}");
-        sleep(Duration::from_millis(20)).await;
+        // Most checks start a process, which takes CPU from the other tests.
+        sleep(pause).await;
+        pause = (pause * 3 / 2).min(Duration::from_millis(150));
     }
 }
 

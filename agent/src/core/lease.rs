@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use npu_hal::{Access, Device, DeviceId, Partition};
+use npu_hal::{Device, DeviceId, Partition};
 use serde::{Deserialize, Serialize};
 
 use super::PodName;
@@ -104,12 +104,6 @@ impl Part {
             Portion::Partition { template } => Some((self.number?, template)),
             _ => None,
         }
-    }
-}
-
-impl Given {
-    pub fn access(&self) -> &Access {
-        self.partition.as_ref().map_or(&self.device.access, |partition| &partition.access)
     }
 }
 
