@@ -302,16 +302,23 @@ async fn vnpus_are_made_for_a_claim_or_are_devices_of_their_own() {
 async fn a_claim_that_kubelet_forgot_ends_once_it_is_deleted_and_unused() {
     let mut cluster = Cluster::new(RINGS).await;
     cluster.start(&["--poll-interval=10ms"]).await;
-    for (name, chip) in
-        [("used", "ascend910-0"), ("waiting", "ascend910-1"), ("lost", "ascend910-2")]
-    {
+    for (name, chip) in [
+        ("used", "ascend910-0"),
+        ("waiting", "ascend910-1"),
+        ("lost", "ascend910-2"),
+        ("moved", "ascend910-3"),
+    ] {
         cluster.allocate(name, &[chip], json!([]));
         cluster.prepare(claim(name)).await.unwrap();
     }
     cluster.node.kubelet.record_claim("used", DRIVER, "node", &["ascend910-0"]);
     cluster.api.objects().claims.retain(|name, _| name == "waiting");
+    cluster.allocate("moved", &["ascend910-7"], json!([]));
     let spec = |name: &str| cluster.node.path(&format!("cdi/npu-agent-claim-uid-{name}.json"));
-    eventually("its end", async || (!spec("lost").exists()).then_some(())).await;
+    eventually("its end", async || {
+        (!spec("lost").exists() && !spec("moved").exists()).then_some(())
+    })
+    .await;
     cluster.node.polls(130).await;
     assert!(spec("used").exists() && spec("waiting").exists());
 }
@@ -336,4 +343,27 @@ async fn cleanup_waits_for_claims_and_then_removes_our_slices_and_socket() {
     cluster.node.succeed(&cleanup).await;
     assert_eq!(Vec::from_iter(cluster.api.objects().slices.keys().cloned()), ["theirs"]);
     assert_eq!(cluster.files(REGISTRY).len(), 0);
+}
+
+#[tokio::test]
+async fn a_spec_outlasts_a_lost_state_but_does_not_stand_in_for_a_lost_vnpu() {
+    let mut cluster = Cluster::new(SERVER).await;
+    cluster.start(&["--dynamic-vnpu"]).await;
+    cluster.allocate("part", &["ascend910-0"], parameters(json!({"template": "vir05_1c_16g"})));
+    cluster.prepare(claim("part")).await.unwrap();
+    cluster.allocate("job", &["ascend910-4"], json!([]));
+    let devices = cluster.prepare(claim("job")).await.unwrap();
+
+    cluster.node.stop(Signal::SIGTERM).await;
+    cluster.node.mock("fail --call create_vdevice").await;
+    cluster.node.mock("destroy-vnpu 0 100").await;
+    cluster.start(&["--dynamic-vnpu"]).await;
+    cluster.refused("part", "cannot be made").await;
+
+    cluster.node.stop(Signal::SIGTERM).await;
+    fs::remove_dir_all(cluster.node.path("state")).unwrap();
+    cluster.start(&[]).await;
+    assert_eq!(cluster.resolve(&devices), ["/dev/davinci4"]);
+    cluster.unprepare("job").await;
+    assert_eq!(cluster.resolve(&devices), [""; 0]);
 }

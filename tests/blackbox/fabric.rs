@@ -124,3 +124,14 @@ async fn uboe_ports_are_counted_and_speak_only_of_the_network() {
     node.mock("mend").await;
     node.reasons(6, &[]).await;
 }
+
+#[tokio::test]
+async fn a_switch_fault_that_comes_with_a_chips_boot_evicts_nothing_until_the_boot_is_over() {
+    let node = Node::running(A3, &["--switch-eviction", "--boot-grace=100ms"]).await;
+    node.mock("drop 2").await;
+    node.unhealthy(&[2]).await;
+    node.mock(&format!("raise-switch {LINK_DOWN}")).await;
+    worst(&node, 7, LINK_DOWN, "withhold").await;
+    node.mock("mend 2").await;
+    worst(&node, 7, LINK_DOWN, "evict").await;
+}

@@ -44,7 +44,10 @@ async fn the_die_mode_changes_only_if_asked_and_different_and_never_under_a_proc
     node.ready().await;
     assert_eq!(count(&node, SET), 0);
 
+    node.mock("drop 4").await;
     node.mock("end-process 15").await;
+    eventually("the change", async || (count(&node, SET) == 1).then_some(())).await;
+    node.mock("mend").await;
     node.status_when("the change", |it| !it["problems"].to_string().contains("mode")).await;
     for flags in [&["--single-die=true"][..], &[]] {
         node.stop(Signal::SIGTERM).await;

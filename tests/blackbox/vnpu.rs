@@ -282,4 +282,11 @@ async fn a_chip_that_the_vendors_plugin_gave_as_cores_is_not_given_again() {
     let refusal = ask((&node, &volcano), "new", 1, "3-vir01").await.unwrap_err();
     assert!(refusal.starts_with("NoNPUResource") && refusal.ends_with("default/old"), "{refusal}");
     assert_eq!(volcano.annotation("old", REAL).await, "Ascend310P-3");
+    eventually("the refusal of a reset", async || {
+        node.fail("reset 3").await.contains("default/old has cores").then_some(())
+    })
+    .await;
+    node.mock("make-vnpu 2 vir01").await;
+    let named = |it: &Value| it["problems"].to_string().contains("keeps Volcano off Ascend310P-2");
+    node.status_when("the vendor's vNPU", named).await;
 }

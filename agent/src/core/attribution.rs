@@ -6,7 +6,7 @@ use npu_hal::DeviceId;
 
 use super::chip::Chip;
 use super::occupancy::{Seat, Tenancy};
-use super::{Core, Holder, Lease, Mode, Moment, Owner};
+use super::{Core, Holder, Lease, Mode, Moment, Owner, PodName};
 
 type Places = Vec<(DeviceId, Seat)>;
 
@@ -82,6 +82,16 @@ impl Core {
         seats
     }
 
+    /// One that has cores and no lease, as from the vendor's plugin. It may be on any chip.
+    fn unplaced_pod(&self, listed: &[(DeviceId, Holder)]) -> Option<PodName> {
+        let leased = |id| {
+            let mut owners = self.books.leases.values().map(|lease| &lease.owner);
+            owners.any(|owner| matches!(owner, Owner::Pod { ids, .. } if ids.contains(id)))
+        };
+        let cores = |id: &DeviceId| id.0.starts_with("npu-core-");
+        listed.iter().find(|(id, _)| cores(id) && !leased(id)).map(|(_, it)| it.pod_name())
+    }
+
     pub(super) fn attribute(
         &mut self,
         listed: Result<Vec<(DeviceId, Holder)>, String>,
@@ -89,6 +99,7 @@ impl Core {
     ) {
         self.no_attribution = listed.as_ref().err().cloned();
         listed.iter().for_each(|listed| self.end_deleted(listed));
+        self.unplaced = listed.as_ref().ok().and_then(|listed| self.unplaced_pod(listed));
         let mut seats = listed.ok().map(|listed| self.seats(&listed));
         for (id, chip) in &mut self.chips {
             let seats = seats.as_mut().map(|seats| seats.remove(id).unwrap_or_default());
@@ -101,7 +112,7 @@ impl Core {
         let leased = self.leases_on(&chip.device.id).count();
         Tenancy {
             divided: shares || !chip.partitions.listed.is_empty(),
-            unlisted: leased > chip.occupancy.holders().len(),
+            unlisted: leased > chip.occupancy.holders().len() || self.unplaced.is_some(),
             stranded: self.held_in_another_mode(chip),
         }
     }

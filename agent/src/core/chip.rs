@@ -24,6 +24,8 @@ pub struct Chip {
     pub partitions: Partitions,
     pub resets: ResetCounts,
     pub faults: [u64; Level::NAMES.len()],
+    /// When a reading last showed every fabric port up.
+    pub ports_up: Option<Moment>,
     hang: HangWatch,
     misaddressed: Option<Stamp>,
     /// Who has it under another mode.
@@ -52,6 +54,7 @@ impl Chip {
             resets: ResetCounts::default(),
             faults: Default::default(),
             hang: HangWatch::recall(hung_since),
+            ports_up: None,
             misaddressed: None,
             stranded: None,
             unprepared: None,
@@ -156,6 +159,9 @@ impl Chip {
     ) {
         if !sample.values.is_empty() {
             self.sampled = now.at;
+        }
+        if sample.get(Quantity::FabricPortsDown) == Some(0.0) {
+            self.ports_up = Some(now.at);
         }
         match group {
             Group::Processes => self.occupancy.running(sample.processes.as_deref(), now.at),

@@ -80,13 +80,14 @@ impl Memory {
     /// That clock may be wrong, so it may age counts, which can only spare a chip, and may not
     /// advance release clocks, which could return a sick one.
     pub fn rebooted(&mut self, unmeasured: Duration) {
-        self.repair = None;
+        (self.repair, self.alarms) = Default::default();
         // No call is running any more, and one that returned may be replayed by the driver.
         self.books.made.iter_mut().for_each(|made| made.making = false);
         for chip in &mut self.chips {
             (chip.doubts, chip.leftovers, chip.hung_since) =
                 (Doubts::after_reboot(), Leftovers::default(), None);
             chip.partitions.clear();
+            chip.record.ports = Default::default();
             chip.record.escalations.age_counts(unmeasured);
             chip.record.offences.age_counts(unmeasured);
             chip.record.budget.age(unmeasured);

@@ -84,6 +84,7 @@ pub struct Core {
     orders: Orders,
     claimants: Vec<(String, Holder)>,
     arriving: Option<PodName>,
+    unplaced: Option<PodName>,
     repair: Option<Repair>,
     /// The chips that a probe started after the reset has seen finish booting.
     booted: BTreeSet<DeviceId>,
@@ -138,6 +139,7 @@ impl Core {
             orders: Orders::default(),
             claimants: Vec::new(),
             arriving: None,
+            unplaced: None,
             repair,
             booted: BTreeSet::new(),
             remembered: memory,

@@ -71,6 +71,9 @@ struct Known {
     cleared: Option<Moment>,
     /// It has been seen only while chips were being reset, which takes their links down.
     excused: bool,
+    /// It has been seen only while a chip was booting, as after somebody else's reset.
+    #[serde(default)]
+    doubted: bool,
 }
 
 impl Core {
@@ -83,6 +86,7 @@ impl Core {
     pub(super) fn alarmed(&mut self, source: Source, active: Option<Vec<Alarm>>, now: Stamp) {
         let Some(active) = active else { return drop(self.alarms.0.remove(&source)) };
         let excused = self.resetting();
+        let doubted = self.chips.values().any(|chip| chip.contact.booting(now.at));
         let known = self.alarms.0.entry(source).or_default();
         let same = |a: &Alarm, b: &Alarm| (&a.code, &a.place) == (&b.code, &b.place);
         for it in known.iter_mut().filter(|it| !active.iter().any(|now| same(now, &it.alarm))) {
@@ -94,9 +98,11 @@ impl Core {
         for alarm in active.into_iter().take(MAX_ALARMS) {
             match known.iter_mut().find(|it| same(&it.alarm, &alarm)) {
                 Some(it) => {
-                    (it.alarm, it.cleared, it.excused) = (alarm, None, it.excused && excused)
+                    (it.alarm, it.cleared) = (alarm, None);
+                    it.excused &= excused;
+                    it.doubted &= doubted;
                 }
-                None => known.push(Known { alarm, since: now, cleared: None, excused }),
+                None => known.push(Known { alarm, since: now, cleared: None, excused, doubted }),
             }
         }
     }
@@ -112,7 +118,7 @@ impl Core {
         let (policy, delay) = (&self.policy.alarms, self.timing.recovery_delay);
         let view = |source, it: &Known| {
             let listed = policy.levels.get(source).and_then(|all| all.get(&it.alarm.code)).copied();
-            let may_evict = policy.evicting.contains(source);
+            let may_evict = policy.evicting.contains(source) && !it.doubted;
             let level = match listed.unwrap_or(it.alarm.level) {
                 _ if it.excused => Level::NotHandle,
                 level if level.impact() == Impact::Evict && !may_evict => Level::PreSeparate,

@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::chip::Chip;
 use super::units::cores;
 use super::{
-    Answer, Cause, Core, DriverState, Impact, Lease, Moment, PartitionOrder, Reason, Stamp, WayOut,
+    Answer, Cause, Core, DriverState, Impact, Lease, Mode, Moment, PartitionOrder, Reason, Stamp,
+    WayOut,
 };
 
 /// A call to the driver can take a minute, and can outlive the process that made it.
@@ -358,7 +359,13 @@ impl Core {
             };
             Some(format!("{id} is no longer needed, and cannot be destroyed: {why}"))
         });
-        missing.chain(left).collect()
+        let chips = self.chips.iter().filter(|_| self.mode == Mode::Cores);
+        let foreign = chips.filter_map(|(id, chip)| {
+            let recorded = |number| self.books.made.iter().any(|it| it.is(id, number));
+            let theirs = &chip.partitions.listed.iter().find(|it| !recorded(it.number))?.id;
+            Some(format!("{theirs} is not ours, and keeps Volcano off {id}; destroy it with npu-smi once it is unused"))
+        });
+        missing.chain(left).chain(foreign).collect()
     }
 }
 

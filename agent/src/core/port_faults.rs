@@ -41,8 +41,8 @@ struct Outage {
 /// How the node's chips are, taken together.
 struct Others {
     all_down: bool,
-    /// One answers, and has its ports up.
-    one_spared: bool,
+    /// The last time that one which answers was read to have its ports up.
+    one_spared: Option<Moment>,
     /// One is booting, which takes down the ports at the other end of its links too.
     one_booting: bool,
 }
@@ -81,7 +81,7 @@ impl PortFaults {
         it.was_everywhere |= it.everywhere;
         // By then every other chip has been polled, or counts as silent.
         let lasted = it.reported.is_some_and(|at| now.at.since(at) >= timing.answer_timeout);
-        it.evicts = !it.was_everywhere && (it.evicts || lasted && others.one_spared);
+        it.evicts = !it.was_everywhere && (it.evicts || lasted && others.one_spared > it.reported);
     }
 
     pub fn reasons(&self, policy: &Policy, timing: &Timing) -> impl Iterator<Item = Reason> {
@@ -112,7 +112,10 @@ impl Core {
         let chips = || self.chips.values();
         let others = Others {
             all_down: chips().all(down),
-            one_spared: chips().any(|it| !down(it) && it.contact.answer() != Answer::Unknown),
+            one_spared: chips()
+                .filter(|it| !down(it) && it.contact.answer() != Answer::Unknown)
+                .filter_map(|it| it.ports_up)
+                .max(),
             one_booting: self.resetting() || chips().any(|it| it.contact.booting(now.at)),
         };
         for chip in self.chips.values_mut() {

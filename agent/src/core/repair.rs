@@ -165,7 +165,9 @@ impl Core {
             .arriving
             .as_ref()
             .map(|pod| Usage::Busy(format!("pod {pod} is starting on this node")));
-        self.members(group).map(named).chain(unseen).chain(arriving).max().unwrap_or(Usage::Idle)
+        let unplaced = |pod| Usage::Busy(format!("pod {pod} has cores on some chip"));
+        let others = unseen.into_iter().chain(arriving).chain(self.unplaced.as_ref().map(unplaced));
+        self.members(group).map(named).chain(others).max().unwrap_or(Usage::Idle)
     }
 
     /// A chip whose own group is unknown may be in any.

@@ -121,8 +121,9 @@ impl Driver {
 
     /// A lease that came back after a crash would hold its chips, so this waits for the disk.
     async fn end(&self, uid: &str) -> Result<()> {
+        claim::check_uid(uid)?;
         self.inbox.end_lease(&key(uid)).await.map_err(anyhow::Error::msg)?;
-        self.specs.sync().await;
+        self.specs.remove(uid).await?;
         self.views.pods_changed.notify_one();
         let stored = self.inbox.stored(&self.views, STORE_LIMIT).await;
         stored.map_err(|why| anyhow!("it cannot be recorded: {why}"))
@@ -169,7 +170,7 @@ impl DraPlugin for Driver {
 }
 
 /// A kubelet that loses its checkpoint never unprepares what was in it. Such a claim ends once two
-/// sweeps running have found no pod on its devices, and the claim deleted or deallocated.
+/// sweeps running have found no pod on its devices, and the claim deleted or allocated anew.
 pub(super) async fn end_forgotten(driver: Driver) -> Result<Infallible> {
     let mut suspects = BTreeSet::new();
     loop {
@@ -180,8 +181,10 @@ pub(super) async fn end_forgotten(driver: Driver) -> Result<Infallible> {
         for lease in unit::claims(&snapshot).filter(|_| snapshot.no_attribution.is_none()) {
             let Owner::Claim { uid, namespace, name } = lease.owner.clone() else { continue };
             let claim = Claim { namespace, uid, name };
-            let over =
-                |found: Option<ResourceClaim>| found.and_then(|it| it.status?.allocation).is_none();
+            let over = |found: Option<ResourceClaim>| {
+                let wishes = found.and_then(|it| claim::wishes(it, &driver.node).ok());
+                wishes.is_none_or(|wishes| notes(&wishes) != lease.notes)
+            };
             if lease.notes.keys().any(in_use) || !driver.fetch(&claim).await.is_ok_and(over) {
                 continue;
             } else if before.contains(&claim.uid) {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use tokio::time::timeout;
 use super::unit;
 use crate::cdi::{Spec, qualified_name};
 use crate::config::Settings;
-use crate::core::{Lease, Snapshot};
+use crate::core::{Lease, Portion, Snapshot};
 use crate::views::{Topic, Views};
 
 const KIND: &str = "npu.huawei.com/claim";
@@ -34,6 +35,10 @@ pub struct Specs {
 /// By the claim's uid: whether a runtime would find its spec, or else why not.
 type Outcomes = BTreeMap<String, Result<(), String>>;
 
+fn file(dir: &Path, uid: &str) -> PathBuf {
+    dir.join(format!("{FILE_PREFIX}{uid}.json"))
+}
+
 fn entry(uid: &str, device: &str) -> String {
     format!("{uid}-{device}")
 }
@@ -49,7 +54,18 @@ impl Specs {
         Self { dir, mounts: settings.driver_mounts, views: views.clone() }
     }
 
-    /// Makes the files match the leases that there are now.
+    /// Only the end of a claim removes its file. Its pod may run on though our state was lost.
+    pub async fn remove(&self, uid: &str) -> Result<()> {
+        let dir = self.dir.clone().lock_owned().await;
+        let path = file(&dir, uid);
+        let removed = spawn_blocking(move || match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+        });
+        removed.await?
+    }
+
+    /// Writes the files of the leases that there are now.
     pub async fn sync(&self) -> Outcomes {
         let dir = self.dir.clone().lock_owned().await;
         let (snapshot, mounts) = (self.views.current(), self.mounts);
@@ -83,22 +99,15 @@ fn spec(lease: &Lease, snapshot: &Snapshot, mounts: bool) -> Result<Spec> {
 fn sync(dir: &Path, snapshot: &Snapshot, mounts: bool) -> (Outcomes, Option<String>) {
     let (mut outcomes, mut problem) = (Outcomes::new(), None);
     for lease in unit::claims(snapshot) {
-        let path = dir.join(format!("{FILE_PREFIX}{}.json", lease.owner.uid()));
+        let path = file(dir, lease.owner.uid());
         let written = spec(lease, snapshot, mounts).and_then(|spec| {
             spec.write(&path).inspect_err(|error| problem = Some(format!("{error:#}")))
         });
-        // An earlier file still serves.
-        let outcome = written.or_else(|why| path.is_file().then_some(()).ok_or(format!("{why:#}")));
+        // An earlier file still serves whole chips. A partition's number may be another's by now.
+        let chips = lease.parts.iter().filter(|it| it.portion == Portion::Whole).count();
+        let serves = || (chips == lease.notes.len() && path.is_file()).then_some(());
+        let outcome = written.or_else(|why| serves().ok_or(format!("{why:#}")));
         outcomes.insert(lease.owner.uid().to_owned(), outcome);
-    }
-    for file in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let name = file.file_name();
-        let uid = name.to_str().and_then(|it| it.strip_prefix(FILE_PREFIX)?.strip_suffix(".json"));
-        if uid.is_some_and(|uid| !outcomes.contains_key(uid))
-            && let Err(error) = fs::remove_file(file.path())
-        {
-            problem = Some(format!("cannot remove {}: {error}", file.path().display()));
-        }
     }
     (outcomes, problem)
 }

@@ -1,7 +1,7 @@
 //! The modes that an operator can ask of the driver.
 
 use super::{Ascend, lock};
-use crate::{Error, ErrorKind, Slot};
+use crate::{Backend, Error, ErrorKind, Health, Slot};
 
 /// The cards that mixed insert knows, and the name that each gives its chips.
 const PRODUCTS: [(&str, &str); 3] = [
@@ -52,7 +52,9 @@ impl Ascend {
             Err(error) if error.kind == ErrorKind::Unsupported && !wanted => return Ok(()),
             other => other?,
         };
-        for chip in self.chips.values() {
+        // A chip that is gone runs nothing, and would never say so.
+        let present = self.chips.iter().filter(|(slot, _)| self.health(**slot) != Ok(Health::Gone));
+        for (_, chip) in present {
             if let Some(process) = self.dcmi.processes(chip.at)?.first() {
                 let detail =
                     format!("it changes once no chip is in use; PID {} has one", process.pid);

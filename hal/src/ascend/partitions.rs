@@ -10,6 +10,9 @@ use crate::{
     DeviceId, Error, ErrorKind, Partition, PartitionUse, PhysicalId, Sample, Slot, Template,
 };
 
+/// To destroy this number is to destroy every vNPU of the chip.
+const EVERY_PARTITION: u32 = 65535;
+
 /// A chip that has described itself.
 pub struct Splitter<'a> {
     driver: &'a Ascend,
@@ -75,7 +78,7 @@ impl Splitter<'_> {
         })
     }
 
-    /// Above all this keeps out 65535, which destroys every vNPU of the chip.
+    /// Above all this keeps out [`EVERY_PARTITION`].
     fn check(&self, call: &str, number: u32) -> Result<(), Error> {
         let detail = || format!("{number} is no partition number of chip {}", self.physical);
         let valid = self.allowed().contains(&number).then_some(());
@@ -95,7 +98,9 @@ impl Splitter<'_> {
             return Ok(());
         }
         // The caller has no record of that number, so nobody would ever destroy it.
-        self.destroy(made)?;
+        if made != EVERY_PARTITION {
+            self.driver.dcmi.destroy_partition(self.at, made)?;
+        }
         let detail = format!("the driver made number {made} in place of {number}");
         Err(Error::new(ErrorKind::Failed, CALL, detail))
     }

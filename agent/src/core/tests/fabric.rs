@@ -17,6 +17,12 @@ fn is(code: &str, impact: Impact) -> Option<(String, Impact)> {
     Some((code.to_owned(), impact))
 }
 
+fn ports_up(chip: u32) -> Observation {
+    let mut sample = Sample::default();
+    sample.values.push((Quantity::FabricPortsDown, 0.0));
+    Observation::Sample(device(chip).id, Group::Network, sample)
+}
+
 fn alarms(places: std::ops::Range<u32>) -> Observation {
     let alarm = |place: u32| Alarm {
         code: "A".into(),
@@ -60,9 +66,9 @@ fn an_alarm_that_comes_with_a_reset_is_harmless_unless_it_stays() {
 #[test]
 fn a_port_that_stays_down_on_one_chip_makes_its_work_leave() {
     let mut bench = Bench::with(3, |_| {});
-    bench.chips[1].codes = vec![PORT_DOWN];
-    assert_eq!(worst(bench.run(9), 1), is("20001002", Impact::Withhold));
-    assert_eq!(worst(bench.run(4), 1), is("20001002", Impact::Evict));
+    bench.observe(ports_up(0)).run(1).chips[1].codes = vec![PORT_DOWN];
+    assert_eq!(worst(bench.run(13), 1), is("20001002", Impact::Withhold), "the reading is older");
+    assert_eq!(worst(bench.observe(ports_up(0)).run(1), 1), is("20001002", Impact::Evict));
     assert_eq!(worst(bench.restart().run(1), 1), is("20001002", Impact::Evict));
     assert_eq!(worst(&mut bench, 0), None);
     bench.chips[1].codes.clear();
@@ -80,6 +86,9 @@ proptest! {
         for second in 0..60 {
             for (chip, (down, up)) in outages.iter().enumerate() {
                 bench.chips[chip].codes = Vec::from_iter((*down..*up).contains(&second).then_some(PORT_DOWN));
+                if bench.chips[chip].codes.is_empty() {
+                    bench.observe(ports_up(chip as u32));
+                }
             }
             bench.run(1);
             prop_assert!((0..3).all(|chip| !bench.view(chip).must_leave()));
