@@ -37,7 +37,7 @@ macro_rules! choices {
 }
 
 choices! {
-    BackendChoice { Auto = "auto", Ascend = "ascend", Mock = "mock" }
+    BackendChoice { Auto = "auto", Ascend = "ascend", Pci = "pci", Mock = "mock" }
     Inject { Auto = "auto", Devices = "devices", Cdi = "cdi", Runtime = "runtime" }
     LogFormat { Text = "text", Json = "json" }
 }
@@ -116,7 +116,7 @@ macro_rules! settings {
 
 settings! {
     backend: BackendChoice = "auto", "BACKEND",
-        "Where chips come from: auto, ascend or mock. The mock is never chosen automatically";
+        "Where chips come from: auto, ascend, pci or mock. The mock is never chosen automatically";
     inject: Inject = "auto", "INJECT",
         "How a container gets its chips: auto, devices, cdi, or runtime for Ascend Docker Runtime";
     cdi_dir: PathBuf = "/var/run/cdi", "CDI_DIR",
@@ -153,6 +153,12 @@ settings! {
         "Set whether the two dies of an A3 card work apart. Unset, the driver's mode is left alone";
     switch_eviction: bool = "false", "SWITCH_EVICTION",
         "Let a switch fault make running work leave the node";
+    host_health: bool = "false", "HOST_HEALTH",
+        "Read the BMC's alarms and serial number, as the vendor's NodeD does";
+    host_eviction: bool = "false", "HOST_EVICTION",
+        "Let a BMC alarm make running work leave the node";
+    ipmi_device: PathBuf = "/dev/ipmi0", "IPMI_DEVICE",
+        "The device through which the BMC is reached";
     node_name: Option<String> = "", "NODE_NAME",
         "This node's name [default: $NODE_NAME]. Without one the API server is not used";
     node_labels: Labels = "", "NODE_LABELS",

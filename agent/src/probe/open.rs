@@ -27,7 +27,7 @@ pub fn backend(assignment: &Assignment) -> Result<Box<dyn Backend>> {
     let options = assignment.wanted.options();
     match assignment.backend {
         BackendChoice::Mock => npu_hal_mock::open_backend(&assignment.mock_dir, options),
-        BackendChoice::Auto | BackendChoice::Ascend => {
+        BackendChoice::Auto | BackendChoice::Ascend | BackendChoice::Pci => {
             ensure!(
                 assignment.allow_unprivileged || capabilities()? & CAP_SYS_ADMIN != 0,
                 "the driver is not opened without CAP_SYS_ADMIN, because in an ordinary container \
