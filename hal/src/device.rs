@@ -53,6 +53,28 @@ impl fmt::Display for DeviceId {
     }
 }
 
+/// The backend that a device is from.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// Also that of a stored device that names none.
+    #[default]
+    Ascend,
+    Pci,
+}
+
+impl BackendKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ascend => "ascend",
+            Self::Pci => "pci",
+        }
+    }
+}
+
 /// All that the agent needs to offer one chip, with no knowledge of its family.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -61,6 +83,10 @@ pub struct Device {
     pub id: DeviceId,
     /// The extended resource, such as `huawei.com/Ascend910`.
     pub resource: String,
+    pub backend: BackendKind,
+    /// Labels for the node that has it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_labels: BTreeMap<String, String>,
     pub physical: PhysicalId,
     pub logical: Option<LogicalId>,
     pub card: Option<CardPosition>,

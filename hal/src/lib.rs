@@ -1,24 +1,27 @@
 //! What npu-agent needs from an accelerator's driver: the [`Backend`] trait, the data it
-//! returns, and the backend for Huawei [`ascend`] NPUs.
+//! returns, and the backends for Huawei [`ascend`] NPUs and for plain [`pci`] devices.
 
 pub mod ascend;
 mod backend;
+mod common_fault;
 mod device;
 mod error;
 mod fabric;
 mod health;
 mod host;
 mod partition;
+pub mod pci;
 mod reading;
 
 pub use backend::{Backend, EventSink, Listing, Slot};
+pub use common_fault::CommonFault;
 pub use device::{
-    Access, CardId, CardPosition, Device, DeviceId, DeviceNode, Identity, LogicalId, Packing,
-    PhysicalId, Port, ResetChannel, ResetPlan, RuntimeHook, SuperPod, Wiring,
+    Access, BackendKind, CardId, CardPosition, Device, DeviceId, DeviceNode, Identity, LogicalId,
+    Packing, PhysicalId, Port, ResetChannel, ResetPlan, RuntimeHook, SuperPod, Wiring,
 };
 pub use error::{Error, ErrorKind};
 pub use fabric::Fabric;
 pub use health::{Assertion, FaultCode, FaultEvent, Health, ParseFaultCodeError, Severity};
 pub use host::Host;
 pub use partition::{Modes, Partition, PartitionUse, Template};
-pub use reading::{Detail, EccCounter, Group, Memory, Process, Quantity, Sample};
+pub use reading::{Detail, EccCounter, Group, Memory, PcieError, Process, Quantity, Sample};

@@ -75,6 +75,23 @@ pub enum Quantity {
     FabricPortsDown,
     /// Where a chip has several network ports.
     NetworkPortsDown,
+    /// 1 or 0: whether the device has a kernel driver.
+    DriverBound,
+    /// The speed of each lane of the link to the host, in GT/s.
+    PcieGigatransfers,
+    PcieMaxGigatransfers,
+    PcieLanes,
+    PcieMaxLanes,
+    /// Since the kernel found the device.
+    PcieErrors(PcieError),
+}
+
+/// The classes of PCIe Advanced Error Reporting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum PcieError {
+    Correctable,
+    NonFatal,
+    Fatal,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 pub mod metric_groups;
 mod modes;
 mod node;
+mod pci;
 mod policy;
 mod value;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 pub use node::{Labels, Taint};
+use npu_hal::pci::Rule;
 pub use policy::{FreeHours, PolicyOverrides, Threshold, WindowHours};
 use serde::{Deserialize, Serialize};
 pub use value::{ShareCount, Value};
@@ -82,12 +84,15 @@ macro_rules! settings {
             pub $name: Option<Whole<$type>>,)*
             #[arg(skip)]
             pub policy: Option<PolicyOverrides>,
+            #[arg(skip)]
+            pub pci: Option<Vec<Rule>>,
         }
 
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub $name: $type,)*
             pub policy: PolicyOverrides,
+            pub pci: Vec<Rule>,
             /// The file that `policy` is read from again while the agent runs.
             pub file: Option<SettingsFile>,
             pub program: Program,
@@ -96,7 +101,11 @@ macro_rules! settings {
 
         impl Overrides {
             pub fn or(self, other: Self) -> Self {
-                Self { policy: self.policy.or(other.policy), $($name: self.$name.or(other.$name),)* }
+                Self {
+                    policy: self.policy.or(other.policy),
+                    pci: self.pci.or(other.pci),
+                    $($name: self.$name.or(other.$name),)*
+                }
             }
         }
 
@@ -105,6 +114,7 @@ macro_rules! settings {
                 Ok(Self {
                     $($name: first.$name.or(second.$name).map_or_else(|| <$type>::parse($default), Ok)?,)*
                     policy: second.policy.unwrap_or_default(),
+                    pci: second.pci.unwrap_or_default(),
                     file: None,
                     program: Program::Agent,
                     health_port: None,
@@ -234,6 +244,10 @@ impl SettingsFile {
             !settings.volcano || settings.node_name.is_some() && settings.mindcluster,
             "volcano needs mindcluster on, and the node's name in node-name or NODE_NAME"
         );
+        ensure!(
+            settings.backend != BackendChoice::Pci || !settings.pci.is_empty(),
+            "backend pci needs rules under `pci` in the settings file"
+        );
         settings.check_modes()?;
         Ok(settings)
     }
@@ -259,7 +273,10 @@ impl SettingsFile {
         ensure!(text.is_some() || self.config.is_none(), "No such file");
         let parsed: Result<Option<Overrides>, _> =
             serde_saphyr::from_str(text.as_deref().unwrap_or_default());
-        Ok(parsed.map_err(|error| anyhow!("{}", error.without_snippet()))?.unwrap_or_default())
+        let file =
+            parsed.map_err(|error| anyhow!("{}", error.without_snippet()))?.unwrap_or_default();
+        pci::check(file.pci.as_deref().unwrap_or_default()).map_err(anyhow::Error::msg)?;
+        Ok(file)
     }
 }
 

@@ -27,6 +27,10 @@ impl Labels {
 fn pair(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
     let (key, value) = (key.trim(), value.trim());
+    check_label(key, value).map(|()| (key.to_owned(), value.to_owned()))
+}
+
+pub(super) fn check_label(key: &str, value: &str) -> Result<(), String> {
     let (prefix, name) = key.split_once('/').unwrap_or(("none", key));
     let valid = |part: &str| Labels::valid_value(part) == part;
     let domain_part = |part: &str| {
@@ -41,7 +45,7 @@ fn pair(text: &str) -> Result<(String, String), String> {
     if !valid(value) {
         return Err(format!("{value:?} is not a value of up to 63 letters, digits and inner -_."));
     }
-    Ok((key.to_owned(), value.to_owned()))
+    Ok(())
 }
 
 impl Value for Labels {

@@ -190,6 +190,8 @@ impl Facts {
             tied_to_group: family.paired_dies && self.single_die != Some(true),
         };
         Device {
+            backend: crate::BackendKind::Ascend,
+            node_labels: Default::default(),
             id: DeviceId(format!("{kind}-{physical}")),
             resource: format!("huawei.com/{kind}"),
             physical,
