@@ -9,8 +9,6 @@ use super::node::check_label;
 const MAX_RULES: usize = 256;
 /// For each of a rule's lists.
 const MAX_ENTRIES: usize = 64;
-/// With this, a plugin's socket still fits in a socket address.
-const MAX_KIND_LENGTH: usize = 60;
 
 pub fn check(rules: &[Rule]) -> Result<(), String> {
     if rules.len() > MAX_RULES {
@@ -83,13 +81,13 @@ fn check_resource(resource: &str) -> Result<(), String> {
     let (domain, kind) = resource.split_once('/').unwrap_or_default();
     let lettered = |part: &str| part.starts_with(|c: char| c.is_ascii_alphabetic());
     let why = if check_label(resource, "").is_err() || !lettered(domain) || !lettered(kind) {
-        "is not a name such as xilinx.com/fpga".to_owned()
-    } else if kind.contains('.') || kind.len() > MAX_KIND_LENGTH {
-        format!("may have no dot and at most {MAX_KIND_LENGTH} characters after the slash")
+        "is not a name such as xilinx.com/fpga"
+    } else if kind.contains('.') {
+        "may have no dot after the slash, since CDI allows none"
     } else if domain.ends_with("kubernetes.io") || domain.starts_with("requests.") {
-        "is reserved by Kubernetes".to_owned()
+        "is reserved by Kubernetes"
     } else if domain == "huawei.com" && (kind.starts_with("Ascend") || kind.starts_with("npu")) {
-        "is reserved for Ascend chips".to_owned()
+        "is reserved for Ascend chips"
     } else {
         return Ok(());
     };
