@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use tokio::sync::{Notify, watch};
 
 use crate::clock::Clock;
 use crate::config::Program;
-use crate::core::{DriverState, Mode, Policy, Snapshot, Timing, Trouble};
+use crate::core::{BackendKind, DriverState, Mode, Policy, Snapshot, Timing, Trouble};
 use crate::readings::Readings;
 use crate::store::Written;
 use crate::tally::Tallies;
 use tracing::{info, warn};
 
-pub const IDLE: &str = "this host has no Ascend device and no driver; idling until one appears";
+pub const IDLE: &str = "this host has no Ascend device and no driver to serve, and no match for a pci rule; idling until one appears";
 
 /// For each resource: whether kubelet is watching its list, or else why not.
 pub type Registrations = BTreeMap<String, Result<(), String>>;
@@ -41,8 +41,6 @@ pub enum Topic {
 #[derive(Default)]
 pub struct Counters {
     pub probe_restarts: AtomicU64,
-    /// The serving probe's, or else 0.
-    pub probe_pid: AtomicU32,
     pub split_placements: AtomicU64,
     pub api_writes: AtomicU64,
     pub api_errors: AtomicU64,
@@ -60,8 +58,8 @@ pub struct Views {
     /// Told when kubelet's list of pods is worth asking for again.
     pub pods_changed: Arc<Notify>,
     pub counters: Arc<Counters>,
-    /// Whether the host has neither an NPU nor a driver.
-    pub idle: watch::Sender<bool>,
+    /// The PID of each driver's serving probe.
+    pub probes: watch::Sender<BTreeMap<BackendKind, Option<u32>>>,
     pub program: Program,
     /// Whether chips are to be offered to a kubelet.
     pub registers: bool,
@@ -72,6 +70,11 @@ pub struct Views {
 impl Views {
     pub fn current(&self) -> Arc<Snapshot> {
         self.snapshot.borrow().clone()
+    }
+
+    /// For whatever speaks to MindCluster or Volcano.
+    pub fn mindcluster(&self) -> Snapshot {
+        crate::mindcluster::view(&self.current())
     }
 
     /// Records a problem or its end, and logs it if that is news.
@@ -100,17 +103,19 @@ impl Views {
 
     /// Why the agent is not serving chips. A sick chip is no such reason: reporting it is the job.
     pub fn not_ready(&self) -> Vec<String> {
-        if *self.idle.borrow() {
-            return Vec::new();
-        }
+        const OPENING: &str = "the driver is being opened";
         let snapshot = self.current();
-        let driver = match (&snapshot.driver, &snapshot.trouble) {
-            (DriverState::Opening, _) => Some("the driver is being opened".to_owned()),
-            (DriverState::Unavailable(why), _) => Some(why.clone()),
-            (_, Some(it @ (Trouble::DriverSilent | Trouble::NoReadings))) => Some(it.to_string()),
-            (_, Some(it)) if snapshot.chips.is_empty() => Some(it.to_string()),
-            (DriverState::Open, _) => None,
-        };
+        let unheard = snapshot.drivers.is_empty().then(|| OPENING.to_owned());
+        let drivers = snapshot.drivers.iter().filter_map(|(&driver, view)| {
+            let why = match (&view.state, &view.trouble) {
+                (DriverState::Opening, _) => OPENING.to_owned(),
+                (DriverState::Unavailable(why), _) => why.clone(),
+                (_, Some(it @ (Trouble::DriverSilent | Trouble::NoReadings))) => it.to_string(),
+                (_, Some(it)) if snapshot.chips_under(driver).next().is_none() => it.to_string(),
+                (DriverState::Open | DriverState::Absent, _) => return None,
+            };
+            Some(snapshot.about(driver, why))
+        });
         let registrations = self.registrations.borrow();
         let claims = matches!(snapshot.mode, Mode::Claims { .. }) && !snapshot.chips.is_empty();
         let offers = snapshot.resources().into_iter().chain(claims.then_some(crate::dra::DRIVER));
@@ -121,6 +126,6 @@ impl Views {
             let lack = if claims { "serves no claims" } else { "is not registered with kubelet" };
             Some(format!("{resource} {lack}: {why}"))
         });
-        driver.into_iter().chain(kubelet.filter(|_| self.registers)).collect()
+        unheard.into_iter().chain(drivers).chain(kubelet.filter(|_| self.registers)).collect()
     }
 }

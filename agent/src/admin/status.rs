@@ -6,6 +6,7 @@ use std::time::Duration;
 use npu_hal::Quantity;
 use serde::{Deserialize, Serialize};
 
+use super::pcie::Pcie;
 use super::sharing::{Lease, Vnpu, mode_name};
 use crate::clock::rfc3339;
 use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut, span};
@@ -16,7 +17,7 @@ use crate::views::Views;
 pub struct Status {
     pub version: String,
     pub ready: bool,
-    /// The host has neither an NPU nor a driver.
+    /// The host has no device to serve.
     #[serde(default)]
     pub idle: bool,
     /// What keeps the agent from being ready, or limits it.
@@ -33,6 +34,9 @@ pub struct Status {
 pub struct Chip {
     pub id: String,
     pub resource: String,
+    #[serde(default)]
+    pub backend: String,
+    pub pci_address: Option<String>,
     pub physical_id: u32,
     pub logical_id: Option<u32>,
     pub card_id: Option<u32>,
@@ -76,6 +80,8 @@ pub struct Readings {
     pub celsius: Option<f64>,
     pub watts: Option<f64>,
     pub pids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pcie: Option<Pcie>,
 }
 
 impl Status {
@@ -84,9 +90,11 @@ impl Status {
             (views.current(), views.readings.borrow(), views.clock.now().at);
         let mut problems = views.not_ready();
         let ready = problems.is_empty();
-        if let Some(trouble @ core::Trouble::Incomplete(_)) = &snapshot.trouble {
-            problems.push(trouble.to_string());
-            problems.dedup();
+        for (driver, view) in &snapshot.drivers {
+            if let Some(trouble @ core::Trouble::Incomplete(_)) = &view.trouble {
+                let problem = snapshot.about(*driver, trouble);
+                problems.extend((!problems.contains(&problem)).then_some(problem));
+            }
         }
         if let Some(why) = snapshot.no_attribution.as_ref().filter(|_| !snapshot.chips.is_empty()) {
             problems.push(format!("pods are not shown: {why}"));
@@ -99,7 +107,7 @@ impl Status {
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready,
-            idle: *views.idle.borrow(),
+            idle: snapshot.idle(),
             problems,
             driver_version: snapshot.driver_version.clone(),
             http_address,
@@ -116,6 +124,8 @@ impl Chip {
         Self {
             id: device.id.to_string(),
             resource: device.resource.clone(),
+            backend: device.backend.name().to_owned(),
+            pci_address: device.identity.pci_address.clone(),
             physical_id: device.physical.0,
             logical_id: device.logical.map(|id| id.0),
             card_id: device.card.map(|at| at.card.0),
@@ -136,6 +146,7 @@ impl Chip {
                 memory_total_mib,
                 celsius: fresh.get(Quantity::Celsius),
                 watts: fresh.get(Quantity::Watts),
+                pcie: Pcie::of(fresh),
                 pids: fresh.processes().map(|all| all.iter().map(|it| it.pid).collect()),
             },
         }

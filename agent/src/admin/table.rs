@@ -43,6 +43,12 @@ pub fn render(status: &Status) -> String {
         lines.push(String::new());
         lines.extend(columns(header, status.chips.iter().flat_map(rows)));
     }
+    let links: Vec<_> = status.chips.iter().filter_map(link).collect();
+    if !links.is_empty() {
+        let header = ["PCIE LINK", "SPEED", "LANES", "CORRECTABLE", "NONFATAL", "FATAL"];
+        lines.push(String::new());
+        lines.extend(columns(header, links.into_iter()));
+    }
     for chip in &status.chips {
         let tenants = tenants(chip);
         if !tenants.is_empty() {
@@ -131,6 +137,11 @@ fn rows(chip: &Chip) -> impl Iterator<Item = [String; 8]> {
         ]
     };
     std::iter::once(own).chain(chip.vnpus.iter().map(vnpu))
+}
+
+fn link(chip: &Chip) -> Option<[String; 6]> {
+    let [speed, lanes, correctable, nonfatal, fatal] = chip.readings.pcie.as_ref()?.cells();
+    Some([chip.id.clone(), speed, lanes, correctable, nonfatal, fatal])
 }
 
 fn explain(reason: &Reason) -> [String; 2] {

@@ -12,6 +12,8 @@ use serde::Serialize;
 
 /// The first with `hostPath`. A runtime ignores a spec that is newer than it knows.
 const VERSION: &str = "0.5.0";
+/// The first that allows a dot in a kind's name.
+const VERSION_WITH_DOTS: &str = "0.6.0";
 /// The name that stands for every chip that answers.
 pub const ALL: &str = "all";
 
@@ -100,7 +102,9 @@ impl Spec {
             name: name.to_owned(),
             container_edits: Edits::new(&parts, mounts),
         };
-        Self { cdi_version: VERSION, kind: kind.to_owned(), devices: entries.map(entry).collect() }
+        let dotted = kind.rsplit('/').next().is_some_and(|name| name.contains('.'));
+        let cdi_version = if dotted { VERSION_WITH_DOTS } else { VERSION };
+        Self { cdi_version, kind: kind.to_owned(), devices: entries.map(entry).collect() }
     }
 
     /// One spec for each resource, from each chip and whether it answers. One that does not stays

@@ -14,7 +14,7 @@ use crate::cluster::job_files;
 use crate::config::Settings;
 use crate::dra;
 use crate::drop_in::handover;
-use crate::kubelet::quota_files;
+use crate::kubelet::{quota_files, socket_stem};
 use crate::store::Leftovers;
 
 /// The entries of a folder, which need not exist, whose names are `wanted`.
@@ -29,22 +29,24 @@ fn entries(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>>
 }
 
 /// Such as `Ascend910-0badcafe.sock`. The vendor's has no number.
-fn is_plugin_socket(name: &str) -> bool {
+fn is_plugin_socket(name: &str, settings: &Settings) -> bool {
     let parts = name.strip_suffix(".sock").and_then(|stem| stem.rsplit_once('-'));
     parts.is_some_and(|(kind, number)| {
-        is_kind(kind) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
+        let ruled = settings.pci.iter().any(|rule| socket_stem(&rule.resource) == kind);
+        (ruled || is_kind(kind)) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
     })
 }
 
 /// The sockets that killed agents left. One that answers is an error.
 pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
-    let is_vendors =
-        |name: &str| name.strip_suffix(".sock").is_some_and(is_kind) && !is_plugin_socket(name);
+    let is_vendors = |name: &str| {
+        name.strip_suffix(".sock").is_some_and(is_kind) && !is_plugin_socket(name, settings)
+    };
     let vendors = entries(&settings.device_plugin_dir, is_vendors)?;
     if let Some(live) = vendors.iter().find(|path| UnixStream::connect(path).is_ok()) {
         bail!("another plugin serves the chips, and needs these files: {}", live.display());
     }
-    let mut sockets = entries(&settings.device_plugin_dir, is_plugin_socket)?;
+    let mut sockets = entries(&settings.device_plugin_dir, |it| is_plugin_socket(it, settings))?;
     if settings.dra {
         sockets.extend(entries(&dra::folder(settings), dra::is_our_socket)?);
     }

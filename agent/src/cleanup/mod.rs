@@ -36,10 +36,10 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
         let under_kubelet = settings.kubelet && settings.device_plugin_dir.exists();
         let socket = &settings.pod_resources_socket;
         ensure!(!under_kubelet || socket.exists(), "kubelet has no {}", socket.display());
-        let mut pods = answer("kubelet", holders(socket)).await?;
+        let mut pods = answer("kubelet", holders(socket, settings)).await?;
         let mut objects = None;
         if let Some(node) = &settings.node_name {
-            let found = answer("the API server", Objects::find(node)).await?;
+            let found = answer("the API server", Objects::find(node, settings)).await?;
             pods.extend(found.npu_pods.iter().cloned());
             objects = Some(found);
         }
@@ -53,7 +53,7 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
     };
     let (state, sockets, objects) = checked.await.context("nothing was removed")?;
     if let Some(objects) = objects {
-        answer("the API server", objects.remove(settings.dra, removed)).await?;
+        answer("the API server", objects.remove(settings, removed)).await?;
     }
     host::remove(settings, sockets, state, removed)
 }
@@ -68,12 +68,13 @@ fn is_kind(name: &str) -> bool {
     name.split('-').next().is_some_and(|kind| KINDS.contains(&kind))
 }
 
-fn is_npu(resource: &str) -> bool {
+fn is_ours(resource: &str, settings: &Settings) -> bool {
     resource.strip_prefix(VENDOR).is_some_and(is_kind)
+        || settings.pci.iter().any(|rule| rule.resource == resource)
 }
 
 /// The pods that kubelet has given chips. A host without its socket has none.
-async fn holders(socket: &Path) -> Result<BTreeSet<String>> {
+async fn holders(socket: &Path, settings: &Settings) -> Result<BTreeSet<String>> {
     if !socket.try_exists()? {
         return Ok(BTreeSet::new());
     }
@@ -84,7 +85,10 @@ async fn holders(socket: &Path) -> Result<BTreeSet<String>> {
     let mut pods = client.list(ListPodResourcesRequest {}).await?.into_inner().pod_resources;
     pods.retain(|pod| {
         let claims = pod.containers.iter().flat_map(|it| &it.dynamic_resources);
-        pod.containers.iter().flat_map(|it| &it.devices).any(|it| is_npu(&it.resource_name))
+        pod.containers
+            .iter()
+            .flat_map(|it| &it.devices)
+            .any(|it| is_ours(&it.resource_name, settings))
             || claims.flat_map(|it| &it.claim_resources).any(|it| it.driver_name == dra::DRIVER)
     });
     Ok(pods.iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect())

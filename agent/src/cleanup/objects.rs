@@ -11,9 +11,10 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::is_npu;
+use super::is_ours;
 use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
 use crate::cluster::{self, Pod};
+use crate::config::Settings;
 use crate::dra;
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 use crate::mindcluster::separations;
@@ -32,18 +33,20 @@ async fn named<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, name: &str) ->
 }
 
 impl Objects {
-    pub async fn find(node: &str) -> Result<Self> {
+    pub async fn find(node: &str, settings: &Settings) -> Result<Self> {
         let client = cluster::api::client().await?;
         let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let pods = Api::<k8s::Pod>::all(client.clone()).list(&here).await?;
         let npu_pods = (pods.into_iter().map(Pod::keyed))
-            .filter(|(_, pod)| !pod.finished && pod.asks.iter().any(|ask| is_npu(&ask.resource)))
+            .filter(|(_, pod)| {
+                !pod.finished && pod.asks.iter().any(|ask| is_ours(&ask.resource, settings))
+            })
             .map(|(name, _)| name.to_string())
             .collect();
         Ok(Self { client, node: node.to_owned(), npu_pods })
     }
 
-    pub async fn remove(self, slices: bool, removed: &mut Vec<String>) -> Result<()> {
+    pub async fn remove(self, settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
         let (nodes, options) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
         if let Some(node) = named(&nodes, &self.node).await? {
             let (patch, what) = metadata_patch(&node);
@@ -51,13 +54,13 @@ impl Objects {
                 nodes.patch(&self.node, &options, &Patch::Merge(patch)).await?;
                 removed.extend(what);
             }
-            let (patch, what) = status_patch(&node);
+            let (patch, what) = status_patch(&node, settings);
             if !what.is_empty() {
                 nodes.patch_status(&self.node, &options, &Patch::Strategic(patch)).await?;
                 removed.extend(what);
             }
         }
-        if slices {
+        if settings.dra {
             let slices = Api::<ResourceSlice>::all(self.client.clone());
             let found =
                 slices.list(&ListParams::default().fields(&dra::selector(&self.node))).await?;
@@ -105,10 +108,10 @@ fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
 }
 
 /// A strategic patch, and what it removes.
-fn status_patch(node: &Node) -> (Value, Vec<String>) {
+fn status_patch(node: &Node, settings: &Settings) -> (Value, Vec<String>) {
     let status = node.status.clone().unwrap_or_default();
     let resources: BTreeMap<_, _> = (status.capacity.iter().flat_map(BTreeMap::keys))
-        .filter(|name| is_npu(name))
+        .filter(|name| is_ours(name, settings))
         .map(|name| (name, Value::Null))
         .collect();
     let mut what: Vec<_> = resources.keys().map(|name| format!("resource {name}")).collect();

@@ -10,7 +10,7 @@ use super::{block_on, print};
 use crate::admin::table::printable;
 use crate::cdi::{ALL, Spec, qualified_name};
 use crate::config::{Overrides, Settings, SettingsFile, Value};
-use crate::probe::survey::{Depth, survey};
+use crate::probe::survey::{Depth, Survey, survey_all};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -29,18 +29,24 @@ pub struct Options {
 pub fn run(options: Options) -> Result<()> {
     let settings = options.file.beneath(*options.flags)?;
     block_on(async {
-        for spec in specs(&settings, options.timeout).await? {
-            print(&if options.print { spec.json()? } else { install(&spec, &settings)? })?;
+        // One driver's failure costs only its own specs.
+        let mut outcome = Ok(());
+        for survey in survey_all(&settings, Depth::Chips, options.timeout).await {
+            match specs(survey, &settings) {
+                Ok(specs) => specs.iter().try_for_each(|spec| {
+                    print(&if options.print { spec.json()? } else { install(spec, &settings)? })
+                })?,
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
         }
-        Ok(())
+        outcome
     })
 }
 
-async fn specs(settings: &Settings, limit: Duration) -> Result<Vec<Spec>> {
-    let survey = survey(settings, Depth::Chips, limit).await;
+fn specs(survey: Survey, settings: &Settings) -> Result<Vec<Spec>> {
     let (Some(roster), true) = (&survey.roster, survey.chips.iter().any(|it| it.described)) else {
         let why = survey.failure.map_or("no chip answers".to_owned(), |it| it.to_string());
-        bail!("{why}; no spec was written");
+        bail!("{why}; no spec was written for the {} backend", survey.driver.name());
     };
     let warn = |text: String| drop(writeln!(io::stderr(), "npu-agent: {}", printable(&text)));
     let unknown = roster.listing.pending + roster.unidentified;

@@ -295,7 +295,7 @@ pub fn run(Options { dir, action }: Options) -> Result<String> {
 }
 
 async fn record(settings: &Settings, limit: Duration) -> Result<String> {
-    let survey = survey(settings, Depth::Readings, limit).await;
+    let survey = survey(crate::core::BackendKind::Ascend, settings, Depth::Readings, limit).await;
     let failure = survey.failure.as_ref().map(ToString::to_string);
     let Some(roster) = &survey.roster else {
         bail!("nothing to record: {}", failure.unwrap_or_default());

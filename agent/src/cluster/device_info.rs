@@ -30,9 +30,9 @@ pub async fn keep(session: Session, mut first_start: bool) -> Result<Infallible>
         let present = wanted.data.take().unwrap_or_default();
         // With no state of our own, even what we wrote ourselves is news.
         let receipt = wanted.annotations().get(RECEIPT).filter(|_| !first_start);
-        session.tell_core(separations::edits(&present, receipt, &link.views.current())).await;
+        session.tell_core(separations::edits(&present, receipt, &link.views.mindcluster())).await;
 
-        let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
+        let (snapshot, pods) = (link.views.mindcluster(), link.api.pods().unwrap_or_default());
         let premature = snapshot.chips.is_empty();
         let receipt = receipt.cloned();
         let render = |time| {

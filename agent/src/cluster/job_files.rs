@@ -116,7 +116,7 @@ pub(super) async fn keep(session: Session) -> Result<Infallible> {
         jobs.iter_mut()
             .filter(|(key, _)| here.contains(*key))
             .for_each(|(_, job)| job.last_seen = Instant::now());
-        let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
+        let (snapshot, pods) = (link.views.mindcluster(), link.api.pods().unwrap_or_default());
         let resources = snapshot.resources();
         let ours = pods.values().filter(|pod| {
             !pod.finished && pod.asks.iter().any(|ask| resources.contains(&*ask.resource))

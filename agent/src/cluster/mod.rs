@@ -72,8 +72,9 @@ impl Link {
             self.inbox.send([Input::Cluster(Word::Cordoned(BTreeSet::new()))]).await;
             return std::future::pending().await;
         };
-        // A node without chips costs the API server nothing.
-        self.views.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
+        // A node without chips costs the API server nothing, and a part of them is not published.
+        let mut snapshots = self.views.snapshot.clone();
+        snapshots.wait_for(|it| !it.chips.is_empty() && it.awaited.is_empty()).await?;
         let session = Session { client: self.api.connect().await, link: self, node };
         let mut tasks = JoinSet::new();
         tasks.spawn(session.clone().follow_pods());
@@ -106,7 +107,12 @@ impl Session {
         loop {
             let pods = watched.next().await?;
             let snapshot = views.current();
-            let resources = snapshot.resources();
+            let mut resources = snapshot.resources();
+            // Only a reset waits for such a pod.
+            resources.retain(|resource| {
+                let mut chips = snapshot.chips_of(resource).peekable();
+                chips.peek().is_none() || chips.any(|chip| chip.device.reset.is_some())
+            });
             let asks = |pod: &&std::sync::Arc<Pod>| {
                 pod.asks.iter().any(|ask| resources.contains(&*ask.resource))
             };

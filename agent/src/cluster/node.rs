@@ -13,7 +13,7 @@ use super::{Session, retries, watch};
 use crate::clock::rfc3339;
 use crate::config::Program;
 use crate::core::{Snapshot, Word};
-use crate::mindcluster::recover_labels;
+use crate::mindcluster::{self, recover_labels};
 use crate::views::Topic;
 
 const POLLS_PER_GET: u32 = 5;
@@ -60,7 +60,8 @@ fn edits(session: &Session, node: &Node, snapshot: &Snapshot) -> Vec<Word> {
     let mut words =
         Vec::from_iter((cordoned != before.collect()).then_some(Word::Cordoned(cordoned)));
     if !session.link.settings.auto_stowing {
-        words.extend(recover_labels::edits(node.labels(), &Receipt::of(node).recovering, snapshot));
+        let (written, vendors) = (Receipt::of(node).recovering, mindcluster::view(snapshot));
+        words.extend(recover_labels::edits(node.labels(), &written, &vendors));
     }
     words
 }

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::Pods;
 use crate::config::{Labels, Settings};
-use crate::core::{ChipView, Impact, Snapshot, placement};
-use crate::mindcluster::{device_info, level_list, node_metadata, recover_labels};
+use crate::core::{ChipView, Impact, Snapshot, is_called, placement};
+use crate::mindcluster::{self, device_info, level_list, node_metadata, recover_labels};
 
 pub const CONDITION: &str = "NPUHealthy";
 /// Our name in the node's `managedFields`, by which `cleanup` knows what we wrote.
@@ -48,21 +48,16 @@ pub fn cordoned(node: &Node, snapshot: &Snapshot) -> (BTreeSet<DeviceId>, Option
     let (mut chips, mut complaint) = (BTreeSet::new(), None);
     for name in list.split([',', ' ', '\n', '\r', '\t']).filter(|name| !name.is_empty()) {
         let mut named = snapshot.chips.iter().map(|chip| &chip.device);
-        match named
-            .find(|it| it.id.0.eq_ignore_ascii_case(name) || name.parse() == Ok(it.physical.0))
-        {
+        match named.find(|it| is_called(it, name, snapshot.leading)) {
             Some(device) => drop(chips.insert(device.id.clone())),
             None => complaint = complaint.or(Some(name)),
         }
     }
-    let valid = || {
-        snapshot
-            .chips
-            .iter()
-            .map(|chip| chip.device.physical.to_string())
-            .collect::<Vec<_>>()
-            .join(", ")
+    let name = |chip: &ChipView| match snapshot.leads(chip.device.backend) {
+        true => chip.device.physical.to_string(),
+        false => chip.device.id.to_string(),
     };
+    let valid = || Vec::from_iter(snapshot.chips.iter().map(name)).join(", ");
     (
         chips,
         complaint.map(|name| {
@@ -84,42 +79,45 @@ fn differences(
 /// A merge patch for labels, annotations and taints. It holds only if the node is still as seen.
 pub fn patch(node: &Node, snapshot: &Snapshot, pods: &Pods, settings: &Settings) -> Option<Value> {
     let before = Receipt::of(node);
-    let fit = || snapshot.chips.iter().filter(|chip| chip.offered());
+    let vendors = &mindcluster::view(snapshot);
+    let offered = || snapshot.chips.iter().filter(|chip| chip.offered());
+    // A count of unlike devices would be of no use to a selector.
+    let fit = || offered().filter(|chip| snapshot.leads(chip.device.backend));
+    let mut chosen: BTreeMap<_, _> =
+        snapshot.chips.iter().flat_map(|chip| chip.device.node_labels.clone()).collect();
+    chosen.extend(settings.node_labels.0.clone());
     let busy = device_info::in_use(snapshot, pods);
     let largest = placement::largest_connected(
         fit().map(|chip| &*chip.device).filter(|it| !busy.contains(&it.id)),
     );
     let own = [(HEALTHY, fit().count()), (LARGEST_FREE, largest)]
         .map(|(key, count)| (key.to_owned(), count.to_string()));
-    let set = node_metadata::labels(snapshot, node.labels())
-        .into_iter()
-        .chain(own)
-        .chain(settings.node_labels.0.clone());
+    let set =
+        node_metadata::labels(vendors, node.labels()).into_iter().chain(own).chain(chosen.clone());
     let mut labels: BTreeMap<_, _> = before.labels.iter().map(|key| (key.clone(), None)).collect();
     labels.extend(set.map(|(key, value)| (key, Some(Labels::valid_value(&value)))));
-    let mut recovering = recover_labels::waiting(snapshot);
+    let mut recovering = recover_labels::waiting(vendors);
     labels.extend(recovering.iter().map(|(key, ids)| (key.clone(), recover_labels::value(ids))));
     recovering.retain(|_, ids| !ids.is_empty());
 
     let present = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
-    let unfit =
-        (settings.taint_when_unfit && fit().next().is_none()).then_some((UNFIT, "", "NoSchedule"));
+    let unfit = (settings.taint_when_unfit && offered().next().is_none()).then_some((
+        UNFIT,
+        "",
+        "NoSchedule",
+    ));
     let wanted: Vec<_> =
         settings.taint.iter().map(|it| (&*it.key, &*it.value, it.effect)).chain(unfit).collect();
     let (taints, ours) = taints(&present, &wanted, &before.taints);
 
-    let receipt = Receipt {
-        labels: settings.node_labels.0.keys().cloned().collect(),
-        taints: ours,
-        recovering,
-    };
+    let receipt = Receipt { labels: chosen.into_keys().collect(), taints: ours, recovering };
     let needed =
         !(receipt.labels.is_empty() && receipt.taints.is_empty() && receipt.recovering.is_empty());
     let mut annotations =
-        node_metadata::annotations(snapshot, node.annotations(), settings.hot_reset);
+        node_metadata::annotations(vendors, node.annotations(), settings.hot_reset);
     let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     let node_ip = addresses.find(|it| it.type_ == "InternalIP").map_or("", |it| &it.address);
-    level_list::add_to(&mut annotations, snapshot, node_ip);
+    level_list::add_to(&mut annotations, vendors, node_ip);
     annotations.insert(RECEIPT.to_owned(), needed.then(|| json!(receipt).to_string()));
 
     let (labels, annotations) =
@@ -205,7 +203,7 @@ pub fn status_patch(node: &Node, snapshot: &Snapshot, now: &str) -> Option<Value
             "lastTransitionTime": unchanged_since.map_or(json!(now), |time| json!(time)),
         }]);
     }
-    if let Some(leftover) = node_metadata::leftover_resource(snapshot)
+    if let Some(leftover) = node_metadata::leftover_resource(&mindcluster::view(snapshot))
         .filter(|it| state.capacity.as_ref().is_some_and(|all| all.contains_key(*it)))
     {
         (patch["capacity"], patch["allocatable"]) =

@@ -26,7 +26,7 @@ pub async fn keep(session: Session) -> Result<Infallible> {
     let mut checked = BTreeMap::<String, BTreeMap<String, String>>::new();
     let mut addresses = Vec::new();
     loop {
-        let (snapshot, pods) = (link.views.current(), link.api.pods().unwrap_or_default());
+        let (snapshot, pods) = (link.views.mindcluster(), link.api.pods().unwrap_or_default());
         let now: Vec<_> = snapshot
             .chips
             .iter()
@@ -82,8 +82,8 @@ async fn annotate<'a>(
     due: &[&'a Arc<Pod>],
 ) -> Vec<&'a Pod> {
     let link = &session.link;
-    let Ok(listing) = lister.list(&link.views.current()).await else { return Vec::new() };
-    let snapshot = link.views.current();
+    let Ok(listing) = lister.list(&link.views.mindcluster()).await else { return Vec::new() };
+    let snapshot = link.views.mindcluster();
     for resource in snapshot.resources().into_iter().filter(|_| link.settings.volcano) {
         let adopted =
             Admission { snapshot: &snapshot, resource, listing: &listing, pods }.adoptions();
@@ -97,7 +97,7 @@ async fn annotate<'a>(
             link.views.pods_changed.notify_one();
         }
     }
-    let (snapshot, mut right) = (link.views.current(), Vec::new());
+    let (snapshot, mut right) = (link.views.mindcluster(), Vec::new());
     let mut unadopted = None;
     for &pod in due {
         let asked = snapshot.resources().into_iter().filter(|it| pod.asks_for(it).next().is_some());

@@ -108,7 +108,7 @@ impl Core {
     }
 
     pub(super) fn tenancy(&self, chip: &Chip) -> Tenancy {
-        let shares = matches!(self.mode, Mode::Shares(_) | Mode::SoftShares);
+        let shares = matches!(self.mode.of(&chip.device), Mode::Shares(_) | Mode::SoftShares);
         let leased = self.leases_on(&chip.device.id).count();
         Tenancy {
             divided: shares || !chip.partitions.listed.is_empty(),
@@ -120,7 +120,7 @@ impl Core {
     /// Who has a chip in a way that the present mode's ids would not keep others off it.
     fn held_in_another_mode(&self, chip: &Chip) -> Option<String> {
         let leased = self.leases_on(&chip.device.id).find(|it| !self.mode.serves(&it.owner));
-        let hidden = |seat: &Seat| match self.mode {
+        let hidden = |seat: &Seat| match self.mode.of(&chip.device) {
             Mode::Chips => matches!(seat, Seat::Share(_)),
             Mode::Shares(_) | Mode::SoftShares => *seat == Seat::Whole,
             Mode::Cores | Mode::Claims { .. } => matches!(seat, Seat::Whole | Seat::Share(_)),

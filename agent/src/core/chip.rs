@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use npu_hal::{Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sample};
+use npu_hal::{CommonFault, Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sample};
 
 use super::contact::Contact;
 use super::hang::HangWatch;
@@ -131,6 +131,7 @@ impl Chip {
             }
             if level.impact() > Impact::Report
                 && !it.excused
+                && !CommonFault::of(code).is_some_and(CommonFault::is_routine)
                 && !std::mem::replace(&mut it.charged, true)
             {
                 harmful.push(code);
@@ -157,7 +158,10 @@ impl Chip {
         timing: &Timing,
         now: Stamp,
     ) {
-        if !sample.values.is_empty() {
+        // A device that has no sensors has not stopped giving readings.
+        let has_none =
+            group == Group::Sensors && sample.errors.is_empty() && sample.refused.is_empty();
+        if has_none || !sample.values.is_empty() {
             self.sampled = now.at;
         }
         if sample.get(Quantity::FabricPortsDown) == Some(0.0) {

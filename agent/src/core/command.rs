@@ -1,10 +1,10 @@
 //! What an operator can ask for.
 
-use npu_hal::DeviceId;
+use npu_hal::{Device, DeviceId};
 use serde::{Deserialize, Serialize};
 
 use super::memory::Cordon;
-use super::{Cause, Core, Impact, Rule, Stamp, pods, span};
+use super::{BackendKind, Cause, Core, Impact, Rule, Stamp, pods, span};
 
 const MAX_NOTE_CHARACTERS: usize = 256;
 
@@ -17,15 +17,18 @@ pub enum Action {
     Reset,
 }
 
+/// By its id in any letter case, or under the `leading` driver by its physical id too.
+pub fn is_called(device: &Device, name: &str, leading: Option<BackendKind>) -> bool {
+    let numbered = leading.is_none_or(|it| it == device.backend);
+    device.id.0.eq_ignore_ascii_case(name) || numbered && name.parse() == Ok(device.physical.0)
+}
+
 impl Core {
-    /// By physical id or device id, in any letter case.
     fn find(&self, name: &str) -> Result<DeviceId, String> {
         let name = name.trim();
         let mut chips: Vec<_> = self.chips.values().map(|chip| &chip.device).collect();
-        chips.sort_by_key(|device| (&device.resource, device.physical));
-        let named = chips
-            .iter()
-            .filter(|it| it.id.0.eq_ignore_ascii_case(name) || name.parse() == Ok(it.physical.0));
+        chips.sort_by_key(|device| super::order(device));
+        let named = chips.iter().filter(|it| is_called(it, name, self.leading_driver()));
         let valid = chips.iter().map(|device| device.id.0.as_str()).collect::<Vec<_>>().join(", ");
         match named.collect::<Vec<_>>()[..] {
             [device] => Ok(device.id.clone()),

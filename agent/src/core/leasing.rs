@@ -133,11 +133,12 @@ impl Core {
     /// Checks one more part for `lease`, and chooses its number.
     fn find_room(&self, lease: &Lease, part: &Part, now: Moment) -> Result<Option<u32>, Obstacle> {
         let id = &part.chip;
-        if self.driver == DriverState::Opening {
+        let chip = self.chips.get(id);
+        let any_opening = || self.drivers.values().any(|it| it.state == DriverState::Opening);
+        if chip.map_or_else(any_opening, |chip| self.driver_is(chip, DriverState::Opening)) {
             let why = "the driver is being opened".to_owned();
             return Err(Obstacle::Passing(LeaseError::Unavailable(why)));
         }
-        let chip = self.chips.get(id);
         let chip = chip.ok_or_else(|| Obstacle::Final(LeaseError::UnknownChip(id.clone())))?;
         if let Some(why) = self.view(chip, now).unfit() {
             return Err(Obstacle::Final(LeaseError::Unavailable(why)));

@@ -5,6 +5,7 @@ mod budget;
 mod chip;
 mod command;
 mod contact;
+mod drivers;
 mod escalation;
 mod faults;
 mod grants;
@@ -39,7 +40,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use chip::Chip;
-pub use command::Action;
+pub use command::{Action, is_called};
+use drivers::Session;
+pub use drivers::Traits;
 use grants::Ledger;
 pub use grants::{Grant, Grants};
 pub use holds::{NO_CODE, Word};
@@ -52,7 +55,8 @@ pub use level::Level;
 pub use memory::Memory;
 use node_alarms::NodeAlarms;
 pub use node_alarms::{Alarm, AlarmPolicy, AlarmView, AlarmViews, Source};
-use npu_hal::{Device, DeviceId, Health, Partition};
+pub use npu_hal::BackendKind;
+use npu_hal::{DeviceId, Health, Partition};
 pub use observation::{Holder, Input, Observation, PodName, Roster, pods};
 pub use partition_order::PartitionOrder;
 pub use partitions::NUMBER_TAKEN;
@@ -62,7 +66,7 @@ pub use reason::{Cause, Impact, Reason, Rule, WayOut};
 use repair::Repair;
 pub use repair::{ResetCounts, ResetOrder, ResetReport};
 pub use schedule::{MetricGroup, Rate, Rates};
-pub use snapshot::{Answer, ChipView, DriverState, PartitionView, Snapshot, Trouble};
+pub use snapshot::{Answer, ChipView, DriverState, DriverView, PartitionView, Snapshot, Trouble};
 pub use time::{Moment, Stamp, Timing, span};
 pub use units::{CORE_RESOURCE, Mode, SOFT_SHARES, Unit};
 
@@ -72,11 +76,11 @@ pub struct Core {
     policy: Arc<Policy>,
     started: Moment,
     chips: BTreeMap<DeviceId, Chip>,
-    driver: DriverState,
-    roster: Roster,
+    drivers: BTreeMap<BackendKind, Session>,
+    /// The chips of drivers that the settings leave out. Another plugin may be serving them.
+    dormant: Vec<memory::Remembered>,
     alarms: NodeAlarms,
     host_links: HostLinks,
-    outdated: Option<String>,
     no_attribution: Option<String>,
     ledger: Ledger,
     books: Books,
@@ -112,12 +116,15 @@ impl Core {
     pub fn new(
         timing: Timing,
         mode: Mode,
+        drivers: &[BackendKind],
         policy: Arc<Policy>,
         memory: Memory,
         now: Stamp,
     ) -> Self {
         let Memory { alarms, chips, mut repair, grants, books } = memory.clone();
         repair.iter_mut().for_each(|repair| repair.resume(now.at));
+        let (chips, dormant): (Vec<_>, _) =
+            chips.into_iter().partition(|it| drivers.contains(&it.device.backend));
         let mut core = Self {
             timing,
             mode,
@@ -127,11 +134,10 @@ impl Core {
                 .into_iter()
                 .map(|it| (it.device.id.clone(), Chip::recall(it, now)))
                 .collect(),
-            driver: DriverState::Opening,
-            roster: Roster::default(),
+            drivers: drivers.iter().map(|driver| (*driver, Session::default())).collect(),
+            dormant,
             alarms,
             host_links: HostLinks::new(),
-            outdated: None,
             no_attribution: Some("kubelet has not been asked yet".to_owned()),
             ledger: Ledger { grants, listed: None },
             books,
@@ -154,6 +160,10 @@ impl Core {
     pub fn handle(&mut self, input: Input, now: Stamp) {
         match input {
             Input::Driver(observation) => self.observe(observation, now),
+            Input::DriverNotOpen(driver, state) => {
+                self.drivers.entry(driver).or_default().state = state;
+                self.driver_closed(driver);
+            }
             Input::Cluster(word) => self.hear(word, now),
             Input::Granted(grants) => {
                 grants.into_iter().for_each(|(id, grant)| self.ledger.record(id, grant))
@@ -227,11 +237,9 @@ impl Core {
                     chip.unprepared = why.map(|why| (why, since));
                 }
             }
-            Observation::Timed(_) | Observation::Conflict(_) => {}
-            Observation::Outdated(change) => self.outdated = Some(change),
-            Observation::Unavailable(why) => {
-                self.driver = DriverState::Unavailable(why);
-                self.driver_closed();
+            Observation::Timed(_) | Observation::Conflict(_) | Observation::Unavailable(_) => {}
+            Observation::Outdated(driver, change) => {
+                self.drivers.entry(driver).or_default().outdated = Some(change)
             }
         }
     }
@@ -259,36 +267,12 @@ impl Core {
         }
     }
 
-    fn know(&mut self, device: Device, now: Stamp) {
-        // Switching mixed insert on or off renames a chip, and its record must follow.
-        let renamed = |id: &DeviceId, it: &mut Chip| {
-            *id != device.id && it.device.physical == device.physical
-        };
-        if let Some((_, chip)) = self.chips.extract_if(.., renamed).last() {
-            self.chips.insert(device.id.clone(), chip);
-        }
-        match self.chips.get_mut(&device.id) {
-            Some(chip) => chip.redescribe(device),
-            None => drop(self.chips.insert(device.id.clone(), Chip::new(device, now))),
-        }
-    }
-
-    fn take_roster(&mut self, roster: Roster, now: Stamp) {
-        for sketch in &roster.sketches {
-            self.chips.entry(sketch.id.clone()).or_insert_with(|| Chip::new(sketch.clone(), now));
-        }
-        for (id, chip) in &mut self.chips {
-            if !roster.described.contains(id) && !roster.awaits(id) {
-                chip.contact.unlisted(now);
-            }
-        }
-        (self.driver, self.roster, self.outdated) = (DriverState::Open, roster, None);
-    }
-
     /// Applies all that is due by `now`.
     pub fn advance(&mut self, now: Stamp) -> Decision {
         self.expire_alarms(now.at);
-        self.judge_ports(now);
+        for driver in Vec::from_iter(self.drivers.keys().copied()) {
+            self.judge_ports(driver, now);
+        }
         let partitions = self.advance_partitions(now.at);
         let tenancies: Vec<_> = self.chips.values().map(|chip| self.tenancy(chip)).collect();
         for (chip, tenancy) in self.chips.values_mut().zip(tenancies) {
@@ -303,7 +287,7 @@ impl Core {
             .fold(now.at + self.timing.poll_interval, Moment::min);
         let memory = Memory {
             alarms: self.alarms.clone(),
-            chips: self.chips.values().map(Chip::remember).collect(),
+            chips: self.chips.values().map(Chip::remember).chain(self.dormant.clone()).collect(),
             repair: self.repair.clone(),
             grants: self.ledger.grants.clone(),
             books: self.books.clone(),
@@ -332,7 +316,11 @@ impl Core {
             reasons.insert(0, repair.reason());
         }
         reasons.extend(self.unrepaired(chip, now));
-        reasons.extend(self.alarm_reasons());
+        let passes_by = |it: &Reason| {
+            matches!(it.cause, Cause::NodeAlarm { source: Source::Switch, .. })
+                && !chip.device.fabric.switched
+        };
+        reasons.extend(self.alarm_reasons().into_iter().filter(|it| !passes_by(it)));
         reasons.sort_by_key(|it| Reverse((it.impact, it.cause.coded().map(|(_, level)| level))));
         let partition = |partition: &Arc<Partition>| PartitionView {
             partition: partition.clone(),
@@ -357,61 +345,36 @@ impl Core {
 
     fn snapshot(&self, now: Moment) -> Snapshot {
         // Remembered chips are all unchecked at first, and a list of those would fail waiting pods.
-        let too_early =
-            self.driver == DriverState::Opening && now < self.started + self.timing.answer_timeout;
-        let mut chips: Vec<_> =
-            self.chips.values().filter(|_| !too_early).map(|chip| self.view(chip, now)).collect();
-        chips.sort_by(|a, b| {
-            (&a.device.resource, a.device.physical).cmp(&(&b.device.resource, b.device.physical))
+        let waiting = now < self.started + self.timing.answer_timeout;
+        let (early, shown): (Vec<_>, Vec<_>) =
+            self.chips.values().partition(|it| waiting && self.driver_is(it, DriverState::Opening));
+        let awaited = early.iter().flat_map(|chip| {
+            chip.partitions.listed.iter().map(|it| &it.resource).chain([&chip.device.resource])
         });
+        let mut chips: Vec<_> = shown.into_iter().map(|chip| self.view(chip, now)).collect();
+        chips.sort_by(|a, b| order(&a.device).cmp(&order(&b.device)));
         self.ledger.assign_ids(&mut chips);
+        let drivers: BTreeMap<_, _> =
+            self.drivers.keys().map(|driver| (*driver, self.driver_view(*driver, now))).collect();
+        let leading = self.leading_driver();
         Snapshot {
-            complete: self.driver == DriverState::Open
-                && self.roster.listing.pending + self.roster.unidentified == 0,
+            complete: leading.is_some_and(|it| self.drivers[&it].is_complete()),
+            awaited: awaited.cloned().collect(),
             grants: self.ledger.grants.clone(),
             mode: self.mode,
             leases: self.books.leases.clone(),
             partition_problems: self.partition_problems(),
-            driver: self.driver.clone(),
-            driver_version: self.roster.listing.driver_version.clone(),
+            driver_version: leading.and_then(|it| drivers[&it].version.clone()),
+            drivers,
+            leading,
             alarms: self.alarm_views(),
             host_links: self.host_links.clone(),
-            no_events: self.roster.no_events.clone(),
-            trouble: self.trouble(now),
-            mid_reset: self.repair.as_ref().is_some_and(Repair::in_mid_reset),
-            checking_boot: self.repair.as_ref().is_some_and(Repair::is_checking)
-                || self.any_unbooted(),
             no_attribution: self.no_attribution.clone(),
             chips,
         }
     }
+}
 
-    fn any_unbooted(&self) -> bool {
-        self.chips.values().any(|chip| chip.contact.doubts.unbooted.is_some())
-    }
-
-    fn trouble(&self, now: Moment) -> Option<Trouble> {
-        let chips = || self.chips.values();
-        let unread = |chip: &Chip| chip.readings_stopped(&self.timing, now);
-        let incomplete = self.roster.listing.pending + self.roster.unidentified;
-        let repair = self.repair.as_ref();
-        Some(match &self.outdated {
-            _ if self.driver != DriverState::Open || repair.is_some_and(Repair::in_mid_reset) => {
-                return None;
-            }
-            _ if repair.is_some_and(Repair::awaits_boot) => Trouble::AfterReset,
-            Some(change) => Trouble::Outdated(change.clone()),
-            None if self.chips.is_empty() && incomplete > 0 => Trouble::Incomplete(incomplete),
-            None if self.chips.is_empty() => Trouble::NoChips,
-            None if chips().all(|chip| chip.contact.is_silent()) => Trouble::DriverSilent,
-            None if chips().all(unread) => Trouble::NoReadings,
-            None if incomplete > 0 => Trouble::Incomplete(incomplete),
-            None if self.any_unbooted()
-                || chips().any(|it| it.contact.unreachable() || unread(it)) =>
-            {
-                Trouble::ChipUnreachable
-            }
-            None => return None,
-        })
-    }
+fn order(device: &npu_hal::Device) -> impl Ord {
+    (device.backend, &device.resource, device.physical)
 }

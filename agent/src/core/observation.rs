@@ -9,7 +9,9 @@ use npu_hal::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Latencies, PartitionOrder, PodEnd, Policy, ResetReport, Word};
+use super::{
+    BackendKind, DriverState, Grant, Latencies, PartitionOrder, PodEnd, Policy, ResetReport, Word,
+};
 
 /// News from the driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,13 +40,14 @@ pub enum Observation {
     /// The calls that have returned since the last such report.
     Timed(Latencies),
     /// The host has changed in a way that only opening the driver afresh would show.
-    Outdated(String),
-    /// The driver is not open, for this reason.
+    Outdated(BackendKind, String),
+    /// A probe's last word: why it cannot work. It is for that probe's supervisor.
     Unavailable(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
+    pub driver: BackendKind,
     pub listing: Listing,
     pub described: Vec<DeviceId>,
     /// Guesses at chips that have not described themselves.
@@ -113,6 +116,7 @@ pub enum Input {
     /// The memory of this number is on disk, or else why the latest is not.
     Stored(Result<u64, String>),
     Driver(Observation),
+    DriverNotOpen(BackendKind, DriverState),
     /// Every container that uses a claim, with the claim's name. It comes just before `Holders`.
     Claimants(Vec<(String, Holder)>),
     /// The pod of this uid.

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::chip::Chip;
 use super::units::cores;
 use super::{
-    Answer, Cause, Core, DriverState, Impact, Lease, Mode, Moment, PartitionOrder, Reason, Stamp,
-    WayOut,
+    Answer, BackendKind, Cause, Core, DriverState, Impact, Lease, Mode, Moment, PartitionOrder,
+    Reason, Stamp, WayOut,
 };
 
 /// A call to the driver can take a minute, and can outlive the process that made it.
@@ -246,9 +246,9 @@ impl Core {
     }
 
     /// No answer will come to what was ordered, and a new probe will list everything again.
-    pub(super) fn driver_closed(&mut self) {
-        self.orders.in_flight.clear();
-        for chip in self.chips.values_mut() {
+    pub(super) fn driver_closed(&mut self, driver: BackendKind) {
+        for chip in self.chips.values_mut().filter(|chip| chip.driver() == driver) {
+            self.orders.in_flight.remove(&chip.device.id);
             chip.partitions.unknown = Some("the driver is not open".to_owned());
         }
     }
@@ -321,12 +321,12 @@ impl Core {
     pub(super) fn advance_partitions(&mut self, now: Moment) -> Vec<PartitionOrder> {
         self.orders.in_flight.retain(|_, (_, limit)| now < *limit);
         self.update_records(now);
-        if !self.mode.makes_partitions() || self.driver != DriverState::Open || !self.books_stored()
-        {
+        if !self.mode.makes_partitions() || !self.books_stored() {
             return Vec::new();
         }
         let ready = self.chips.iter().filter(|(id, chip)| {
-            chip.partitions.unknown.is_none()
+            self.driver_is(chip, DriverState::Open)
+                && chip.partitions.unknown.is_none()
                 && chip.contact.answer() != Answer::Unknown
                 && !self.is_changing(id)
                 && self.repair.as_ref().is_none_or(|repair| repair.issued(id).is_none())

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use npu_hal::FaultCode;
+use npu_hal::{CommonFault, FaultCode};
 
 use super::{Impact, Level};
 
@@ -164,12 +164,13 @@ impl Policy {
         match (self.levels.get(&code), NETWORK_CODES.contains(&code)) {
             (Some(level), true) if level.wants_reset() => Some(Level::NotHandle),
             (None, true) => Some(Level::PreSeparate),
+            (None, false) => CommonFault::of(code).map(|_| Level::PreSeparate),
             (level, _) => level.copied(),
         }
     }
 
     pub fn meaning(&self, code: FaultCode) -> Option<&'static str> {
-        self.meanings.get(&code).copied()
+        self.meanings.get(&code).copied().or(CommonFault::of(code).map(CommonFault::meaning))
     }
 
     /// A code's meaning, followed by `what`.

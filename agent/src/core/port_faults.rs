@@ -1,7 +1,7 @@
 //! What it means that a chip's ports are down. The driver's codes for that are harmless in
 //! themselves: the level comes from how many ports, and how many chips, are hit.
 
-use npu_hal::{FaultCode, Quantity, Sample};
+use npu_hal::{BackendKind, FaultCode, Quantity, Sample};
 use serde::{Deserialize, Serialize};
 
 use super::chip::Chip;
@@ -106,10 +106,11 @@ impl PortFaults {
 }
 
 impl Core {
-    pub(super) fn judge_ports(&mut self, now: Stamp) {
+    /// Another driver's devices say nothing of these chips' fabric.
+    pub(super) fn judge_ports(&mut self, driver: BackendKind, now: Stamp) {
         let reported = |chip: &Chip| chip.record.faults.is_active(FABRIC_PORT_DOWN);
         let down = |chip: &Chip| reported(chip) || chip.record.ports.fabric_down;
-        let chips = || self.chips.values();
+        let chips = || self.chips_under(driver);
         let others = Others {
             all_down: chips().all(down),
             one_spared: chips()
@@ -118,7 +119,7 @@ impl Core {
                 .max(),
             one_booting: self.resetting() || chips().any(|it| it.contact.booting(now.at)),
         };
-        for chip in self.chips.values_mut() {
+        for chip in self.chips.values_mut().filter(|chip| chip.driver() == driver) {
             let reported = reported(chip);
             chip.record.ports.advance(reported, &others, &self.timing, now);
         }

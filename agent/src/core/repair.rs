@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Budget;
 use super::chip::Chip;
 use super::occupancy::Usage;
-use super::{Answer, Cause, Core, DriverState, Impact, Moment, Reason, Stamp, WayOut};
+use super::{Answer, Cause, Core, Impact, Moment, Reason, Stamp, WayOut};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResetOrder {
@@ -158,8 +158,9 @@ impl Core {
             Usage::Unknown(why) => Usage::Unknown(format!("{} {why}", chip.device.id)),
             Usage::Busy(why) => Usage::Busy(format!("{} {why}", chip.device.id)),
         };
-        let unseen = self.driver != DriverState::Open
-            || self.roster.listing.pending + self.roster.unidentified > 0;
+        let unseen = self
+            .members(group)
+            .any(|chip| self.drivers.get(&chip.driver()).is_none_or(|it| !it.is_complete()));
         let unseen = unseen.then(|| Usage::Unknown("not every chip is accounted for".to_owned()));
         let arriving = self
             .arriving
@@ -170,11 +171,11 @@ impl Core {
         self.members(group).map(named).chain(others).max().unwrap_or(Usage::Idle)
     }
 
-    /// A chip whose own group is unknown may be in any.
+    /// A chip whose own group is unknown may be in any of its driver's.
     fn group_of(&self, target: &Chip) -> Vec<DeviceId> {
         let number = |chip: &Chip| chip.device.reset.as_ref().map(|plan| plan.group);
         let hit = |chip: &&Chip| number(chip).is_none() || number(chip) == number(target);
-        self.chips.values().filter(hit).map(|chip| chip.device.id.clone()).collect()
+        self.chips_under(target.driver()).filter(hit).map(|chip| chip.device.id.clone()).collect()
     }
 
     /// A reset of `target` that could start now, or else why not.

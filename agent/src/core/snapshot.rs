@@ -1,39 +1,53 @@
 //! What the core has decided, for everyone else to read.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
 use npu_hal::{Device, DeviceId, Partition, Severity};
 
 use super::{
-    Cause, Grants, Holder, Impact, Lease, Leases, Level, Mode, Moment, PodName, Reason, ResetCounts,
+    BackendKind, Cause, Grants, Holder, Impact, Lease, Leases, Level, Mode, Moment, PodName,
+    Reason, ResetCounts,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
-    pub driver: DriverState,
+    /// Those that the settings ask for.
+    pub drivers: BTreeMap<BackendKind, DriverView>,
+    /// The first of them that the host has. Its chips are the ones that a bare number names.
+    pub leading: Option<BackendKind>,
+    /// The leading driver's.
     pub driver_version: Option<String>,
-    /// Why faults are found by polling alone.
-    pub no_events: Option<String>,
+    /// The resources of remembered chips that are not in `chips` until their driver has opened.
+    pub awaited: BTreeSet<String>,
     pub alarms: super::AlarmViews,
     pub host_links: super::HostLinks,
-    /// What opening the driver afresh might cure.
-    pub trouble: Option<Trouble>,
-    /// The driver must not be opened afresh now, if that can be helped.
-    pub mid_reset: bool,
-    /// A new probe must report each chip's boot.
-    pub checking_boot: bool,
     /// Why it is not known which pod holds which chip.
     pub no_attribution: Option<String>,
-    /// Whether every chip that the driver counts is in `chips`.
+    /// Whether every chip that the leading driver counts is in `chips`.
     pub complete: bool,
     pub grants: Grants,
     pub mode: Mode,
     pub leases: Leases,
     /// Partitions that cannot be made or destroyed, and why.
     pub partition_problems: Vec<String>,
-    /// By resource, then physical id.
+    /// By driver, resource and physical id.
     pub chips: Vec<ChipView>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DriverView {
+    pub state: DriverState,
+    pub version: Option<String>,
+    /// Why faults are found by polling alone.
+    pub no_events: Option<String>,
+    /// What opening the driver afresh might cure.
+    pub trouble: Option<Trouble>,
+    /// The driver must not be opened afresh now, if that can be helped.
+    pub mid_reset: bool,
+    /// A new probe must report each chip's boot.
+    pub checking_boot: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,6 +56,8 @@ pub enum DriverState {
     Opening,
     Open,
     Unavailable(String),
+    /// The host has nothing for it to serve.
+    Absent,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -103,6 +119,38 @@ pub enum Answer {
 }
 
 impl Snapshot {
+    pub fn driver(&self, driver: BackendKind) -> DriverView {
+        self.drivers.get(&driver).cloned().unwrap_or_default()
+    }
+
+    /// Whether the host has nothing for any driver.
+    pub fn idle(&self) -> bool {
+        !self.drivers.is_empty() && self.leading.is_none()
+    }
+
+    /// Whether the host has drivers, and all of them are open.
+    pub fn drivers_open(&self) -> bool {
+        let mut states = self.drivers.values().map(|it| &it.state);
+        self.leading.is_some()
+            && states.all(|it| [DriverState::Open, DriverState::Absent].contains(it))
+    }
+
+    /// `text`, with the driver's name unless it is the leading one.
+    pub fn about(&self, driver: BackendKind, text: impl fmt::Display) -> String {
+        match self.leads(driver) {
+            true => text.to_string(),
+            false => format!("{}: {text}", driver.name()),
+        }
+    }
+
+    pub fn leads(&self, driver: BackendKind) -> bool {
+        self.leading.is_none_or(|leading| leading == driver)
+    }
+
+    pub fn chips_under(&self, driver: BackendKind) -> impl Iterator<Item = &ChipView> {
+        self.chips.iter().filter(move |chip| chip.device.backend == driver)
+    }
+
     pub fn chip(&self, id: &DeviceId) -> Option<&ChipView> {
         self.chips.iter().find(|chip| chip.device.id == *id)
     }

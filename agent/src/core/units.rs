@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use npu_hal::{Device, DeviceId};
 
-use super::{ChipView, Lease, Owner, PartitionView, Snapshot};
+use super::{ChipView, Lease, Owner, PartitionView, Snapshot, Traits};
 
 pub const CORE_RESOURCE: &str = "huawei.com/npu-core";
 /// One for each percent.
@@ -43,6 +43,12 @@ pub struct Unit<'a> {
 }
 
 impl Mode {
+    /// How one device is given out on a node in this mode.
+    pub fn of(self, device: &Device) -> Self {
+        let divides = matches!(self, Self::Shares(_) | Self::SoftShares | Self::Cores);
+        if divides && !Traits::of(device.backend).divisible { Self::Chips } else { self }
+    }
+
     pub fn makes_partitions(self) -> bool {
         matches!(self, Self::Cores | Self::Claims { partitions: true })
     }
@@ -70,13 +76,22 @@ impl<'a> Unit<'a> {
 impl Snapshot {
     /// What the device plugin registers. A resource whose chips are all split stays, with no units.
     pub fn resources(&self) -> BTreeSet<&str> {
+        let whole = self.chips.iter().map(|chip| match self.mode.of(&chip.device) {
+            Mode::Cores => CORE_RESOURCE,
+            _ => chip.device.resource.as_str(),
+        });
         match self.mode {
             Mode::Claims { .. } => BTreeSet::new(),
-            Mode::Cores => self.chips.first().map(|_| CORE_RESOURCE).into_iter().collect(),
-            _ => (self.chips.iter().map(|chip| chip.device.resource.as_str()))
+            Mode::Cores => whole.collect(),
+            _ => whole
                 .chain(self.static_partitions().map(|(_, it)| it.partition.resource.as_str()))
                 .collect(),
         }
+    }
+
+    /// How the ids of one of [`Self::resources`] are given out.
+    pub fn mode_of(&self, resource: &str) -> Mode {
+        self.chips_of(resource).next().map_or(self.mode, |chip| self.mode.of(&chip.device))
     }
 
     /// Whether ids of this resource can name our chips in any mode. Pods outlive a change of mode.
@@ -85,7 +100,7 @@ impl Snapshot {
             chip.device.resource == resource
                 || chip.partitions.iter().any(|it| it.partition.resource == resource)
         };
-        resource == CORE_RESOURCE || self.chips.iter().any(has)
+        resource == CORE_RESOURCE || self.awaited.contains(resource) || self.chips.iter().any(has)
     }
 
     /// Every id of one of [`Self::resources`].
@@ -98,7 +113,7 @@ impl Snapshot {
             };
             unsplit.clone().flat_map(|chip| (0..count).map(move |n| share(chip, n))).collect()
         };
-        let mut units = match self.mode {
+        let mut units = match self.mode_of(resource) {
             Mode::Cores if resource == CORE_RESOURCE => return self.core_units().into_iter(),
             Mode::Cores | Mode::Claims { .. } => return Vec::new().into_iter(),
             Mode::Chips | Mode::Observed => unsplit.map(|chip| self.whole_unit(chip)).collect(),

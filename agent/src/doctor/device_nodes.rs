@@ -7,18 +7,21 @@ use std::path::Path;
 
 use super::{Evidence, Finding};
 use crate::config::{BackendChoice, Inject};
+use crate::core::BackendKind;
 
 /// Each node by its path on the host, or why there are none to look at.
 fn nodes(evidence: &Evidence) -> Result<BTreeMap<&Path, Option<Metadata>>, Finding> {
-    if evidence.settings.backend == BackendChoice::Mock {
+    let mock = evidence.settings.backend == BackendChoice::Mock;
+    let real = || evidence.chips().filter(|it| !mock || it.device.backend != BackendKind::Ascend);
+    if mock && real().next().is_none() {
         return Err(Finding::skipped("the mock has no device nodes"));
     }
-    if evidence.survey.chips.is_empty() {
+    if real().next().is_none() {
         return Err(Finding::skipped("no chip is known"));
     }
     // A runtime that is asked to mount a missing node leaves a folder in its place.
     let look = |path| evidence.host.locate(path)?.metadata().ok().filter(|file| !file.is_dir());
-    let wanted = evidence.survey.chips.iter().flat_map(|chip| {
+    let wanted = real().flat_map(|chip| {
         let partitions = chip.partitions.iter().flat_map(|it| &it.access.nodes);
         chip.device.access.nodes.iter().chain(partitions)
     });

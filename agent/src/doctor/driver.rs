@@ -1,25 +1,50 @@
 //! The driver library, the chips, and what each call gave.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use npu_hal::{Error, ErrorKind, Health, Severity};
 
+use super::Finding;
 use super::report::Status;
-use super::{Evidence, Finding};
-use crate::config::BackendChoice;
-use crate::core::{Impact, Policy};
+use crate::config::{BackendChoice, Settings};
+use crate::core::{BackendKind, Impact, Policy};
 use crate::policy::Sources;
 use crate::probe::Wanted;
 use crate::probe::survey::{Failure, Survey, SurveyedChip};
 
 const NOT_OPEN: &str = "the driver has listed no chips";
-const STUCK: &str = "See whether `npu-smi info` hangs too, and read `dmesg`. Reset the chip, or drain and reboot the node. If the driver is only slow, raise answer-timeout.";
-const CRASHED: &str = "Reinstall a driver that matches the firmware. If `npu-smi info` works, send a bug report with this output.";
-const ABSENT: &str = "Wait if the node has just booted. Otherwise look for the chip in `lspci -d 19e5:` and `dmesg`, then drain and power-cycle the node.";
 
-pub fn library(Evidence { survey, settings, .. }: &Evidence) -> Finding {
+pub type DriverCheck = fn(&Survey, &Settings) -> Finding;
+
+/// How to judge one driver's opening, and the cure for each of its troubles.
+pub struct Advice {
+    pub opening: DriverCheck,
+    pub stuck: &'static str,
+    pub crashed: &'static str,
+    pub absent: &'static str,
+    pub failing: &'static str,
+    pub alarm: &'static str,
+}
+
+const ASCEND: Advice = Advice {
+    opening: library,
+    stuck: "See whether `npu-smi info` hangs too, and read `dmesg`. Reset the chip, or drain and reboot the node. If the driver is only slow, raise answer-timeout.",
+    crashed: "Reinstall a driver that matches the firmware. If `npu-smi info` works, send a bug report with this output.",
+    absent: "Wait if the node has just booted. Otherwise look for the chip in `lspci -d 19e5:` and `dmesg`, then drain and power-cycle the node.",
+    failing: "Compare with `npu-smi info`, read `dmesg`, and check that driver and firmware versions match.",
+    alarm: "Read `npu-smi info -t health` for the chip.",
+};
+
+pub fn advice(driver: BackendKind) -> &'static Advice {
+    match driver {
+        BackendKind::Ascend => &ASCEND,
+        _ => &super::pci::ADVICE,
+    }
+}
+
+fn library(survey: &Survey, settings: &Settings) -> Finding {
     match (&survey.roster, &survey.failure) {
-        (_, Some(Failure::Crashed(how))) => Finding::fail(how, CRASHED),
+        (_, Some(Failure::Crashed(how))) => Finding::fail(how, ASCEND.crashed),
         (Some(roster), _) => {
             let version = roster.listing.driver_version.as_deref().unwrap_or("unknown");
             let what = if settings.backend == BackendChoice::Mock { "mock" } else { "library" };
@@ -33,7 +58,7 @@ pub fn library(Evidence { survey, settings, .. }: &Evidence) -> Finding {
             Finding { seen, ..Finding::fail(why, cure_for_opening(why)) }
         }
         (None, _) => {
-            Finding::fail("no answer to loading, dcmi_init or the listing of chips", STUCK)
+            Finding::fail("no answer to loading, dcmi_init or the listing of chips", ASCEND.stuck)
         }
     }
 }
@@ -66,7 +91,8 @@ fn cure_for_opening(why: &str) -> String {
     known.unwrap_or("Check that /dev/davinci_manager exists and `npu-smi info` works on the host. After a kernel upgrade, reinstall the driver.").to_owned()
 }
 
-pub fn chips(Evidence { survey, settings, .. }: &Evidence) -> Finding {
+pub fn chips(survey: &Survey, settings: &Settings) -> Finding {
+    let cures = advice(survey.driver);
     let Some(roster) = &survey.roster else { return Finding::skipped(NOT_OPEN) };
     let mut kinds = BTreeMap::<_, usize>::new();
     for chip in &survey.chips {
@@ -82,31 +108,32 @@ pub fn chips(Evidence { survey, settings, .. }: &Evidence) -> Finding {
         .iter()
         .map(|((name, resource), count)| Finding::pass(format!("{count} x {name} as {resource}")))
         .reduce(Finding::and);
-    let mut finding = listed.unwrap_or_else(|| Finding::fail("no chip says what it is", ABSENT));
+    let mut finding =
+        listed.unwrap_or_else(|| Finding::fail("no chip says what it is", cures.absent));
     let (wanted, mut described) =
-        (Wanted::new(settings), survey.chips.iter().filter(|it| it.described));
+        (Wanted::of(survey.driver, settings), survey.chips.iter().filter(|it| it.described));
     if let Some(conflict) = described.find_map(|chip| wanted.conflict(&chip.device)) {
         finding = finding.and(Finding::fail(conflict, "Turn that setting off on this node."));
     }
     if roster.listing.pending > 0 {
         let seen = format!("counted by the driver, but not up: {}", roster.listing.pending);
-        finding = finding.and(Finding::fail(seen, ABSENT));
+        finding = finding.and(Finding::fail(seen, cures.absent));
     }
     if roster.unidentified > 0 {
         let seen = format!("listed, but with no answer to who they are: {}", roster.unidentified);
-        finding = finding.and(Finding::fail(seen, STUCK));
+        finding = finding.and(Finding::fail(seen, cures.stuck));
     }
     let policy = Sources::load(settings, BTreeMap::new()).policy();
-    by_chip(survey, |chip| condition(chip, &policy)).fold(finding, Finding::and)
+    by_chip(survey, |chip| condition(chip, &policy, cures)).fold(finding, Finding::and)
 }
 
-fn condition(chip: &SurveyedChip, policy: &Policy) -> Vec<Finding> {
+fn condition(chip: &SurveyedChip, policy: &Policy, cures: &Advice) -> Vec<Finding> {
     let (alarm, codes) = match &chip.health {
         Some(Ok(Health::Present { alarm, codes })) => {
             (*alarm, codes.as_deref().unwrap_or_default())
         }
         Some(Ok(Health::Gone)) => {
-            return vec![Finding::fail("booting, resetting or off the bus", ABSENT)];
+            return vec![Finding::fail("booting, resetting or off the bus", cures.absent)];
         }
         _ => return vec![Finding::fail("health unknown", "Mend `driver-calls` first.")],
     };
@@ -126,7 +153,7 @@ fn condition(chip: &SurveyedChip, policy: &Policy) -> Vec<Finding> {
     });
     let mut findings: Vec<_> = faults.collect();
     if let Some(alarm) = alarm.filter(|_| codes.is_empty()) {
-        let cure = "Read `npu-smi info -t health` for the chip.".to_owned();
+        let cure = cures.alarm.to_owned();
         findings.push(graded(grave, format!("{alarm:?} alarm with no fault code"), cure));
     }
     if chip.described && chip.device.identity.board.is_none() {
@@ -138,7 +165,8 @@ fn condition(chip: &SurveyedChip, policy: &Policy) -> Vec<Finding> {
     findings
 }
 
-pub fn calls(Evidence { survey, .. }: &Evidence) -> Finding {
+pub fn calls(survey: &Survey, _: &Settings) -> Finding {
+    let cures = advice(survey.driver);
     let Some(roster) = survey.roster.as_ref().filter(|_| !survey.chips.is_empty()) else {
         return Finding::skipped(NOT_OPEN);
     };
@@ -150,18 +178,21 @@ pub fn calls(Evidence { survey, .. }: &Evidence) -> Finding {
             Finding::warn(seen, "Run privileged, with a current driver.")
         }
     });
-    let cure = if matches!(survey.failure, Some(Failure::Crashed(_))) { CRASHED } else { STUCK };
-    let findings = by_chip(survey, |chip| results(chip, cure)).chain(no_events);
+    let cure = if matches!(survey.failure, Some(Failure::Crashed(_))) {
+        cures.crashed
+    } else {
+        cures.stuck
+    };
+    let findings = by_chip(survey, |chip| results(chip, cures, cure)).chain(no_events);
     findings.reduce(Finding::and).unwrap_or_else(|| Finding::skipped(NOT_OPEN))
 }
 
-fn results(chip: &SurveyedChip, cure_for_silence: &str) -> Vec<Finding> {
-    const FAILING: &str = "Compare with `npu-smi info`, read `dmesg`, and check that driver and firmware versions match.";
+fn results(chip: &SurveyedChip, cures: &Advice, cure_for_silence: &str) -> Vec<Finding> {
     let (mut findings, mut answered) = (Vec::new(), Vec::new());
     match &chip.health {
         None => findings.push(Finding::fail("no answer to the health call", cure_for_silence)),
         Some(Err(error) | Ok(Health::Present { codes: Err(error), .. })) => {
-            findings.push(Finding::fail(error.to_string(), FAILING));
+            findings.push(Finding::fail(error.to_string(), cures.failing));
         }
         Some(Ok(_)) => answered.push("health"),
     }
@@ -177,7 +208,7 @@ fn results(chip: &SurveyedChip, cure_for_silence: &str) -> Vec<Finding> {
     }
     findings.extend(troubles.into_iter().map(|(seen, error)| match error.kind {
         ErrorKind::Unsupported => Finding::pass(seen),
-        _ => Finding::warn(seen, FAILING),
+        _ => Finding::warn(seen, cures.failing),
     }));
     if !chip.unanswered.is_empty() {
         let groups: Vec<_> = chip.unanswered.iter().map(|group| group.name()).collect();
@@ -192,14 +223,18 @@ fn by_chip(
     survey: &Survey,
     judge: impl Fn(&SurveyedChip) -> Vec<Finding>,
 ) -> impl Iterator<Item = Finding> {
-    let mut shared = BTreeMap::<(Status, Vec<String>, Vec<String>), BTreeSet<u32>>::new();
+    let mut shared = BTreeMap::<(Status, Vec<String>, Vec<String>), Vec<String>>::new();
+    // Only the first driver's chips always go by number.
+    let numbered = survey.driver == BackendKind::default();
     for chip in &survey.chips {
+        let name =
+            if numbered { chip.device.physical.to_string() } else { chip.device.id.to_string() };
         for Finding { status, seen, cures } in judge(chip) {
-            shared.entry((status, seen, cures)).or_default().insert(chip.device.physical.0);
+            shared.entry((status, seen, cures)).or_default().push(name.clone());
         }
     }
-    shared.into_iter().rev().map(|((status, seen, cures), chips)| {
-        let numbers: Vec<_> = chips.iter().map(u32::to_string).collect();
+    shared.into_iter().rev().map(|((status, seen, cures), mut numbers)| {
+        numbers.dedup();
         let who = match numbers.len() {
             1 => format!("chip {}", numbers[0]),
             count if count == survey.chips.len() => "all chips".to_owned(),

@@ -6,6 +6,7 @@ use nix::sys::statvfs::statvfs;
 
 use super::{Evidence, Finding};
 use crate::config::BackendChoice;
+use crate::core::BackendKind;
 use crate::probe::{CAP_SYS_ADMIN, capabilities};
 
 /// Outside the host's mount namespace, the driver asks for all of capabilities 0 to 37.
@@ -14,10 +15,13 @@ const ADMINISTRATOR: u64 = (1 << 38) - 1;
 const IMAGES_PERCENT: f64 = 85.0;
 const NODE_PERCENT: f64 = 90.0;
 
-pub fn privileges(Evidence { settings, .. }: &Evidence) -> Finding {
+pub fn privileges(Evidence { settings, surveys, .. }: &Evidence) -> Finding {
     const CURE: &str = "Give the agent's container `privileged: true`. On a host, run as root, or set allow-unprivileged.";
     if settings.backend == BackendChoice::Mock {
         return Finding::skipped("the mock needs none");
+    }
+    if surveys.iter().all(|survey| survey.driver != BackendKind::Ascend) {
+        return Finding::skipped("reading sysfs needs none");
     }
     let held = match capabilities() {
         Ok(held) => held,

@@ -104,12 +104,12 @@ pub fn other_plugin(evidence: &Evidence) -> Finding {
             (tag.len() == 8 && u32::from_str_radix(tag, 16).is_ok()).then_some(kind)
         });
         let kind = own_kind.unwrap_or(stem);
-        let resources = evidence.survey.chips.iter().flat_map(|chip| {
+        let resources = evidence.chips().flat_map(|chip| {
             let partitions = chip.partitions.iter().map(|it| it.resource.as_str());
             partitions.chain([chip.device.resource.as_str()])
         });
         let mut resources = resources.chain([CORE_RESOURCE]);
-        let resource = resources.find(|resource| resource.rsplit('/').next() == Some(kind));
+        let resource = resources.find(|resource| crate::kubelet::socket_stem(resource) == kind);
         let related = kind == "npu" || kind.to_lowercase().contains("ascend");
         if resource.is_none() && !related {
             continue;

@@ -8,6 +8,7 @@ mod device_nodes;
 mod driver;
 mod host;
 mod kubelet;
+mod pci;
 mod report;
 mod running_agent;
 mod validity;
@@ -16,12 +17,14 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use driver::{Advice, DriverCheck, advice};
 use npu_hal::Host;
 use report::{Check, Finding, Report};
 
 use crate::config::{Settings, metric_groups};
 use crate::core::Rates;
-use crate::probe::survey::{Depth, Failure, Survey, survey};
+use crate::probe::drivers;
+use crate::probe::survey::{Depth, Failure, Survey, SurveyedChip, survey_all};
 
 /// Lets work that has a deadline of its own say what it was waiting for.
 const GRACE: Duration = Duration::from_secs(3);
@@ -30,7 +33,8 @@ const GRACE: Duration = Duration::from_secs(3);
 struct Evidence {
     settings: Settings,
     host: Host,
-    survey: Survey,
+    /// One for each driver, the leading one first.
+    surveys: Vec<Survey>,
     api: api::Visit,
 }
 
@@ -39,9 +43,9 @@ type Named = (&'static str, fn(&Evidence) -> Finding);
 
 const CHECKS: [Named; 16] = [
     ("privileges", host::privileges),
-    ("driver", driver::library),
-    ("chips", driver::chips),
-    ("driver-calls", driver::calls),
+    ("driver", |it| it.of_each(|advice| advice.opening)),
+    ("chips", |it| it.of_each(|_| driver::chips)),
+    ("driver-calls", |it| it.of_each(|_| driver::calls)),
     ("device-nodes", device_nodes::presence),
     ("device-group", device_nodes::group),
     ("agent", running_agent::check),
@@ -57,6 +61,22 @@ const CHECKS: [Named; 16] = [
 ];
 
 impl Evidence {
+    fn chips(&self) -> impl Iterator<Item = &SurveyedChip> {
+        self.surveys.iter().flat_map(|survey| &survey.chips)
+    }
+
+    /// One check of every driver. What is seen of any but the first bears its name.
+    fn of_each(&self, check: fn(&Advice) -> DriverCheck) -> Finding {
+        let findings = self.surveys.iter().enumerate().map(|(index, survey)| {
+            let mut finding = check(advice(survey.driver))(survey, &self.settings);
+            for line in finding.seen.iter_mut().filter(|_| index > 0) {
+                *line = format!("{}: {line}", survey.driver.name());
+            }
+            finding
+        });
+        findings.reduce(Finding::and).unwrap_or_else(|| Finding::skipped("no driver was opened"))
+    }
+
     fn expects_kubelet(&self) -> bool {
         let Settings { kubelet, node_name, device_plugin_dir, .. } = &self.settings;
         *kubelet && (node_name.is_some() || device_plugin_dir.exists())
@@ -70,9 +90,10 @@ pub fn examine(settings: Settings) -> Report {
     let api = Errand::start(limit, move || block_on(api::visit(&for_api)));
     let evidence = Arc::new(Evidence {
         host: Host::new(&settings.host_root),
-        survey: driver.finish().flatten().unwrap_or_else(|why| Survey {
-            failure: Some(Failure::Unavailable(why)),
-            ..Survey::default()
+        surveys: driver.finish().flatten().unwrap_or_else(|why| {
+            let failure = Some(Failure::Unavailable(why));
+            let failed = |driver| Survey { driver, failure: failure.clone(), ..Survey::default() };
+            drivers(&settings).into_iter().map(failed).collect()
         }),
         api: api.finish().flatten().unwrap_or_else(api::Visit::failed),
         settings,
@@ -89,10 +110,10 @@ pub fn examine(settings: Settings) -> Report {
     }))
 }
 
-fn survey_driver(mut settings: Settings) -> Result<Survey, String> {
+fn survey_driver(mut settings: Settings) -> Result<Vec<Survey>, String> {
     let chosen = metric_groups::from_file(&settings).unwrap_or(Rates::USUAL);
     settings.metric_groups = settings.metric_groups.or(chosen);
-    block_on(survey(&settings, Depth::Readings, settings.answer_timeout))
+    block_on(survey_all(&settings, Depth::Readings, settings.answer_timeout))
 }
 
 /// Work on a thread of its own, which is left behind if it blocks, as on a dead mount.

@@ -8,6 +8,7 @@ use npu_hal::Host;
 
 use super::claim::excerpt;
 use super::unit::Unit;
+use crate::core::Traits;
 
 /// Kubernetes allows 32 attributes and capacities in all, and 32 characters in a name.
 const MAX_TEMPLATES: usize = 12;
@@ -16,8 +17,11 @@ const MAX_NAME: usize = 32;
 pub fn describe(unit: Unit, pcie_root: Option<&str>, makes_partitions: bool) -> api::Device {
     let (device, template) = (&unit.chip.device, unit.template());
     let identity = &device.identity;
+    let traits = Traits::of(device.backend);
     let texts = [
-        ("type", Some(if unit.partition.is_some() { "vnpu" } else { "chip" })),
+        ("type", Some(if unit.partition.is_some() { "vnpu" } else { traits.claim_type })),
+        // Its rule's name for it, where no vendor's attribute tells one kind from another.
+        ("resource", (!traits.in_mindcluster).then_some(device.resource.as_str())),
         ("model", Some(identity.name.as_str())),
         ("deviceType", Some(identity.family.as_str())),
         ("board", identity.board.as_deref()),

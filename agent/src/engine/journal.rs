@@ -5,23 +5,15 @@
 use tracing::{info, warn};
 
 use crate::core::{
-    ChipView, DriverState, Impact, Lease, PartitionOrder, PartitionView, Reason, Snapshot, pods,
+    BackendKind, ChipView, DriverState, Impact, Lease, PartitionOrder, PartitionView, Reason,
+    Snapshot, pods,
 };
+use crate::views::IDLE;
 
 pub fn log_changes(old: &Snapshot, new: &Snapshot) {
-    match &new.driver {
-        same if *same == old.driver => {}
-        DriverState::Opening => {}
-        DriverState::Open => {
-            info!(version = new.driver_version, chips = new.chips.len(), "driver open")
-        }
-        DriverState::Unavailable(why) => warn!(why, "driver unavailable; retrying"),
-    }
-    if let Some(trouble) = new.trouble.as_ref().filter(|_| new.trouble != old.trouble) {
-        warn!(why = trouble.to_string(), "the driver will be opened afresh");
-    }
-    if let Some(why) = new.no_events.as_ref().filter(|_| new.no_events != old.no_events) {
-        info!(why, "no fault events; faults are found by polling");
+    new.drivers.keys().for_each(|driver| log_driver(*driver, old, new));
+    if new.idle() && !old.idle() {
+        info!("{IDLE}");
     }
     if new.no_attribution != old.no_attribution && !new.chips.is_empty() {
         match &new.no_attribution {
@@ -45,6 +37,25 @@ pub fn log_changes(old: &Snapshot, new: &Snapshot) {
             warn!(name, "unknown chip or board; offering it with no assumptions about its wiring");
         }
         log_chip(old.chip(&chip.device.id), chip);
+    }
+}
+
+fn log_driver(driver: BackendKind, before: &Snapshot, now: &Snapshot) {
+    let (old, new, backend) = (before.driver(driver), now.driver(driver), driver.name());
+    match &new.state {
+        same if *same == old.state => {}
+        DriverState::Opening | DriverState::Absent => {}
+        DriverState::Open => {
+            let chips = now.chips_under(driver).count();
+            info!(version = new.version, chips, backend, "driver open")
+        }
+        DriverState::Unavailable(why) => warn!(why, backend, "driver unavailable; retrying"),
+    }
+    if let Some(trouble) = new.trouble.as_ref().filter(|_| new.trouble != old.trouble) {
+        warn!(why = trouble.to_string(), backend, "the driver will be opened afresh");
+    }
+    if let Some(why) = new.no_events.as_ref().filter(|_| new.no_events != old.no_events) {
+        info!(why, backend, "no fault events; faults are found by polling");
     }
 }
 

@@ -115,7 +115,14 @@ impl Engine {
         let (orders, resets) = mpsc::unbounded_channel();
         let (changes, partition_orders) = mpsc::unbounded_channel();
         let engine = Self {
-            core: Core::new(timing, mode(settings), policy.clone(), memory.clone(), clock.now()),
+            core: Core::new(
+                timing,
+                mode(settings),
+                &crate::probe::drivers(settings),
+                policy.clone(),
+                memory.clone(),
+                clock.now(),
+            ),
             clock,
             messages,
             snapshot: watch::Sender::default(),
@@ -136,7 +143,7 @@ impl Engine {
             written: watch::Sender::default(),
             pods_changed: Arc::default(),
             counters: Arc::default(),
-            idle: watch::Sender::default(),
+            probes: watch::Sender::default(),
             program: settings.program,
             registers: settings.registers(),
             clock,

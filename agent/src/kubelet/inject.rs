@@ -14,6 +14,9 @@ use crate::cdi;
 use crate::config::{Inject, Settings};
 use crate::views::Views;
 
+/// Kubernetes' limit, in an annotation's key.
+const MAX_KEY_NAME_BYTES: usize = 63;
+
 /// A chip, or a partition in its place.
 pub struct Item<'a> {
     pub id: &'a DeviceId,
@@ -31,7 +34,7 @@ impl<'a> Item<'a> {
 
 #[derive(Clone)]
 pub struct Injector {
-    /// The vendor's runtime mounts the driver itself.
+    /// The vendor's runtime mounts the driver itself, for the devices that it knows.
     pub through_runtime: bool,
     mounts: bool,
     /// Present where containers get their chips through CDI.
@@ -46,7 +49,7 @@ impl Injector {
             Inject::Devices | Inject::Cdi => false,
             Inject::Runtime => true,
         };
-        let mounts = settings.driver_mounts && !through_runtime;
+        let mounts = settings.driver_mounts;
         let entries = (settings.inject == Inject::Cdi).then(|| {
             let (sender, entries) = watch::channel(cdi::Entries::new());
             tasks.spawn(cdi::keep(settings.cdi_dir.clone(), mounts, views.clone(), sender));
@@ -103,8 +106,9 @@ impl Injector {
                 permissions: "rw".to_owned(),
             }));
             response.envs.extend(access.env.clone());
-            files.extend(access.files.iter().filter(|_| self.mounts));
-            if let Some(hook) = access.runtime.as_ref().filter(|_| self.through_runtime) {
+            let hook = access.runtime.as_ref().filter(|_| self.through_runtime);
+            files.extend(access.files.iter().filter(|_| self.mounts && hook.is_none()));
+            if let Some(hook) = hook {
                 response.envs.extend(hook.env.clone());
                 lists.entry(&hook.list_variable).or_default().insert(hook.number);
             }
@@ -125,7 +129,9 @@ impl Injector {
 fn by_cdi_name(resource: &str, items: &[Item]) -> ContainerAllocateResponse {
     let names: Vec<_> = items.iter().map(|it| cdi::qualified_name(it.kind, &it.id.0)).collect();
     // Kubelet merges the annotations of a container's resources, so each needs its own key.
-    let key = format!("cdi.k8s.io/{}", resource.replace('/', "_"));
+    let name = resource.replace('/', "_");
+    let end = name.get(name.len().saturating_sub(MAX_KEY_NAME_BYTES)..).unwrap_or(&name);
+    let key = format!("cdi.k8s.io/{}", end.trim_start_matches(['-', '_', '.']));
     ContainerAllocateResponse {
         annotations: items.first().map(|_| (key, names.join(","))).into_iter().collect(),
         cdi_devices: names.into_iter().map(|name| CdiDevice { name }).collect(),

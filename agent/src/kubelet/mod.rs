@@ -13,12 +13,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+pub use registration::socket_stem;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
 use crate::cluster::Api;
 use crate::config::Settings;
 use crate::engine::Inbox;
+use crate::mindcluster;
 use crate::views::Views;
 
 /// Runs one device plugin for each resource that appears. One that goes stays, with an empty list.
@@ -40,16 +42,18 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
         tasks.spawn(quota_files::sweep(root, api, views.clone()));
     }
     loop {
-        for resource in views.current().resources() {
+        let snapshot = views.current();
+        for resource in snapshot.resources() {
             if !settings.registers() || !served.insert(resource.to_owned()) {
                 continue;
             }
+            let placed = snapshot.chips_of(resource).all(|it| mindcluster::covers(&it.device));
             let offer = plugin::Offer {
                 resource: resource.to_owned(),
                 inbox: inbox.clone(),
                 views: views.clone(),
                 injector: injector.clone(),
-                volcano: volcano.clone(),
+                volcano: volcano.clone().filter(|_| placed),
             };
             tasks.spawn(registration::maintain(settings.device_plugin_dir.clone(), offer));
         }

@@ -113,7 +113,7 @@ impl Offer {
             None => {}
         }
         let snapshot = self.views.current();
-        if matches!(snapshot.mode, Mode::Shares(_)) {
+        if matches!(snapshot.mode_of(&self.resource), Mode::Shares(_)) {
             return least_shared(snapshot.units(&self.resource), &available, &required, size);
         }
         let among = |ids: &BTreeSet<_>| {

@@ -28,6 +28,7 @@ const REGISTER_LIMIT: Duration = Duration::from_secs(15);
 /// done so would only lose the new one.
 const AFTER_LOSS: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(5);
+const MAX_STEM_BYTES: usize = 32;
 
 /// Kubelet's plugin folder.
 struct Folder {
@@ -121,12 +122,18 @@ async fn until_givable(offer: &Offer) {
     }
 }
 
+/// How the names of a resource's sockets begin. A socket's whole path has 107 bytes at most.
+pub fn socket_stem(resource: &str) -> &str {
+    let name = resource.rsplit('/').next().unwrap_or_default();
+    name.get(..MAX_STEM_BYTES).unwrap_or(name)
+}
+
 /// Returns once kubelet is watching the list.
 async fn register(folder: &Path, offer: &Offer) -> Result<(Server, watch::Receiver<usize>)> {
     let kubelet = folder.join(KUBELET_SOCKET);
     let channel =
         connect(&kubelet).await.with_context(|| format!("cannot reach {}", kubelet.display()))?;
-    let kind = offer.resource.rsplit('/').next().unwrap_or_default();
+    let kind = socket_stem(&offer.resource);
     let endpoint = format!("{kind}-{:08x}.sock", fastrand::u32(..));
     let (watchers, mut watched) = watch::channel(0);
     let routes = Routes::new(DevicePluginServer::new(Plugin { offer: offer.clone(), watchers }));

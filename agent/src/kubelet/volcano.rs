@@ -59,13 +59,13 @@ impl Handshake {
         let mut tried = BTreeSet::<PodName>::new();
         let attempts = async {
             for attempt in 0.. {
-                let Ok(listing) = self.lister.list(&offer.views.current()).await else {
+                let Ok(listing) = self.lister.list(&offer.views.mindcluster()).await else {
                     // The first failure may only be a connection to a kubelet that has since restarted.
                     sleep(RETRY * attempt.min(1)).await;
                     continue;
                 };
                 let (snapshot, mut pods) =
-                    (offer.views.current(), self.api.pods().unwrap_or_default());
+                    (offer.views.mindcluster(), self.api.pods().unwrap_or_default());
                 // For one and the same pod, the watch's copy is the one that moves on.
                 let newer = fetched
                     .iter()

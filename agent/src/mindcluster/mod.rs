@@ -17,8 +17,26 @@ mod tests;
 
 use npu_hal::Device;
 
+use crate::core::{Snapshot, Traits};
+
 const A3: &str = "Ascend910A3";
 const A950: &str = "Ascend950";
+
+pub fn covers(device: &Device) -> bool {
+    Traits::of(device.backend).in_mindcluster
+}
+
+/// The node as the vendor's software knows it. All that is in this module expects no other devices.
+pub fn view(snapshot: &Snapshot) -> Snapshot {
+    let mut view = snapshot.clone();
+    view.chips.retain(|chip| covers(&chip.device));
+    view.drivers.retain(|driver, _| Traits::of(*driver).in_mindcluster);
+    view.awaited.clear();
+    if view.leading.take_if(|driver| !Traits::of(*driver).in_mindcluster).is_some() {
+        (view.driver_version, view.complete) = (None, false);
+    }
+    view
+}
 
 /// The 910 line, which alone has a network verdict and rank tables.
 fn trains(device: &Device) -> bool {

@@ -95,11 +95,8 @@ fn accelerator_type(chip: &Device, count: usize, place: &Place) -> Option<String
 
 /// Old plugins offered a 950 under this name, and kubelet would keep it on the node for good.
 pub fn leftover_resource(snapshot: &Snapshot) -> Option<&'static str> {
-    snapshot
-        .chips
-        .iter()
-        .all(|chip| chip.device.identity.family == A950)
-        .then_some("huawei.com/Ascend910")
+    let all_950 = snapshot.chips.iter().all(|chip| chip.device.identity.family == A950);
+    (all_950 && !snapshot.chips.is_empty()).then_some("huawei.com/Ascend910")
 }
 
 /// `None` deletes an annotation.

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 
 use super::lanes::{Lanes, Reporter};
 use super::{Assignment, open, orders};
-use crate::core::Observation;
+use crate::core::{Observation, Roster};
 
 /// How long slow chips may hold up the first roster.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
     }
     let mut sent = None;
     loop {
-        let roster = lanes.roster();
+        let roster = Roster { driver: assignment.driver, ..lanes.roster() };
         if sent.as_ref() != Some(&roster) {
             lanes.reporter.send(&Observation::Roster(roster.clone()));
             let _ = lanes.roster_sent.set(());
@@ -65,7 +65,7 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
             lanes.reporter.send(&Observation::Timed(batch));
         }
         if let Some(change) = lanes.backend.outdated() {
-            lanes.reporter.send(&Observation::Outdated(change));
+            lanes.reporter.send(&Observation::Outdated(assignment.driver, change));
         }
         let _ = progressed.recv_timeout(assignment.timing.poll_interval * POLLS_PER_SURVEY);
     }

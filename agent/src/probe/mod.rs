@@ -5,6 +5,7 @@
 //! backend and sends observations, one JSON value a line, over a socket of its own.
 
 mod child;
+mod drivers;
 mod fabric;
 mod gate;
 mod health_lane;
@@ -27,18 +28,20 @@ mod wanted;
 use std::path::PathBuf;
 
 pub use child::serve;
+pub use drivers::{drivers, supervise};
 pub use fabric::watch_fabric;
 pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};
-pub use supervisor::supervise;
 pub use wanted::Wanted;
 
 use crate::config::{BackendChoice, Settings};
-use crate::core::Timing;
+use crate::core::{BackendKind, Timing};
 
 /// The first line that a probe reads. Each later one is an order.
 #[derive(Clone, Serialize, Deserialize)]
 struct Assignment {
+    driver: BackendKind,
+    rules: Vec<npu_hal::pci::Rule>,
     backend: BackendChoice,
     host_root: PathBuf,
     driver_library: Option<PathBuf>,
@@ -53,8 +56,14 @@ struct Assignment {
 }
 
 impl Assignment {
+    fn for_driver(driver: BackendKind, settings: &Settings, check_boot: bool) -> Self {
+        Self { driver, wanted: Wanted::of(driver, settings), ..Self::new(settings, check_boot) }
+    }
+
     fn new(settings: &Settings, check_boot: bool) -> Self {
         Self {
+            driver: BackendKind::default(),
+            rules: settings.pci.clone(),
             backend: settings.backend,
             host_root: settings.host_root.clone(),
             driver_library: settings.driver_library.clone(),
@@ -62,7 +71,7 @@ impl Assignment {
             mock_dir: settings.mock_dir.clone(),
             timing: settings.timing(),
             check_boot,
-            wanted: Wanted::new(settings),
+            wanted: Wanted::of(BackendKind::default(), settings),
             switches: false,
         }
     }

@@ -1,4 +1,4 @@
-//! Keeps one working probe. A successor starts beside the probe that it replaces, and takes over
+//! Keeps one working probe for a driver. A successor starts beside the probe that it replaces, and takes over
 //! only once it has heard from the chips, so that a slow or failed start costs no chip its answers.
 
 use std::collections::BTreeMap;
@@ -6,23 +6,24 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use npu_hal::ascend::Ascend;
-use npu_hal::{DeviceId, Host};
+use npu_hal::DeviceId;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use super::Assignment;
+use super::drivers::is_absent;
 use super::orders::{Order, unanswered};
 use super::process::Probe;
 use crate::backoff::Backoff;
-use crate::config::{BackendChoice, Settings};
+use crate::config::Settings;
 use crate::core::{
-    Answer, Input, Observation, PartitionOrder, ResetOrder, ResetReport, Roster, Trouble,
+    Answer, BackendKind, DriverState, DriverView, Input, Observation, PartitionOrder, ResetOrder,
+    ResetReport, Roster, Trouble,
 };
 use crate::engine::Inbox;
-use crate::views::{IDLE, Topic, Views};
+use crate::views::{Topic, Views};
 
 /// Killed probes that may be stuck in the kernel before no new one is started.
 const MAX_UNKILLABLE: usize = 3;
@@ -30,10 +31,11 @@ const MAX_UNKILLABLE: usize = 3;
 const TIMEOUTS_TO_OPEN: u32 = 12;
 /// A probe that lived this long did not die of starting.
 const STABLE: Duration = Duration::from_secs(60);
-/// How often a host without NPUs is looked at again.
+/// How often a host with nothing to serve is looked at again.
 const POLLS_PER_LOOK: u32 = 5;
 
 struct Supervisor {
+    driver: BackendKind,
     settings: Settings,
     inbox: Inbox,
     views: Views,
@@ -48,6 +50,7 @@ struct Supervisor {
     after_failure: Backoff,
     after_trouble: Backoff,
     ever_opened: bool,
+    absent: bool,
     /// The partition orders that the serving probe has not answered.
     in_flight: Vec<PartitionOrder>,
     last_order: Instant,
@@ -62,10 +65,10 @@ async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
     }
 }
 
-pub async fn supervise(
+pub async fn run(
+    driver: BackendKind,
     settings: Settings,
-    mut resets: mpsc::UnboundedReceiver<ResetOrder>,
-    mut partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
+    mut orders: mpsc::UnboundedReceiver<Order>,
     inbox: Inbox,
     views: Views,
 ) -> Result<()> {
@@ -83,6 +86,8 @@ pub async fn supervise(
         after_failure: Backoff::new(Duration::from_millis(50), settings.answer_timeout / 2),
         after_trouble: Backoff::new(poll * 2, poll * 60),
         ever_opened: false,
+        absent: false,
+        driver,
         in_flight: Vec::new(),
         last_order: Instant::now(),
         unprepared: BTreeMap::new(),
@@ -113,11 +118,13 @@ pub async fn supervise(
             }
             changed = snapshots.changed() => {
                 changed?;
-                let trouble = snapshots.borrow_and_update().trouble.clone();
+                let trouble = snapshots.borrow_and_update().driver(driver).trouble;
                 this.note(trouble);
             }
-            Some(order) = resets.recv() => this.reset(order).await,
-            Some(order) = partition_orders.recv() => this.change_partition(order).await,
+            Some(order) = orders.recv() => match order {
+                Order::Reset(order) => this.reset(order).await,
+                Order::Partition(order) => this.change_partition(order).await,
+            },
             Some(_) = this.dying.join_next() => {}
         }
     }
@@ -206,28 +213,32 @@ impl Supervisor {
         (self.held_back, self.held_roster) = (Vec::new(), None);
     }
 
-    /// Chips that vanish, a driver that was asked for and a host that cannot be seen are failures.
+    fn view(&self) -> DriverView {
+        self.views.current().driver(self.driver)
+    }
+
+    /// Chips that vanish are a failure.
     fn nothing_to_serve(&self) -> bool {
-        let Settings { backend, driver_library, host_root, .. } = &self.settings;
-        *backend == BackendChoice::Auto
-            && driver_library.is_none()
-            && !self.ever_opened
-            && self.views.current().chips.is_empty()
-            && host_root.is_dir()
-            && !Ascend::is_present(&Host::new(host_root))
+        !self.ever_opened
+            && self.views.current().chips_under(self.driver).next().is_none()
+            && is_absent(self.driver, &self.settings)
     }
 
     async fn start(&mut self) {
-        let idle = self.nothing_to_serve();
-        let was_idle = self.views.idle.send_replace(idle);
-        if idle {
-            if !was_idle {
-                info!("{IDLE}");
-            }
+        let absent = self.nothing_to_serve();
+        if std::mem::replace(&mut self.absent, absent) != absent {
+            let state = if absent { DriverState::Absent } else { DriverState::Opening };
+            self.inbox.send([Input::DriverNotOpen(self.driver, state)]).await;
+        }
+        if absent {
             self.next_start = Instant::now() + self.settings.poll_interval * POLLS_PER_LOOK;
             return;
         }
-        match Probe::spawn(&Assignment::new(&self.settings, self.views.current().checking_boot)) {
+        match Probe::spawn(&Assignment::for_driver(
+            self.driver,
+            &self.settings,
+            self.view().checking_boot,
+        )) {
             Ok(probe) => self.opening = Some(probe),
             Err(error) => {
                 self.fail_opening(format!("cannot start the driver's process: {error:#}")).await
@@ -243,9 +254,7 @@ impl Supervisor {
             Some(Observation::Roster(roster)) => self.held_roster = Some(roster),
             // While both probes report, the same news from each would count twice.
             Some(event @ Observation::Event(..)) if self.serving.is_some() => {
-                if self.trouble == Some(Trouble::DriverSilent)
-                    || self.views.current().no_events.is_some()
-                {
+                if self.trouble == Some(Trouble::DriverSilent) || self.view().no_events.is_some() {
                     self.inbox.send([Input::Driver(event)]).await;
                 }
             }
@@ -263,7 +272,8 @@ impl Supervisor {
     /// Whether a successor still owes word of a chip that the serving probe hears from.
     fn lags(&self, roster: &Roster) -> bool {
         let snapshot = self.views.current();
-        let mut answering = snapshot.chips.iter().filter(|chip| chip.answer != Answer::Unknown);
+        let mut answering =
+            snapshot.chips_under(self.driver).filter(|chip| chip.answer != Answer::Unknown);
         self.serving.is_some() && answering.any(|chip| roster.awaits(&chip.device.id))
     }
 
@@ -283,12 +293,18 @@ impl Supervisor {
         let heard = std::mem::take(&mut self.held_back);
         heard.iter().for_each(|it| self.take_note(it));
         let roster = self.held_roster.take().map(Observation::Roster);
-        if std::mem::replace(&mut self.ever_opened, true) {
+        let reopened = std::mem::replace(&mut self.ever_opened, true);
+        if reopened {
             self.views.counters.probe_restarts.fetch_add(1, Ordering::Relaxed);
         }
         self.next_start = Instant::now() + self.after_trouble.next();
         // As one message, so that kubelet's first list already reflects a real check.
         self.inbox.send(heard.into_iter().chain(roster).map(Input::Driver)).await;
+        // Pods may have been listed for another driver's chips, before these were known.
+        if !reopened && self.views.current().no_attribution.is_none() {
+            let _ = self.inbox.ping().await;
+            self.views.pods_changed.notify_one();
+        }
     }
 
     async fn fail_opening(&mut self, why: String) {
@@ -311,18 +327,18 @@ impl Supervisor {
         self.retire(Some(probe));
         self.abandon_orders(&why).await;
         let unreported = Observation::Reset(ResetReport::Failed(why.clone()));
-        self.inbox.send(self.views.current().mid_reset.then_some(Input::Driver(unreported))).await;
+        self.inbox.send(self.view().mid_reset.then_some(Input::Driver(unreported))).await;
         self.be_without_driver(why).await;
     }
 
     async fn be_without_driver(&mut self, why: String) {
         self.next_start = Instant::now() + self.after_failure.next();
-        self.inbox.send([Input::Driver(Observation::Unavailable(why))]).await;
+        self.inbox.send([Input::DriverNotOpen(self.driver, DriverState::Unavailable(why))]).await;
     }
 
     fn publish_pid(&self) {
         let pid = self.serving.as_ref().and_then(Probe::pid);
-        self.views.counters.probe_pid.store(pid.unwrap_or(0), Ordering::Relaxed);
+        self.views.probes.send_modify(|all| _ = all.insert(self.driver, pid));
     }
 
     fn retire(&mut self, probe: Option<Probe>) {

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_hal::{Device, DeviceId, Error, FaultCode, Group, Health, Partition, Sample};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Assignment;
+use super::drivers::{drivers, is_absent};
 use super::process::Probe;
 use crate::config::Settings;
-use crate::core::{Observation, Roster};
+use crate::core::{BackendKind, Observation, Roster};
 
 /// How long to wait for a killed probe, which may be stuck in the kernel.
 const TIME_TO_DIE: Duration = Duration::from_secs(1);
@@ -26,6 +28,7 @@ pub enum Depth {
 /// All that was observed, however the survey ended.
 #[derive(Debug, Default)]
 pub struct Survey {
+    pub driver: BackendKind,
     /// Absent if the driver never listed its chips.
     pub roster: Option<Roster>,
     /// Each chip whose id is known, by physical id.
@@ -70,13 +73,32 @@ impl std::fmt::Display for Failure {
     }
 }
 
+/// One for each driver that the host has anything for, or if there is none, for all that are asked for.
+pub async fn survey_all(settings: &Settings, depth: Depth, limit: Duration) -> Vec<Survey> {
+    let (present, absent): (Vec<_>, _) =
+        drivers(settings).into_iter().partition(|it| !is_absent(*it, settings));
+    let start = |driver| {
+        let settings = settings.clone();
+        async move { survey(driver, &settings, depth, limit).await }
+    };
+    let chosen = if present.is_empty() { absent } else { present };
+    let mut surveys = JoinSet::from_iter(chosen.into_iter().map(start)).join_all().await;
+    surveys.sort_by_key(|survey| survey.driver);
+    surveys
+}
+
 /// Returns as soon as every chip has answered, and soon after `limit` in any case.
-pub async fn survey(settings: &Settings, depth: Depth, limit: Duration) -> Survey {
+pub async fn survey(
+    driver: BackendKind,
+    settings: &Settings,
+    depth: Depth,
+    limit: Duration,
+) -> Survey {
     let timing = settings.timing();
     let groups = timing.schedule().into_iter().chain(timing.link_schedule());
     let wanted = groups.map(|(group, _)| group).filter(|_| depth == Depth::Readings).collect();
     let mut notes = Notes { wanted, roster: None, chips: BTreeMap::new() };
-    let mut assignment = Assignment::new(settings, false);
+    let mut assignment = Assignment::for_driver(driver, settings, false);
     assignment.wanted = assignment.wanted.names_only();
     let failure = match Probe::spawn(&assignment) {
         Ok(mut probe) => {
@@ -88,7 +110,7 @@ pub async fn survey(settings: &Settings, depth: Depth, limit: Duration) -> Surve
             Some(Failure::Unavailable(format!("cannot start the driver's process: {error:#}")))
         }
     };
-    notes.into_survey(failure)
+    notes.into_survey(driver, failure)
 }
 
 struct Notes {
@@ -157,7 +179,7 @@ impl Notes {
         missing.copied().filter(|_| chip.described).collect()
     }
 
-    fn into_survey(mut self, failure: Option<Failure>) -> Survey {
+    fn into_survey(mut self, driver: BackendKind, failure: Option<Failure>) -> Survey {
         let heard = std::mem::take(&mut self.chips).into_iter();
         let mut chips: Vec<_> = heard
             .map(|(id, (chip, _))| {
@@ -167,6 +189,6 @@ impl Notes {
             })
             .collect();
         chips.sort_by_key(|chip| chip.device.physical);
-        Survey { roster: self.roster, chips, failure }
+        Survey { driver, roster: self.roster, chips, failure }
     }
 }

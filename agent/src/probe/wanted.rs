@@ -5,6 +5,7 @@ use npu_hal::ascend::Options;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
+use crate::core::{BackendKind, Traits};
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Wanted {
@@ -16,7 +17,10 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn of(driver: BackendKind, settings: &Settings) -> Self {
+        if !Traits::of(driver).divisible {
+            return Self::default();
+        }
         let soft_shares = settings.soft_share_dir.is_some();
         Self {
             shares: settings.share_count.0 > 1 && !soft_shares,

@@ -131,7 +131,7 @@ proptest! {
                 0 => bench.well(),
                 1 => bench.fail(),
                 2 => bench.roster(Vec::new()),
-                3 => bench.observe(Observation::Unavailable("crashed".into())),
+                3 => bench.input(crash()),
                 4 => bench.poll(Some(Severity::Critical), &[HARMLESS, PRE_SEPARATE]),
                 5 => bench.well().health(Ok(Health::Gone)),
                 _ => bench.poll(Some(Severity::Critical), &[]),

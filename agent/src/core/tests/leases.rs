@@ -80,7 +80,8 @@ pub struct Host {
 impl Host {
     pub fn new(mode: Mode) -> Self {
         let (now, on_disk) = Default::default();
-        let core = Core::new(TIMING, mode, Arc::default(), Memory::default(), now);
+        let core =
+            Core::new(TIMING, mode, &[BackendKind::Ascend], Arc::default(), Memory::default(), now);
         let (unwritten, orders, real, listed, pids) = Default::default();
         let mut host = Self { core, now, on_disk, unwritten, orders, real, listed, pids };
         host.restart(mode);
@@ -89,7 +90,8 @@ impl Host {
 
     pub fn restart(&mut self, mode: Mode) -> &mut Self {
         let memory = serde_json::from_str(&serde_json::to_string(&self.on_disk).unwrap()).unwrap();
-        self.core = Core::new(TIMING, mode, Arc::default(), memory, self.now);
+        self.core =
+            Core::new(TIMING, mode, &[BackendKind::Ascend], Arc::default(), memory, self.now);
         (self.unwritten, self.orders) = Default::default();
         self.decide();
         for number in 0..CHIPS {

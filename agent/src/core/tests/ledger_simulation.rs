@@ -138,7 +138,7 @@ impl World {
             }
             Step::LoseProbe { done } => {
                 let orders = std::mem::take(&mut host.orders);
-                host.observe(Observation::Unavailable("it died".into()));
+                host.input(crash());
                 host.decide();
                 self.land(if done { orders } else { Vec::new() }, false);
                 (0..CHIPS).for_each(|chip| self.host.list(&device(chip).id));

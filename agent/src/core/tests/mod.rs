@@ -11,8 +11,8 @@ mod watching;
 use std::time::Duration;
 
 use npu_hal::{
-    Assertion, Error, ErrorKind, FaultCode, FaultEvent, Group, PhysicalId, Process, ResetChannel,
-    ResetPlan, Sample, Severity,
+    Assertion, Device, Error, ErrorKind, FaultCode, FaultEvent, Group, PhysicalId, Process,
+    ResetChannel, ResetPlan, Sample, Severity,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -54,6 +54,7 @@ pub fn device(number: u32) -> Device {
     let mut device = Device::default();
     (device.id, device.physical) = (DeviceId(format!("chip-{number}")), PhysicalId(number));
     device.reset = Some(ResetPlan { group: number / 2, channels: vec![ResetChannel::InBand] });
+    device.fabric.switched = true;
     device
 }
 
@@ -95,6 +96,7 @@ impl Bench {
             core: Core::new(
                 TIMING,
                 Mode::Chips,
+                &[BackendKind::Ascend],
                 policy.into(),
                 Memory::default(),
                 Stamp::default(),
@@ -121,8 +123,17 @@ impl Bench {
     /// As after `kill -9`, with only what reached the disk.
     fn restart(&mut self) -> &mut Self {
         let memory = serde_json::from_str(&serde_json::to_string(&self.on_disk).unwrap()).unwrap();
-        (self.core, self.unwritten) =
-            (Core::new(TIMING, self.core.mode, self.core.policy.clone(), memory, self.now), None);
+        (self.core, self.unwritten) = (
+            Core::new(
+                TIMING,
+                self.core.mode,
+                &[BackendKind::Ascend],
+                self.core.policy.clone(),
+                memory,
+                self.now,
+            ),
+            None,
+        );
         self.decide();
         self.open_driver().tick()
     }
@@ -197,7 +208,7 @@ impl Bench {
             ));
             if !gone
                 && self.boots
-                && (self.core.any_unbooted()
+                && (self.core.chips.values().any(|it| it.contact.doubts.unbooted.is_some())
                     || self.core.repair.as_ref().is_some_and(Repair::is_checking))
             {
                 self.observe(Observation::Booted(id.clone()));
@@ -294,4 +305,8 @@ fn processes(pids: Option<&[u32]>, cpu_milliseconds: u64) -> Sample {
     let mut sample = Sample::default();
     sample.processes = pids.map(|pids| pids.iter().map(process).collect());
     sample
+}
+
+fn crash() -> Input {
+    Input::DriverNotOpen(BackendKind::Ascend, DriverState::Unavailable("crashed".into()))
 }

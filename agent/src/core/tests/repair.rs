@@ -40,7 +40,7 @@ fn an_idle_group_is_withheld_for_a_minute_stored_reset_and_offered_again() {
     assert!(bench.view(2).offered());
     assert_eq!(seconds_to_reset(&mut bench, 100), Some(61));
     assert_eq!(bench.resets[0].group, [device(0).id, device(1).id]);
-    assert!(bench.decide().snapshot.mid_reset);
+    assert!(bench.decide().snapshot.driver(BackendKind::Ascend).mid_reset);
     assert_eq!(boot(&mut bench, true).chip().resets.succeeded, 1);
     assert!(bench.decide().snapshot.chips.iter().all(|chip| chip.reasons.is_empty()));
 }
@@ -177,7 +177,7 @@ fn a_chip_that_answers_and_never_finishes_booting_stays_out() {
     seconds_to_reset(&mut bench, 100).unwrap();
     bench.boots = false;
     assert_eq!(boot(&mut bench, true).run(300).restart().kinds(1), ["unbooted"]);
-    assert!(bench.decide().snapshot.checking_boot);
+    assert!(bench.decide().snapshot.driver(BackendKind::Ascend).checking_boot);
     assert!(bench.observe(Observation::Booted(device(1).id)).view(1).offered());
 }
 

@@ -5,10 +5,12 @@ mod own;
 mod page;
 mod partitions;
 mod process;
+mod readings;
 mod tallies;
 mod vendor;
 
 use crate::config::Program;
+use crate::mindcluster;
 use crate::views::Views;
 
 pub fn render(views: &Views) -> prometheus::Result<String> {
@@ -19,11 +21,15 @@ pub fn render(views: &Views) -> prometheus::Result<String> {
     tallies::node(&mut page, &tallied);
     let (snapshot, readings, now) =
         (views.current(), views.readings.borrow(), views.clock.now().at);
-    vendor::node(&mut page, &snapshot, &views.timing.rates);
+    vendor::node(&mut page, &mindcluster::view(&snapshot), &views.timing.rates);
     own::node(&mut page, &snapshot, views);
     for chip in &snapshot.chips {
         let fresh = readings.fresh(&chip.device.id, &views.timing, now);
-        vendor::chip(&mut page, chip, &fresh, &views.timing.rates);
+        if mindcluster::covers(&chip.device) {
+            vendor::chip(&mut page, chip, &fresh, &views.timing.rates);
+        } else {
+            readings::chip(&mut page, chip, &fresh);
+        }
         // The exporter knows of no cordon or separation, so its verdicts could be wrong.
         if views.program != Program::Exporter {
             own::chip(&mut page, chip, readings.of(&chip.device.id), &fresh, now);

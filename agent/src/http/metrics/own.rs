@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use npu_hal::{EccCounter, Memory, Quantity};
 
 use super::page::Page;
-use crate::core::{Cause, ChipView, DriverState, Moment, PodName, Snapshot, pods};
+use crate::core::{Cause, ChipView, Moment, PodName, Snapshot, pods};
 use crate::readings::{ChipReadings, Fresh};
 use crate::views::{Topic, Views};
 
@@ -14,14 +14,10 @@ use crate::views::{Topic, Views};
 const MAX_REASONS: usize = 8;
 
 pub fn node(page: &mut Page, snapshot: &Snapshot, views: &Views) {
-    let serving = views.not_ready().is_empty() && !*views.idle.borrow();
+    let serving = views.not_ready().is_empty() && !snapshot.idle();
     for (name, help, holds) in [
         ("npu_agent_ready", "1 while the agent is serving chips", serving),
-        (
-            "npu_agent_driver_open",
-            "1 while the driver is open",
-            snapshot.driver == DriverState::Open,
-        ),
+        ("npu_agent_driver_open", "1 while every driver is open", snapshot.drivers_open()),
         (
             "npu_agent_attribution_up",
             "1 while kubelet says which pod holds which chip",

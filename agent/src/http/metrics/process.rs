@@ -3,8 +3,6 @@
 //! The `prometheus` crate's collector rounds CPU time to whole seconds, which the agent takes
 //! minutes to use, and shows 0 for what it cannot read.
 
-use std::sync::atomic::Ordering;
-
 use procfs::WithCurrentSystemInfo;
 use procfs::process::{LimitValue, Process, Stat};
 
@@ -44,11 +42,20 @@ pub fn agent(page: &mut Page) {
 }
 
 pub fn probe(page: &mut Page, views: &Views) {
-    let pid = i32::try_from(views.counters.probe_pid.load(Ordering::Relaxed)).ok();
-    let stat = pid.filter(|pid| *pid > 0).and_then(|pid| Process::new(pid).ok()?.stat().ok());
-    let Some(stat) = stat else { return };
-    let help = "CPU time used by the process that now holds the driver";
-    page.counter("npu_agent_probe_cpu_seconds_total", help, &[], cpu_seconds(&stat));
-    let help = "Resident memory of the process that now holds the driver";
-    page.gauge("npu_agent_probe_resident_memory_bytes", help, &[], stat.rss_bytes().get() as f64);
+    let snapshot = views.current();
+    for (driver, pid) in views.probes.borrow().iter() {
+        let stat = pid.and_then(|pid| Process::new(pid.cast_signed()).ok()?.stat().ok());
+        let Some(stat) = stat else { continue };
+        let name = (!snapshot.leads(*driver)).then_some(("backend", driver.name()));
+        let help = "CPU time used by the process that now holds the driver";
+        page.counter(
+            "npu_agent_probe_cpu_seconds_total",
+            help,
+            name.as_slice(),
+            cpu_seconds(&stat),
+        );
+        let help = "Resident memory of the process that now holds the driver";
+        let bytes = stat.rss_bytes().get() as f64;
+        page.gauge("npu_agent_probe_resident_memory_bytes", help, name.as_slice(), bytes);
+    }
 }

@@ -7,9 +7,7 @@ use npu_hal::{Detail, Process, Quantity};
 use super::catalogue::{CATALOGUE, Row, Source};
 use super::page::{Labels, Page};
 use super::partitions;
-use crate::core::{
-    Answer, Cause, ChipView, DriverState, Holder, Impact, Rate, Rates, Snapshot, WayOut,
-};
+use crate::core::{Answer, Cause, ChipView, Holder, Impact, Rate, Rates, Snapshot, WayOut};
 use crate::readings::Fresh;
 
 const MAX_ERROR_CODES: usize = 10;
@@ -38,7 +36,7 @@ pub fn node(page: &mut Page, snapshot: &Snapshot, rates: &Rates) {
     let chips = &snapshot.chips;
     let cards: BTreeSet<_> = chips.iter().filter_map(|it| Some(it.device.card?.card)).collect();
     // A driver that has not opened is not a node with no chips.
-    let counted = !chips.is_empty() || snapshot.driver == DriverState::Open;
+    let counted = !chips.is_empty() || snapshot.drivers_open();
     for &(_, name, source, help) in switched_on(rates) {
         let mut put = |labels: &Labels, count: usize| page.gauge(name, help, labels, count as f64);
         match (source, &snapshot.driver_version) {

@@ -1,0 +1,78 @@
+//! Which drivers a node runs, each under a supervisor of its own.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use npu_hal::Host;
+use npu_hal::ascend::Ascend;
+use npu_hal::pci::Pci;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::orders::Order;
+use super::supervisor;
+use crate::config::{BackendChoice, Settings};
+use crate::core::{BackendKind, PartitionOrder, ResetOrder};
+use crate::engine::Inbox;
+use crate::views::Views;
+
+/// Those that the settings ask for, in order. There is always one.
+pub fn drivers(settings: &Settings) -> Vec<BackendKind> {
+    match settings.backend {
+        BackendChoice::Pci => vec![BackendKind::Pci],
+        BackendChoice::Ascend => vec![BackendKind::Ascend],
+        _ if settings.pci.is_empty() => vec![BackendKind::Ascend],
+        BackendChoice::Auto | BackendChoice::Mock => vec![BackendKind::Ascend, BackendKind::Pci],
+    }
+}
+
+/// Whether the host plainly has nothing for a driver. A host that cannot be seen is a failure
+/// instead, and so is the lack of an Ascend driver that was asked for by name.
+pub fn is_absent(driver: BackendKind, settings: &Settings) -> bool {
+    let host = Host::new(&settings.host_root);
+    settings.host_root.is_dir()
+        && match driver {
+            BackendKind::Ascend => {
+                settings.backend == BackendChoice::Auto
+                    && settings.driver_library.is_none()
+                    && !Ascend::is_present(&host)
+            }
+            BackendKind::Pci => !Pci::is_present(&host, &settings.pci),
+            _ => false,
+        }
+}
+
+/// Hands each order to the supervisor of its chip's driver.
+pub async fn supervise(
+    settings: Settings,
+    mut resets: mpsc::UnboundedReceiver<ResetOrder>,
+    mut partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
+    inbox: Inbox,
+    views: Views,
+) -> Result<()> {
+    let (mut supervisors, mut queues) = (JoinSet::new(), BTreeMap::new());
+    for driver in drivers(&settings) {
+        let (queue, orders) = mpsc::unbounded_channel();
+        queues.insert(driver, queue);
+        supervisors.spawn(supervisor::run(
+            driver,
+            settings.clone(),
+            orders,
+            inbox.clone(),
+            views.clone(),
+        ));
+    }
+    loop {
+        let (chip, order) = tokio::select! {
+            Some(order) = resets.recv() => (order.target.clone(), Order::Reset(order)),
+            Some(order) = partition_orders.recv() => (order.chip().clone(), Order::Partition(order)),
+            Some(ended) = supervisors.join_next() => return ended?,
+            else => bail!("no driver is supervised"),
+        };
+        // Any probe refuses an order for a chip that has been forgotten meanwhile.
+        let own = views.current().chip(&chip).and_then(|it| queues.get(&it.device.backend));
+        if let Some(queue) = own.or(queues.values().next()) {
+            let _ = queue.send(order);
+        }
+    }
+}
