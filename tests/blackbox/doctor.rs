@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::node::*;
 
-struct Report(Value);
+pub struct Report(Value);
 
 impl Report {
     /// The real disk may be full, so the exit code is compared with the checks.
@@ -32,7 +32,7 @@ impl Report {
 
     /// `words` are in what was seen, or in a cure.
     #[track_caller]
-    fn has(&self, name: &str, status: &str, words: &[&str]) -> &Self {
+    pub fn has(&self, name: &str, status: &str, words: &[&str]) -> &Self {
         let check = self.0["checks"].as_array().unwrap().iter().find(|it| it["name"] == name);
         let check = check.unwrap();
         let said = format!("{} {}", check["seen"], check["cures"]);
@@ -41,7 +41,7 @@ impl Report {
     }
 }
 
-async fn doctor(node: &Node, flags: &[&str]) -> Report {
+pub async fn doctor(node: &Node, flags: &[&str]) -> Report {
     Report::of(node.command(&["doctor", "--json"]).args(flags)).await
 }
 

@@ -1,6 +1,6 @@
 //! The DRA driver, as kubelet and the API server see it. The scheduler's part is in the cluster tests.
 
-mod api_server;
+pub mod api_server;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -26,12 +26,12 @@ const RINGS: &str = "atlas-800-9000";
 const DRA: [&str; 5] =
     ["--dra", "--node-name=node", "--mindcluster=false", "--kubelet-root=kubelet", "--cdi-dir=cdi"];
 
-struct Cluster {
-    node: Node,
+pub struct Cluster {
+    pub node: Node,
     api: ApiServer,
 }
 
-fn claim(name: &str) -> Claim {
+pub fn claim(name: &str) -> Claim {
     Claim { namespace: "default".into(), name: name.into(), uid: format!("uid-{name}") }
 }
 
@@ -40,13 +40,13 @@ fn parameters(parameters: Value) -> Value {
 }
 
 impl Cluster {
-    async fn new(machine: &str) -> Self {
+    pub async fn new(machine: &str) -> Self {
         let node = Node::new(machine);
         fs::create_dir_all(node.path(REGISTRY)).unwrap();
         Self { api: ApiServer::serve(&node).await, node }
     }
 
-    async fn start(&mut self, flags: &[&str]) {
+    pub async fn start(&mut self, flags: &[&str]) {
         self.node.start(&[&DRA, flags].concat());
         self.register("").await;
         self.node.ready().await;
@@ -77,7 +77,7 @@ impl Cluster {
     }
 
     /// Waits until the slices list exactly these, by their names after the model's.
-    async fn listed(&self, expected: &str) -> Vec<Value> {
+    pub async fn listed(&self, expected: &str) -> Vec<Value> {
         eventually(expected, async || {
             let slices = self.api.objects().slices.clone();
             let all = slices.values().filter_map(|it| it["spec"]["devices"].as_array()).flatten();
@@ -88,7 +88,7 @@ impl Cluster {
     }
 
     /// As the scheduler would.
-    fn allocate(&self, name: &str, devices: &[&str], config: Value) {
+    pub fn allocate(&self, name: &str, devices: &[&str], config: Value) {
         let result =
             |it| json!({"request": "npu/first", "driver": DRIVER, "pool": "node", "device": it});
         let nic = json!({"request": "nic", "driver": "nic.example", "pool": "x", "device": "y"});
@@ -101,7 +101,7 @@ impl Cluster {
         self.api.objects().claims.insert(name.into(), object);
     }
 
-    async fn prepare(&self, claim: Claim) -> Result<Vec<Device>, String> {
+    pub async fn prepare(&self, claim: Claim) -> Result<Vec<Device>, String> {
         let (mut client, uid) = (DraPluginClient::new(self.dial().await), claim.uid.clone());
         let reply = client.node_prepare_resources(Claims { claims: vec![claim] }).await;
         let answer = reply.unwrap().into_inner().claims.remove(&uid).unwrap();
@@ -120,7 +120,7 @@ impl Cluster {
     }
 
     /// The host's chip nodes that a runtime would give for these devices.
-    fn resolve(&self, devices: &[Device]) -> Vec<String> {
+    pub fn resolve(&self, devices: &[Device]) -> Vec<String> {
         let mut nodes = Vec::new();
         for file in self.files("cdi") {
             let spec: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();

@@ -17,6 +17,8 @@ pub struct Objects {
     pub claims: BTreeMap<String, Value>,
     pub slices: BTreeMap<String, Value>,
     pub slice_writes: usize,
+    /// The body of every request that had one.
+    pub written: Vec<Value>,
 }
 
 #[derive(Clone, Default)]
@@ -59,6 +61,7 @@ impl ApiServer {
             |items: Vec<&Value>| json!({"metadata": {"resourceVersion": "1"}, "items": items});
         let node = json!({"metadata": {"name": "node", "uid": "node-uid"}});
         let body: Value = serde_json::from_str(body).unwrap_or_default();
+        objects.written.extend(body.is_object().then(|| body.clone()));
         if let Some((_, name)) = path.split_once("/resourceclaims/") {
             return objects.claims.get(name).cloned();
         }

@@ -4,7 +4,7 @@ use npu_hal::Quantity;
 
 use super::*;
 
-const PORT_DOWN: u64 = 0x81B1_8603;
+pub const PORT_DOWN: u64 = 0x81B1_8603;
 
 fn worst(bench: &mut Bench, chip: usize) -> Option<(String, Impact)> {
     let view = bench.view(chip);
@@ -23,7 +23,7 @@ fn ports_up(chip: u32) -> Observation {
     Observation::Sample(device(chip).id, Group::Network, sample)
 }
 
-fn alarms(places: std::ops::Range<u32>) -> Observation {
+pub fn alarms(places: std::ops::Range<u32>) -> Observation {
     let alarm = |place: u32| Alarm {
         code: "A".into(),
         place: place.to_string(),

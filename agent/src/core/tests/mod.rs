@@ -1,3 +1,4 @@
+mod backends;
 mod fabric;
 mod grading;
 mod leases;
