@@ -31,18 +31,25 @@ pub struct Rule {
     /// The kernel driver that must be bound. Any will do, if absent.
     pub driver: Option<String>,
     /// For a node that has such a device.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub labels: BTreeMap<String, String>,
     /// Folders under the device's own in sysfs, such as `drm/renderD*`. Each stands for the device
     /// node that its `uevent` names, and each pattern must find one.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub nodes: Vec<String>,
     /// Device nodes that every such device needs.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub shared_nodes: Vec<PathBuf>,
     /// Files and folders to mount read-only, where the host has them.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub mounts: Vec<PathBuf>,
+}
+
+/// A key with nothing after it, as when its entries are commented out.
+fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// What a function says it is.
