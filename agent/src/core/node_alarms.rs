@@ -16,12 +16,36 @@ const MAX_REASONS: usize = 8;
 #[serde(rename_all = "lowercase")]
 pub enum Source {
     Switch,
+    /// The BMC.
+    Host,
 }
 
 impl Source {
     pub fn name(self) -> &'static str {
         match self {
             Self::Switch => "switch",
+            Self::Host => "host",
+        }
+    }
+}
+
+/// What is known of a source itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Origin {
+    /// The host has none, for this reason.
+    Absent(String),
+    Found {
+        serial_number: Option<String>,
+    },
+}
+
+pub type Origins = BTreeMap<Source, Origin>;
+
+impl Origin {
+    pub fn serial_number(&self) -> Option<&String> {
+        match self {
+            Self::Found { serial_number } => serial_number.as_ref(),
+            Self::Absent(_) => None,
         }
     }
 }
@@ -43,6 +67,8 @@ pub struct AlarmPolicy {
     pub levels: BTreeMap<Source, BTreeMap<String, Level>>,
     /// The sources that may make running work leave. The others withhold at most.
     pub evicting: BTreeSet<Source>,
+    /// The sources that are switched off. What they last said is forgotten.
+    pub ignored: BTreeSet<Source>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +81,26 @@ pub struct AlarmView {
     pub may_evict: bool,
     pub since: Stamp,
     pub way_out: WayOut,
+}
+
+impl AlarmView {
+    /// `elsewhere` is how many other places the reason stands for.
+    pub fn reason(&self, source: Source, elsewhere: usize) -> Reason {
+        let Alarm { code, place, meaning, .. } = &self.alarm;
+        let meaning = match elsewhere {
+            0 => format!("{meaning}, at {place}"),
+            more => format!("{meaning}, at {place} and {more} more"),
+        };
+        Reason {
+            cause: Cause::NodeAlarm { source, code: code.clone(), level: self.level, meaning },
+            impact: self.level.impact(),
+            since: self.since,
+            way_out: match (source, self.way_out) {
+                (Source::Host, WayOut::Clears) => WayOut::Described("ends when the BMC clears it"),
+                (_, way_out) => way_out,
+            },
+        }
+    }
 }
 
 /// Worst first. A source that cannot be read has no entry.
@@ -108,7 +154,9 @@ impl Core {
     }
 
     pub(super) fn expire_alarms(&mut self, now: Moment) {
-        let delay = self.timing.recovery_delay;
+        let (delay, ignored) = (self.timing.recovery_delay, &self.policy.alarms.ignored);
+        self.alarms.0.retain(|source, _| !ignored.contains(source));
+        self.origins.retain(|source, _| !ignored.contains(source));
         for known in self.alarms.0.values_mut() {
             known.retain(|it| it.cleared.is_none_or(|cleared| now < cleared + delay));
         }
@@ -148,22 +196,8 @@ impl Core {
         for (source, views) in self.alarm_views() {
             let mut seen = BTreeSet::new();
             for it in views.iter().filter(|it| seen.insert(&it.alarm.code)).take(MAX_REASONS) {
-                let Alarm { code, place, meaning, .. } = &it.alarm;
-                let meaning = match views.iter().filter(|it| it.alarm.code == *code).count() {
-                    1 => format!("{meaning}, at {place}"),
-                    places => format!("{meaning}, at {place} and {} more", places - 1),
-                };
-                reasons.push(Reason {
-                    cause: Cause::NodeAlarm {
-                        source,
-                        code: code.clone(),
-                        level: it.level,
-                        meaning,
-                    },
-                    impact: it.level.impact(),
-                    since: it.since,
-                    way_out: it.way_out,
-                });
+                let places = views.iter().filter(|other| other.alarm.code == it.alarm.code);
+                reasons.push(it.reason(source, places.count() - 1));
             }
         }
         reasons

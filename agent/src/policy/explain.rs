@@ -3,7 +3,8 @@
 use npu_hal::FaultCode;
 
 use crate::core::policy::{BOOT_FINISHED, NETWORK_CODES};
-use crate::core::{Cause, Impact, Level, Policy, Snapshot, span};
+use crate::core::{Cause, Impact, Level, Policy, Snapshot, Source, span};
+use crate::mindcluster::host_faults;
 
 fn effect(code: FaultCode, level: Level, policy: &Policy) -> String {
     let chip = match policy.impact(code, level) {
@@ -21,7 +22,39 @@ fn effect(code: FaultCode, level: Level, policy: &Policy) -> String {
     format!("{level}: {chip}{more}")
 }
 
+/// Absent unless the code is one of the BMC's.
+fn host_alarm(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Option<Vec<String>> {
+    let code = host_faults::Code(code.0.try_into().ok()?).to_string();
+    let alarms = &policy.alarms;
+    let levels = alarms.levels.get(&Source::Host).cloned();
+    let active = snapshot.alarms.get(&Source::Host).into_iter().flatten();
+    let places: Vec<_> =
+        active.filter(|it| it.alarm.code == code).map(|it| it.alarm.place.as_str()).collect();
+    let listed = levels.unwrap_or_else(host_faults::default_levels).get(&code).copied();
+    let level = listed.or((!places.is_empty()).then_some(Level::NotHandle))?;
+    let effect = match level.impact() {
+        _ if alarms.ignored.contains(&Source::Host) => "host health is off, so it has no effect",
+        Impact::Report => "the node's chips stay in service",
+        Impact::Evict if alarms.evicting.contains(&Source::Host) => {
+            "the node's chips take no new work, and running work must leave"
+        }
+        Impact::Evict => "the node's chips take no new work; host-eviction would make work leave",
+        Impact::Withhold => "the node's chips take no new work, and running work may stay",
+    };
+    let mut lines =
+        vec![format!("{code}: an alarm of the host's BMC"), format!("Level {level}: {effect}.")];
+    lines.extend((!places.is_empty()).then(|| format!("Now at {}.", places.join(", "))));
+    Some(lines)
+}
+
 pub fn explain(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
+    match host_alarm(code, policy, snapshot) {
+        Some(lines) if policy.level(code).is_none() => lines,
+        lines => [chip_fault(code, policy, snapshot), lines.unwrap_or_default()].concat(),
+    }
+}
+
+fn chip_fault(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
     let active = snapshot
         .chips
         .iter()

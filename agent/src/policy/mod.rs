@@ -14,8 +14,9 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::config::{PolicyOverrides, Program, Settings};
-use crate::core::{Input, Policy, Source};
+use crate::core::{AlarmPolicy, Input, Policy, Source};
 use crate::engine::Inbox;
+use crate::mindcluster::host_faults::{self, ENABLE_LABEL};
 use crate::mindcluster::policy_documents::{DOCUMENTS, Document, NIC_MAPPING, REPEAT_OFFENDERS};
 use crate::mindcluster::{level_list, switch_faults};
 use crate::text_file::{self, Contents};
@@ -24,7 +25,8 @@ use crate::views::{Topic, Views};
 /// The text of the vendor's documents, by name.
 pub type Documents = BTreeMap<String, String>;
 
-/// The cluster's version of a document, by its name, or `None` if it has none.
+/// The cluster's version of a document, by its name, or `None` if it has none. Whether the
+/// node's label allows host health comes this way too, and is remembered like a document.
 pub type FromCluster = (&'static str, Option<String>);
 
 fn cluster_key(document: &Document) -> String {
@@ -43,9 +45,11 @@ pub struct Sources {
 
 impl Sources {
     pub fn load(settings: &Settings, mut last_good: Documents) -> Self {
-        if settings.node_name.is_none() || !settings.mindcluster {
-            last_good.retain(|key, _| DOCUMENTS.iter().any(|document| document.name == key));
-        }
+        let in_cluster = settings.node_name.is_some();
+        last_good.retain(|key, _| match key.as_str() {
+            ENABLE_LABEL => in_cluster && settings.host_health,
+            _ => in_cluster && settings.mindcluster || DOCUMENTS.iter().any(|it| it.name == key),
+        });
         let mut sources = Self {
             settings: settings.clone(),
             overrides: settings.policy.clone(),
@@ -125,6 +129,7 @@ impl Sources {
         // ClusterD applies this rule itself.
         policy.repeat = policy.repeat.filter(|_| !self.settings.volcano);
         let good = self.good.borrow();
+        self.watch_host(good.get(ENABLE_LABEL).and_then(|it| it.parse().ok()), &mut policy.alarms);
         for document in &DOCUMENTS {
             let mut changed = policy.clone();
             let ours_to_apply = !(self.settings.volcano && document.name == REPEAT_OFFENDERS)
@@ -139,6 +144,17 @@ impl Sources {
         }
         self.overrides.apply(&mut policy);
         Arc::new(policy)
+    }
+
+    /// `allowed` is what the node's label says, once the node has been seen.
+    fn watch_host(&self, allowed: Option<bool>, alarms: &mut AlarmPolicy) {
+        let Settings { host_health, host_eviction, node_name, program, .. } = &self.settings;
+        alarms.levels.insert(Source::Host, host_faults::default_levels());
+        if !host_health || allowed == Some(false) || *program == Program::Exporter {
+            alarms.ignored.insert(Source::Host);
+        } else if *host_eviction && (allowed.is_some() || node_name.is_none()) {
+            alarms.evicting.insert(Source::Host);
+        }
     }
 
     pub async fn follow(
@@ -161,6 +177,11 @@ impl Sources {
             tokio::select! {
                 files = self.changed_files() => self.take(files),
                 Some((name, text)) = cluster.recv() => {
+                    if let (ENABLE_LABEL, Some(allowed)) = (name, &text) {
+                        self.good.send_if_modified(|good| {
+                            good.insert(name.to_owned(), allowed.clone()).as_ref() != Some(allowed)
+                        });
+                    }
                     for document in DOCUMENTS.iter().filter(|document| document.name == name) {
                         let accepted = self.accept(document, &cluster_key(document), Ok(text.clone()));
                         self.record(format!("the cluster's {name}"), accepted);

@@ -13,6 +13,7 @@ mock: false
 #   inject: cdi
 #   dra: true                     # Also makes the DeviceClasses; see docs/dra.md.
 #   hot-reset: true
+#   host-health: true             # Also makes a Role in mindx-dl; see docs/host-health.md.
 #   policy:
 #     levels:
 #       "80E01801": SeparateNPU   # Without quotes, Helm takes some codes for numbers.
@@ -20,7 +21,7 @@ settings: {}
 # The text of the vendor's files by name, such as faultCode.json.
 policyFiles: {}
 # You keep the ConfigMap npu-agent yourself. Every feature then gets its RBAC, and most their
-# mounts. If it has dra, dynamic-vnpu or soft-share-dir, repeat those under `settings`.
+# mounts. If it has dra, dynamic-vnpu, host-health or soft-share-dir, repeat those under `settings`.
 externalSettings: false
 # Mirrors the ConfigMaps of resumable training to the host. Always on with settings.volcano.
 jobFiles: false

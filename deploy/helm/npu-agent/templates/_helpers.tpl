@@ -16,6 +16,7 @@ mindcluster: {{ $mindcluster }}
 volcano: {{ $volcano }}
 jobFiles: {{ and $mindcluster (or $volcano .Values.jobFiles) }}
 dra: {{ $dra }}
+nodeInfo: {{ and $mindcluster (dig "host-health" false $settings) }}
 cdi: {{ or $dra .Values.cleanup (eq (dig "inject" "auto" $settings) "cdi") }}
 {{- end }}
 

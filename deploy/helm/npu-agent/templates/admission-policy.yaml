@@ -43,6 +43,9 @@ spec:
       reason: Forbidden
     - expression: >-
         variables.resource != 'configmaps' || request.name == 'mindx-dl-deviceinfo-' + variables.node
+        {{- if or $on.nodeInfo .Values.externalSettings }} ||
+        request.namespace == 'mindx-dl' && request.name == 'mindx-dl-nodeinfo-' + variables.node
+        {{- end }}
       message: npu-agent may change only its own node's ConfigMap
       reason: Forbidden
     - expression: >-

@@ -14,8 +14,8 @@
 {{- fail "tls.clientCertificates needs tls.secretName" }}
 {{- end }}
 {{- if .Values.externalSettings }}
-{{- /* These three need objects or host files that not every cluster should get. */}}
-{{- if or (omit $settings "dra" "dynamic-vnpu" "soft-share-dir") .Values.policyFiles }}
+{{- /* These need objects or host files that not every cluster should get. */}}
+{{- if or (omit $settings "dra" "dynamic-vnpu" "host-health" "soft-share-dir") .Values.policyFiles }}
 {{- fail "with externalSettings, settings and policyFiles belong in your own ConfigMap" }}
 {{- end }}
 {{- else if or $settings .Values.policyFiles }}

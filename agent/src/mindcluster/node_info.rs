@@ -1,0 +1,70 @@
+//! The `mindx-dl-nodeinfo-<node>` ConfigMap, which ClusterD and Volcano read.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::host_faults::Part;
+use crate::core::{AlarmView, Impact};
+
+pub const NAMESPACE: &str = "mindx-dl";
+pub const NAME_PREFIX: &str = "mindx-dl-nodeinfo-";
+pub const REPORT: &str = "NodeInfo";
+pub const UPDATE_TIME: &str = "updateTime";
+pub const SERIAL_ANNOTATION: &str = "product-serial-number";
+
+// ClusterD hashes what it has parsed, so the fields are in the order of its structures.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Report<'a> {
+    node_info: NodeInfo<'a>,
+    check_code: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct NodeInfo<'a> {
+    fault_dev_list: Vec<FaultyPart<'a>>,
+    node_status: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct FaultyPart<'a> {
+    device_type: String,
+    device_id: u8,
+    fault_code: BTreeSet<&'a str>,
+    fault_level: &'static str,
+}
+
+/// The level's name and the node's status.
+fn published(impact: Impact) -> (&'static str, &'static str) {
+    match impact {
+        Impact::Report => ("NotHandleFault", "Healthy"),
+        Impact::Withhold => ("PreSeparateFault", "PreSeparate"),
+        Impact::Evict => ("SeparateFault", "UnHealthy"),
+    }
+}
+
+/// Absent if there is nothing to report. As with NodeD, a code in no list is left out.
+pub fn render(alarms: &[AlarmView]) -> Option<String> {
+    let mut parts = BTreeMap::new();
+    for view in alarms.iter().filter(|it| it.listed.is_some()) {
+        let Ok(part) = Part::deserialize(&view.alarm.record) else { continue };
+        let (codes, impact) = parts.entry(part).or_insert((BTreeSet::new(), Impact::Report));
+        codes.insert(view.alarm.code.as_str());
+        *impact = view.level.impact().max(*impact);
+    }
+    let node_status = published(parts.values().map(|(_, impact)| *impact).max()?).1;
+    let faulty = parts.into_iter().map(|(part, (fault_code, impact))| FaultyPart {
+        device_type: part.kind,
+        device_id: part.number,
+        fault_code,
+        fault_level: published(impact).0,
+    });
+    let node_info = NodeInfo { fault_dev_list: faulty.collect(), node_status };
+    // No part's name has a character that Go would escape.
+    let check_code = format!("{:x}", Sha256::digest(serde_json::to_string(&node_info).ok()?));
+    serde_json::to_string(&Report { node_info, check_code }).ok()
+}

@@ -1,0 +1,86 @@
+//! The host's BMC, as a source of alarms.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::thread::sleep;
+
+use anyhow::{Context, Result};
+use npu_hal::bmc::Bmc;
+use npu_hal::{Error, ErrorKind, Host};
+
+use super::Assignment;
+use super::alarms::{self, Absent, Watched};
+use super::lanes::Reporter;
+use crate::config::{BackendChoice, Settings};
+use crate::core::{Observation, Origin, Source};
+use crate::engine::Inbox;
+use crate::mindcluster::host_faults;
+use crate::views::{Topic, Views};
+
+pub struct HostBmc;
+
+pub async fn watch_host(settings: Settings, inbox: Inbox, views: Views) -> Result<()> {
+    alarms::watch::<HostBmc>(&settings, &inbox, &views).await
+}
+
+fn device(assignment: &Assignment) -> Option<PathBuf> {
+    Host::new(&assignment.host_root).locate(&assignment.ipmi_device)
+}
+
+fn open(assignment: &Assignment) -> Result<Bmc> {
+    match assignment.backend {
+        BackendChoice::Mock => npu_hal_mock::open_bmc(&assignment.mock_dir),
+        _ => Ok(Bmc::open(&device(assignment).context("the device has gone")?)?),
+    }
+}
+
+async fn until_ignored_is(ignored: bool, views: &Views) -> Result<()> {
+    let mut policies = views.policy.subscribe();
+    policies.wait_for(|it| it.alarms.ignored.contains(&Source::Host) == ignored).await?;
+    Ok(())
+}
+
+impl Watched for HostBmc {
+    const SOURCE: Source = Source::Host;
+    const TOPIC: Topic = Topic::Bmc;
+    const NAME: &str = "the BMC";
+    /// A BMC takes minutes to restart.
+    const POLLS_TO_FORGET: u32 = 600;
+    /// It is a slow processor, and others need it too.
+    const POLLS_PER_READ: u32 = 10;
+
+    async fn wanted(views: &Views) -> Result<()> {
+        until_ignored_is(false, views).await
+    }
+
+    async fn outlived(views: &Views) -> Result<()> {
+        until_ignored_is(true, views).await
+    }
+
+    fn absence(assignment: &Assignment) -> Option<String> {
+        let absent = assignment.backend != BackendChoice::Mock && device(assignment).is_none();
+        absent.then(|| format!("this host has no BMC at {}", assignment.ipmi_device.display()))
+    }
+
+    fn report(assignment: &Assignment, reporter: &Reporter) -> Result<Infallible> {
+        let mut bmc = open(assignment).map_err(|error| match error.downcast_ref() {
+            Some(Error { kind: ErrorKind::Unsupported, detail, .. }) => {
+                Absent(format!("this host's BMC is of another kind ({detail})")).into()
+            }
+            _ => error,
+        })?;
+        let mut identified = false;
+        loop {
+            let alarms = bmc.alarms()?.iter().map(host_faults::alarm).collect();
+            reporter.send(&Observation::Alarms(Source::Host, Some(alarms)));
+            // Alarms matter more, so they come first and do not depend on this.
+            if !identified {
+                let read = bmc.serial_number();
+                identified = read.is_ok();
+                let origin = Origin::Found { serial_number: read.ok().flatten() };
+                reporter.send(&Observation::Origin(Source::Host, origin));
+            }
+            sleep(assignment.timing.poll_interval * Self::POLLS_PER_READ);
+        }
+    }
+}
