@@ -38,7 +38,8 @@ spec:
       message: npu-agent may change only its own node's pods, and not their spec
       reason: Forbidden
     - expression: >-
-        variables.resource != 'configmaps' || request.name == 'mindx-dl-deviceinfo-' + variables.node
+        variables.resource != 'configmaps' || request.name == 'mindx-dl-deviceinfo-' + variables.node ||
+        request.namespace == 'mindx-dl' && request.name == 'mindx-dl-nodeinfo-' + variables.node
       message: npu-agent may change only its own node's ConfigMap
       reason: Forbidden
     - expression: >-

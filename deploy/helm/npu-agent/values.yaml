@@ -14,6 +14,7 @@ mock: false
 #   dra: true                     # Also makes the DeviceClasses; see docs/dra.md.
 #   hot-reset: true
 #   host-health: true             # Also makes a Role in mindx-dl; see docs/host-health.md.
+#   pci: []                       # Rules for FPGAs and the like; see docs/pci.md.
 #   policy:
 #     levels:
 #       "80E01801": SeparateNPU   # Without quotes, Helm takes some codes for numbers.
