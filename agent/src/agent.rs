@@ -87,6 +87,7 @@ impl Agent {
             views.clone(),
         ));
         tasks.spawn(probe::watch_fabric(settings.clone(), inbox.clone(), views.clone()));
+        tasks.spawn(probe::watch_host(settings.clone(), inbox.clone(), views.clone()));
         tasks.spawn(engine.run());
         if let Some(store) = store {
             tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));

@@ -33,6 +33,7 @@ pub enum Topic {
     /// The driver is not in the modes that the settings ask for.
     Modes,
     Switches,
+    Bmc,
     HostLinks,
     /// One of the things that the agent reads from the API server, or writes to it.
     Api(&'static str),

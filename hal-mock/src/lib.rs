@@ -8,6 +8,7 @@
 #![doc(hidden)]
 
 mod backend;
+mod bmc;
 mod condition;
 mod driver;
 mod fabric;
@@ -21,6 +22,8 @@ mod state;
 mod vnpu;
 
 pub use backend::open_backend;
+pub use bmc::{Bmc, BmcMood, HostAlarm};
+pub use driver::bmc::open_bmc;
 pub use driver::switches::open_switches;
 pub use fabric::{Fabric, PortState, SwitchFault};
 pub use machine::Machine;

@@ -213,6 +213,7 @@ impl Machine {
             if only.is_none() {
                 state.latency = Default::default();
                 state.crash.always = false;
+                state.bmc = Default::default();
             }
             let chips = state.chips.iter_mut().filter(|(id, _)| chosen(**id));
             chips

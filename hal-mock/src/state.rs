@@ -33,6 +33,8 @@ pub struct State {
     pub resets: Vec<Reset>,
     #[serde(default)]
     pub fabric: crate::Fabric,
+    #[serde(default)]
+    pub bmc: crate::Bmc,
     /// Where the machine was made. Like the real driver, the library trusts callers there.
     pub(crate) host_namespace: u64,
 }

@@ -3,6 +3,8 @@
 
 pub mod ascend;
 mod backend;
+#[doc(hidden)]
+pub mod bmc;
 mod common_fault;
 mod device;
 mod error;

@@ -53,7 +53,7 @@ fn generated_files_are_current() {
     let help = stdout(Command::new(BINARY).args(["run", "--help"]).output().unwrap()).unwrap();
     let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--"));
     let names = flags.filter_map(|it| it.split(' ').next()).filter(|it| *it != "config");
-    let names = json!({"enum": Vec::from_iter(names.chain(["policy"]))});
+    let names = json!({"enum": Vec::from_iter(names.chain(["pci", "policy"]))});
     let path = format!("{CHART}/values.schema.json");
     let schema = fs::read_to_string(&path).unwrap();
     let line = schema.lines().map(str::trim).find(|it| it.starts_with(r#""settingName":"#));
@@ -65,6 +65,7 @@ fn generated_files_are_current() {
             "admission-policy",
             "--set externalSettings=true,admissionPolicy=true -s templates/admission-policy.yaml",
         ),
+        ("host-health", "--set settings.host-health=true -s templates/host-health.yaml"),
         ("device-classes", "--set settings.dra=true -s templates/device-classes.yaml"),
     ] {
         let text = template(flags).unwrap();

@@ -28,6 +28,9 @@ pub struct Status {
     #[serde(default)]
     pub mode: String,
     pub chips: Vec<Chip>,
+    /// With `host-health`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<super::host::Host>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +116,7 @@ impl Status {
             http_address,
             mode: mode_name(snapshot.mode).to_owned(),
             chips: snapshot.chips.iter().map(chip).collect(),
+            host: super::host::Host::new(&snapshot, now),
         }
     }
 }
@@ -154,7 +158,7 @@ impl Chip {
 }
 
 impl Reason {
-    fn new(reason: &core::Reason, now: Moment) -> Self {
+    pub(super) fn new(reason: &core::Reason, now: Moment) -> Self {
         let (code, level) = reason.cause.coded().unzip();
         let from_now = |at: Moment| span(at.since(now) + Duration::from_millis(999));
         Self {

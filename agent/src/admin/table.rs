@@ -38,6 +38,7 @@ pub fn render(status: &Status) -> String {
     lines.extend((!status.ready).then(|| "The agent is not ready.".to_owned()));
     lines.extend(status.idle.then(|| format!("Note: {}", crate::views::IDLE)));
     lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
+    lines.extend(status.host.iter().flat_map(|host| host.lines()));
     if !status.chips.is_empty() {
         let header = ["CHIP", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "POD"];
         lines.push(String::new());
@@ -144,7 +145,7 @@ fn link(chip: &Chip) -> Option<[String; 6]> {
     Some([chip.id.clone(), speed, lanes, correctable, nonfatal, fatal])
 }
 
-fn explain(reason: &Reason) -> [String; 2] {
+pub(super) fn explain(reason: &Reason) -> [String; 2] {
     let what = match (&reason.code, &reason.level) {
         (Some(code), Some(level)) => format!("{} {code} ({level})", reason.kind),
         _ => reason.kind.clone(),

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::is_ours;
 use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
-use crate::cluster::{self, Pod};
+use crate::cluster::{self, Pod, host, node_info};
 use crate::config::Settings;
 use crate::dra;
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
@@ -58,6 +58,12 @@ impl Objects {
             if !what.is_empty() {
                 nodes.patch_status(&self.node, &options, &Patch::Strategic(patch)).await?;
                 removed.extend(what);
+            }
+        }
+        if settings.host_health && settings.mindcluster {
+            let space = crate::mindcluster::node_info::NAMESPACE;
+            if node_info::remove(&Api::namespaced(self.client.clone(), space), &self.node).await? {
+                removed.push(format!("ConfigMap {space}/{}", node_info::name(&self.node)));
             }
         }
         if settings.dra {
@@ -118,7 +124,8 @@ fn status_patch(node: &Node, settings: &Settings) -> (Value, Vec<String>) {
     if status.conditions.iter().flatten().any(|it| it.type_ == CONDITION) {
         what.push(format!("condition {CONDITION}"));
     }
-    let conditions = json!([{"type": CONDITION, "$patch": "delete"}]);
+    what.extend(host::has_condition(node).then(|| format!("condition {}", host::CONDITION)));
+    let conditions = json!([{"type": CONDITION, "$patch": "delete"}, host::without_condition()]);
     let status = json!({"capacity": resources, "allocatable": resources, "conditions": conditions});
     (json!({"status": status}), what)
 }

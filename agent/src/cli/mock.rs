@@ -191,6 +191,8 @@ enum Change {
     },
     #[command(flatten)]
     Fabric(super::mock_fabric::Change),
+    #[command(flatten)]
+    Bmc(super::mock_bmc::Change),
     /// Say what a reset must be to clear a chip's faults.
     Cure {
         #[arg(value_parser = chip)]
@@ -386,6 +388,7 @@ fn apply(machine: &Machine, change: Change) -> Result<()> {
         }),
         Change::BootTime { time } => machine.update(|state| state.boot_time = time),
         Change::Fabric(change) => super::mock_fabric::apply(machine, change),
+        Change::Bmc(change) => super::mock_bmc::apply(machine, change),
         Change::Reboot => machine.reboot(),
         Change::Mend { chip } => machine.mend(chip),
     }

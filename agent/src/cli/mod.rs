@@ -5,6 +5,7 @@ mod cleanup;
 mod doctor;
 mod fleet;
 mod mock;
+mod mock_bmc;
 mod mock_fabric;
 mod operate;
 

@@ -5,8 +5,10 @@ pub mod api;
 mod device_info;
 mod events;
 pub mod fleet;
+pub mod host;
 pub mod job_files;
 mod node;
+pub mod node_info;
 pub mod node_plan;
 mod pod;
 mod pod_annotator;
@@ -15,6 +17,7 @@ pub mod watch;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -30,7 +33,7 @@ use tokio::time::sleep;
 
 use crate::backoff::Backoff;
 use crate::config::Settings;
-use crate::core::{Input, Word};
+use crate::core::{Input, Snapshot, Word};
 use crate::engine::Inbox;
 use crate::mindcluster::policy_documents::{LEVELS, REPEAT_OFFENDERS, RULES, SWITCH_LEVELS};
 use crate::policy::FromCluster;
@@ -73,10 +76,15 @@ impl Link {
             return std::future::pending().await;
         };
         // A node without chips costs the API server nothing, and a part of them is not published.
-        let mut snapshots = self.views.snapshot.clone();
-        snapshots.wait_for(|it| !it.chips.is_empty() && it.awaited.is_empty()).await?;
+        let has_chips = |it: &Arc<Snapshot>| !it.chips.is_empty() && it.awaited.is_empty();
+        let (mut snapshots, host_health) = (self.views.snapshot.clone(), self.settings.host_health);
+        snapshots.wait_for(|it| host_health || has_chips(it)).await?;
         let session = Session { client: self.api.connect().await, link: self, node };
         let mut tasks = JoinSet::new();
+        if host_health {
+            host::spawn(&session, &documents, &mut tasks);
+            snapshots.wait_for(has_chips).await?;
+        }
         tasks.spawn(session.clone().follow_pods());
         tasks.spawn(node::keep(session.clone()));
         tasks.spawn(events::tell(session.clone()));
@@ -113,9 +121,8 @@ impl Session {
                 let mut chips = snapshot.chips_of(resource).peekable();
                 chips.peek().is_none() || chips.any(|chip| chip.device.reset.is_some())
             });
-            let asks = |pod: &&std::sync::Arc<Pod>| {
-                pod.asks.iter().any(|ask| resources.contains(&*ask.resource))
-            };
+            let asks =
+                |pod: &&Arc<Pod>| pod.asks.iter().any(|ask| resources.contains(&*ask.resource));
             let arriving = pods
                 .values()
                 .filter(asks)

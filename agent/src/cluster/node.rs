@@ -18,16 +18,21 @@ use crate::views::Topic;
 
 const POLLS_PER_GET: u32 = 5;
 
-pub async fn keep(session: Session) -> Result<Infallible> {
+pub fn watch(session: &Session, purpose: &'static str) -> watch::One<Node> {
     let nodes = kube::Api::<Node>::all(session.client.clone());
     let (api, settings) = (&session.link.api, &session.link.settings);
-    let mut watched = if settings.program == Program::DevicePlugin {
+    if settings.program == Program::DevicePlugin {
         // The vendor's role may get a node, but neither list nor watch it.
         let interval = settings.poll_interval * POLLS_PER_GET;
-        watch::polled(api, "read the node", nodes.clone(), &session.node, interval)
+        watch::polled(api, purpose, nodes, &session.node, interval)
     } else {
-        watch::object(api, "watch the node", nodes.clone(), &session.node)
-    };
+        watch::object(api, purpose, nodes, &session.node)
+    }
+}
+
+pub async fn keep(session: Session) -> Result<Infallible> {
+    let nodes = kube::Api::<Node>::all(session.client.clone());
+    let mut watched = watch(&session, "watch the node");
     let (mut changes, mut delays) = (session.link.api.changes(), retries());
     let mut current = watched.next().await?;
     loop {
@@ -74,6 +79,7 @@ async fn reconcile(
 ) -> Result<bool, Option<u16>> {
     let link = &session.link;
     session.tell_core(edits(session, node, &link.views.current())).await;
+    let retired = super::host::retire(session, node).await;
     let snapshot = link.views.current();
     let options =
         PatchParams { field_manager: Some(node_plan::MANAGER.to_owned()), ..Default::default() };
@@ -83,14 +89,14 @@ async fn reconcile(
     let patch =
         node_plan::patch(node, &snapshot, &link.api.pods().unwrap_or_default(), &link.settings);
     let status = node_plan::status_patch(node, &snapshot, &rfc3339(link.views.clock.now()));
-    let mut failure = None;
+    let mut failure = retired.err();
     // Either may be forbidden alone.
     if let Some(patch) = &patch {
         let written = link
             .api
             .write("label the node", nodes.patch(&session.node, &options, &Patch::Merge(patch)))
             .await;
-        failure = written.map(|written| *node = written).err();
+        failure = written.map(|written| *node = written).err().or(failure);
     }
     if let Some(status) = &status {
         *node = link

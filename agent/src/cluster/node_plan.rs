@@ -21,7 +21,7 @@ const LARGEST_FREE: &str = "npu-agent.io/largest-free-group";
 const UNFIT: &str = "npu-agent.io/unfit";
 const CORDON: &str = "npu-agent.io/cordon";
 const RECEIPT: &str = "npu-agent.io/managed";
-const MAX_MESSAGE_CHARACTERS: usize = 2048;
+pub const MAX_MESSAGE_CHARACTERS: usize = 2048;
 
 /// What we put on the node, so that we remove it when the settings change, and nothing else.
 #[derive(Default, Serialize, Deserialize)]
@@ -178,30 +178,16 @@ pub fn summary(chip: &ChipView) -> Option<String> {
 pub fn status_patch(node: &Node, snapshot: &Snapshot, now: &str) -> Option<Value> {
     let unfit: Vec<_> =
         snapshot.chips.iter().filter(|chip| !chip.offered()).filter_map(summary).collect();
-    let (status, reason, message) = match unfit.len() {
+    let verdict = match unfit.len() {
         0 => ("True", "AllChipsFit", format!("all {} chips are fit", snapshot.chips.len())),
         _ => {
             ("False", "ChipsUnfit", unfit.join("; ").chars().take(MAX_MESSAGE_CHARACTERS).collect())
         }
     };
     let state = node.status.clone().unwrap_or_default();
-    let present =
-        state.conditions.into_iter().flatten().find(|condition| condition.type_ == CONDITION);
     let mut patch = json!({});
-    if present
-        .as_ref()
-        .is_none_or(|it| (&*it.status, it.message.as_ref()) != (status, Some(&message)))
-    {
-        let unchanged_since =
-            present.filter(|it| it.status == status).and_then(|it| it.last_transition_time);
-        patch["conditions"] = json!([{
-            "type": CONDITION,
-            "status": status,
-            "reason": reason,
-            "message": message,
-            "lastHeartbeatTime": now,
-            "lastTransitionTime": unchanged_since.map_or(json!(now), |time| json!(time)),
-        }]);
+    if let Some(condition) = condition_patch(node, CONDITION, verdict, now) {
+        patch["conditions"] = json!([condition]);
     }
     if let Some(leftover) = node_metadata::leftover_resource(&mindcluster::view(snapshot))
         .filter(|it| state.capacity.as_ref().is_some_and(|all| all.contains_key(*it)))
@@ -210,4 +196,26 @@ pub fn status_patch(node: &Node, snapshot: &Snapshot, now: &str) -> Option<Value
             (json!({leftover: null}), json!({leftover: null}));
     }
     (patch != json!({})).then(|| json!({"status": patch}))
+}
+
+/// A condition with this status, reason and message, unless the node has it so already.
+pub fn condition_patch(
+    node: &Node,
+    name: &str,
+    (status, reason, message): (&str, &str, String),
+    now: &str,
+) -> Option<Value> {
+    let mut conditions = node.status.iter().flat_map(|it| it.conditions.iter().flatten());
+    let alike = conditions.find(|it| it.type_ == name && it.status == status);
+    let unchanged_since = alike.and_then(|it| it.last_transition_time.as_ref());
+    alike.is_none_or(|it| it.message.as_ref() != Some(&message)).then(|| {
+        json!({
+            "type": name,
+            "status": status,
+            "reason": reason,
+            "message": message,
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": unchanged_since.map_or(json!(now), |time| json!(time)),
+        })
+    })
 }

@@ -54,7 +54,7 @@ use leasing::{Books, Leasing};
 pub use level::Level;
 pub use memory::Memory;
 use node_alarms::NodeAlarms;
-pub use node_alarms::{Alarm, AlarmPolicy, AlarmView, AlarmViews, Source};
+pub use node_alarms::{Alarm, AlarmPolicy, AlarmView, AlarmViews, Origin, Origins, Source};
 pub use npu_hal::BackendKind;
 use npu_hal::{DeviceId, Health, Partition};
 pub use observation::{Holder, Input, Observation, PodName, Roster, pods};
@@ -80,6 +80,7 @@ pub struct Core {
     /// The chips of drivers that the settings leave out. Another plugin may be serving them.
     dormant: Vec<memory::Remembered>,
     alarms: NodeAlarms,
+    origins: Origins,
     host_links: HostLinks,
     no_attribution: Option<String>,
     ledger: Ledger,
@@ -137,6 +138,7 @@ impl Core {
             drivers: drivers.iter().map(|driver| (*driver, Session::default())).collect(),
             dormant,
             alarms,
+            origins: Origins::new(),
             host_links: HostLinks::new(),
             no_attribution: Some("kubelet has not been asked yet".to_owned()),
             ledger: Ledger { grants, listed: None },
@@ -227,6 +229,7 @@ impl Core {
             }
             Observation::Reset(report) => self.reset_reported(report, now.at),
             Observation::Alarms(source, active) => self.alarmed(source, active, now),
+            Observation::Origin(source, origin) => drop(self.origins.insert(source, origin)),
             Observation::Partitions(id, listed) => self.partitions_listed(&id, listed, now),
             Observation::PartitionDone(order, outcome) => {
                 self.partition_done(&order, outcome, now.at)
@@ -368,6 +371,7 @@ impl Core {
             drivers,
             leading,
             alarms: self.alarm_views(),
+            origins: self.origins.clone(),
             host_links: self.host_links.clone(),
             no_attribution: self.no_attribution.clone(),
             chips,

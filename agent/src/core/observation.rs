@@ -37,6 +37,7 @@ pub enum Observation {
     Unprepared(DeviceId, Option<String>),
     /// All that a source has now, or `None` if it has long been silent.
     Alarms(super::Source, Option<Vec<super::Alarm>>),
+    Origin(super::Source, super::Origin),
     /// The calls that have returned since the last such report.
     Timed(Latencies),
     /// The host has changed in a way that only opening the driver afresh would show.

@@ -22,6 +22,7 @@ pub struct Snapshot {
     /// The resources of remembered chips that are not in `chips` until their driver has opened.
     pub awaited: BTreeSet<String>,
     pub alarms: super::AlarmViews,
+    pub origins: super::Origins,
     pub host_links: super::HostLinks,
     /// Why it is not known which pod holds which chip.
     pub no_attribution: Option<String>,

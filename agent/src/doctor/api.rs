@@ -20,7 +20,7 @@ use tokio_rustls::TlsConnector;
 
 use super::no_answer;
 use crate::clock::unix_time;
-use crate::cluster::{POLICY, describe, job_files};
+use crate::cluster::{POLICY, describe, host, job_files, node_info};
 use crate::config::{Program, Settings};
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 
@@ -127,7 +127,20 @@ fn needs(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
         (settings.dra, &["list", "watch", "create", "update"], "resourceslices", None, None),
         (settings.dra, &["get"], "resourceclaims", None, None),
     ];
-    let rules = rules.into_iter().chain(policy).map(|rule| (None, rule));
+    let (publishes, node_info) = (mindcluster && settings.host_health, node_info::name(node));
+    let (space, levels, _) = host::POLICY;
+    let host: [(_, &[_], _, _, _); 3] = [
+        (publishes, WATCH, "configmaps", Some(space), Some(levels)),
+        (publishes, &["create"], "configmaps", Some(space), None),
+        (
+            publishes,
+            &["list", "watch", "update", "delete"],
+            "configmaps",
+            Some(space),
+            Some(&*node_info),
+        ),
+    ];
+    let rules = rules.into_iter().chain(policy).chain(host).map(|rule| (None, rule));
     let rules = rules.chain(claims.map(|rule| (Some("resource.k8s.io"), rule)));
     let mut needs = Vec::new();
     for (group, (_, verbs, path, namespace, name)) in rules.filter(|(_, rule)| rule.0) {

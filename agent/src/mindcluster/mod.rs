@@ -3,7 +3,9 @@
 pub mod admission;
 pub mod device_info;
 mod fields;
+pub mod host_faults;
 pub mod level_list;
+pub mod node_info;
 pub mod node_metadata;
 pub mod pod_annotations;
 pub mod policy_documents;

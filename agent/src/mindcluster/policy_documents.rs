@@ -7,6 +7,7 @@ use npu_hal::FaultCode;
 use serde_json::Value as Json;
 
 use super::fields::Fields;
+use super::host_faults;
 use super::switch_faults::Code;
 use crate::config::{FreeHours, Threshold, WindowHours};
 use crate::core::policy::{DurationRule, FrequencyRule, HangRule, NETWORK_CODES, RepeatRule};
@@ -23,14 +24,16 @@ pub const LEVELS: &str = "faultCode.json";
 pub const RULES: &str = "faultCustomization.json";
 pub const REPEAT_OFFENDERS: &str = "manually_separate_policy.conf";
 pub const SWITCH_LEVELS: &str = "SwitchFaultCode.json";
+pub const HOST_LEVELS: &str = "NodeDConfiguration.json";
 pub const NIC_MAPPING: &str = "npu-nic-mapping.json";
 
-pub const DOCUMENTS: [Document; 6] = [
+pub const DOCUMENTS: [Document; 7] = [
     Document { name: LEVELS, read: levels },
     Document { name: RULES, read: rules },
     Document { name: REPEAT_OFFENDERS, read: repeat_offenders },
     Document { name: "hangDetectionConfig.json", read: hang_detection },
     Document { name: SWITCH_LEVELS, read: switch_levels },
+    Document { name: HOST_LEVELS, read: host_levels },
     Document { name: NIC_MAPPING, read: nic_mapping },
 ];
 
@@ -220,6 +223,33 @@ fn switch_levels(
     }
     let levels = levels.ok_or("there is no list such as SeparateFaultCodes")?;
     policy.alarms.levels.insert(Source::Switch, levels);
+    Ok(())
+}
+
+/// As with NodeD, a code may be in only one list.
+fn host_levels(
+    fields: &mut Fields,
+    policy: &mut Policy,
+    unknown: &mut Vec<String>,
+) -> Result<(), String> {
+    let (mut lists, mut levels) = (fields.object("FaultTypeCode")?, None::<BTreeMap<_, _>>);
+    for (name, level) in [
+        ("NotHandleFaultCodes", Level::NotHandle),
+        ("PreSeparateFaultCodes", Level::PreSeparate),
+        ("SeparateFaultCodes", Level::Separate),
+    ] {
+        let Some(codes) = lists.strings::<host_faults::Code>(name)? else { continue };
+        let levels = levels.get_or_insert_default();
+        for code in codes {
+            if levels.insert(code.to_string(), level).is_some_and(|other| other != level) {
+                return lists.complain(name, &format!("{code} is in another list too"));
+            }
+        }
+    }
+    let levels =
+        levels.ok_or("there is no FaultTypeCode with a list such as SeparateFaultCodes")?;
+    policy.alarms.levels.insert(Source::Host, levels);
+    unknown.extend(lists.unknown());
     Ok(())
 }
 

@@ -32,8 +32,8 @@ pub fn serve() -> Result<()> {
     let assignment: Assignment = serde_json::from_str(&line)?;
 
     let reporter = Reporter::new(socket);
-    if assignment.switches {
-        super::switches::serve(&assignment, &reporter);
+    if let Some(source) = assignment.alarms {
+        super::alarms::serve(source, &assignment, &reporter);
         return Ok(());
     }
     match open::backend(&assignment) {

@@ -4,6 +4,8 @@
 //! `LD_LIBRARY_PATH` from the start. So the agent runs itself again as a probe, which alone holds a
 //! backend and sends observations, one JSON value a line, over a socket of its own.
 
+mod alarms;
+mod bmc;
 mod child;
 mod drivers;
 mod fabric;
@@ -27,6 +29,7 @@ mod wanted;
 
 use std::path::PathBuf;
 
+pub use bmc::watch_host;
 pub use child::serve;
 pub use drivers::{drivers, supervise};
 pub use fabric::watch_fabric;
@@ -35,7 +38,7 @@ use serde::{Deserialize, Serialize};
 pub use wanted::Wanted;
 
 use crate::config::{BackendChoice, Settings};
-use crate::core::{BackendKind, Timing};
+use crate::core::{BackendKind, Source, Timing};
 
 /// The first line that a probe reads. Each later one is an order.
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,8 +54,9 @@ struct Assignment {
     /// Report each chip that has finished booting.
     check_boot: bool,
     wanted: Wanted,
-    /// Read the switches, and not the chips.
-    switches: bool,
+    /// Read this source of alarms, and not the chips.
+    alarms: Option<Source>,
+    ipmi_device: PathBuf,
 }
 
 impl Assignment {
@@ -72,7 +76,12 @@ impl Assignment {
             timing: settings.timing(),
             check_boot,
             wanted: Wanted::of(BackendKind::default(), settings),
-            switches: false,
+            alarms: None,
+            ipmi_device: settings.ipmi_device.clone(),
         }
+    }
+
+    fn for_alarms(settings: &Settings, source: Source) -> Self {
+        Self { alarms: Some(source), ..Self::new(settings, false) }
     }
 }

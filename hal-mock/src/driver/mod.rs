@@ -1,6 +1,7 @@
 //! The C face. DCMI has no handles, so what a process knows of its machine is one static.
 #![allow(unsafe_code)]
 
+pub mod bmc;
 mod caller;
 mod endpoints;
 mod events;

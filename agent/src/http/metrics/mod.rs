@@ -1,6 +1,7 @@
 //! The `/metrics` page.
 
 mod catalogue;
+mod host;
 mod own;
 mod page;
 mod partitions;
@@ -23,6 +24,7 @@ pub fn render(views: &Views) -> prometheus::Result<String> {
         (views.current(), views.readings.borrow(), views.clock.now().at);
     vendor::node(&mut page, &mindcluster::view(&snapshot), &views.timing.rates);
     own::node(&mut page, &snapshot, views);
+    host::node(&mut page, &snapshot, views);
     for chip in &snapshot.chips {
         let fresh = readings.fresh(&chip.device.id, &views.timing, now);
         if mindcluster::covers(&chip.device) {

@@ -28,6 +28,11 @@ pub fn running(status: &Status) -> Markup {
     let content = html! {
         nav { @for chip in &status.chips { (chip::shortcut(chip)) } }
         (problems(status.ready, &status.problems))
+        div {
+            @if let Some(host) = status.host.as_ref().filter(|it| it.has_alarms()) {
+                section.notice data-tone="warn" { @for line in host.lines() { p { (line) } } }
+            }
+        }
         div.groups { @for (number, chips) in &groups { (group(*number, chips)) } }
         div { @for chip in &status.chips { (chip::reasons(chip)) } }
     };
