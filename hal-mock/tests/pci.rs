@@ -107,7 +107,7 @@ fn a_rebound_device_is_unfit_until_its_new_nodes_are_described() {
 }
 
 #[test]
-fn a_fatal_error_outlasts_a_restart_and_with_silence_means_gone() {
+fn a_fatal_error_outlasts_a_restart_and_even_with_silence_does_not_mean_gone() {
     let bench = Bench::new();
     let pci = bench.open();
     bench.card.set_errors(PcieError::Correctable, 900).unwrap();
@@ -116,7 +116,7 @@ fn a_fatal_error_outlasts_a_restart_and_with_silence_means_gone() {
     bench.card.set_silent(true).unwrap();
     assert_eq!(faults(&pci), [SilentOnBus]);
     bench.card.set_errors(PcieError::Fatal, 1).unwrap();
-    assert_eq!(pci.health(FIRST), Ok(Health::Gone));
+    assert_eq!(faults(&pci), [SilentOnBus, FatalBusError]);
     bench.card.set_silent(false).unwrap();
     assert_eq!([faults(&pci), faults(&bench.open())], [[FatalBusError]; 2]);
 

@@ -207,3 +207,22 @@ async fn a_claim_gets_a_device_that_the_class_of_chips_does_not_select() {
     cards[0].unbind().unwrap();
     cluster.listed("0000-00-00-1 0000-3b-00-0").await;
 }
+
+#[tokio::test]
+async fn a_reloaded_driver_awaits_no_operator_and_a_node_whose_cards_are_released_idles() {
+    let (node, cards) = fpgas(&["--auto-stowing=false"]).await;
+    cards[1].unbind().unwrap();
+    node.offers(FPGA, 2).await;
+    cards[1].bind("xocl", 129).unwrap();
+    node.offers(FPGA, 3).await;
+
+    cards.iter().for_each(|card| card.unplug().unwrap());
+    for id in IDS {
+        let forgotten = async || node.succeed(&format!("release {id}")).await.contains("forgotten");
+        eventually(id, async || forgotten().await.then_some(())).await;
+    }
+    node.status_when("idleness", |it| it["idle"] == true && it["ready"] == true).await;
+    eventually("the probe's end", async || node.probes().is_empty().then_some(())).await;
+    plug(&write_rules(&node), 2);
+    assert_eq!(node.offers(FPGA, 1).await, IDS[2..]);
+}

@@ -18,6 +18,8 @@ async fn shown(node: &mut Node, count: usize, read: impl Fn(&Value) -> bool) -> 
     for chip in status["chips"].as_array_mut().unwrap() {
         let reasons = chip["reasons"].as_array().unwrap().iter();
         chip["reasons"] = reasons.map(|it| json!([it["kind"], it["code"], it["level"]])).collect();
+        // A recording numbers the buses anew.
+        chip["pci_address"] = chip["pci_address"].is_null().into();
         for drifting in ["celsius", "watts", "utilization_percent"] {
             chip["readings"][drifting] = chip["readings"][drifting].is_null().into();
         }

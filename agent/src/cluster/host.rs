@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
@@ -31,9 +31,10 @@ pub(super) fn spawn(
     documents: &mpsc::Sender<FromCluster>,
     tasks: &mut JoinSet<Result<Infallible>>,
 ) {
-    tasks.spawn(keep(session.clone(), documents.clone()));
+    let (allowed, label) = watch::channel(None);
+    tasks.spawn(keep(session.clone(), documents.clone(), allowed));
     if session.link.settings.mindcluster {
-        tasks.spawn(node_info::keep(session.clone()));
+        tasks.spawn(node_info::keep(session.clone(), label));
         tasks.spawn(session.clone().follow_policy(POLICY, documents.clone()));
     }
 }
@@ -69,15 +70,19 @@ fn verdict(alarms: Option<&Vec<AlarmView>>) -> (&'static str, &'static str, Stri
     }
 }
 
-async fn keep(session: Session, documents: mpsc::Sender<FromCluster>) -> Result<Infallible> {
+async fn keep(
+    session: Session,
+    documents: mpsc::Sender<FromCluster>,
+    allowed: watch::Sender<Option<bool>>,
+) -> Result<Infallible> {
     let mut watched = node::watch(&session, "follow the node's label");
     let (mut changes, mut delays) = (session.link.api.changes(), retries());
-    let (mut current, mut told) = (watched.next().await?, None);
+    let mut current = watched.next().await?;
     loop {
         watched.refresh(&mut current);
         if let Some(node) = &mut current {
             let on = enabled(node);
-            if told.replace(on) != Some(on) {
+            if allowed.send_replace(Some(on)) != Some(on) {
                 documents.send((ENABLE_LABEL, Some(on.to_string()))).await?;
             }
             if reconcile(&session, node).await.is_err() {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, PostParams};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::node_plan::MANAGER;
@@ -14,10 +15,13 @@ use super::{Session, describe, retries};
 use crate::clock::rfc3339;
 use crate::core::Source;
 use crate::mindcluster::device_info::LABEL;
-use crate::mindcluster::node_info::{NAME_PREFIX, NAMESPACE, REPORT, UPDATE_TIME, render};
+use crate::mindcluster::node_info::{
+    NAME_PREFIX, NAMESPACE, REPORT, UPDATE_TIME, has_unseen_work, render,
+};
 
 const WRITER: &str = "npu-agent.io/written-by";
 const PURPOSE: &str = "write the node info";
+const POLLS_TO_FORGET: u32 = 600;
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub fn name(node: &str) -> String {
@@ -44,18 +48,29 @@ pub(super) async fn withdraw(session: &Session) -> Result<bool, String> {
     removed.map_err(|late| late.to_string())?.map_err(|error| describe(&error))
 }
 
-pub(super) async fn keep(session: Session) -> Result<Infallible> {
+/// `allowed` is what the node's label says. Where it says no, the ConfigMap may be NodeD's.
+pub(super) async fn keep(
+    session: Session,
+    mut allowed: watch::Receiver<Option<bool>>,
+) -> Result<Infallible> {
     let (link, name) = (&session.link, name(&session.node));
     let mut watched = session.config_map("watch the node info", NAMESPACE, &name);
     let (mut changes, mut delays) = (link.api.changes(), retries());
     // After a reboot no alarm is remembered, and that must not pass for a recovery.
     let mut snapshots = link.views.snapshot.clone();
     let read = snapshots.wait_for(|it| it.alarms.contains_key(&Source::Host));
-    drop(timeout(link.settings.answer_timeout, read).await);
+    tokio::select! {
+        _ = timeout(link.settings.poll_interval * POLLS_TO_FORGET, read) => {}
+        _ = allowed.wait_for(|it| *it == Some(false)) => {}
+    }
+    allowed.wait_for(Option::is_some).await?;
     let (maps, mut current) = (session.config_maps(NAMESPACE), watched.next().await?);
     loop {
         watched.refresh(&mut current);
-        let report = link.views.current().alarms.get(&Source::Host).and_then(|it| render(it));
+        let (snapshot, on) = (link.views.current(), *allowed.borrow() == Some(true));
+        let spare = has_unseen_work(&snapshot, &link.api.pods().unwrap_or_default());
+        let alarms = snapshot.alarms.get(&Source::Host).filter(|_| on);
+        let report = alarms.and_then(|it| render(it, spare));
         let written = match report {
             Some(report) if !current.as_ref().is_some_and(|map| says(map, &report)) => {
                 write(&session, &maps, current.as_ref(), report).await.map(Some)

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use npu_hal::{DeviceId, FaultCode};
+use npu_hal::{CommonFault, DeviceId, FaultCode};
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Core, Impact, Level, Moment, PodName, Policy, Reason, Rule, Stamp, WayOut};
@@ -49,6 +49,9 @@ pub struct Holds {
 fn faulty(reasons: &[Reason]) -> [bool; 2] {
     let of_chip = |it: &Reason| match it.cause {
         Cause::Lost => it.impact == Impact::Evict,
+        Cause::Fault { code, .. } if CommonFault::of(code).is_some_and(CommonFault::is_routine) => {
+            false
+        }
         Cause::Fault { .. } | Cause::Escalation { .. } => {
             !it.cause.is_network() && it.impact > Impact::Report
         }

@@ -349,8 +349,11 @@ impl Core {
     fn snapshot(&self, now: Moment) -> Snapshot {
         // Remembered chips are all unchecked at first, and a list of those would fail waiting pods.
         let waiting = now < self.started + self.timing.answer_timeout;
+        let unopened = |chip| {
+            self.driver_is(chip, DriverState::Opening) || self.driver_is(chip, DriverState::Absent)
+        };
         let (early, shown): (Vec<_>, Vec<_>) =
-            self.chips.values().partition(|it| waiting && self.driver_is(it, DriverState::Opening));
+            self.chips.values().partition(|it| waiting && unopened(it));
         let awaited = early.iter().flat_map(|chip| {
             chip.partitions.listed.iter().map(|it| &it.resource).chain([&chip.device.resource])
         });

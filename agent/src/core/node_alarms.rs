@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::chip::Chip;
 use super::{Cause, Core, Impact, Level, Moment, Reason, Stamp, WayOut};
 
 /// For each source, counting those that have just cleared.
@@ -132,8 +133,8 @@ impl Core {
     pub(super) fn alarmed(&mut self, source: Source, active: Option<Vec<Alarm>>, now: Stamp) {
         let Some(active) = active else { return drop(self.alarms.0.remove(&source)) };
         let excused = self.resetting();
-        let mut switched = self.chips.values().filter(|chip| chip.device.fabric.switched);
-        let doubted = switched.any(|chip| chip.contact.booting(now.at));
+        let related = |chip: &&Chip| source != Source::Switch || chip.device.fabric.switched;
+        let doubted = self.chips.values().filter(related).any(|chip| chip.contact.booting(now.at));
         let known = self.alarms.0.entry(source).or_default();
         let same = |a: &Alarm, b: &Alarm| (&a.code, &a.place) == (&b.code, &b.place);
         for it in known.iter_mut().filter(|it| !active.iter().any(|now| same(now, &it.alarm))) {

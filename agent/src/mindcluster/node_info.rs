@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::host_faults::Part;
-use crate::core::{AlarmView, Impact};
+use super::pod_annotations::REAL;
+use crate::cluster::Pods;
+use crate::core::{AlarmView, Impact, Snapshot};
 
 pub const NAMESPACE: &str = "mindx-dl";
 pub const NAME_PREFIX: &str = "mindx-dl-nodeinfo-";
@@ -47,14 +49,23 @@ fn published(impact: Impact) -> (&'static str, &'static str) {
     }
 }
 
-/// Absent if there is nothing to report. As with NodeD, a code in no list is left out.
-pub fn render(alarms: &[AlarmView]) -> Option<String> {
+/// Whether chips are in use though ClusterD would take the node for idle, as under DRA. It would
+/// turn PreSeparate into UnHealthy, on which Volcano ends jobs.
+pub fn has_unseen_work(snapshot: &Snapshot, pods: &Pods) -> bool {
+    snapshot.chips.iter().any(|chip| !chip.holders.is_empty() || !chip.leases.is_empty())
+        && !pods.values().any(|pod| !pod.finished && pod.annotations.contains_key(REAL))
+}
+
+/// Absent if there is nothing to report. As with NodeD, a code in no list is left out. With
+/// `spare`, so is a level that only withholds.
+pub fn render(alarms: &[AlarmView], spare: bool) -> Option<String> {
     let mut parts = BTreeMap::new();
     for view in alarms.iter().filter(|it| it.listed.is_some()) {
         let Ok(part) = Part::deserialize(&view.alarm.record) else { continue };
         let (codes, impact) = parts.entry(part).or_insert((BTreeSet::new(), Impact::Report));
         codes.insert(view.alarm.code.as_str());
-        *impact = view.level.impact().max(*impact);
+        let own = Some(view.level.impact()).filter(|it| !spare || *it != Impact::Withhold);
+        *impact = own.unwrap_or(Impact::Report).max(*impact);
     }
     let node_status = published(parts.values().map(|(_, impact)| *impact).max()?).1;
     let faulty = parts.into_iter().map(|(part, (fault_code, impact))| FaultyPart {

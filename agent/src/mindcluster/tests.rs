@@ -10,7 +10,8 @@ use super::device_info::{DeviceInfo, Report};
 use super::*;
 use crate::cluster::{Ask, Pod, Pods};
 use crate::core::{
-    Answer, Cause, ChipView, Impact, Level, PodName, Reason, Snapshot, Stamp, WayOut, Word,
+    Alarm, AlarmView, Answer, Cause, ChipView, Holder, Impact, Level, PodName, Reason, Snapshot,
+    Stamp, WayOut, Word,
 };
 use crate::kubelet::pod_resources::Listing;
 
@@ -337,4 +338,31 @@ fn only_a_pod_of_the_vendors_is_adopted_and_its_record_is_never_overwritten() {
     assert_eq!(seen(&floor), (vec![], true));
     floor.snapshot.grants = Default::default();
     assert_eq!(seen(&floor), (vec![(id(1), id(6))], true));
+}
+
+#[test]
+fn a_host_alarm_is_published_as_harmless_while_clusterd_would_take_a_busy_node_for_idle() {
+    let mut snapshot = server(2, |_| {});
+    let status = |snapshot: &Snapshot, pods: &Pods, level| {
+        let (code, place, meaning) = ("2C000031".to_owned(), String::new(), String::new());
+        let record = json!({"kind": "System", "number": 4});
+        let view = AlarmView {
+            alarm: Alarm { code, place, meaning, level, record },
+            level,
+            listed: Some(level),
+            may_evict: true,
+            since: Stamp::default(),
+            way_out: WayOut::Clears,
+        };
+        let report = node_info::render(&[view], node_info::has_unseen_work(snapshot, pods));
+        serde_json::from_str::<Value>(&report.unwrap()).unwrap()["NodeInfo"]["NodeStatus"].take()
+    };
+    assert_eq!(status(&snapshot, &Pods::new(), Level::PreSeparate), "PreSeparate");
+    let holder = Holder { namespace: "a".into(), pod: "job".into(), container: "main".into() };
+    let annotations = [(pod_annotations::REAL.to_owned(), id(0).0)].into();
+    let seen = [(holder.pod_name(), Arc::new(Pod { annotations, ..Pod::default() }))].into();
+    snapshot.chips[0].holders = [holder].into();
+    assert_eq!(status(&snapshot, &Pods::new(), Level::PreSeparate), "Healthy");
+    assert_eq!(status(&snapshot, &Pods::new(), Level::Separate), "UnHealthy");
+    assert_eq!(status(&snapshot, &seen, Level::PreSeparate), "PreSeparate");
 }

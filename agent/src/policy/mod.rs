@@ -17,7 +17,9 @@ use crate::config::{PolicyOverrides, Program, Settings};
 use crate::core::{AlarmPolicy, Input, Policy, Source};
 use crate::engine::Inbox;
 use crate::mindcluster::host_faults::{self, ENABLE_LABEL};
-use crate::mindcluster::policy_documents::{DOCUMENTS, Document, NIC_MAPPING, REPEAT_OFFENDERS};
+use crate::mindcluster::policy_documents::{
+    DOCUMENTS, Document, HOST_LEVELS, NIC_MAPPING, REPEAT_OFFENDERS,
+};
 use crate::mindcluster::{level_list, switch_faults};
 use crate::text_file::{self, Contents};
 use crate::views::{Topic, Views};
@@ -41,6 +43,8 @@ pub struct Sources {
     refusals: BTreeMap<String, String>,
     /// What each file held when it was last taken.
     taken: BTreeMap<PathBuf, Contents>,
+    /// The cluster may have milder levels for the host's alarms, and has not been heard yet.
+    awaits_host_levels: bool,
 }
 
 impl Sources {
@@ -56,6 +60,7 @@ impl Sources {
             good: watch::Sender::new(last_good),
             refusals: BTreeMap::new(),
             taken: BTreeMap::new(),
+            awaits_host_levels: in_cluster && settings.mindcluster,
         };
         sources.take(sources.read_files());
         sources
@@ -152,7 +157,10 @@ impl Sources {
         alarms.levels.insert(Source::Host, host_faults::default_levels());
         if !host_health || allowed == Some(false) || *program == Program::Exporter {
             alarms.ignored.insert(Source::Host);
-        } else if *host_eviction && (allowed.is_some() || node_name.is_none()) {
+        } else if *host_eviction
+            && !self.awaits_host_levels
+            && (allowed.is_some() || node_name.is_none())
+        {
             alarms.evicting.insert(Source::Host);
         }
     }
@@ -177,6 +185,7 @@ impl Sources {
             tokio::select! {
                 files = self.changed_files() => self.take(files),
                 Some((name, text)) = cluster.recv() => {
+                    self.awaits_host_levels &= name != HOST_LEVELS;
                     if let (ENABLE_LABEL, Some(allowed)) = (name, &text) {
                         self.good.send_if_modified(|good| {
                             good.insert(name.to_owned(), allowed.clone()).as_ref() != Some(allowed)

@@ -217,10 +217,9 @@ impl Supervisor {
         self.views.current().driver(self.driver)
     }
 
-    /// Chips that vanish are a failure.
+    /// Chips that vanish are a failure, until an operator has released them.
     fn nothing_to_serve(&self) -> bool {
-        !self.ever_opened
-            && self.views.current().chips_under(self.driver).next().is_none()
+        self.views.current().chips_under(self.driver).next().is_none()
             && is_absent(self.driver, &self.settings)
     }
 
@@ -231,6 +230,9 @@ impl Supervisor {
             self.inbox.send([Input::DriverNotOpen(self.driver, state)]).await;
         }
         if absent {
+            let serving = self.serving.take();
+            self.retire(serving);
+            self.publish_pid();
             self.next_start = Instant::now() + self.settings.poll_interval * POLLS_PER_LOOK;
             return;
         }

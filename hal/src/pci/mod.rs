@@ -75,9 +75,9 @@ impl Pci {
 
     fn examine(&self, found: &Found, function: &Function) -> Result<Health, Error> {
         let fatal = function.errors(PcieError::Fatal)?.is_some_and(|count| count > 0);
+        // This is not being gone: the device's own job may have asked for a reset.
         let silent = function.is_silent();
-        // Silence alone may be a reset that the device's own job asked for.
-        if function.ids()? != found.ids || fatal && silent {
+        if function.ids()? != found.ids {
             return Ok(Health::Gone);
         }
         let rule = &self.rules[found.rule];
