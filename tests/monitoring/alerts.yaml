@@ -149,7 +149,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'npu_agent_state_stored{instance="a"}', values: 0x5 1}
-      - {series: 'machine_npu_nums{instance="a"}', values: 8x6}
+      - {series: 'npu_agent_chip_offered{instance="a", chip="pci-0000-3b-00-1"}', values: 1x6}
       - {series: 'npu_agent_state_stored{instance="no-chips"}', values: 0x6}
     alert_rule_test:
       - {eval_time: 4m, alertname: NPUStateNotStored, exp_alerts: []}

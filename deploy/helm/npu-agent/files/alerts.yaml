@@ -54,28 +54,28 @@ groups:
       - alert: NPUAgentNotReady
         expr: |
           npu_agent_ready == 0 and on (job, instance)
-          (machine_npu_nums > 0 or npu_agent_chip_info or max_over_time(npu_agent_ready[1d]) == 1)
+          (machine_npu_nums > 0 or npu_agent_chip_offered or max_over_time(npu_agent_ready[1d]) == 1)
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: "The agent on {{ $labels.instance }} is not serving its chips"
 
       - alert: NPUPolicyRefused
-        expr: npu_agent_policy_valid == 0 and on (job, instance) (machine_npu_nums > 0 or npu_agent_chip_info)
+        expr: npu_agent_policy_valid == 0 and on (job, instance) (machine_npu_nums > 0 or npu_agent_chip_offered)
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} refuses a policy document"
 
       - alert: NPUStateNotStored
-        expr: npu_agent_state_stored == 0 and on (job, instance) (machine_npu_nums > 0 or npu_agent_chip_info)
+        expr: npu_agent_state_stored == 0 and on (job, instance) (machine_npu_nums > 0 or npu_agent_chip_offered)
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} cannot write its state"
 
       - alert: NPUAttributionDown
-        expr: npu_agent_attribution_up == 0 and on (job, instance) (machine_npu_nums > 0 or npu_agent_chip_info)
+        expr: npu_agent_attribution_up == 0 and on (job, instance) (machine_npu_nums > 0 or npu_agent_chip_offered)
         for: 10m
         labels: {severity: warning}
         annotations:
