@@ -84,7 +84,7 @@ impl Recording<'_> {
     }
 
     fn values(&self, quantity: Quantity) -> impl Iterator<Item = f64> {
-        self.chips.iter().filter_map(move |chip| chip.get(quantity))
+        self.chips.iter().filter_map(move |chip| chip.own(quantity))
     }
 
     fn range(&self, quantity: Quantity) -> [f64; 2] {
@@ -180,6 +180,12 @@ impl RecordedChip<'_> {
         self.samples.values().find_map(|sample| sample.get(quantity))
     }
 
+    /// A card has one power, which its first chip stands for. The others read it a moment later.
+    fn own(&self, quantity: Quantity) -> Option<f64> {
+        let borrowed = self.device.card_power && self.device.card.is_some_and(|it| it.chip > 0);
+        self.get(quantity).filter(|_| quantity != Quantity::Watts || !borrowed)
+    }
+
     fn errors(&self) -> impl Iterator<Item = &Error> {
         let health = match self.health {
             Some(Err(error) | Ok(Health::Present { codes: Err(error), .. })) => Some(error),
@@ -233,7 +239,7 @@ impl RecordedChip<'_> {
         Held {
             utilization: self.get(Quantity::CorePercent),
             celsius: self.get(Quantity::Celsius),
-            watts: self.get(Quantity::Watts),
+            watts: self.own(Quantity::Watts),
             volts: self.get(Quantity::Volts),
             megahertz: self.get(Quantity::CoreMegahertz),
             used_memory_mb: memory(Quantity::UsedMebibytes),
