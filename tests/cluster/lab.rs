@@ -31,7 +31,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         assert!(Instant::now() < deadline, "timed out waiting for {what}");
-        sleep(Duration::from_millis(500));
+        sleep(Duration::from_millis(800));
     }
 }
 
