@@ -10,9 +10,9 @@ use nix::unistd::Pid;
 use npu_hal_mock::{CATALOGUE, Machine};
 use npu_kubelet::device_plugin::HEALTHY;
 use npu_kubelet::simulator::{Kubelet, View};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -106,6 +106,19 @@ impl Node {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+
+    /// A port for a test's API server, which the node's kubeconfig then names.
+    pub async fn api_listener(&self) -> TcpListener {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = format!("http://{}", listener.local_addr().unwrap());
+        let config = json!({
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+            "clusters": [{"name": "test", "cluster": {"server": server}}],
+        });
+        fs::write(self.path("kubeconfig"), config.to_string()).unwrap();
+        listener
     }
 
     pub fn host_path(&self, path: &str) -> PathBuf {

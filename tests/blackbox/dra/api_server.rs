@@ -1,13 +1,11 @@
 //! An API server on loopback with claims and slices. Its watches stay silent.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 
 use crate::node::Node;
 
@@ -27,14 +25,7 @@ pub struct ApiServer(Arc<Mutex<Objects>>);
 impl ApiServer {
     /// Writes the node's kubeconfig, and serves until the test ends.
     pub async fn serve(node: &Node) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let server = format!("http://{}", listener.local_addr().unwrap());
-        let config = json!({
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
-            "clusters": [{"name": "test", "cluster": {"server": server}}],
-        });
-        fs::write(node.path("kubeconfig"), config.to_string()).unwrap();
+        let listener = node.api_listener().await;
         let this = Self::default();
         let shared = this.clone();
         let routes = Router::new().fallback(move |method, uri: Uri, body: String| async move {

@@ -1,13 +1,11 @@
 //! An API server on loopback with one node, to which a test binds pods as Volcano would.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use npu_kubelet::device_plugin::ContainerAllocateResponse;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::node::{Node, eventually};
@@ -36,14 +34,7 @@ impl Objects {
 impl Volcano {
     /// Writes the node's kubeconfig, and serves until the test ends.
     pub async fn serve(node: &Node) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let server = format!("http://{}", listener.local_addr().unwrap());
-        let config = json!({
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
-            "clusters": [{"name": "test", "cluster": {"server": server}}],
-        });
-        fs::write(node.path("kubeconfig"), config.to_string()).unwrap();
+        let listener = node.api_listener().await;
         let volcano = Self(watch::Sender::default());
         let shared = volcano.clone();
         let routes = Router::new().fallback(move |method, uri, body: String| async move {
