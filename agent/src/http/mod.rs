@@ -63,8 +63,7 @@ pub fn health_port(
 
 async fn scrape(State(phase): State<Phase>) -> Response {
     match phase.borrow().as_ref().map(|(_, views)| metrics::render(views)) {
-        Ok(Ok(page)) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], page).into_response(),
-        Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+        Ok(page) => ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], page).into_response(),
         Err(waiting) => (StatusCode::SERVICE_UNAVAILABLE, waiting.clone()).into_response(),
     }
 }

@@ -10,11 +10,13 @@ mod readings;
 mod tallies;
 mod vendor;
 
+pub use page::CONTENT_TYPE;
+
 use crate::config::Program;
 use crate::mindcluster;
 use crate::views::Views;
 
-pub fn render(views: &Views) -> prometheus::Result<String> {
+pub fn render(views: &Views) -> String {
     let mut page = page::Page::default();
     process::agent(&mut page);
     process::probe(&mut page, views);
@@ -38,5 +40,5 @@ pub fn render(views: &Views) -> prometheus::Result<String> {
         }
         tallies::chip(&mut page, chip, &tallied, &fresh, now);
     }
-    page.encode()
+    page.text()
 }

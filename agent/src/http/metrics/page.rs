@@ -1,81 +1,121 @@
-//! Gathers series for one scrape. They are made afresh each time, so none can go stale.
+//! Gathers series for one scrape, as Prometheus's text. They are made afresh each time, so none can
+//! go stale.
+//!
+//! A chip's hundred series repeat the same seven labels. Client libraries copy and escape those for
+//! each series, which takes most of a scrape's time.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-
-use prometheus::TextEncoder;
-use prometheus::proto::{
-    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
-};
+use std::fmt::Write;
 
 use crate::core::Latency;
 
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
+
 pub type Labels<'a> = [(&'a str, &'a str)];
 
+/// Labels as they stand on the page: escaped and in braces, or empty.
+pub struct LabelText(String);
+
+impl LabelText {
+    pub fn of<'a>(labels: impl IntoIterator<Item = &'a (&'a str, &'a str)>) -> Self {
+        let mut text = String::with_capacity(256);
+        for (name, value) in labels {
+            text.push(if text.is_empty() { '{' } else { ',' });
+            text.push_str(name);
+            text.push_str("=\"");
+            if value.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
+                text.push_str(&escape(value).replace('"', "\\\""));
+            } else {
+                text.push_str(value);
+            }
+            text.push('"');
+        }
+        if !text.is_empty() {
+            text.push('}');
+        }
+        Self(text)
+    }
+}
+
+fn escape(text: &str) -> String {
+    text.replace('\\', "\\\\").replace('\n', "\\n")
+}
+
+/// Each family's lines, by its name.
 #[derive(Default)]
-pub struct Page(BTreeMap<Cow<'static, str>, MetricFamily>);
+pub struct Page(BTreeMap<Cow<'static, str>, String>);
 
 impl Page {
-    pub fn gauge(
-        &mut self,
-        name: impl Into<Cow<'static, str>>,
-        help: &str,
-        labels: &Labels,
-        value: f64,
-    ) {
-        let mut gauge = Gauge::default();
-        gauge.set_value(value);
-        self.add(name.into(), help, MetricType::GAUGE, labels, Metric::from_gauge(gauge));
+    pub fn gauge(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
+        self.labelled_gauge(name.into(), help, &LabelText::of(labels), value);
     }
 
-    pub fn counter(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
-        let (mut metric, mut counter) = (Metric::default(), Counter::default());
-        counter.set_value(value);
-        metric.set_counter(counter);
-        self.add(name.into(), help, MetricType::COUNTER, labels, metric);
-    }
-
-    pub fn histogram(&mut self, name: &'static str, help: &str, labels: &Labels, of: &Latency) {
-        let bucket = |(bound, count)| {
-            let mut bucket = Bucket::default();
-            bucket.set_upper_bound(bound);
-            bucket.set_cumulative_count(count);
-            bucket
-        };
-        let (mut metric, mut histogram) = (Metric::default(), Histogram::default());
-        histogram.set_bucket(of.buckets().map(bucket).collect());
-        histogram.set_sample_count(of.calls);
-        histogram.set_sample_sum(of.seconds);
-        metric.set_histogram(histogram);
-        self.add(name.into(), help, MetricType::HISTOGRAM, labels, metric);
-    }
-
-    fn add(
+    pub fn labelled_gauge(
         &mut self,
         name: Cow<'static, str>,
         help: &str,
-        kind: MetricType,
-        labels: &Labels,
-        mut metric: Metric,
+        labels: &LabelText,
+        value: f64,
     ) {
-        let pair = |(name, value): &(&str, &str)| {
-            let mut pair = LabelPair::default();
-            pair.set_name((*name).to_owned());
-            pair.set_value((*value).to_owned());
-            pair
-        };
-        metric.set_label(labels.iter().map(pair).collect());
-        let family = self.0.entry(name).or_insert_with_key(|name| {
-            let mut family = MetricFamily::default();
-            family.set_name(name.to_string());
-            family.set_help(help.to_owned());
-            family.set_field_type(kind);
-            family
-        });
-        family.mut_metric().push(metric);
+        line(self.family(name.clone(), help, "gauge"), [&name, ""], labels, value);
     }
 
-    pub fn encode(self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.0.into_values().collect::<Vec<_>>())
+    pub fn counter(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
+        line(self.family(name.into(), help, "counter"), [name, ""], &LabelText::of(labels), value);
+    }
+
+    pub fn histogram(&mut self, name: &'static str, help: &str, labels: &Labels, of: &Latency) {
+        let family = self.family(name.into(), help, "histogram");
+        let bounded = of.buckets().map(|(bound, count)| (bound.to_string(), count));
+        for (bound, count) in bounded.chain([("+Inf".to_owned(), of.calls)]) {
+            let labels = LabelText::of(labels.iter().chain(&[("le", bound.as_str())]));
+            line(family, [name, "_bucket"], &labels, count as f64);
+        }
+        let labels = LabelText::of(labels);
+        line(family, [name, "_sum"], &labels, of.seconds);
+        line(family, [name, "_count"], &labels, of.calls as f64);
+    }
+
+    fn family(&mut self, name: Cow<'static, str>, help: &str, kind: &str) -> &mut String {
+        self.0.entry(name).or_insert_with_key(|name| {
+            ["# HELP ", name, " ", &escape(help), "\n# TYPE ", name, " ", kind, "\n"].concat()
+        })
+    }
+
+    pub fn text(self) -> String {
+        Vec::from_iter(self.0.into_values()).concat()
+    }
+}
+
+fn line(family: &mut String, [name, suffix]: [&str; 2], labels: &LabelText, value: f64) {
+    family.extend([name, suffix, &labels.0, " "]);
+    // Most are whole numbers, which print several times faster.
+    let whole = value as i32;
+    let _ = match f64::from(whole) == value {
+        true => writeln!(family, "{whole}"),
+        false => writeln!(family, "{value}"),
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn families_stay_together_and_outside_text_stays_inside_its_quotes() {
+        let mut page = Page::default();
+        page.gauge("b", "one\\two\nlines", &[("pod", "x\"} 1\nforged{a=\"\\")], 0.5);
+        page.counter("a_total", "A", &[], 5_000_000_000.0);
+        page.gauge("b", "", &[("pod", ""), ("id", "é")], -1.0);
+        let expected = r#"# HELP a_total A
+# TYPE a_total counter
+a_total 5000000000
+# HELP b one\\two\nlines
+# TYPE b gauge
+b{pod="x\"} 1\nforged{a=\"\\"} 0.5
+b{pod="",id="é"} -1
+"#;
+        assert_eq!(page.text(), expected);
     }
 }

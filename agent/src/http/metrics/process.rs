@@ -1,7 +1,4 @@
 //! What the agent and its probe cost the host.
-//!
-//! The `prometheus` crate's collector rounds CPU time to whole seconds, which the agent takes
-//! minutes to use, and shows 0 for what it cannot read.
 
 use procfs::WithCurrentSystemInfo;
 use procfs::process::{LimitValue, Process, Stat};

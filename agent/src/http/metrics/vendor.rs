@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use npu_hal::{Detail, Process, Quantity};
 
 use super::catalogue::{CATALOGUE, Row, Source};
-use super::page::{Labels, Page};
+use super::page::{LabelText, Labels, Page};
 use super::partitions;
 use crate::core::{Answer, Cause, ChipView, Holder, Impact, Rate, Rates, Snapshot, WayOut};
 use crate::readings::Fresh;
@@ -79,8 +79,9 @@ pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh, rates: &Rates) {
         ("pod_name", pod),
         ("vdie_id", identity.uuid.as_deref().unwrap_or_default()),
     ];
+    let usual = LabelText::of(&labels);
     for &(_, name, source, help) in switched_on(rates) {
-        let mut series = Series { page, name, help, labels: labels.to_vec() };
+        let mut series = Series { page, name, help, labels, usual: Some(&usual) };
         match source {
             Source::Name => series.renaming("model_name", "name").put(&[], 1.0),
             Source::Serial => {
@@ -120,7 +121,9 @@ struct Series<'a> {
     page: &'a mut Page,
     name: &'static str,
     help: &'static str,
-    labels: Vec<(&'a str, &'a str)>,
+    labels: [(&'a str, &'a str); 7],
+    /// Those labels, unless one has been renamed.
+    usual: Option<&'a LabelText>,
 }
 
 fn full_name(holder: &Holder) -> String {
@@ -141,6 +144,7 @@ fn owner<'a>(chip: &'a ChipView, process: &Process) -> Option<&'a Holder> {
 impl Series<'_> {
     fn renaming(&mut self, old: &str, new: &'static str) -> &mut Self {
         self.labels.iter_mut().filter(|(name, _)| *name == old).for_each(|it| it.0 = new);
+        self.usual = None;
         self
     }
 
@@ -151,13 +155,12 @@ impl Series<'_> {
     /// A label in `extra` replaces the chip's of the same name.
     fn numbered(&mut self, number: Option<usize>, extra: &Labels, value: f64) {
         let kept = self.labels.iter().filter(|(name, _)| extra.iter().all(|it| it.0 != *name));
-        let labels: Vec<_> = kept.chain(extra).copied().collect();
-        match number {
-            Some(number) => {
-                self.page.gauge(format!("{}_{number}", self.name), self.help, &labels, value)
-            }
-            None => self.page.gauge(self.name, self.help, &labels, value),
-        }
+        let labels = match self.usual {
+            Some(usual) if extra.is_empty() => usual,
+            _ => &LabelText::of(kept.chain(extra)),
+        };
+        let name = number.map_or(self.name.into(), |it| format!("{}_{it}", self.name).into());
+        self.page.labelled_gauge(name, self.help, labels, value);
     }
 
     fn error_codes(&mut self, chip: &ChipView) {
