@@ -72,6 +72,7 @@ struct Chip {
     refused: Mutex<HashMap<sampler::Query, Error>>,
     resets: AtomicU64,
     unwired: ub_ports::Unwired,
+    answers: network::Answers,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -87,8 +88,8 @@ impl Ascend {
     ) -> Result<Self, OpenError> {
         let table = dcmi.chips().map_err(OpenError::List)?;
         let chips = table.iter().flatten().map(|&at| {
-            let (physical, facts, refused, resets, unwired) = Default::default();
-            (Slot(at.logical.0), Chip { at, physical, facts, refused, resets, unwired })
+            let (physical, facts, refused, resets, unwired, answers) = Default::default();
+            (Slot(at.logical.0), Chip { at, physical, facts, refused, resets, unwired, answers })
         });
         Ok(Self {
             chips: chips.collect(),
@@ -217,7 +218,7 @@ impl Backend for Ascend {
             }
             Group::Network | Group::Traffic | Group::Roce | Group::Optical => {
                 Tool::sample(&self.host, &chip.resets, |tool| {
-                    network::sample(tool, physical, group)
+                    network::sample(tool, physical, &chip.answers, group)
                 })
             }
             _ => {

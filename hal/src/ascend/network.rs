@@ -2,19 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, value};
+use super::lock;
 use crate::{Group, Host, PhysicalId, Quantity};
 
 const MAX_COUNTERS: usize = 256;
+const ANSWER_LIFE: Duration = Duration::from_secs(1);
+
+/// What the tool last told a chip's health check, by query. Metrics that come just after it use
+/// each answer once, and spare a run. The check itself always asks.
+pub type Answers = Mutex<BTreeMap<&'static str, (Instant, String)>>;
 
 /// IPv4 only.
 pub fn configured_address(host: &Host, chip: PhysicalId) -> Option<IpAddr> {
     value(&host.read("/etc/hccn.conf")?, &format!("address_{chip}"), '=')?.parse().ok()
 }
 
-pub fn sample(tool: &mut Tool, chip: PhysicalId, group: Group) {
-    let mut port = Port { tool, chip };
+pub fn sample(tool: &mut Tool, chip: PhysicalId, answers: &Answers, group: Group) {
+    let mut port = Port { tool, chip, answers };
     match group {
         Group::Network => port.health(),
         Group::Traffic => port.traffic(),
@@ -24,9 +32,14 @@ pub fn sample(tool: &mut Tool, chip: PhysicalId, group: Group) {
     }
 }
 
+fn link(text: &str) -> Option<f64> {
+    link_up(value(text, "link status", ':')?)
+}
+
 struct Port<'a, 'chip> {
     tool: &'a mut Tool<'chip>,
     chip: PhysicalId,
+    answers: &'a Answers,
 }
 
 impl Port<'_, '_> {
@@ -38,13 +51,22 @@ impl Port<'_, '_> {
         self.tool.sample.note(field, lane, None, value);
     }
 
-    fn link(&mut self) -> Option<f64> {
-        self.ask("-link", |text| link_up(value(text, "link status", ':')?))
+    fn ask_and_keep<T>(&mut self, query: &'static str, parse: fn(&str) -> Option<T>) -> Option<T> {
+        let answers = self.answers;
+        self.ask(query, |text| {
+            lock(answers).insert(query, (Instant::now(), text.to_owned()));
+            parse(text)
+        })
+    }
+
+    fn reuse_or_ask<T>(&mut self, query: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
+        let kept = lock(self.answers).remove(query).filter(|(at, _)| at.elapsed() < ANSWER_LIFE);
+        kept.and_then(|(_, text)| parse(&text)).or_else(|| self.ask(query, parse))
     }
 
     fn health(&mut self) {
-        let up = self.link().map(|up| (Quantity::LinkUp, up));
-        let packets = self.ask("-stat", |text| {
+        let up = self.ask_and_keep("-link", link).map(|up| (Quantity::LinkUp, up));
+        let packets = self.ask_and_keep("-stat", |text| {
             let sum = field(text, "roce_rx_all_pkt_num")? + field(text, "roce_tx_all_pkt_num")?;
             Some((Quantity::NetworkPackets, sum))
         });
@@ -52,7 +74,7 @@ impl Port<'_, '_> {
     }
 
     fn traffic(&mut self) {
-        let status = self.link().unwrap_or(-1.0);
+        let status = self.reuse_or_ask("-link", link).unwrap_or(-1.0);
         self.note("link_status", None, Some(status));
         // A port that is down has no speed, which is no error.
         let speed = self.ask("-speed", |text| value(text, "Speed", ':').map(number)).flatten();
@@ -68,7 +90,7 @@ impl Port<'_, '_> {
     }
 
     fn counters(&mut self) {
-        let counters = self.ask("-stat", |text| {
+        let counters = self.reuse_or_ask("-stat", |text| {
             let pairs = text.lines().filter_map(|line| {
                 let (name, count) = line.split_once(':')?;
                 Some((name.trim().to_owned(), count.trim().parse::<u64>().ok()?))
