@@ -10,8 +10,8 @@ use tracing::info;
 
 use super::Assignment;
 use super::bmc::HostBmc;
-use super::lanes::Reporter;
 use super::process::Probe;
+use super::reporter::Reporter;
 use super::switches::ServerSwitches;
 use crate::backoff::Backoff;
 use crate::config::Settings;

@@ -10,7 +10,7 @@ use npu_hal::{Error, ErrorKind, Host};
 
 use super::Assignment;
 use super::alarms::{self, Absent, Watched};
-use super::lanes::Reporter;
+use super::reporter::Reporter;
 use crate::config::{BackendChoice, Settings};
 use crate::core::{Observation, Origin, Source};
 use crate::engine::Inbox;

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 
-use super::lanes::{Lanes, Reporter};
+use super::lanes::Lanes;
+use super::reporter::Reporter;
 use super::{Assignment, open, orders};
 use crate::core::{Observation, Roster};
 
@@ -62,7 +63,7 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
             sent = Some(roster);
         }
         if let Some(batch) = lanes.stopwatch.take() {
-            lanes.reporter.send(&Observation::Timed(batch));
+            lanes.reporter.post(&Observation::Timed(batch));
         }
         if let Some(change) = lanes.backend.outdated() {
             lanes.reporter.send(&Observation::Outdated(assignment.driver, change));

@@ -11,17 +11,19 @@ use crate::core::Observation;
 
 pub fn run(lanes: &Lanes, slot: Slot) {
     let lane = &lanes.chips[&slot];
-    let mut booted = false;
+    let (mut booted, mut was_well) = (false, false);
     loop {
         let description = lane.device.get().is_none().then(|| describe(lanes, slot));
         let health =
             lane.gate.pass(|| lanes.stopwatch.time("health", || lanes.backend.health(slot)));
         let gone = health == Ok(Health::Gone);
         lane.gone.store(gone, Ordering::Relaxed);
-        let report = |health| {
-            if let Some(id) = lanes.id(slot) {
-                lanes.reporter.send(&Observation::Health(id, health));
-            }
+        let well = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
+        let routine = std::mem::replace(&mut was_well, well) && well;
+        let report = |health| match lanes.id(slot) {
+            Some(id) if routine => lanes.reporter.post(&Observation::Health(id, health)),
+            Some(id) => lanes.reporter.send(&Observation::Health(id, health)),
+            None => {}
         };
         match description {
             Some(Ok(device)) => {

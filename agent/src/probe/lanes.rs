@@ -2,17 +2,16 @@
 //! partitions, with one call in flight in each, so a call that never returns costs only its lane.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{self, Signal};
 use npu_hal::{Backend, Device, DeviceId, Error, FaultCode, Listing, Partition, Slot};
 
 use super::gate::Gate;
+use super::reporter::Reporter;
 use super::stopwatch::Stopwatch;
 use super::{Assignment, Wanted, health_lane, links_lane, readings_lane};
 use crate::core::{Observation, Roster, Timing};
@@ -21,25 +20,8 @@ use crate::core::{Observation, Roster, Timing};
 const STACK_BYTES: usize = 8 << 20;
 /// Events beyond this are dropped, and polling finds their faults.
 const EVENT_QUEUE: usize = 1024;
-
-pub struct Reporter(Mutex<UnixStream>);
-
-impl Reporter {
-    pub fn new(socket: UnixStream) -> Self {
-        Self(Mutex::new(socket))
-    }
-
-    pub fn send(&self, observation: &Observation) {
-        let sent = serde_json::to_vec(observation).map_err(io::Error::from).and_then(|mut line| {
-            line.push(b'\n');
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&line)
-        });
-        if sent.is_err() {
-            // Not `exit`, which would run the driver's destructors while its calls are in flight.
-            let _ = signal::raise(Signal::SIGKILL);
-        }
-    }
-}
+/// Routine reports wait for this part of a poll.
+const GATHERINGS_PER_POLL: u32 = 40;
 
 #[derive(Default)]
 pub struct Lane {
@@ -99,6 +81,9 @@ impl Lanes {
             progress,
         });
         lanes.spawn("events".to_owned(), Self::forward_events)?;
+        lanes.spawn("reports".to_owned(), |lanes| {
+            lanes.reporter.collect(lanes.timing.poll_interval / GATHERINGS_PER_POLL)
+        })?;
         for &slot in &lanes.listing.slots {
             lanes
                 .spawn(format!("health-{}", slot.0), move |lanes| health_lane::run(lanes, slot))?;

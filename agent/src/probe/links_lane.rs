@@ -19,10 +19,11 @@ pub fn run(lanes: &Lanes, slot: Slot) {
         .collect();
     while let Some((group, period, due)) = groups.iter_mut().min_by_key(|(.., due)| *due) {
         sleep(due.saturating_duration_since(Instant::now()));
-        *due = Instant::now() + *period;
+        // Just after the link's health check, whose answers the backend may then use again.
+        *due = lanes.next_tick(*period) + lanes.timing.poll_interval / 10;
         let sample = lane
             .gate
             .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
-        lanes.reporter.send(&Observation::Sample(id.clone(), *group, sample));
+        lanes.reporter.post(&Observation::Sample(id.clone(), *group, sample));
     }
 }

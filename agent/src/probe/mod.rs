@@ -20,6 +20,7 @@ mod orders;
 mod partitions_lane;
 mod process;
 mod readings_lane;
+mod reporter;
 mod reset;
 mod stopwatch;
 mod supervisor;

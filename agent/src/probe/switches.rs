@@ -10,7 +10,7 @@ use npu_hal::ascend::switches::{LIBRARY, Switches};
 
 use super::Assignment;
 use super::alarms::Watched;
-use super::lanes::Reporter;
+use super::reporter::Reporter;
 use crate::config::BackendChoice;
 use crate::core::{Observation, Source};
 use crate::mindcluster::switch_faults;
