@@ -1,7 +1,6 @@
 //! Wires the agent's tasks together.
 
 use std::fs::File;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -11,21 +10,20 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use crate::api::Api;
 use crate::clock::{self, Clock};
 use crate::config::{Program, Settings, metric_groups};
 use crate::core::{Memory, Moment, Rates};
-use crate::drop_in::handover;
 use crate::engine::{Engine, Inbox, Links};
-use crate::store::{Recalled, Store};
+use crate::store::{Recalled, Store, handover};
 use crate::views::{Topic, Views};
-use crate::{admin, cluster, dra, http, kubelet, policy, probe};
+use crate::{admin, cluster, http, kubelet, policy, probe};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Agent {
     pub views: Views,
-    pub http_address: SocketAddr,
     inbox: Inbox,
     tasks: JoinSet<Result<()>>,
     stores: bool,
@@ -63,7 +61,8 @@ impl Agent {
         if listening.is_err() {
             listening = listen();
         }
-        let http_address =
+        // From here on it has the real port, where the setting says 0.
+        settings.listen =
             listening.with_context(|| format!("cannot listen on {}", settings.listen))?;
         // The exporter takes no commands, so nobody can make it reset a chip.
         let stores = store.is_some();
@@ -93,7 +92,7 @@ impl Agent {
             tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
         }
         let (documents, from_cluster) = mpsc::channel(4);
-        let api = cluster::Api::new(&views);
+        let api = Api::new(&views);
         let link = cluster::Link {
             settings: settings.clone(),
             api: api.clone(),
@@ -102,15 +101,11 @@ impl Agent {
         };
         tasks.spawn(link.run(documents, first_start));
         tasks.spawn(sources.follow(from_cluster, inbox.clone(), views.clone()));
-        if settings.dra && settings.registers() {
-            tasks.spawn(dra::serve(settings, api, inbox.clone(), views.clone()));
-        } else {
-            tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
-        }
+        tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
         if let Some(admin) = admin {
-            tasks.spawn(admin.serve(inbox.clone(), views.clone(), http_address));
+            tasks.spawn(admin.serve(inbox.clone(), views.clone()));
         }
-        Ok(Self { views, http_address, inbox, tasks, stores, _drop_in_lock })
+        Ok(Self { views, inbox, tasks, stores, _drop_in_lock })
     }
 
     /// Runs until `stop` ends. No task ends of its own accord, so one that does is a failure.

@@ -1,5 +1,6 @@
 mod admin;
 mod agent;
+mod api;
 mod backoff;
 mod cdi;
 mod cleanup;
@@ -17,9 +18,11 @@ mod http;
 mod kubelet;
 mod logging;
 mod mindcluster;
+mod pod;
 mod policy;
 mod probe;
 mod readings;
+mod status;
 mod store;
 mod tally;
 mod text_file;

@@ -1,18 +1,19 @@
 //! What the agent's outputs read. None of it waits on the driver.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use tokio::sync::{Notify, watch};
+use tracing::{info, warn};
 
 use crate::clock::Clock;
 use crate::config::Program;
-use crate::core::{BackendKind, DriverState, Mode, Policy, Snapshot, Timing, Trouble};
+use crate::core::{BackendKind, DRA_DRIVER, DriverState, Mode, Policy, Snapshot, Timing, Trouble};
+use crate::mindcluster;
 use crate::readings::Readings;
-use crate::store::Written;
 use crate::tally::Tallies;
-use tracing::{info, warn};
 
 pub const IDLE: &str = "this host has no Ascend device and no driver to serve, and no match for a pci rule; idling until one appears";
 
@@ -47,6 +48,13 @@ pub struct Counters {
     pub api_errors: AtomicU64,
 }
 
+/// The latest attempt to write the state file.
+#[derive(Clone, Default)]
+pub struct Written {
+    pub revision: u64,
+    pub error: Option<String>,
+}
+
 #[derive(Clone)]
 pub struct Views {
     pub snapshot: watch::Receiver<Arc<Snapshot>>,
@@ -64,6 +72,7 @@ pub struct Views {
     pub program: Program,
     /// Whether chips are to be offered to a kubelet.
     pub registers: bool,
+    pub http_address: SocketAddr,
     pub clock: Clock,
     pub timing: Timing,
 }
@@ -75,7 +84,7 @@ impl Views {
 
     /// For whatever speaks to MindCluster or Volcano.
     pub fn mindcluster(&self) -> Snapshot {
-        crate::mindcluster::view(&self.current())
+        mindcluster::view(&self.current())
     }
 
     /// Records a problem or its end, and logs it if that is news.
@@ -119,7 +128,7 @@ impl Views {
         });
         let registrations = self.registrations.borrow();
         let claims = matches!(snapshot.mode, Mode::Claims { .. }) && !snapshot.chips.is_empty();
-        let offers = snapshot.resources().into_iter().chain(claims.then_some(crate::dra::DRIVER));
+        let offers = snapshot.resources().into_iter().chain(claims.then_some(DRA_DRIVER));
         let kubelet = offers.filter_map(|resource| {
             let why = registrations
                 .get(resource)

@@ -18,6 +18,7 @@ mod drop_in;
 mod fabric;
 mod health;
 mod host_health;
+mod layers;
 mod memory;
 mod metrics;
 mod modes;

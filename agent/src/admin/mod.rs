@@ -1,12 +1,7 @@
 //! The socket through which the command line reaches a running agent: one line of JSON each way.
 
 mod client;
-mod host;
-mod pcie;
 mod server;
-pub mod sharing;
-pub mod status;
-pub mod table;
 
 pub use client::ask;
 use serde::{Deserialize, Serialize};

@@ -1,5 +1,4 @@
 use std::fs::{self, Permissions};
-use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,10 +10,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::Request;
-use super::status::Status;
 use crate::core::Action;
 use crate::engine::Inbox;
 use crate::policy::explain::explain;
+use crate::status::Status;
 use crate::views::Views;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
@@ -43,12 +42,12 @@ impl Server {
         bind().with_context(|| format!("cannot make the admin socket {}", path.display()))
     }
 
-    pub async fn serve(self, inbox: Inbox, views: Views, http: SocketAddr) -> Result<()> {
+    pub async fn serve(self, inbox: Inbox, views: Views) -> Result<()> {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(timeout(
                     EXCHANGE_LIMIT,
-                    exchange(stream, inbox.clone(), views.clone(), http),
+                    exchange(stream, inbox.clone(), views.clone()),
                 ))),
                 // Out of descriptors: accepting again at once would spin.
                 Err(_) => sleep(Duration::from_millis(100)).await,
@@ -63,18 +62,13 @@ impl Drop for Server {
     }
 }
 
-async fn exchange(
-    mut stream: UnixStream,
-    inbox: Inbox,
-    views: Views,
-    http: SocketAddr,
-) -> Result<()> {
+async fn exchange(mut stream: UnixStream, inbox: Inbox, views: Views) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
     let reply = match serde_json::from_slice(&line) {
         Ok(Request::Status) => {
             // What an operator has been shown should survive a crash, but a bad disk hides nothing.
-            let status = Status::gather(&views, http);
+            let status = Status::gather(&views);
             let _ = inbox.stored(&views, STATUS_PATIENCE).await;
             Ok(json!(status))
         }

@@ -13,7 +13,6 @@ use super::is_kind;
 use crate::cluster::job_files;
 use crate::config::Settings;
 use crate::dra;
-use crate::drop_in::handover;
 use crate::kubelet::{quota_files, socket_stem};
 use crate::store::Leftovers;
 
@@ -51,7 +50,7 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
         sockets.extend(entries(&dra::folder(settings), dra::is_our_socket)?);
     }
     sockets.push(settings.admin_socket.clone());
-    sockets.push(handover::folder(settings).join(handover::ADMIN_SOCKET));
+    sockets.push(settings.drop_in_socket());
     sockets.dedup();
     sockets.retain(|path| path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket()));
     if let Some(live) = sockets.iter().find(|path| UnixStream::connect(path).is_ok()) {

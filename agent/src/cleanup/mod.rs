@@ -15,7 +15,6 @@ use tokio::time::timeout;
 
 use crate::config::Settings;
 use crate::dra;
-use crate::drop_in::handover;
 use crate::store::Leftovers;
 
 const VENDOR: &str = "huawei.com/";
@@ -29,7 +28,7 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
     let checked = async {
         // Their locks also keep an agent from starting meanwhile.
         let mut state = Vec::new();
-        for folder in BTreeSet::from([settings.state_dir.clone(), handover::folder(settings)]) {
+        for folder in BTreeSet::from([settings.state_dir.clone(), settings.drop_in_dir()]) {
             state.extend(Leftovers::claim(&folder)?.map(|lock| (folder, lock)));
         }
         let sockets = host::dead_sockets(settings)?;

@@ -12,12 +12,14 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::is_ours;
+use crate::api;
 use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
-use crate::cluster::{self, Pod, host, node_info};
+use crate::cluster::{host, node_info};
 use crate::config::Settings;
 use crate::dra;
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 use crate::mindcluster::separations;
+use crate::pod::Pod;
 
 pub struct Objects {
     client: Client,
@@ -34,7 +36,7 @@ async fn named<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, name: &str) ->
 
 impl Objects {
     pub async fn find(node: &str, settings: &Settings) -> Result<Self> {
-        let client = cluster::api::client().await?;
+        let client = api::client().await?;
         let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let pods = Api::<k8s::Pod>::all(client.clone()).list(&here).await?;
         let npu_pods = (pods.into_iter().map(Pod::keyed))

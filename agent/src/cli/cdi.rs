@@ -7,10 +7,10 @@ use anyhow::{Result, bail};
 use npu_hal::Health;
 
 use super::{block_on, print};
-use crate::admin::table::printable;
 use crate::cdi::{ALL, Spec, qualified_name};
 use crate::config::{Overrides, Settings, SettingsFile, Value};
 use crate::probe::survey::{Depth, Survey, survey_all};
+use crate::status::table::printable;
 
 #[derive(clap::Args)]
 pub struct Options {

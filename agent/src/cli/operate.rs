@@ -9,12 +9,12 @@ use clap::Args;
 use npu_hal::FaultCode;
 
 use super::print;
-use crate::admin::status::Status;
-use crate::admin::table::{self, CLEAR_SCREEN, printable};
 use crate::admin::{self, Request};
 use crate::config::SettingsFile;
 use crate::core::{Action, Policy, Snapshot};
 use crate::policy::explain;
+use crate::status::Status;
+use crate::status::table::{self, CLEAR_SCREEN, printable};
 
 #[derive(Args)]
 pub struct RunningAgent {

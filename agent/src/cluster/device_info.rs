@@ -9,7 +9,8 @@ use kube::ResourceExt;
 use kube::api::PostParams;
 use tokio::time::sleep;
 
-use super::{Session, retries};
+use super::Session;
+use crate::api::retries;
 use crate::clock::unix_time;
 use crate::mindcluster::device_info::{self, LABEL, NAME_PREFIX, NAMESPACE, Report};
 use crate::mindcluster::separations::{self, RECEIPT};

@@ -13,8 +13,9 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::Session;
 use super::node_plan::summary;
-use super::{Session, retries};
+use crate::api::retries;
 use crate::clock::rfc3339;
 use crate::core::{ChipView, Owner, PodName, Stamp, pods};
 

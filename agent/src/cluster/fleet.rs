@@ -13,8 +13,8 @@ use kube::api::ListParams;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::api::{client, describe};
 use super::node_plan::{CONDITION, HEALTHY};
+use crate::api::{client, describe};
 use crate::mindcluster::device_info::{Data, FaultEntry, LABEL, NAME_PREFIX, NAMESPACE, Report};
 use crate::mindcluster::{separations, split};
 

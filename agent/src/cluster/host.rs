@@ -14,7 +14,8 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::node_plan::{MANAGER, MAX_MESSAGE_CHARACTERS, condition_patch};
-use super::{Session, node, node_info, retries};
+use super::{Session, node, node_info};
+use crate::api::retries;
 use crate::clock::rfc3339;
 use crate::core::{AlarmView, Impact, Source};
 use crate::mindcluster::host_faults::ENABLE_LABEL;

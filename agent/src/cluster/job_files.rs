@@ -18,7 +18,8 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Session, retries};
+use super::Session;
+use crate::api::retries;
 use crate::config::Labels;
 use crate::views::Topic;
 

@@ -1,7 +1,6 @@
 //! Keeps the cluster's view of the node true. The API server may be slow, away or refusing at any
 //! time: nothing else waits for this, and each writer catches up by comparing and writing differences.
 
-pub mod api;
 mod device_info;
 mod events;
 pub mod fleet;
@@ -10,10 +9,8 @@ pub mod job_files;
 mod node;
 pub mod node_info;
 pub mod node_plan;
-mod pod;
 mod pod_annotator;
 mod pod_ends;
-pub mod watch;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -21,21 +18,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-pub use api::{Api, describe};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
-#[cfg(test)]
-pub use pod::Ask;
-pub use pod::{Pod, Pods};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::backoff::Backoff;
+use crate::api::{Api, Changes, GATHER, watch};
 use crate::config::Settings;
 use crate::core::{Input, Snapshot, Word};
 use crate::engine::Inbox;
 use crate::mindcluster::policy_documents::{LEVELS, REPEAT_OFFENDERS, RULES, SWITCH_LEVELS};
+use crate::pod::Pod;
 use crate::policy::FromCluster;
 use crate::views::Views;
 
@@ -44,8 +38,6 @@ pub const POLICY: [(&str, &str, &[&str]); 2] = [
     ("kube-system", "mindx-dl-fault-config", &[LEVELS, RULES, SWITCH_LEVELS]),
     ("cluster-system", "clusterd-config-cm", &[REPEAT_OFFENDERS]),
 ];
-/// Changes that come together, as at start, are written together.
-pub const GATHER: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct Link {
@@ -61,10 +53,6 @@ struct Session {
     link: Link,
     client: Client,
     node: String,
-}
-
-pub fn retries() -> Backoff {
-    Backoff::new(Duration::from_millis(500), Duration::from_secs(20))
 }
 
 impl Link {
@@ -176,7 +164,7 @@ impl Session {
     /// Returns a moment after the snapshot, the pods or `other` have changed.
     async fn changed(
         &self,
-        changes: &mut api::Changes,
+        changes: &mut Changes,
         other: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         tokio::select! {

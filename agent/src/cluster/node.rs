@@ -8,8 +8,9 @@ use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use tokio::time::sleep;
 
+use super::Session;
 use super::node_plan::{self, Receipt};
-use super::{Session, retries, watch};
+use crate::api::{retries, watch};
 use crate::clock::rfc3339;
 use crate::config::Program;
 use crate::core::{Snapshot, Word};

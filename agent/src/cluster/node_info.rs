@@ -10,8 +10,9 @@ use kube::api::{DeleteParams, ListParams, PostParams};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::Session;
 use super::node_plan::MANAGER;
-use super::{Session, describe, retries};
+use crate::api::{describe, retries};
 use crate::clock::rfc3339;
 use crate::core::Source;
 use crate::mindcluster::device_info::LABEL;
@@ -21,7 +22,6 @@ use crate::mindcluster::node_info::{
 
 const WRITER: &str = "npu-agent.io/written-by";
 const PURPOSE: &str = "write the node info";
-const POLLS_TO_FORGET: u32 = 600;
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub fn name(node: &str) -> String {
@@ -60,7 +60,7 @@ pub(super) async fn keep(
     let mut snapshots = link.views.snapshot.clone();
     let read = snapshots.wait_for(|it| it.alarms.contains_key(&Source::Host));
     tokio::select! {
-        _ = timeout(link.settings.poll_interval * POLLS_TO_FORGET, read) => {}
+        _ = timeout(link.settings.poll_interval * Source::Host.polls_to_forget(), read) => {}
         _ = allowed.wait_for(|it| *it == Some(false)) => {}
     }
     allowed.wait_for(Option::is_some).await?;

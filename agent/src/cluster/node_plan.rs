@@ -8,10 +8,10 @@ use npu_hal::DeviceId;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Pods;
 use crate::config::{Labels, Settings};
 use crate::core::{ChipView, Impact, Snapshot, is_called, placement};
 use crate::mindcluster::{self, device_info, level_list, node_metadata, recover_labels};
+use crate::pod::Pods;
 
 pub const CONDITION: &str = "NPUHealthy";
 /// Our name in the node's `managedFields`, by which `cleanup` knows what we wrote.

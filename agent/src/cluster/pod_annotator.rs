@@ -10,11 +10,13 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{Pod, Pods, Session, retries};
+use super::Session;
+use crate::api::retries;
 use crate::core::{Input, Mode};
 use crate::kubelet::pod_resources::Lister;
 use crate::mindcluster::admission::Admission;
 use crate::mindcluster::pod_annotations;
+use crate::pod::{Pod, Pods};
 use crate::views::Topic;
 
 pub async fn keep(session: Session) -> Result<Infallible> {

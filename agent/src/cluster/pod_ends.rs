@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{sleep, timeout};
 
-use super::{Link, Session, retries};
+use super::{Link, Session};
+use crate::api::retries;
 use crate::core::{Input, Owner, PodEnd, PodName};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(5);

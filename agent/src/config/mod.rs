@@ -20,7 +20,6 @@ pub use value::{ShareCount, Value};
 use value::{from_yaml, one_of};
 
 use crate::core::{Rates, Timing};
-use crate::drop_in::handover;
 use crate::text_file;
 
 const DEFAULT_FILE: &str = "/etc/npu-agent/config.yaml";
@@ -290,9 +289,19 @@ impl Settings {
         Ok(settings)
     }
 
+    /// The vendor's pod can write little else. At its start kubelet removes the sockets in its
+    /// folder, but enters no folder within it.
+    pub fn drop_in_dir(&self) -> PathBuf {
+        self.device_plugin_dir.join("npu-agent")
+    }
+
+    pub fn drop_in_socket(&self) -> PathBuf {
+        self.drop_in_dir().join("admin.sock")
+    }
+
     /// For a command that is run in the pod of `device-plugin`, whose socket is elsewhere.
     pub fn or_drop_in(self) -> Self {
-        let admin_socket = handover::folder(&self).join(handover::ADMIN_SOCKET);
+        let admin_socket = self.drop_in_socket();
         let unchosen = Self::merge(Overrides::default(), Overrides::default())
             .is_ok_and(|usual| usual.admin_socket == self.admin_socket);
         match unchosen && !self.admin_socket.exists() && admin_socket.exists() {
@@ -311,8 +320,7 @@ impl Settings {
             poll_interval: self.poll_interval,
             answer_timeout: self.answer_timeout,
             recovery_delay: self.recovery_delay,
-            // With no pods, no process is out of place.
-            process_grace: if self.kubelet { self.process_grace } else { Duration::MAX },
+            process_grace: self.kubelet.then_some(self.process_grace),
             boot_grace: self.boot_grace,
             boot_timeout: self.boot_timeout,
             reset_idle: self.reset_idle,

@@ -1,13 +1,34 @@
-//! The ways of sharing chips that other settings, or the hardware, rule out.
+//! Which drivers the settings ask for, how their chips are given out, and which choices conflict.
 
 use anyhow::{Result, bail};
 
-use super::{Inject, Settings};
-
-/// Soft sharing offers one id for each percent of a chip.
-const SOFT_SHARES: u32 = 100;
+use super::{BackendChoice, Inject, Settings};
+use crate::core::{BackendKind, Mode, SOFT_SHARES};
 
 impl Settings {
+    /// The drivers that are asked for, in order. There is always one.
+    pub fn drivers(&self) -> Vec<BackendKind> {
+        match self.backend {
+            BackendChoice::Pci => vec![BackendKind::Pci],
+            BackendChoice::Ascend => vec![BackendKind::Ascend],
+            _ if self.pci.is_empty() => vec![BackendKind::Ascend],
+            BackendChoice::Auto | BackendChoice::Mock => {
+                vec![BackendKind::Ascend, BackendKind::Pci]
+            }
+        }
+    }
+
+    pub fn mode(&self) -> Mode {
+        match self.share_count.0 {
+            _ if !self.registers() => Mode::Observed,
+            _ if self.dra => Mode::Claims { partitions: self.dynamic_vnpu },
+            _ if self.dynamic_vnpu => Mode::Cores,
+            _ if self.soft_share_dir.is_some() => Mode::SoftShares,
+            ..=1 => Mode::Chips,
+            count => Mode::Shares(count),
+        }
+    }
+
     pub(super) fn check_modes(&self) -> Result<()> {
         let shares = ("share-count above 1", self.share_count.0 > 1);
         let soft = ("soft-share-dir", self.soft_share_dir.is_some());

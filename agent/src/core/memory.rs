@@ -16,6 +16,7 @@ use super::leasing::Books;
 use super::occupancy::Leftovers;
 use super::offences::Offences;
 use super::repair::Repair;
+use super::time::Clocks;
 use super::{Grants, Stamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,11 +76,22 @@ pub(super) struct Cordon {
 }
 
 impl Memory {
+    /// Brings what was stored `then` up to `now`, and returns the time that has surely passed.
+    pub fn resume(&mut self, then: &Clocks, now: &Clocks) -> Duration {
+        if then.boot_id == now.boot_id && then.uptime_ms <= now.uptime_ms {
+            return Duration::from_millis(now.uptime_ms - then.uptime_ms);
+        }
+        let by_wall = now.unix_ms.saturating_sub(then.unix_ms);
+        let measured = now.uptime_ms.min(by_wall);
+        self.rebooted(Duration::from_millis(by_wall - measured));
+        Duration::from_millis(measured)
+    }
+
     /// The host has rebooted. `unmeasured` is the time that only the wall clock says has passed.
     ///
     /// That clock may be wrong, so it may age counts, which can only spare a chip, and may not
     /// advance release clocks, which could return a sick one.
-    pub fn rebooted(&mut self, unmeasured: Duration) {
+    pub(super) fn rebooted(&mut self, unmeasured: Duration) {
         (self.repair, self.alarms) = Default::default();
         // No call is running any more, and one that returned may be replayed by the driver.
         self.books.made.iter_mut().for_each(|made| made.making = false);

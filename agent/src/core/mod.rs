@@ -67,8 +67,8 @@ use repair::Repair;
 pub use repair::{ResetCounts, ResetOrder, ResetReport};
 pub use schedule::{MetricGroup, Rate, Rates};
 pub use snapshot::{Answer, ChipView, DriverState, DriverView, PartitionView, Snapshot, Trouble};
-pub use time::{Moment, Stamp, Timing, span};
-pub use units::{CORE_RESOURCE, Mode, SOFT_SHARES, Unit};
+pub use time::{Clocks, Moment, Stamp, Timing, span};
+pub use units::{CORE_RESOURCE, DRA_DRIVER, Mode, SOFT_SHARES, Unit};
 
 pub struct Core {
     timing: Timing,

@@ -28,6 +28,15 @@ impl Source {
             Self::Host => "host",
         }
     }
+
+    /// For so long the last alarms stand while the source cannot be read.
+    pub fn polls_to_forget(self) -> u32 {
+        match self {
+            Self::Switch => 120,
+            // A BMC takes minutes to restart.
+            Self::Host => 600,
+        }
+    }
 }
 
 /// What is known of a source itself.

@@ -219,7 +219,8 @@ impl Occupancy {
         [(Check::LeftoverProcess, true), (Check::StrayProcess, false)].into_iter().filter_map(
             move |(check, owned)| {
                 let overdue = |it: &Tracked| {
-                    it.orphaned.is_some_and(|since| now.since(since.at) >= timing.process_grace)
+                    let waiting = it.orphaned.zip(timing.process_grace);
+                    waiting.is_some_and(|(since, grace)| now.since(since.at) >= grace)
                 };
                 let found: Vec<_> = self
                     .processes

@@ -52,12 +52,21 @@ pub struct Stamp {
     pub unix_ms: u64,
 }
 
+/// What the host's clocks said at one time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Clocks {
+    pub boot_id: String,
+    pub uptime_ms: u64,
+    pub unix_ms: u64,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Timing {
     pub poll_interval: Duration,
     pub answer_timeout: Duration,
     pub recovery_delay: Duration,
-    pub process_grace: Duration,
+    /// Absent on a host without pods, where no process is out of place.
+    pub process_grace: Option<Duration>,
     pub boot_grace: Duration,
     pub boot_timeout: Duration,
     pub reset_idle: Duration,

@@ -7,6 +7,8 @@ use npu_hal::{Device, DeviceId};
 use super::{ChipView, Lease, Owner, PartitionView, Snapshot, Traits};
 
 pub const CORE_RESOURCE: &str = "huawei.com/npu-core";
+/// Under [`Mode::Claims`], the one name by which kubelet knows the agent.
+pub const DRA_DRIVER: &str = "npu.huawei.com";
 /// One for each percent.
 pub const SOFT_SHARES: u32 = 100;
 

@@ -2,14 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IsTerminal, Write};
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::admin::status::Status;
-use crate::admin::table::{self, CLEAR_SCREEN};
+use crate::status::Status;
+use crate::status::table::{self, CLEAR_SCREEN};
 use crate::views::Views;
 
 const FRAME: Duration = Duration::from_millis(250);
@@ -25,12 +24,7 @@ impl Screen {
         Self { title: format!("npu-agent on a simulated {machine}. Ctrl-C stops.\n"), footer }
     }
 
-    pub async fn show(
-        self,
-        views: Views,
-        http: SocketAddr,
-        mut lines: UnboundedReceiver<String>,
-    ) -> Result<()> {
+    pub async fn show(self, views: Views, mut lines: UnboundedReceiver<String>) -> Result<()> {
         let Self { title, footer } = self;
         let (started, live) = (Instant::now(), io::stdout().is_terminal());
         let mut story = VecDeque::new();
@@ -45,7 +39,7 @@ impl Screen {
                     story.drain(..story.len().saturating_sub(STORY_LINES));
                 }
                 _ = frames.tick() => {
-                    let status = Status::gather(&views, http);
+                    let status = Status::gather(&views);
                     let news = if status.ready || live { std::mem::take(&mut news) } else { String::new() };
                     let table = table::render(&status);
                     if live {

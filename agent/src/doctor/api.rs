@@ -19,8 +19,9 @@ use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 
 use super::no_answer;
+use crate::api::describe;
 use crate::clock::unix_time;
-use crate::cluster::{POLICY, describe, host, job_files, node_info};
+use crate::cluster::{POLICY, host, job_files, node_info};
 use crate::config::{Program, Settings};
 use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 

@@ -23,7 +23,6 @@ use report::{Check, Finding, Report};
 
 use crate::config::{Settings, metric_groups};
 use crate::core::Rates;
-use crate::probe::drivers;
 use crate::probe::survey::{Depth, Failure, Survey, SurveyedChip, survey_all};
 
 /// Lets work that has a deadline of its own say what it was waiting for.
@@ -93,7 +92,7 @@ pub fn examine(settings: Settings) -> Report {
         surveys: driver.finish().flatten().unwrap_or_else(|why| {
             let failure = Some(Failure::Unavailable(why));
             let failed = |driver| Survey { driver, failure: failure.clone(), ..Survey::default() };
-            drivers(&settings).into_iter().map(failed).collect()
+            settings.drivers().into_iter().map(failed).collect()
         }),
         api: api.finish().flatten().unwrap_or_else(api::Visit::failed),
         settings,

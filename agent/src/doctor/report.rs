@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::admin::table::printable;
+use crate::status::table::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,9 +3,9 @@
 use std::io::{self, ErrorKind};
 
 use super::{Evidence, Finding};
-use crate::admin::status::Status;
 use crate::admin::{Request, ask};
 use crate::core::Impact;
+use crate::status::Status;
 
 pub fn check(Evidence { settings, .. }: &Evidence) -> Finding {
     const CURE: &str = "Mend the other checks first, then read the agent's log.";

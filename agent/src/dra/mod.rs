@@ -26,14 +26,13 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 pub use unit::unleased_id;
 
-use crate::cluster::{Api, describe};
+use crate::api::{Api, describe};
 use crate::config::Settings;
+pub use crate::core::DRA_DRIVER as DRIVER;
 use crate::core::PodName;
 use crate::engine::Inbox;
-use crate::kubelet::pod_resources;
 use crate::views::Views;
 
-pub const DRIVER: &str = "npu.huawei.com";
 /// Kubelet allows 45 s for a call, in which a vNPU may have to be made too.
 const READ_LIMIT: Duration = Duration::from_secs(10);
 
@@ -59,10 +58,14 @@ struct Progress {
     published: Result<(), String>,
 }
 
-pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
+pub async fn serve(
+    settings: Settings,
+    api: Api,
+    inbox: Inbox,
+    views: Views,
+    from_plugin: watch::Receiver<BTreeSet<PodName>>,
+) -> Result<()> {
     let node = settings.node_name.clone().context("dra needs the node's name")?;
-    // A node without chips has no use for a driver.
-    views.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let progress = watch::Sender::new(Progress {
         registered: Err(format!(
             "kubelet has not found our socket in {}",
@@ -71,7 +74,6 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
         published: Err("its ResourceSlices are not written yet".to_owned()),
     });
     let specs = specs::Specs::new(&settings, &views);
-    let (plugin_pods, from_plugin) = watch::channel(BTreeSet::new());
     let (settings, static_turn) = (settings.into(), Arc::default());
     let driver =
         Driver { settings, node, api, inbox, views, specs, progress, from_plugin, static_turn };
@@ -79,12 +81,7 @@ pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> 
     driver.specs.sync().await;
 
     let mut tasks = JoinSet::<Result<Infallible>>::new();
-    let Driver { settings, inbox, views, specs, .. } = driver.clone();
-    let socket = settings.pod_resources_socket.clone();
-    tasks.spawn(async {
-        Ok(pod_resources::follow_telling(socket, inbox, views, plugin_pods).await)
-    });
-    tasks.spawn(specs.keep());
+    tasks.spawn(driver.specs.clone().keep());
     tasks.spawn(registration::maintain(driver.clone()));
     tasks.spawn(slices::keep(driver.clone()));
     tasks.spawn(prepare::end_forgotten(driver.clone()));

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::unit::{self, Unit};
 use super::{DRIVER, Driver, attributes};
-use crate::cluster::{GATHER, retries, watch};
+use crate::api::{GATHER, retries, watch};
 use crate::core::{PodName, Snapshot};
 
 /// Kubernetes' limit.

@@ -1,7 +1,6 @@
 //! Stands in for the vendor's `device-plugin` or `npu-exporter`, when started under that name.
 
 mod go_flags;
-pub mod handover;
 mod table;
 
 use std::ffi::OsStr;
@@ -89,13 +88,13 @@ pub fn plan(program: Program, words: &[String]) -> Result<Plan> {
 fn settings(program: Program, asked: Asked) -> Result<Settings> {
     let Environment { file, variables } = Environment::try_parse_from(["npu-agent"])?;
     let mut given = asked.settings.or(variables).or(file.load()?);
-    let folder = handover::folder(&Settings::resolve(given.clone(), Overrides::default())?);
+    let resolved = Settings::resolve(given.clone(), Overrides::default())?;
     let listen = given.listen;
     given = given.or(Overrides {
         // The vendor's plugin leaves these to the workload or the runtime, and cannot see the host.
         driver_mounts: Some(false),
-        admin_socket: Some(folder.join(handover::ADMIN_SOCKET)),
-        state_dir: Some(folder),
+        admin_socket: Some(resolved.drop_in_socket()),
+        state_dir: Some(resolved.drop_in_dir()),
         policy_dir: Some("/usr/local".into()),
         // Nor does it open a port for metrics.
         listen: Some((Ipv4Addr::LOCALHOST, 0).into()),

@@ -11,9 +11,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{info, warn};
 
 use crate::clock::Clock;
-use crate::config::{Program, Settings};
+use crate::config::Settings;
 use crate::core::{
-    Action, Core, Given, Input, Lease, Memory, Mode, Moment, Observation, Obstacle, PartitionOrder,
+    Action, Core, Given, Input, Lease, Memory, Moment, Observation, Obstacle, PartitionOrder,
     Policy, ResetOrder, ResetReport, Snapshot, Timing,
 };
 use crate::readings::Readings;
@@ -92,17 +92,6 @@ pub struct Links {
     pub partition_orders: mpsc::UnboundedReceiver<PartitionOrder>,
 }
 
-fn mode(settings: &Settings) -> Mode {
-    match settings.share_count.0 {
-        _ if !settings.kubelet || settings.program == Program::Exporter => Mode::Observed,
-        _ if settings.dra => Mode::Claims { partitions: settings.dynamic_vnpu },
-        _ if settings.dynamic_vnpu => Mode::Cores,
-        _ if settings.soft_share_dir.is_some() => Mode::SoftShares,
-        ..=1 => Mode::Chips,
-        count => Mode::Shares(count),
-    }
-}
-
 impl Engine {
     pub fn new(
         settings: &Settings,
@@ -117,8 +106,8 @@ impl Engine {
         let engine = Self {
             core: Core::new(
                 timing,
-                mode(settings),
-                &crate::probe::drivers(settings),
+                settings.mode(),
+                &settings.drivers(),
                 policy.clone(),
                 memory.clone(),
                 clock.now(),
@@ -146,6 +135,7 @@ impl Engine {
             probes: watch::Sender::default(),
             program: settings.program,
             registers: settings.registers(),
+            http_address: settings.listen,
             clock,
             timing,
         };

@@ -13,11 +13,11 @@ use super::inject::Item;
 use super::plugin::Offer;
 use super::quota_files;
 use super::volcano::{ALLOCATE_LIMIT, Handshake, PREFER_LIMIT};
-use crate::cluster::Pod;
 use crate::core::{Given, LeaseError, Mode};
 use crate::mindcluster::admission::{Admission, refusal};
 use crate::mindcluster::portions::{Refusal, rank_variables};
 use crate::mindcluster::soft_share::Quota;
+use crate::pod::Pod;
 
 const WRITE_LIMIT: Duration = Duration::from_secs(2);
 

@@ -14,17 +14,36 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 pub use registration::socket_stem;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
-use crate::cluster::Api;
+use crate::api::Api;
 use crate::config::Settings;
 use crate::engine::Inbox;
-use crate::mindcluster;
 use crate::views::Views;
+use crate::{dra, mindcluster};
+
+pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
+    match settings.dra && settings.registers() {
+        true => serve_claims(settings, api, inbox, views).await,
+        false => serve_plugins(settings, api, inbox, views).await,
+    }
+}
+
+async fn serve_claims(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
+    // A node without chips has no use for a driver.
+    views.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
+    let (plugin_pods, from_plugin) = watch::channel(BTreeSet::new());
+    let socket = settings.pod_resources_socket.clone();
+    let follow = pod_resources::follow_telling(socket, inbox.clone(), views.clone(), plugin_pods);
+    tokio::select! {
+        ended = dra::serve(settings, api, inbox, views, from_plugin) => ended,
+        never = follow => match never {},
+    }
+}
 
 /// Runs one device plugin for each resource that appears. One that goes stays, with an empty list.
-pub async fn serve(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
+async fn serve_plugins(settings: Settings, api: Api, inbox: Inbox, views: Views) -> Result<()> {
     let mut snapshots = views.snapshot.clone();
     let mut served = BTreeSet::new();
     let mut tasks = JoinSet::new();

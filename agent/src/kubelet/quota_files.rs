@@ -11,10 +11,11 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::cluster::{Api, Pods};
+use crate::api::Api;
 use crate::config::Labels;
 use crate::core::Given;
 use crate::mindcluster::soft_share::{QUOTA_FILE, QUOTA_FOLDER, Quota, SHARED_FOLDER};
+use crate::pod::Pods;
 use crate::views::Views;
 
 const PODS: &str = "pods";

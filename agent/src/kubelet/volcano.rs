@@ -10,10 +10,11 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::plugin::Offer;
 use super::pod_resources::Lister;
-use crate::cluster::{Api, Pod, Pods};
+use crate::api::Api;
 use crate::config::Settings;
 use crate::core::{Input, PodName};
 use crate::mindcluster::admission::{Admission, Unsure, refusal};
+use crate::pod::{Pod, Pods};
 
 /// Advice is optional, and Allocate has its own wait.
 pub const PREFER_LIMIT: Duration = Duration::from_secs(1);

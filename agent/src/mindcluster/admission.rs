@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use npu_hal::DeviceId;
 
-use super::pod_annotations::{PREDICATE_TIME, REAL};
+use super::pod_annotations::REAL;
 use super::{A950, split};
-use crate::cluster::{Pod, Pods};
 use crate::core::{ChipView, Grant, Mode, Owner, PodName, Snapshot, placement};
-use crate::kubelet::pod_resources::Listing;
+use crate::pod::{Listing, PREDICATE_TIME, Pod, Pods};
 
 /// ClusterD knows a failed admission by its first four words.
 pub fn refusal(why: &str) -> String {

@@ -10,9 +10,9 @@ use super::pod_annotations::REAL;
 use super::portions::unleased_user;
 use super::{A3, A950, Place, join, separations, split, trains};
 use super::{family_resource, soft_share};
-use crate::cluster::Pods;
 use crate::core::policy::CHIP_LOST;
 use crate::core::{Cause, ChipView, Impact, Level, Mode, NO_CODE, Reason, Snapshot};
+use crate::pod::Pods;
 
 pub const NAMESPACE: &str = "kube-system";
 pub const NAME_PREFIX: &str = "mindx-dl-deviceinfo-";

@@ -7,8 +7,8 @@ use sha2::{Digest, Sha256};
 
 use super::host_faults::Part;
 use super::pod_annotations::REAL;
-use crate::cluster::Pods;
 use crate::core::{AlarmView, Impact, Snapshot};
+use crate::pod::Pods;
 
 pub const NAMESPACE: &str = "mindx-dl";
 pub const NAME_PREFIX: &str = "mindx-dl-nodeinfo-";

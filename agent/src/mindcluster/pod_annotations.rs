@@ -6,24 +6,16 @@ use npu_hal::{Device, DeviceId};
 use serde::Serialize;
 
 use super::{A950, Place, is_duo, join, level_list, split, trains};
-use crate::cluster::Pod;
 use crate::core::{Mode, Part, Snapshot};
+use crate::pod::{PREDICATE_TIME, Pod};
 
 pub const REAL: &str = "huawei.com/AscendReal";
 const KUBELET_IDS: &str = "huawei.com/kltDev";
-pub const PREDICATE_TIME: &str = "predicate-time";
 
 pub const VNPU_ADDRESS: &str = "127.0.0.1";
 
 /// Ascend Operator refuses a rank table with this in it, so it is mended once the address is known.
 const NO_ADDRESS: &str = r#""device_ip":"-1""#;
-
-/// Whether the agent reads or writes an annotation.
-pub fn matters(key: &str) -> bool {
-    key.starts_with("huawei.com/")
-        || key.starts_with("ascend.kubectl.kubernetes.io/")
-        || key == PREDICATE_TIME
-}
 
 #[derive(Serialize)]
 struct Configuration<'a> {

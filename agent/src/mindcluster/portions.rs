@@ -9,10 +9,10 @@ use super::admission::{Admission, refusal};
 use super::pod_annotations::REAL;
 use super::soft_share::Quota;
 use super::split;
-use crate::cluster::{Pod, Pods};
 use crate::core::{
     CORE_RESOURCE, ChipView, Lease, LeaseError, Mode, Owner, Part, Portion, Snapshot,
 };
+use crate::pod::{Pod, Pods};
 
 /// Volcano schedules a pod again if its failure has one of these two words.
 const NO_CHIP: &str = "NoNPUResource";

@@ -1,7 +1,7 @@
 //! A pod's quota under soft sharing, and the file from which the vendor's vCANN runtime reads it.
 
-use crate::cluster::Pod;
 use crate::core::{ChipView, Portion, SOFT_SHARES};
+use crate::pod::Pod;
 
 const PREFIX: &str = "huawei.com/scheduler.softShareDev.";
 /// The file numbers them from 1.

@@ -8,12 +8,11 @@ use serde_json::{Value, json};
 use super::admission::Admission;
 use super::device_info::{DeviceInfo, Report};
 use super::*;
-use crate::cluster::{Ask, Pod, Pods};
 use crate::core::{
     Alarm, AlarmView, Answer, Cause, ChipView, Holder, Impact, Level, PodName, Reason, Snapshot,
     Stamp, WayOut, Word,
 };
-use crate::kubelet::pod_resources::Listing;
+use crate::pod::{Ask, Listing, Pod, Pods};
 
 const RESOURCE: &str = "huawei.com/Ascend910";
 

@@ -26,8 +26,6 @@ pub trait Watched {
     const TOPIC: Topic;
     /// As a sentence names it.
     const NAME: &str;
-    /// For so long the last alarms stand while the source cannot be read.
-    const POLLS_TO_FORGET: u32;
     /// The probe's pause between two reports.
     const POLLS_PER_READ: u32;
 
@@ -64,7 +62,7 @@ pub async fn watch<W: Watched>(settings: &Settings, inbox: &Inbox, views: &Views
     let (heard, mut reports) = mpsc::channel(1);
     // Apart from the rest, which may wait for ever for a probe that is stuck in the kernel.
     let relay = async {
-        let patience = settings.poll_interval * W::POLLS_TO_FORGET;
+        let patience = settings.poll_interval * W::SOURCE.polls_to_forget();
         let mut deadline = Instant::now() + patience;
         loop {
             let report = timeout_at(deadline, reports.recv()).await.ok().flatten();

@@ -44,8 +44,6 @@ impl Watched for HostBmc {
     const SOURCE: Source = Source::Host;
     const TOPIC: Topic = Topic::Bmc;
     const NAME: &str = "the BMC";
-    /// A BMC takes minutes to restart.
-    const POLLS_TO_FORGET: u32 = 600;
     /// It is a slow processor, and others need it too.
     const POLLS_PER_READ: u32 = 10;
 

@@ -1,4 +1,4 @@
-//! Which drivers a node runs, each under a supervisor of its own.
+//! The node's drivers, each under a supervisor of its own.
 
 use std::collections::BTreeMap;
 
@@ -15,16 +15,6 @@ use crate::config::{BackendChoice, Settings};
 use crate::core::{BackendKind, PartitionOrder, ResetOrder};
 use crate::engine::Inbox;
 use crate::views::Views;
-
-/// Those that the settings ask for, in order. There is always one.
-pub fn drivers(settings: &Settings) -> Vec<BackendKind> {
-    match settings.backend {
-        BackendChoice::Pci => vec![BackendKind::Pci],
-        BackendChoice::Ascend => vec![BackendKind::Ascend],
-        _ if settings.pci.is_empty() => vec![BackendKind::Ascend],
-        BackendChoice::Auto | BackendChoice::Mock => vec![BackendKind::Ascend, BackendKind::Pci],
-    }
-}
 
 /// Whether the host plainly has nothing for a driver. A host that cannot be seen is a failure
 /// instead, and so is the lack of an Ascend driver that was asked for by name.
@@ -51,7 +41,7 @@ pub async fn supervise(
     views: Views,
 ) -> Result<()> {
     let (mut supervisors, mut queues) = (JoinSet::new(), BTreeMap::new());
-    for driver in drivers(&settings) {
+    for driver in settings.drivers() {
         let (queue, orders) = mpsc::unbounded_channel();
         queues.insert(driver, queue);
         supervisors.spawn(supervisor::run(

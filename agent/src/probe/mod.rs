@@ -31,7 +31,7 @@ use std::path::PathBuf;
 
 pub use bmc::watch_host;
 pub use child::serve;
-pub use drivers::{drivers, supervise};
+pub use drivers::supervise;
 pub use fabric::watch_fabric;
 pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Assignment;
-use super::drivers::{drivers, is_absent};
+use super::drivers::is_absent;
 use super::process::Probe;
 use crate::config::Settings;
 use crate::core::{BackendKind, Observation, Roster};
@@ -76,7 +76,7 @@ impl std::fmt::Display for Failure {
 /// One for each driver that the host has anything for, or if there is none, for all that are asked for.
 pub async fn survey_all(settings: &Settings, depth: Depth, limit: Duration) -> Vec<Survey> {
     let (present, absent): (Vec<_>, _) =
-        drivers(settings).into_iter().partition(|it| !is_absent(*it, settings));
+        settings.drivers().into_iter().partition(|it| !is_absent(*it, settings));
     let start = |driver| {
         let settings = settings.clone();
         async move { survey(driver, &settings, depth, limit).await }

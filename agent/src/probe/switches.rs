@@ -26,7 +26,6 @@ impl Watched for ServerSwitches {
     const SOURCE: Source = Source::Switch;
     const TOPIC: Topic = Topic::Switches;
     const NAME: &str = "the switches";
-    const POLLS_TO_FORGET: u32 = 120;
     const POLLS_PER_READ: u32 = 1;
 
     async fn wanted(views: &Views) -> Result<()> {

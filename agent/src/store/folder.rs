@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
-const STATE: &str = "state.json";
+pub const STATE: &str = "state.json";
 const STAGED: &str = "state.json.new";
 const HOLDER: &str = "holder";
 const MAX_STATE_BYTES: u64 = 64 << 20;

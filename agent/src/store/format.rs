@@ -1,10 +1,8 @@
 //! The state file's envelope, and how time carries over from it.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
-use crate::core::{Memory, Moment};
+use crate::core::{Clocks, Memory, Moment};
 use crate::policy::Documents;
 
 pub const VERSION: u64 = 1;
@@ -21,25 +19,10 @@ pub struct State {
     pub moment: Moment,
 }
 
-/// What the host's clocks said at one time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Clocks {
-    pub boot_id: String,
-    pub uptime_ms: u64,
-    pub unix_ms: u64,
-}
-
 impl State {
     /// Brings the memory up to `now`, and returns the present moment.
     pub fn resume(&mut self, now: &Clocks) -> Moment {
-        let then = &self.written;
-        if then.boot_id == now.boot_id && then.uptime_ms <= now.uptime_ms {
-            return self.moment + Duration::from_millis(now.uptime_ms - then.uptime_ms);
-        }
-        let by_wall = now.unix_ms.saturating_sub(then.unix_ms);
-        let measured = now.uptime_ms.min(by_wall);
-        self.memory.rebooted(Duration::from_millis(by_wall - measured));
-        self.moment + Duration::from_millis(measured)
+        self.moment + self.memory.resume(&self.written, now)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Keeps the core's memory on disk. A disk that fails never stops the agent serving.
 
 mod folder;
-pub mod format;
+mod format;
+pub mod handover;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 pub use folder::Leftovers;
 use folder::{Folder, Unopened};
-use format::{Clocks, State, VERSION};
+use format::{State, VERSION};
 use npu_hal::Host;
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -18,10 +19,10 @@ use tokio::time::sleep;
 
 use crate::clock::{self, Clock};
 use crate::config::Settings;
-use crate::core::{Input, Memory, Moment};
+use crate::core::{Clocks, Input, Memory, Moment};
 use crate::engine::Inbox;
 use crate::policy::Documents;
-use crate::views::{Topic, Views};
+use crate::views::{Topic, Views, Written};
 
 /// A power cut costs a release clock no more than this.
 const HEARTBEAT: Duration = Duration::from_secs(600);
@@ -43,13 +44,6 @@ pub struct Recalled {
     pub memory: Memory,
     pub policy: Documents,
     pub clock: Clock,
-}
-
-/// The latest attempt to write.
-#[derive(Clone, Default)]
-pub struct Written {
-    pub revision: u64,
-    pub error: Option<String>,
 }
 
 impl Store {

@@ -138,6 +138,14 @@ enum Blast {
     Brothers,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Network {
+    Absent,
+    /// It has ports, and the driver gives no verdict on them.
+    Unchecked,
+    Checked,
+}
+
 const IN_BAND: &[ResetChannel] = &[ResetChannel::InBand];
 const OUT_OF_BAND: &[ResetChannel] = &[ResetChannel::OutOfBand];
 /// From a container, the driver allows the second only on A3 and 950 servers.
@@ -151,6 +159,10 @@ pub struct Board {
     links: Links,
     blast: Blast,
     channels: &'static [ResetChannel],
+    network: Network,
+    /// Whether the driver has figures for its PCIe link.
+    pcie: bool,
+    first_hccs_link: usize,
     /// The stem of a 950 card's topology file. Servers name theirs by super pod type.
     pub topology_file: Option<&'static str>,
 }
@@ -163,7 +175,18 @@ const fn board(
     blast: Blast,
     channels: &'static [ResetChannel],
 ) -> Board {
-    Board { name, chip, when, links, blast, channels, topology_file: None }
+    Board {
+        name,
+        chip,
+        when,
+        links,
+        blast,
+        channels,
+        network: Network::Checked,
+        pcie: true,
+        first_hccs_link: 1,
+        topology_file: None,
+    }
 }
 
 const A3_BOARDS: Ids = &[0xB0..=0xB4, 0xD1..=0xD1, 0xD3..=0xD3, 0x81..=0x81, 0x83..=0x83];
@@ -171,7 +194,7 @@ const A3_BOARDS: Ids = &[0xB0..=0xB4, 0xD1..=0xD1, 0xD3..=0xD3, 0x81..=0x81, 0x8
 /// The first row that matches wins. Board ids repeat across families.
 #[rustfmt::skip]
 const BOARDS: &[Board] = {
-    use {Blast::*, Chip::*, Links::{Card, Runs}, Packing::*};
+    use {Blast::*, Chip::*, Links::{Card, Runs}, Network::{Absent, Unchecked}, Packing::*};
     use Match::{Any, Board as Id, Mainboard};
     &[
         board("Atlas 300I", A310, Any, Card(SinglesKeepPairs), WholeCard, IN_BAND),
@@ -179,20 +202,21 @@ const BOARDS: &[Board] = {
         board("Atlas 300I Pro or 300V", A310P, Id(&[0x64..=0x64, 0x68..=0x68, 0x6E..=0x6E]), Links::None, One, IN_BAND),
         board("Atlas 300T", A910A, Id(&[0x01..=0x01, 0x03..=0x03, 0x06..=0x06]), Links::None, Run(4), IN_BAND),
         board("Atlas 800", A910A, Id(&[0x02..=0x02, 0x21..=0x21, 0x24..=0x24, 0x27..=0x28]), Runs(4, KeepPairs), Run(4), IN_BAND),
-        board("Atlas 300I A2", A910B, Id(&[0x28..=0x29]), Links::None, One, OUT_OF_BAND),
+        Board { network: Absent, ..board("Atlas 300I A2", A910B, Id(&[0x28..=0x29]), Links::None, One, OUT_OF_BAND) },
         board("Atlas 300T A2", A910B, Id(&[0x10..=0x13]), Links::None, One, OUT_OF_BAND),
         board("Atlas 800I A2 without HCCS", A910B, Id(&[0x33..=0x33, 0x3C..=0x3C]), Links::None, One, IN_BAND),
         // The vendor's driver and plugin disagree on what a reset hits here, so assume the worse.
         board("Atlas 800I A2 without HCCS", A910B, Id(&[0x37..=0x37]), Links::None, Server, IN_BAND),
         board("Atlas 800 or 900 A2", A910B, Id(&[0x30..=0x34, 0x38..=0x3E, 0x40..=0x43]), Runs(8, Tightest), Server, IN_BAND),
         board("Atlas 200T A2 Box16", A910B, Id(&[0x50..=0x54]), Runs(8, Mirrored), Server, IN_BAND),
-        board("Atlas A3", A3, Mainboard(&[0x1C..=0x1D]), Runs(2, Tightest), Run(2), EITHER),
+        // The 9000 A3.
+        Board { first_hccs_link: 2, ..board("Atlas A3", A3, Mainboard(&[0x1C..=0x1D]), Runs(2, Tightest), Run(2), EITHER) },
         board("Atlas A3", A3, Any, Runs(2, Tightest), Brothers, EITHER),
-        Board { topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None, One, IN_BAND) },
-        board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest), One, IN_BAND),
-        Board { topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest), One, IN_BAND) },
-        board("Atlas 850", A950, Mainboard(&[0x21..=0x2F, 0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest), One, EITHER),
-        board("Atlas 950 SuperPoD", A950, Mainboard(&[0x03..=0x03, 0x05..=0x05, 0x07..=0x07]), Runs(8, Tightest), One, EITHER),
+        Board { network: Absent, topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None, One, IN_BAND) },
+        Board { network: Unchecked, ..board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest), One, IN_BAND) },
+        Board { network: Unchecked, topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest), One, IN_BAND) },
+        Board { pcie: false, ..board("Atlas 850", A950, Mainboard(&[0x21..=0x2F, 0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest), One, EITHER) },
+        Board { pcie: false, ..board("Atlas 950 SuperPoD", A950, Mainboard(&[0x03..=0x03, 0x05..=0x05, 0x07..=0x07]), Runs(8, Tightest), One, EITHER) },
         board("Ascend 950 server", A950, Mainboard(&[0x44..=0x44, 0x46..=0x46, 0x48..=0x48]), Links::None, One, EITHER),
     ]
 };
@@ -263,23 +287,20 @@ impl Board {
     /// Whether this board has what its family's `group` reads.
     pub fn has(&self, group: Group) -> bool {
         match group {
-            Group::Traffic | Group::Roce | Group::Optical => {
-                self.name != "Atlas 300I A2" && self.name != "Atlas 350"
-            }
-            Group::Pcie => self.chip != Chip::A950 || !matches!(self.links, Links::Runs(8, _)),
+            Group::Traffic | Group::Roce | Group::Optical => self.network != Network::Absent,
+            Group::Pcie => self.pcie,
             _ => true,
         }
     }
 
     /// Whether the driver checks the network of this board's chips.
     pub fn checks_network(&self) -> bool {
-        self.has(Group::Traffic) && !self.name.starts_with("Atlas 350")
+        self.network == Network::Checked
     }
 
     /// The HCCS links that lead to other chips.
     pub fn hccs_links(&self) -> RangeInclusive<usize> {
-        // On the 9000 A3, alone among A3 boards, a reset hits one card.
-        if matches!((self.chip, self.blast), (Chip::A3, Blast::Run(_))) { 2..=7 } else { 1..=7 }
+        self.first_hccs_link..=7
     }
 
     /// The vendor splits a 910A only by hand, and likewise a 300I Duo, whose chips must be alike.

@@ -26,7 +26,7 @@ const TIMING: Timing = Timing {
     poll_interval: SECOND,
     answer_timeout: Duration::from_secs(10),
     recovery_delay: Duration::from_secs(5),
-    process_grace: Duration::from_secs(60),
+    process_grace: Some(Duration::from_secs(60)),
     boot_grace: Duration::from_secs(60),
     boot_timeout: Duration::from_secs(180),
     reset_idle: Duration::from_secs(60),

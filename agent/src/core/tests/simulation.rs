@@ -3,7 +3,6 @@
 
 use super::policy::Check;
 use super::*;
-use crate::store::format::{Clocks, State, VERSION};
 
 const CHIPS: usize = 4;
 const CODES: [u64; 7] =
@@ -115,7 +114,7 @@ impl World {
         self.resume("another");
     }
 
-    /// Through the state file's own code, with the wall clock anywhere.
+    /// As from the state file, with the wall clock anywhere.
     fn resume(&mut self, boot_id: &str) {
         self.bench.decide();
         let bench = self.bench.write();
@@ -125,11 +124,8 @@ impl World {
             uptime_ms: 5,
             unix_ms: self.random.u64(..4_000_000_000_000),
         };
-        let (memory, moment) = (bench.on_disk.clone(), bench.now.at);
-        let mut state =
-            State { version: VERSION, written, memory, policy: Default::default(), moment };
-        bench.now = Stamp { at: state.resume(&stepped), unix_ms: stepped.unix_ms };
-        bench.on_disk = state.memory;
+        let passed = bench.on_disk.resume(&written, &stepped);
+        bench.now = Stamp { at: bench.now.at + passed, unix_ms: stepped.unix_ms };
         bench.restart();
     }
 

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use crate::admin::status::{Chip, Reason};
-use crate::admin::table::state;
 use crate::core::{pods, span};
+use crate::status::table::state;
+use crate::status::{Chip, Reason};
 
 pub fn card(chip: &Chip) -> Markup {
     let readings = &chip.readings;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chip;
-use crate::admin::status::{Chip, Status};
+use crate::status::{Chip, Status};
 
 pub const STYLE: &str = include_str!("style.css");
 pub const SCRIPT: &str = include_str!("refresh.js");

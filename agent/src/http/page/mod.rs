@@ -3,7 +3,7 @@
 mod chip;
 mod document;
 
-use std::net::SocketAddr;
+use std::sync::LazyLock;
 
 use axum::extract::State;
 use axum::http::header;
@@ -12,25 +12,23 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::Phase;
-use crate::admin::status::Status;
+use crate::status::Status;
 
 pub async fn show(State(phase): State<Phase>) -> Response {
-    // A status names its address, which the page has no use for.
-    let unused = SocketAddr::from(([0; 4], 0));
     let page = match &*phase.borrow() {
-        Ok((_, views)) => document::running(&Status::gather(views, unused)),
+        Ok((_, views)) => document::running(&Status::gather(views)),
         Err(why) => document::waiting(why),
     };
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, security_policy()),
-        (header::CACHE_CONTROL, "no-store".to_owned()),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
+        (header::CONTENT_SECURITY_POLICY, SECURITY_POLICY.as_str()),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
     (headers, Html(page.into_string())).into_response()
 }
 
 /// Allows our own style and script and no other, in case escaping ever fails.
-fn security_policy() -> String {
+static SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
     let hash = |source: &str| BASE64_STANDARD.encode(Sha256::digest(source));
     format!(
         "default-src 'none'; style-src 'sha256-{}'; script-src 'sha256-{}'; connect-src 'self'; \
@@ -38,4 +36,4 @@ fn security_policy() -> String {
         hash(document::STYLE),
         hash(document::SCRIPT),
     )
-}
+});

@@ -14,8 +14,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::StreamExt;
 
-use super::api::describe;
-use super::{Api, retries};
+use super::{Api, describe, retries};
 
 const GET_LIMIT: Duration = Duration::from_secs(10);
 

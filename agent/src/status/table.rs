@@ -5,7 +5,7 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 
 use super::sharing::Vnpu;
-use super::status::{Chip, Reason, Status};
+use super::{Chip, Reason, Status};
 use crate::core::{Holder, Impact, PodName, pods, span};
 
 pub const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";

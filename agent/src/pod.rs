@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as k8s;
+use npu_hal::DeviceId;
 
 use crate::core::PodName;
-use crate::mindcluster::pod_annotations;
 
+pub const PREDICATE_TIME: &str = "predicate-time";
 /// In the order that the vendor's plugin tries them.
 const JOB_LABELS: [&str; 3] =
     ["volcano.sh/job-name", "training.kubeflow.org/job-name", "deploy-name"];
 
 pub type Pods = BTreeMap<PodName, Arc<Pod>>;
+
+/// Every pod that kubelet lists, with the container that holds each of its ids of our resources.
+pub type Listing = BTreeMap<PodName, Vec<(DeviceId, String)>>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
@@ -37,6 +41,13 @@ pub struct Ask {
     pub count: usize,
     /// Pod-resources lists regular containers and sidecars, and not other init containers.
     pub listed: bool,
+}
+
+/// Whether the agent reads or writes an annotation.
+fn matters(key: &str) -> bool {
+    key.starts_with("huawei.com/")
+        || key.starts_with("ascend.kubectl.kubernetes.io/")
+        || key == PREDICATE_TIME
 }
 
 impl Pod {
@@ -71,7 +82,7 @@ impl Pod {
                 .annotations
                 .into_iter()
                 .flatten()
-                .filter(|(key, _)| pod_annotations::matters(key))
+                .filter(|(key, _)| matters(key))
                 .collect(),
             job: JOB_LABELS.iter().find_map(|key| labels.get(*key).cloned()),
             asks: asks.collect(),

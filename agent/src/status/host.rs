@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::status::Reason;
+use super::Reason;
 use crate::core::{Moment, Origin, Snapshot, Source};
 
 #[derive(Serialize, Deserialize)]

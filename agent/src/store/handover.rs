@@ -1,26 +1,18 @@
-//! The drop-in's folder, and how `run` inherits the state in it.
+//! How `run` inherits the state that a drop-in left.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use tracing::{info, warn};
 
+use super::folder::STATE;
 use crate::config::{BackendChoice, Settings};
-
-pub const ADMIN_SOCKET: &str = "admin.sock";
-const STATE: &str = "state.json";
-
-/// The vendor's pod can write little else. At its start kubelet removes the sockets in its
-/// folder, but enters no folder within it.
-pub fn folder(settings: &Settings) -> PathBuf {
-    settings.device_plugin_dir.join("npu-agent")
-}
 
 /// Moves the state that a drop-in left into `state-dir`, and gives the lock that keeps a drop-in
 /// from running beside us. The error says what to wait for.
 pub fn inherit(settings: &Settings) -> Result<Option<File>, String> {
-    let (from, to) = (folder(settings), &settings.state_dir);
+    let (from, to) = (settings.drop_in_dir(), &settings.state_dir);
     let real = settings.registers() && settings.backend != BackendChoice::Mock;
     if !real || from.canonicalize().ok() == to.canonicalize().ok() {
         return Ok(None);

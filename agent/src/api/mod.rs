@@ -1,5 +1,7 @@
 //! The connection to the API server, and what has been learned of the node's pods.
 
+pub mod watch;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -7,25 +9,28 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as k8s;
 use kube::{Client, Config};
-use tokio::sync::watch;
+use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
 
-use super::{Pod, Pods, retries};
+use crate::backoff::Backoff;
 use crate::core::{PodName, Snapshot};
+use crate::pod::{Pod, Pods};
 use crate::views::{Topic, Views};
 
+/// Changes that come together, as at start, are written together.
+pub const GATHER: Duration = Duration::from_millis(100);
 const CONFLICT: u16 = 409;
 const WRITE_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Api {
-    client: watch::Sender<Option<Client>>,
-    pods: watch::Sender<Option<Pods>>,
+    client: Sender<Option<Client>>,
+    pods: Sender<Option<Pods>>,
     views: Views,
 }
 
 /// Wakes a writer when the snapshot or the pods change.
-pub(super) struct Changes(watch::Receiver<Arc<Snapshot>>, watch::Receiver<Option<Pods>>);
+pub struct Changes(Receiver<Arc<Snapshot>>, Receiver<Option<Pods>>);
 
 impl Changes {
     pub async fn next_pods(&mut self) -> Result<()> {
@@ -38,6 +43,10 @@ impl Changes {
             changed = self.1.changed() => Ok(changed?),
         }
     }
+}
+
+pub fn retries() -> Backoff {
+    Backoff::new(Duration::from_millis(500), Duration::from_secs(20))
 }
 
 pub async fn client() -> Result<Client> {
@@ -59,14 +68,10 @@ pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
 
 impl Api {
     pub fn new(views: &Views) -> Self {
-        Self {
-            client: watch::Sender::default(),
-            pods: watch::Sender::default(),
-            views: views.clone(),
-        }
+        Self { client: Sender::default(), pods: Sender::default(), views: views.clone() }
     }
 
-    pub(super) async fn connect(&self) -> Client {
+    pub async fn connect(&self) -> Client {
         let mut delays = retries();
         loop {
             match client().await {
@@ -92,11 +97,11 @@ impl Api {
         self.pods.borrow().clone()
     }
 
-    pub(super) fn publish_pods(&self, pods: Pods) {
+    pub fn publish_pods(&self, pods: Pods) {
         self.pods.send_replace(Some(pods));
     }
 
-    pub(super) fn changes(&self) -> Changes {
+    pub fn changes(&self) -> Changes {
         Changes(self.views.snapshot.clone(), self.pods.subscribe())
     }
 
@@ -107,7 +112,7 @@ impl Api {
         Ok(found.map(|pod| Pod::keyed(pod).1))
     }
 
-    pub(super) fn report(&self, purpose: &'static str, error: Option<String>) {
+    pub fn report(&self, purpose: &'static str, error: Option<String>) {
         self.views.counters.api_errors.fetch_add(error.is_some().into(), Ordering::Relaxed);
         self.views
             .notice(Topic::Api(purpose), error.map(|why| format!("API server, {purpose}: {why}")));

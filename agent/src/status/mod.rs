@@ -1,13 +1,18 @@
 //! The document behind `status --json`. Scripts read it: add fields, and change none.
 
+mod host;
+mod pcie;
+mod sharing;
+pub mod table;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use npu_hal::Quantity;
+use pcie::Pcie;
 use serde::{Deserialize, Serialize};
+use sharing::{Lease, Vnpu, mode_name};
 
-use super::pcie::Pcie;
-use super::sharing::{Lease, Vnpu, mode_name};
 use crate::clock::rfc3339;
 use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut, span};
 use crate::readings::Fresh;
@@ -30,7 +35,7 @@ pub struct Status {
     pub chips: Vec<Chip>,
     /// With `host-health`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub host: Option<super::host::Host>,
+    pub host: Option<host::Host>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,7 +93,7 @@ pub struct Readings {
 }
 
 impl Status {
-    pub fn gather(views: &Views, http_address: SocketAddr) -> Self {
+    pub fn gather(views: &Views) -> Self {
         let (snapshot, readings, now) =
             (views.current(), views.readings.borrow(), views.clock.now().at);
         let mut problems = views.not_ready();
@@ -113,10 +118,10 @@ impl Status {
             idle: snapshot.idle(),
             problems,
             driver_version: snapshot.driver_version.clone(),
-            http_address,
+            http_address: views.http_address,
             mode: mode_name(snapshot.mode).to_owned(),
             chips: snapshot.chips.iter().map(chip).collect(),
-            host: super::host::Host::new(&snapshot, now),
+            host: host::Host::new(&snapshot, now),
         }
     }
 }
@@ -158,7 +163,7 @@ impl Chip {
 }
 
 impl Reason {
-    pub(super) fn new(reason: &core::Reason, now: Moment) -> Self {
+    fn new(reason: &core::Reason, now: Moment) -> Self {
         let (code, level) = reason.cause.coded().unzip();
         let from_now = |at: Moment| span(at.since(now) + Duration::from_millis(999));
         Self {
