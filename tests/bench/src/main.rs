@@ -1,0 +1,115 @@
+//! The harness behind `tests/bench/run`, which starts it inside a lab.
+
+mod audit;
+mod calls;
+mod cgroup;
+mod faults;
+mod lab;
+mod machines;
+mod node;
+mod parts;
+mod plan;
+mod pods_port;
+mod report;
+mod samples;
+mod scraper;
+mod side;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+
+use crate::lab::Lab;
+use crate::plan::Plan;
+use crate::report::Report;
+use crate::side::{Side, Vendor};
+
+#[derive(Parser)]
+struct Options {
+    #[arg(long)]
+    agent: PathBuf,
+    #[arg(long)]
+    library: PathBuf,
+    #[arg(long, requires = "vendor_exporter")]
+    vendor_plugin: Option<PathBuf>,
+    #[arg(long, requires = "vendor_plugin")]
+    vendor_exporter: Option<PathBuf>,
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    #[arg(long)]
+    quick: bool,
+    #[arg(long)]
+    samples: Option<PathBuf>,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Only check the options.
+    #[arg(long)]
+    check: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Latency,
+    Idle,
+    Data,
+    Api,
+    Volcano,
+    Growth,
+}
+
+/// What every part works with.
+pub struct Bench {
+    pub lab: Lab,
+    pub plan: Plan,
+    pub report: Report,
+    pub ours: Side,
+    pub vendor: Option<Side>,
+}
+
+impl Bench {
+    pub fn sides(&self) -> impl Iterator<Item = &Side> {
+        std::iter::once(&self.ours).chain(&self.vendor)
+    }
+
+    async fn measure(&self, wanted: impl Fn(Part) -> bool) -> Result<()> {
+        let part = async |part, work: std::pin::Pin<&mut dyn Future<Output = Result<()>>>| {
+            if wanted(part) { work.await } else { Ok(()) }
+        };
+        part(Part::Latency, std::pin::pin!(parts::latency::measure(self))).await?;
+        part(Part::Idle, std::pin::pin!(parts::idle::measure(self))).await?;
+        // These two mostly wait, and time nothing short.
+        let (data, api) = (parts::data::measure(self), parts::api::measure(self));
+        let (data, api) = (std::pin::pin!(data), std::pin::pin!(api));
+        tokio::try_join!(part(Part::Data, data), part(Part::Api, api))?;
+        part(Part::Volcano, std::pin::pin!(parts::volcano::measure(self))).await?;
+        part(Part::Growth, std::pin::pin!(parts::growth::measure(self))).await
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let options = Options::parse();
+    if options.check {
+        return Ok(());
+    }
+    let vendor = options.vendor_plugin.zip(options.vendor_exporter);
+    let bench = Bench {
+        lab: Lab::enter(options.library).await?,
+        plan: Plan::new(options.quick, options.seed),
+        report: Report::default(),
+        ours: Side::Ours(options.agent),
+        vendor: vendor.map(|(plugin, exporter)| Side::Vendor(Vendor { plugin, exporter })),
+    };
+    let outcome =
+        bench.measure(|part| options.only.is_empty() || options.only.contains(&part)).await;
+    if options.quick {
+        println!("A quick run: too few samples and too short a wait for figures to quote.\n");
+    }
+    print!("{}", bench.report.markdown());
+    if let Some(file) = options.samples {
+        std::fs::write(&file, bench.report.samples()?)
+            .with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    outcome
+}

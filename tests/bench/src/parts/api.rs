@@ -1,0 +1,92 @@
+//! What a node asks of the API server, idle and in a storm of faults.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use npu_hal::Severity;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::Bench;
+use crate::audit::{Requests, summary};
+use crate::faults::{HARMFUL, is_unhealthy};
+use crate::machines::TRAINING;
+use crate::node::Node;
+use crate::report::table;
+use crate::samples::Unit::Count;
+use crate::side::Mode;
+
+const FLEET: f64 = 5000.0;
+/// Every chip's fault comes or goes this often: 80 events a second.
+const FLAP: Duration = Duration::from_millis(100);
+
+pub async fn measure(bench: &Bench) -> Result<()> {
+    let mut nodes = Vec::new();
+    let mut names = Vec::new();
+    for side in bench.sides() {
+        for volcano in [false, true] {
+            let mut node = Node::new(&bench.lab, side, TRAINING).await?;
+            node.start(Mode { volcano, ..Mode::default() }).await?;
+            nodes.push(node);
+            names.push(format!("{}{}", side.name(), if volcano { ", Volcano" } else { "" }));
+        }
+    }
+    let count = || nodes.iter().map(Requests::of).collect::<Result<Vec<_>>>();
+    let (idle, storm) = (bench.plan.minute, bench.plan.storm * 2);
+    // The vendor's plugin first writes after 5 s.
+    sleep(Duration::from_secs(7)).await;
+    let started = count()?;
+    sleep(idle).await;
+    let calm = count()?;
+    flap(&nodes, storm).await?;
+    let stormy = count()?;
+    for node in &mut nodes {
+        node.until("word of the storm", |view| is_unhealthy(view, 0)).await?;
+        node.check_alive()?;
+    }
+
+    let (mut rates, mut kinds) = (Vec::new(), Vec::new());
+    for (at, name) in names.into_iter().enumerate() {
+        let periods =
+            [&started[at].received, calm[at].since(&started[at]), stormy[at].since(&calm[at])];
+        let idle_rate = periods[1].len() as f64 / idle.as_secs_f64();
+        let storm_rate = periods[2].len() as f64 / storm.as_secs_f64();
+        let watches = calm[at].open_watches as f64;
+        let figures = [periods[0].len() as f64, watches, idle_rate * 60.0, storm_rate]
+            .into_iter()
+            .chain([watches, idle_rate, storm_rate].map(|it| it * FLEET));
+        rates.push([name.clone()].into_iter().chain(figures.map(|it| Count.show(it))).collect());
+        kinds.push([name].into_iter().chain(periods.map(summary)).collect());
+    }
+    let header = [
+        "API requests",
+        "At start",
+        "Watches",
+        "Idle, a minute",
+        "Storm, a second",
+        "5,000 nodes: watches",
+        "Idle, a second",
+        "All in a storm, a second",
+    ];
+    bench.report.section(table(&header, &rates));
+    let (idle, storm) = (format!("Idle for {idle:?}"), format!("In a storm of {storm:?}"));
+    bench.report.section(table(&["Which requests", "At start", &idle, &storm], &kinds));
+    bench.report.progress("API requests are counted");
+    Ok(())
+}
+
+/// Ends with the faults raised.
+async fn flap(nodes: &[Node], length: Duration) -> Result<()> {
+    let began = Instant::now();
+    for turn in 1..=length.div_duration_f64(FLAP * 2).round() as u32 * 2 {
+        for machine in nodes.iter().map(|node| &node.machine) {
+            for chip in machine.spec().chips.iter().map(|chip| chip.physical.into()) {
+                match turn % 2 {
+                    0 => machine.raise(chip, HARMFUL, Severity::Critical, true)?,
+                    _ => machine.clear(chip, None, true)?,
+                }
+            }
+        }
+        sleep_until(began + FLAP * turn).await;
+    }
+    Ok(())
+}

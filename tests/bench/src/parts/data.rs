@@ -1,0 +1,168 @@
+//! Whether both sides export the same series, how old the data gets, and what it asks of the driver.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use npu_hal::Severity;
+use npu_hal_mock::{ChipState, Process};
+use tokio::time::sleep;
+
+use crate::Bench;
+use crate::faults::HARMLESS;
+use crate::machines::TRAINING;
+use crate::node::Node;
+use crate::report::Row;
+use crate::samples::Samples;
+use crate::samples::Unit::{Count, Seconds};
+use crate::scraper::Scraper;
+use crate::side::{Mode, Side};
+
+const CALLS: Row = Row::new("Idle driver calls a minute", Count);
+const TOOL_RUNS: Row = Row::new("Idle `hccn_tool` runs a minute", Count);
+const SERIES: Row = Row::new("Series", Count);
+const LONGEST_WAIT: Duration = Duration::from_secs(130);
+
+/// A reading that is switched between two values. Each is on a chip of its own.
+struct Reading {
+    row: Row,
+    metric: &'static str,
+    values: [u32; 2],
+    set: fn(&mut ChipState, u32),
+}
+
+const READINGS: [Reading; 4] = [
+    Reading {
+        row: Row::new("Oldest utilisation", Seconds),
+        metric: "npu_chip_info_utilization",
+        values: [20, 70],
+        set: |chip, percent| chip.held.utilization = Some(percent.into()),
+    },
+    Reading {
+        row: Row::new("Oldest health", Seconds),
+        metric: "npu_chip_info_health_status",
+        values: [1, 0],
+        set: |chip, well| {
+            chip.faults = (well == 0).then_some((HARMLESS, Severity::Minor)).into_iter().collect();
+        },
+    },
+    Reading {
+        row: Row::new("Oldest HBM use", Seconds),
+        metric: "npu_chip_info_hbm_used_memory",
+        values: [4000, 9000],
+        set: |chip, megabytes| chip.held.used_memory_mb = Some(megabytes.into()),
+    },
+    Reading {
+        row: Row::new("Oldest link status", Seconds),
+        metric: "npu_chip_info_link_status",
+        values: [1, 0],
+        set: |chip, up| chip.link_down = up == 0,
+    },
+];
+
+pub async fn measure(bench: &Bench) -> Result<()> {
+    let side = async |side: Option<&Side>| match side {
+        Some(side) => tokio::try_join!(ages(bench, side), driver_use(bench, side))
+            .map(|(page, ())| Some(kinds_of_series(&page))),
+        None => Ok(None),
+    };
+    let both = tokio::try_join!(side(Some(&bench.ours)), side(bench.vendor.as_ref()))?;
+    if let (Some(ours), Some(vendor)) = both {
+        let missing: Vec<_> = vendor.difference(&ours).map(|it| format!("- `{it}`\n")).collect();
+        bench.report.section(format!(
+            "Of the vendor's {} kinds of series (a name and its labels' names), we lack {}.\n{}",
+            vendor.len(),
+            missing.len(),
+            missing.concat()
+        ));
+    }
+    Ok(())
+}
+
+/// Changes each reading as soon as the page shows its last change. That is just after it was read,
+/// so the wait for the next is as old as the data gets. Gives a page of a node with work and a fault.
+async fn ages(bench: &Bench, side: &Side) -> Result<String> {
+    let mut node = Node::new(&bench.lab, side, TRAINING).await?;
+    for (chip, reading) in (0..).zip(&READINGS) {
+        node.machine.update_chip(chip, |chip| (reading.set)(chip, reading.values[0]))?;
+    }
+    let process = Process { pid: 1, memory_mb: 8192, busy: true };
+    node.machine.update_chip(6, |chip| chip.processes.push(process))?;
+    node.machine.raise(7, HARMLESS, Severity::Minor, false)?;
+    node.start(Mode::default()).await?;
+    let mut scraper = Scraper::ready(&node).await?;
+
+    let began = Instant::now();
+    let mut watched = READINGS.map(|reading| (reading, 0, None::<Instant>, Samples::default()));
+    let mut page = String::new();
+    while began.elapsed() < bench.plan.minute
+        || watched.iter().any(|(.., waits)| waits.0.is_empty())
+    {
+        page = scraper.page().await?;
+        for (chip, (reading, turn, changed, waits)) in (0..).zip(&mut watched) {
+            let shown = value(&page, reading.metric, chip);
+            if shown == Some(reading.values[*turn % 2].into()) {
+                waits.0.extend(changed.map(|at| at.elapsed().as_secs_f64()));
+                *turn += 1;
+                node.machine
+                    .update_chip(chip, |it| (reading.set)(it, reading.values[*turn % 2]))?;
+                *changed = Some(Instant::now());
+            }
+            let waited = changed.unwrap_or(began).elapsed();
+            ensure!(waited < LONGEST_WAIT, "{}: {} stays {shown:?}", node.label(), reading.metric);
+        }
+    }
+    for (reading, _, changed, waits) in watched {
+        bench.report.keep(&format!("{}: {}", side.name(), reading.row.name), &waits);
+        let unfinished = changed.context("never changed")?.elapsed().as_secs_f64();
+        bench.report.figure(side, reading.row, waits.quantile(1.0).max(unfinished));
+    }
+    bench.report.figure(side, SERIES, series(&page).count() as f64);
+    Ok(page)
+}
+
+async fn driver_use(bench: &Bench, side: &Side) -> Result<()> {
+    let mut node = Node::new(&bench.lab, side, TRAINING).await?;
+    let trace = node.trace()?;
+    node.start_and_settle(Mode::default()).await?;
+    Scraper::ready(&node).await?;
+    sleep(bench.plan.minute / 30).await;
+    let before = fs::read_to_string(&trace)?.lines().count();
+    sleep(bench.plan.minute).await;
+    let all = fs::read_to_string(&trace)?;
+    node.check_alive()?;
+    let (runs, calls): (Vec<_>, Vec<_>) =
+        all.lines().skip(before).partition(|it| *it == "hccn_tool");
+    let minutes = bench.plan.minute.as_secs_f64() / 60.0;
+    bench.report.figure(side, CALLS, calls.len() as f64 / minutes);
+    bench.report.figure(side, TOOL_RUNS, runs.len() as f64 / minutes);
+    Ok(())
+}
+
+/// Each as its name, its labels and its value.
+fn series(page: &str) -> impl Iterator<Item = (&str, &str, &str)> {
+    page.lines().filter(|line| !line.starts_with('#')).filter_map(|line| {
+        let (name, rest) = line.split_once(['{', ' '])?;
+        let (labels, numbers) = rest.rsplit_once("} ").unwrap_or(("", rest));
+        Some((name, labels, numbers.split(' ').next()?))
+    })
+}
+
+fn labels(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.trim_end_matches('"').split("\",").filter_map(|label| label.split_once('='))
+}
+
+fn value(page: &str, metric: &str, chip: u32) -> Option<f64> {
+    let id = format!("\"{chip}");
+    let mut all = series(page).filter(|(name, ..)| *name == metric);
+    all.find(|(_, text, _)| labels(text).any(|label| label == ("id", &id)))?.2.parse().ok()
+}
+
+fn kinds_of_series(page: &str) -> BTreeSet<String> {
+    let kind = |(name, text, _)| {
+        let names: BTreeSet<_> = labels(text).map(|(name, _)| name).collect();
+        format!("{name}{{{}}}", Vec::from_iter(names).join(","))
+    };
+    series(page).map(kind).collect()
+}

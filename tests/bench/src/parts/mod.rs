@@ -1,0 +1,8 @@
+//! The parts that `--only` chooses from.
+
+pub mod api;
+pub mod data;
+pub mod growth;
+pub mod idle;
+pub mod latency;
+pub mod volcano;

@@ -1,0 +1,102 @@
+//! Scrapes `/metrics` over one connection that is kept alive, as Prometheus does.
+
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use http_body_util::BodyExt;
+use hyper::Request;
+use hyper::body::Bytes;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HOST};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use crate::node::{Node, PATIENCE};
+use crate::samples::Samples;
+
+/// The vendor's exporter refuses an address that comes back within 50 ms.
+const PAUSE: Duration = Duration::from_millis(70);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Encoding {
+    Plain,
+    Gzip,
+}
+
+pub struct Scraper {
+    connection: SendRequest<String>,
+    label: String,
+}
+
+impl Scraper {
+    /// Waits until the page has the slowest readings of every chip.
+    pub async fn ready(node: &Node) -> Result<Self> {
+        let spec = node.machine.spec();
+        let slowest = match spec.roce {
+            true => &["npu_chip_info_link_status{", "npu_chip_info_hbm_used_memory{"][..],
+            false => &["npu_chip_info_used_memory{"],
+        };
+        let wait = async {
+            let mut scraper = Self::connect(node).await?;
+            loop {
+                let page = scraper.page().await?;
+                if slowest.iter().all(|name| page.matches(name).count() >= spec.chips.len()) {
+                    return Ok(scraper);
+                }
+            }
+        };
+        timeout(PATIENCE, wait).await.with_context(|| format!("{}: no full page", node.label()))?
+    }
+
+    async fn connect(node: &Node) -> Result<Self> {
+        let stream = loop {
+            match TcpStream::connect((Ipv4Addr::LOCALHOST, node.port)).await {
+                Ok(stream) => break stream,
+                Err(_) => sleep(PAUSE).await,
+            }
+        };
+        let (connection, driver) = handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(driver);
+        Ok(Self { connection, label: node.label() })
+    }
+
+    pub async fn page(&mut self) -> Result<String> {
+        Ok(String::from_utf8(self.scrape(Encoding::Plain).await?.1.into())?)
+    }
+
+    /// Also gives the bytes in the last answer.
+    pub async fn time(&mut self, encoding: Encoding, count: usize) -> Result<(Samples, f64)> {
+        let (mut samples, mut size) = (Samples::default(), 0);
+        for _ in 0..count {
+            let (took, body) = self.scrape(encoding).await?;
+            samples.push(took);
+            size = body.len();
+        }
+        Ok((samples, size as f64))
+    }
+
+    /// From the request to the last byte of the answer.
+    async fn scrape(&mut self, encoding: Encoding) -> Result<(Duration, Bytes)> {
+        let gzip = encoding == Encoding::Gzip;
+        let request = Request::get("/metrics")
+            .header(HOST, "localhost")
+            .header(ACCEPT_ENCODING, if gzip { "gzip" } else { "identity" })
+            .body(String::new())?;
+        sleep(PAUSE).await;
+        let exchange = async {
+            self.connection.ready().await?;
+            let began = Instant::now();
+            let (head, body) = self.connection.send_request(request).await?.into_parts();
+            let body = body.collect().await?;
+            let took = began.elapsed();
+            ensure!(head.status.is_success(), "the answer is {}", head.status);
+            let compressed = head.headers.get(CONTENT_ENCODING).is_some_and(|it| it == "gzip");
+            ensure!(compressed == gzip, "the answer has the wrong encoding");
+            Ok((took, body.to_bytes()))
+        };
+        let outcome = timeout(PATIENCE, exchange).await.unwrap_or_else(|late| Err(late.into()));
+        outcome.with_context(|| format!("{}: cannot scrape", self.label))
+    }
+}
