@@ -1,27 +1,28 @@
 //! A node's requests, from the API server's audit log.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::lab;
 use crate::node::Node;
 
 /// Since the node's start.
-#[derive(Default)]
 pub struct Requests {
     /// Each as a verb and a resource, in order of arrival.
     pub received: Vec<String>,
     pub open_watches: usize,
+    /// A second. Each watch is made again when the timeout that it asked for is over.
+    pub renewals: f64,
 }
 
 impl Requests {
     pub fn of(node: &Node) -> Result<Self> {
         let log = fs::read_to_string(format!("{}/audit.log", lab::FOLDER))?;
         let quoted = format!(r#""authentication.kubernetes.io/node-name":["{}"]"#, node.name);
-        let (mut received, mut watches) = (Vec::new(), BTreeSet::new());
+        let (mut received, mut watches) = (Vec::new(), BTreeMap::new());
         for line in
             log.split_inclusive('\n').filter(|it| it.ends_with('\n') && it.contains(&quoted))
         {
@@ -31,7 +32,12 @@ impl Requests {
             if text("/stage") == "RequestReceived" {
                 let resource = [text("/objectRef/resource"), text("/objectRef/subresource")];
                 received.push(format!("{verb} {}", resource.join("/").trim_end_matches('/')));
-                watches.extend((verb == "watch").then_some(id));
+                if verb == "watch" {
+                    watches.insert(
+                        id,
+                        timeout(text("/requestURI")).context("a watch has no timeout")?,
+                    );
+                }
             } else {
                 // A side that is being refused would not show its true load.
                 let refused = entry["responseStatus"]["code"] == 403;
@@ -40,12 +46,17 @@ impl Requests {
             }
         }
         ensure!(!received.is_empty(), "{}: nothing in the audit log", node.label());
-        Ok(Self { received, open_watches: watches.len() })
+        let renewals = watches.values().map(|seconds| seconds.recip()).sum();
+        Ok(Self { received, open_watches: watches.len(), renewals })
     }
 
     pub fn since(&self, earlier: &Self) -> &[String] {
         &self.received[earlier.received.len()..]
     }
+}
+
+fn timeout(uri: &str) -> Option<f64> {
+    uri.split(['?', '&']).find_map(|it| it.strip_prefix("timeoutSeconds="))?.parse().ok()
 }
 
 /// Such as `3 create events, 1 patch nodes`.

@@ -3,6 +3,7 @@
 mod audit;
 mod calls;
 mod cgroup;
+mod delivery;
 mod faults;
 mod lab;
 mod machines;
@@ -14,6 +15,7 @@ mod report;
 mod samples;
 mod scraper;
 mod side;
+mod storm;
 
 use std::path::PathBuf;
 
@@ -73,17 +75,21 @@ impl Bench {
     }
 
     async fn measure(&self, wanted: impl Fn(Part) -> bool) -> Result<()> {
-        let part = async |part, work: std::pin::Pin<&mut dyn Future<Output = Result<()>>>| {
-            if wanted(part) { work.await } else { Ok(()) }
+        let run = async |part| match part {
+            _ if !wanted(part) => Ok(()),
+            Part::Latency => parts::latency::measure(self).await,
+            Part::Idle => parts::idle::measure(self).await,
+            Part::Data => parts::data::measure(self).await,
+            Part::Api => parts::api::measure(self).await,
+            Part::Volcano => parts::volcano::measure(self).await,
+            Part::Growth => parts::growth::measure(self).await,
         };
-        part(Part::Latency, std::pin::pin!(parts::latency::measure(self))).await?;
-        part(Part::Idle, std::pin::pin!(parts::idle::measure(self))).await?;
+        run(Part::Latency).await?;
+        run(Part::Idle).await?;
         // These two mostly wait, and time nothing short.
-        let (data, api) = (parts::data::measure(self), parts::api::measure(self));
-        let (data, api) = (std::pin::pin!(data), std::pin::pin!(api));
-        tokio::try_join!(part(Part::Data, data), part(Part::Api, api))?;
-        part(Part::Volcano, std::pin::pin!(parts::volcano::measure(self))).await?;
-        part(Part::Growth, std::pin::pin!(parts::growth::measure(self))).await
+        tokio::try_join!(run(Part::Data), run(Part::Api))?;
+        run(Part::Volcano).await?;
+        run(Part::Growth).await
     }
 }
 

@@ -23,6 +23,7 @@ const NO_PODS: &str = r#"{"kind":"PodList","apiVersion":"v1","metadata":{},"item
 pub async fn serve() -> Result<()> {
     let certificate = CertificateDer::from_pem_file(format!("{FOLDER}/node.crt"))?;
     let key = PrivateKeyDer::from_pem_file(format!("{FOLDER}/node.key"))?;
+    #[allow(deprecated, reason = "it is the provider that the agent has")]
     let config = ServerConfig::builder_with_provider(ring::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()

@@ -18,6 +18,16 @@ use crate::samples::Samples;
 
 /// The vendor's exporter refuses an address that comes back within 50 ms.
 const PAUSE: Duration = Duration::from_millis(70);
+/// One series of each group that is read once a minute.
+const SLOWEST_OF_TRAINING: [&str; 6] = [
+    "npu_chip_info_hbm_used_memory{",
+    "npu_chip_info_hccs_bandwidth_info_total_rx{",
+    "npu_chip_info_pcie_rx_p_bw{",
+    "npu_chip_info_link_status{",
+    "npu_chip_mac_rx_pause_num{",
+    "npu_chip_optical_state{",
+];
+const SLOWEST_OF_INFERENCE: [&str; 1] = ["npu_chip_info_used_memory{"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Encoding {
@@ -34,27 +44,23 @@ impl Scraper {
     /// Waits until the page has the slowest readings of every chip.
     pub async fn ready(node: &Node) -> Result<Self> {
         let spec = node.machine.spec();
-        let slowest = match spec.roce {
-            true => &["npu_chip_info_link_status{", "npu_chip_info_hbm_used_memory{"][..],
-            false => &["npu_chip_info_used_memory{"],
-        };
-        let wait = async {
-            let mut scraper = Self::connect(node).await?;
-            loop {
-                let page = scraper.page().await?;
-                if slowest.iter().all(|name| page.matches(name).count() >= spec.chips.len()) {
-                    return Ok(scraper);
-                }
-            }
-        };
-        timeout(PATIENCE, wait).await.with_context(|| format!("{}: no full page", node.label()))?
+        let slowest = if spec.roce { &SLOWEST_OF_TRAINING[..] } else { &SLOWEST_OF_INFERENCE };
+        let (mut scraper, began) = (Self::connect(node).await?, Instant::now());
+        loop {
+            let page = scraper.page().await?;
+            let lacking =
+                slowest.iter().find(|name| page.matches(*name).count() < spec.chips.len());
+            let Some(name) = lacking else { return Ok(scraper) };
+            ensure!(began.elapsed() < PATIENCE, "{}: the page lacks {name}", node.label());
+        }
     }
 
-    async fn connect(node: &Node) -> Result<Self> {
+    pub async fn connect(node: &Node) -> Result<Self> {
+        let began = Instant::now();
         let stream = loop {
             match TcpStream::connect((Ipv4Addr::LOCALHOST, node.port)).await {
-                Ok(stream) => break stream,
-                Err(_) => sleep(PAUSE).await,
+                Err(_) if began.elapsed() < PATIENCE => sleep(PAUSE).await,
+                outcome => break outcome.with_context(|| node.label())?,
             }
         };
         let (connection, driver) = handshake(TokioIo::new(stream)).await?;

@@ -48,7 +48,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     for (at, name) in names.into_iter().enumerate() {
         let periods =
             [&started[at].received, calm[at].since(&started[at]), stormy[at].since(&calm[at])];
-        let idle_rate = periods[1].len() as f64 / idle.as_secs_f64();
+        let idle_rate = periods[1].len() as f64 / idle.as_secs_f64() + calm[at].renewals;
         let storm_rate = periods[2].len() as f64 / storm.as_secs_f64();
         let watches = calm[at].open_watches as f64;
         let figures = [periods[0].len() as f64, watches, idle_rate * 60.0, storm_rate]
@@ -61,7 +61,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         "API requests",
         "At start",
         "Watches",
-        "Idle, a minute",
+        "Idle, a minute, with renewals of watches",
         "Storm, a second",
         "5,000 nodes: watches",
         "Idle, a second",

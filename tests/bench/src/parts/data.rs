@@ -26,7 +26,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(130);
 
 /// A reading that is switched between two values. Each is on a chip of its own.
 struct Reading {
-    row: Row,
+    usual: &'static str,
+    oldest: &'static str,
     metric: &'static str,
     values: [u32; 2],
     set: fn(&mut ChipState, u32),
@@ -34,13 +35,15 @@ struct Reading {
 
 const READINGS: [Reading; 4] = [
     Reading {
-        row: Row::new("Oldest utilisation", Seconds),
+        usual: "Time between readings of utilisation, median",
+        oldest: "Oldest utilisation",
         metric: "npu_chip_info_utilization",
         values: [20, 70],
         set: |chip, percent| chip.held.utilization = Some(percent.into()),
     },
     Reading {
-        row: Row::new("Oldest health", Seconds),
+        usual: "Time between readings of health, median",
+        oldest: "Oldest health",
         metric: "npu_chip_info_health_status",
         values: [1, 0],
         set: |chip, well| {
@@ -48,13 +51,15 @@ const READINGS: [Reading; 4] = [
         },
     },
     Reading {
-        row: Row::new("Oldest HBM use", Seconds),
+        usual: "Time between readings of HBM use, median",
+        oldest: "Oldest HBM use",
         metric: "npu_chip_info_hbm_used_memory",
         values: [4000, 9000],
         set: |chip, megabytes| chip.held.used_memory_mb = Some(megabytes.into()),
     },
     Reading {
-        row: Row::new("Oldest link status", Seconds),
+        usual: "Time between readings of link status, median",
+        oldest: "Oldest link status",
         metric: "npu_chip_info_link_status",
         values: [1, 0],
         set: |chip, up| chip.link_down = up == 0,
@@ -91,15 +96,14 @@ async fn ages(bench: &Bench, side: &Side) -> Result<String> {
     node.machine.update_chip(6, |chip| chip.processes.push(process))?;
     node.machine.raise(7, HARMLESS, Severity::Minor, false)?;
     node.start(Mode::default()).await?;
-    let mut scraper = Scraper::ready(&node).await?;
+    let mut scraper = Scraper::connect(&node).await?;
 
     let began = Instant::now();
     let mut watched = READINGS.map(|reading| (reading, 0, None::<Instant>, Samples::default()));
-    let mut page = String::new();
     while began.elapsed() < bench.plan.minute
         || watched.iter().any(|(.., waits)| waits.0.is_empty())
     {
-        page = scraper.page().await?;
+        let page = scraper.page().await?;
         for (chip, (reading, turn, changed, waits)) in (0..).zip(&mut watched) {
             let shown = value(&page, reading.metric, chip);
             if shown == Some(reading.values[*turn % 2].into()) {
@@ -114,10 +118,15 @@ async fn ages(bench: &Bench, side: &Side) -> Result<String> {
         }
     }
     for (reading, _, changed, waits) in watched {
-        bench.report.keep(&format!("{}: {}", side.name(), reading.row.name), &waits);
+        bench.report.median(side, Row::new(reading.usual, Seconds), &waits);
         let unfinished = changed.context("never changed")?.elapsed().as_secs_f64();
-        bench.report.figure(side, reading.row, waits.quantile(1.0).max(unfinished));
+        bench.report.figure(
+            side,
+            Row::new(reading.oldest, Seconds),
+            waits.quantile(1.0).max(unfinished),
+        );
     }
+    let page = Scraper::ready(&node).await?.page().await?;
     bench.report.figure(side, SERIES, series(&page).count() as f64);
     Ok(page)
 }

@@ -1,25 +1,26 @@
 //! Our figures at one size and at ten times that.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use npu_hal::{Assertion, Severity};
-use npu_hal_mock::Machine;
+use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
-use crate::faults::{HARMFUL, Timings, is_unhealthy};
+use crate::faults::{Timings, is_unhealthy};
 use crate::machines::{INFERENCE, Model, TRAINING, chip_of};
 use crate::node::Node;
 use crate::report::table;
 use crate::samples::{Samples, Unit};
 use crate::scraper::{Encoding, Scraper};
 use crate::side::{Mode, Side};
+use crate::storm::Storm;
 use crate::{Bench, calls};
 
-/// A storm hits the chips below these, and these get the faults that are timed.
-const TIMED_CHIPS: std::ops::Range<u32> = 2..8;
+const STORMY_CHIPS: Range<u32> = 0..2;
+const TIMED_CHIPS: Range<u32> = 2..8;
+const SHARED_CHIPS: usize = 16;
 const FAULT_SPACING: Duration = Duration::from_millis(130);
 
 struct Size {
@@ -39,7 +40,7 @@ fn sizes() -> Vec<Size> {
     };
     let shared = |name: &str, share_count, pods| Size {
         name: name.to_owned(),
-        model: INFERENCE.with_chips(16),
+        model: INFERENCE.with_chips(SHARED_CHIPS),
         mode: Mode { share_count: Some(share_count), ..Mode::default() },
         pods,
     };
@@ -68,12 +69,14 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
+fn share_of(pod: usize) -> String {
+    format!("Ascend310P-{}-{}", pod % SHARED_CHIPS, pod / SHARED_CHIPS)
+}
+
 async fn start(bench: &Bench, side: &Side, size: &Size) -> Result<Node> {
     let mut node = Node::new(&bench.lab, side, size.model).await?;
-    let chips = node.machine.spec().chips.len();
     for pod in 0..size.pods {
-        let id = format!("Ascend310P-{}-{}", pod % chips, pod / chips);
-        node.kubelet.record(&format!("job-{pod}"), node.resource, vec![id]);
+        node.kubelet.record(&format!("job-{pod}"), node.resource, vec![share_of(pod)]);
     }
     node.start_and_settle(size.mode).await?;
     let page = Scraper::ready(&node).await?.page().await?;
@@ -105,10 +108,11 @@ async fn idle_costs(bench: &Bench, sizes: &[Size]) -> Result<Vec<Vec<String>>> {
 async fn times(bench: &Bench, node: &Node, name: &str, pods: usize) -> Result<Vec<String>> {
     let mut scraper = Scraper::ready(node).await?;
     let (scrapes, page) = scraper.time(Encoding::Plain, bench.plan.scrapes / 4).await?;
-    let held =
-        |id: &String| (0..pods).any(|pod| *id == format!("Ascend310P-{}-{}", pod % 16, pod / 16));
+    let held = BTreeSet::from_iter((0..pods).map(share_of));
     let mut ids = calls::healthy_ids(node);
-    ids.retain(|id| chip_of(id).is_some_and(|chip| TIMED_CHIPS.contains(&chip)) && !held(id));
+    ids.retain(|id| {
+        chip_of(id).is_some_and(|chip| TIMED_CHIPS.contains(&chip)) && !held.contains(id)
+    });
     let allocations = calls::allocations(node, &ids, bench.plan.calls / 6).await?;
     let mut faults = Timings::default();
     faults.take(node, TIMED_CHIPS.zip((1..).map(|turn| FAULT_SPACING * turn)), true).await?;
@@ -125,37 +129,17 @@ async fn times(bench: &Bench, node: &Node, name: &str, pods: usize) -> Result<Ve
     ])
 }
 
-/// CPU is for the first half of the storm, times for the second, and memory for its end.
+/// CPU is read first, then the times, and memory last, while the storm goes on.
 async fn in_storm(bench: &Bench, name: &str, rate: u32) -> Result<Vec<String>> {
     let mut node = Node::running(&bench.lab, &bench.ours, TRAINING).await?;
-    let (machine, (_stop, stopped)) = (node.machine.clone(), std::sync::mpsc::channel::<()>());
     let before = node.cgroup.cpu_time()?;
-    let storm = thread::spawn(move || send_events(&machine, rate, &stopped));
+    let storm = Storm::begin(node.machine.clone(), STORMY_CHIPS, rate);
     sleep(bench.plan.storm / 2).await;
     let cores = node.cgroup.cpu_time()?.cores_since(before);
     node.until("word of the storm", |view| is_unhealthy(view, 0)).await?;
     let times = times(bench, &node, name, 0).await?;
     let memory = node.cgroup.pss()?;
-    drop(_stop);
-    storm.join().map_err(|_| anyhow!("the storm panicked"))??;
+    storm.end()?;
     node.check_alive()?;
     Ok([vec![Unit::Memory.show(memory), Unit::Cores.show(cores)], times].concat())
-}
-
-/// A fault comes and goes on each of the stormy chips, until the channel closes.
-fn send_events(machine: &Machine, rate: u32, stop: &std::sync::mpsc::Receiver<()>) -> Result<()> {
-    let (began, mut sent) = (Instant::now(), 0);
-    let due = || (began.elapsed().as_secs_f64() * f64::from(rate)) as u32;
-    while stop.recv_timeout(Duration::from_millis(1))
-        == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
-    {
-        for _ in sent..due() {
-            let (chip, turn) = (sent % TIMED_CHIPS.start, sent / TIMED_CHIPS.start);
-            let assertion = if turn % 2 == 0 { Assertion::Raised } else { Assertion::Recovered };
-            machine.emit(chip, HARMFUL, Severity::Critical, assertion)?;
-            sent += 1;
-        }
-    }
-    ensure!(sent >= due() / 100 * 95, "could not send {rate} events a second");
-    Ok(())
 }

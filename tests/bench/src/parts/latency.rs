@@ -15,10 +15,11 @@ use crate::samples::Samples;
 use crate::samples::Unit::{Seconds, Size};
 use crate::scraper::{Encoding, Scraper};
 use crate::side::{Mode, Side};
-use crate::{Bench, calls};
+use crate::{Bench, calls, delivery};
 
 const EVENT: Row = Row::new("Fault event to Unhealthy at kubelet, median", Seconds).target(200);
 const RAISING: Row = Row::new("Of a fault event's time, changing the mock", Seconds);
+const DELIVERY: Row = Row::new("The mock alone, from that change to its callback", Seconds);
 const NO_EVENT: Row = Row::new("Fault with no event, median", Seconds).target(4);
 const ALLOCATE: Row = Row::new("Allocate, median", Seconds).target(100);
 const ALLOCATE_P99: Row = Row::new("Allocate, p99", Seconds).target(100);
@@ -41,6 +42,9 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         let events = faults(bench, side, true).await?;
         report.median(side, EVENT, &events.whole);
         report.median(side, RAISING, &events.raising);
+        if matches!(side, Side::Ours(_)) {
+            report.median(side, DELIVERY, &delivery::time()?);
+        }
         report.median(side, NO_EVENT, &faults(bench, side, false).await?.whole);
 
         let mut node = Node::running(lab, side, TRAINING).await?;
