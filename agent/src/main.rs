@@ -22,6 +22,7 @@ mod pod;
 mod policy;
 mod probe;
 mod readings;
+mod socket_name;
 mod status;
 mod store;
 mod tally;

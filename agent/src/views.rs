@@ -107,6 +107,13 @@ impl Views {
         });
     }
 
+    /// Says whether that is news.
+    pub fn note_registration(&self, name: &str, state: &Result<(), String>) -> bool {
+        self.registrations.send_if_modified(|all| {
+            all.insert(name.to_owned(), state.clone()).as_ref() != Some(state)
+        })
+    }
+
     pub fn all_well(&self, topic: Topic) -> bool {
         !self.notices.borrow().contains_key(&topic)
     }

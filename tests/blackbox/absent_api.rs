@@ -1,8 +1,5 @@
 //! An API server that is away or never answers. The tests in `tests/cluster` have a real one.
 
-use std::fs;
-
-use serde_json::json;
 use tokio::net::TcpListener;
 
 use crate::allocation::allocate;
@@ -10,13 +7,8 @@ use crate::node::*;
 
 /// The listener accepts nothing, so requests to it hang.
 async fn with_stalled_api(flags: &[&str]) -> (Node, TcpListener) {
-    let (mut node, listener) = (Node::new(SERVER), TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let config = json!({
-        "current-context": "test",
-        "contexts": [{"name": "test", "context": {"cluster": "test"}}],
-        "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
-    });
-    fs::write(node.path("kubeconfig"), config.to_string()).unwrap();
+    let mut node = Node::new(SERVER);
+    let listener = node.api_listener().await;
     node.start(flags);
     node.unhealthy(&[]).await;
     (node, listener)
@@ -28,10 +20,7 @@ async fn n3_kubelet_is_served_while_the_api_server_stalls_and_then_refuses() {
     node.blip(1, "80E18000").await;
     assert_eq!(node.admit("job", 2).await, [0, 1]);
     drop(listener);
-    node.status_when("the outage", |it| {
-        it["problems"].to_string().contains("API server, watch pods")
-    })
-    .await;
+    node.problem("API server, watch pods").await;
     node.mock("raise 5 80E18402").await;
     node.unhealthy(&[5]).await;
     node.ready().await;

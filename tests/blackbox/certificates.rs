@@ -1,8 +1,13 @@
 //! Certificates made while a test runs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use k8s_openapi::jiff::Timestamp;
+use rcgen::{
+    BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair,
+    date_time_ymd,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
@@ -14,6 +19,17 @@ pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 pub struct Pair {
     pub cert: String,
     pub key: String,
+}
+
+/// For 127.0.0.1, and for a year that ends in so many days.
+pub fn self_signed(days: i64) -> (Certificate, KeyPair) {
+    const DAY: i64 = 24 * 3600;
+    let end = Timestamp::now().as_second() + days * DAY + 3600;
+    let at = |second: i64| date_time_ymd(1970, 1, 1) + Duration::from_secs(second as u64);
+    let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    (params.not_before, params.not_after) = (at(end - 365 * DAY), at(end));
+    let key = KeyPair::generate().unwrap();
+    (params.self_signed(&key).unwrap(), key)
 }
 
 impl Authority {

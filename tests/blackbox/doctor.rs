@@ -1,6 +1,5 @@
 //! `doctor`: each check where it passes, and where it names a cure.
 
-mod api_server;
 mod cluster;
 mod driver;
 mod host;

@@ -1,12 +1,9 @@
 //! The DRA driver, as kubelet and the API server see it. The scheduler's part is in the cluster tests.
 
-pub mod api_server;
-
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use api_server::ApiServer;
 use nix::sys::signal::Signal;
 use npu_kubelet::dra::dra_plugin_client::DraPluginClient;
 use npu_kubelet::dra::{Claim, Claims, Device};
@@ -18,6 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 
+use crate::api_server::ApiServer;
 use crate::node::*;
 
 const DRIVER: &str = "npu.huawei.com";

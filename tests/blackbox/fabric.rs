@@ -18,10 +18,6 @@ async fn worst(node: &Node, chip: usize, code: &str, impact: &str) -> Value {
     reason(&node.status_when(&format!("{code} to {impact}"), found).await)
 }
 
-async fn problem(node: &Node, words: &str) {
-    node.status_when(words, |it| it["problems"].to_string().contains(words)).await;
-}
-
 #[tokio::test]
 async fn a_switch_fault_withholds_every_chip_and_evicts_only_if_that_is_switched_on() {
     let mut node = Node::running(A3, &[]).await;
@@ -56,7 +52,7 @@ async fn the_vendors_file_grades_switch_faults_and_a_bad_one_changes_nothing() {
     fs::write(&file, "\u{feff}{\r\n\"resetfaultcodes\": [\"[0xABCDEF, 7, NA, na]\"]}").unwrap();
     worst(&node, 0, unknown, "withhold").await;
     fs::write(&file, r#"{"NotHandleFaultCodes": ["[0x00abcdef,7,gpu,na]"]}"#).unwrap();
-    problem(&node, "NotHandleFaultCodes[0]").await;
+    node.problem("NotHandleFaultCodes[0]").await;
     node.unhealthy(&ALL).await;
     fs::remove_file(file).unwrap();
     node.unhealthy(&NONE).await;
@@ -71,7 +67,7 @@ async fn a_switch_library_that_hangs_fails_or_crashes_costs_the_chips_nothing() 
         (3, "crash-switch", "SIGSEGV"),
     ] {
         node.mock(trouble).await;
-        problem(&node, words).await;
+        node.problem(words).await;
         node.mock(&format!("raise {chip} 80E18402 --no-event")).await;
         node.unhealthy(&[chip]).await;
         node.mock("mend").await;
@@ -82,7 +78,7 @@ async fn a_switch_library_that_hangs_fails_or_crashes_costs_the_chips_nothing() 
 
     // The fault stands at first, and is forgotten when nothing has confirmed it for long.
     node.mock("crash-switch").await;
-    problem(&node, "SIGSEGV").await;
+    node.problem("SIGSEGV").await;
     assert_eq!(node.status().await["chips"][0]["offered"], false);
     node.unhealthy(&NONE).await;
 }

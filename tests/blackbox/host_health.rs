@@ -42,10 +42,6 @@ async fn impacts(node: &Node, expected: &[&str]) -> Value {
     .await
 }
 
-async fn problem(node: &Node, words: &str) {
-    node.status_when(words, |it| it["problems"].to_string().contains(words)).await;
-}
-
 fn requests(node: &Node) -> BTreeSet<String> {
     node.calls().iter().filter_map(|it| Some(it.strip_prefix("ipmi ")?.to_owned())).collect()
 }
@@ -118,7 +114,7 @@ async fn the_vendors_file_grades_alarms_and_a_bad_one_changes_nothing() {
         (json!({"SeparateCodes": []}), "no FaultTypeCode with a list"),
     ] {
         fs::write(&file, json!({"FaultTypeCode": lists}).to_string()).unwrap();
-        problem(&node, words).await;
+        node.problem(words).await;
         assert_eq!(node.status().await["chips"][0]["offered"], false);
     }
     fs::remove_file(file).unwrap();
@@ -136,7 +132,7 @@ async fn a_bmc_that_hangs_or_fails_costs_the_chips_nothing_and_clears_no_alarm()
         (2, "fail-bmc", "completion code 0xc3"),
     ] {
         node.mock(trouble).await;
-        problem(&node, words).await;
+        node.problem(words).await;
         node.mock(&format!("raise {chip} 80E18402 --no-event")).await;
         node.unhealthy(&Vec::from_iter(1..=chip)).await;
     }

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const AGENT: &[&str] = &[
-    "backoff core text_file",
+    "backoff core socket_name text_file",
     "clock config pod readings tally",
     "logging mindcluster",
     "views",

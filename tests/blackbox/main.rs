@@ -5,6 +5,7 @@
 
 mod absent_api;
 mod allocation;
+mod api_server;
 mod browser;
 mod cdi;
 mod certificates;

@@ -11,10 +11,6 @@ async fn crash_and_start(node: &mut Node) {
     node.start(&[]);
 }
 
-async fn problem(node: &Node, words: &str) {
-    node.status_when(words, |it| it["problems"].to_string().contains(words)).await;
-}
-
 #[tokio::test]
 async fn h2_counts_and_separations_survive_kills_and_a_reboot_from_the_first_list_on() {
     let mut node = Node::running(SERVER, &[]).await;
@@ -95,7 +91,7 @@ async fn a_damaged_state_is_kept_aside_and_reported() {
     fs::write(node.path("state/state.json"), r#"{"version": 1, "mem"#).unwrap();
     node.start(&[]);
     node.unhealthy(&[]).await;
-    problem(&node, "the state was damaged").await;
+    node.problem("the state was damaged").await;
     node.succeed("cordon 1").await;
     let files = fs::read_dir(node.path("state")).unwrap().map(|it| it.unwrap().path());
     let aside: Vec<_> = files

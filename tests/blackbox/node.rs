@@ -108,16 +108,21 @@ impl Node {
         self.dir.path().join(name)
     }
 
-    /// A port for a test's API server, which the node's kubeconfig then names.
+    pub fn write_kubeconfig(&self, cluster: Value, user: Value) {
+        let config = json!({
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": user}],
+        });
+        fs::write(self.path("kubeconfig"), config.to_string()).unwrap();
+    }
+
+    /// A port that the node's kubeconfig then names as its API server's.
     pub async fn api_listener(&self) -> TcpListener {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = format!("http://{}", listener.local_addr().unwrap());
-        let config = json!({
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
-            "clusters": [{"name": "test", "cluster": {"server": server}}],
-        });
-        fs::write(self.path("kubeconfig"), config.to_string()).unwrap();
+        self.write_kubeconfig(json!({"server": server}), json!({}));
         listener
     }
 
@@ -266,6 +271,11 @@ impl Node {
 
     pub async fn status(&self) -> Value {
         self.status_when("a status", |_| true).await
+    }
+
+    /// Waits until one of the agent's problems has these words.
+    pub async fn problem(&self, words: &str) {
+        self.status_when(words, |it| it["problems"].to_string().contains(words)).await;
     }
 
     /// Waits until a chip's reasons are of exactly these kinds.

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use crate::node::*;
 use crate::page::Page;
+use crate::vnpu::CARDS;
 
-const CARDS: &str = "atlas-300i-pro";
 const SEVERAL: &str = "not_displayed_for_multi_pod";
 const FAULT: &str = "80E18402";
 

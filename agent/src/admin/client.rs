@@ -1,3 +1,5 @@
+//! The command line's end of the admin socket.
+
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;

@@ -1,3 +1,5 @@
+//! The agent's end of the admin socket.
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};

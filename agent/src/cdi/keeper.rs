@@ -15,7 +15,7 @@ use crate::core::{Answer, ChipView, Snapshot};
 use crate::views::{Topic, Views};
 
 /// How many polls pass between looks at the files.
-const POLLS_PER_CHECK: u32 = 5;
+pub const POLLS_PER_CHECK: u32 = 5;
 
 /// Whether a runtime would find each chip, or else why not. A chip is absent until the first try.
 pub type Entries = BTreeMap<DeviceId, Result<(), String>>;

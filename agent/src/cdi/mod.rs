@@ -3,5 +3,5 @@
 mod keeper;
 mod spec;
 
-pub use keeper::{Entries, keep};
+pub use keeper::{Entries, POLLS_PER_CHECK, keep};
 pub use spec::{ALL, Spec, qualified_name};

@@ -12,9 +12,9 @@ use serde_json::Value;
 use super::is_kind;
 use crate::cluster::job_files;
 use crate::config::Settings;
-use crate::dra;
-use crate::kubelet::{quota_files, socket_stem};
-use crate::store::Leftovers;
+use crate::kubelet::quota_files;
+use crate::store::{Leftovers, STATE};
+use crate::{dra, socket_name};
 
 /// The entries of a folder, which need not exist, whose names are `wanted`.
 fn entries(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
@@ -27,12 +27,10 @@ fn entries(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>>
     Ok(chosen.map(fs::DirEntry::path).collect())
 }
 
-/// Such as `Ascend910-0badcafe.sock`. The vendor's has no number.
 fn is_plugin_socket(name: &str, settings: &Settings) -> bool {
-    let parts = name.strip_suffix(".sock").and_then(|stem| stem.rsplit_once('-'));
-    parts.is_some_and(|(kind, number)| {
-        let ruled = settings.pci.iter().any(|rule| socket_stem(&rule.resource) == kind);
-        (ruled || is_kind(kind)) && number.len() == 8 && u32::from_str_radix(number, 16).is_ok()
+    socket_name::stem_of(name).is_some_and(|stem| {
+        is_kind(stem)
+            || settings.pci.iter().any(|rule| socket_name::stem_for(&rule.resource) == stem)
     })
 }
 
@@ -61,7 +59,7 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
 
 /// Without its record, a vNPU that we made would pass for an administrator's, and stay for good.
 pub fn has_no_vnpus(state_dir: &Path) -> Result<()> {
-    let file = state_dir.join("state.json");
+    let file = state_dir.join(STATE);
     let bytes = match fs::read(&file) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         read => read.with_context(|| format!("cannot read {}", file.display()))?,

@@ -5,8 +5,6 @@ mod cleanup;
 mod doctor;
 mod fleet;
 mod mock;
-mod mock_bmc;
-mod mock_fabric;
 mod operate;
 
 use std::io::{self, Write};

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use super::node_plan::{CONDITION, HEALTHY};
 use crate::api::{client, describe};
 use crate::mindcluster::device_info::{Data, FaultEntry, LABEL, NAME_PREFIX, NAMESPACE, Report};
+use crate::mindcluster::node_metadata::CHIP_NAME;
 use crate::mindcluster::{separations, split};
 
 const PAGE: u32 = 500;
@@ -105,7 +106,7 @@ fn member(node: &Node) -> Option<Member> {
         status.conditions.iter().flatten().find(|it| it.type_ == CONDITION && it.status == "False");
     Some(Member {
         node: node.name_any(),
-        model: node.labels().get("node.kubernetes.io/npu.chip.name").cloned().unwrap_or_default(),
+        model: node.labels().get(CHIP_NAME).cloned().unwrap_or_default(),
         chips: count(&status.capacity).unwrap_or(0),
         fit: labelled.map_or(allocatable, |fit| allocatable.min(fit)),
         message: condition.and_then(|it| it.message.clone()),

@@ -14,6 +14,7 @@ use tonic::{Code, Status};
 
 use super::{Evidence, Finding, block_on, no_answer};
 use crate::core::CORE_RESOURCE;
+use crate::{dra, socket_name};
 
 const NO_KUBERNETES: &str = "no Kubernetes here: no node name, and no folder for device plugins";
 
@@ -35,7 +36,7 @@ pub fn registration(evidence: &Evidence) -> Finding {
         return Finding::skipped(NO_KUBERNETES);
     }
     if evidence.settings.dra {
-        let folder = crate::dra::folder(&evidence.settings);
+        let folder = dra::folder(&evidence.settings);
         return match nix::unistd::access(&folder, nix::unistd::AccessFlags::W_OK) {
             Ok(()) => Finding::pass(format!("a socket can be made in {}", folder.display())),
             Err(error) => Finding::fail(
@@ -100,16 +101,14 @@ pub fn other_plugin(evidence: &Evidence) -> Finding {
     let (mut findings, mut ours) = (Vec::new(), Vec::new());
     for name in &names {
         let Some(stem) = name.strip_suffix(".sock") else { continue };
-        let own_kind = stem.rsplit_once('-').and_then(|(kind, tag)| {
-            (tag.len() == 8 && u32::from_str_radix(tag, 16).is_ok()).then_some(kind)
-        });
+        let own_kind = socket_name::stem_of(name);
         let kind = own_kind.unwrap_or(stem);
         let resources = evidence.chips().flat_map(|chip| {
             let partitions = chip.partitions.iter().map(|it| it.resource.as_str());
             partitions.chain([chip.device.resource.as_str()])
         });
         let mut resources = resources.chain([CORE_RESOURCE]);
-        let resource = resources.find(|resource| crate::kubelet::socket_stem(resource) == kind);
+        let resource = resources.find(|resource| socket_name::stem_for(resource) == kind);
         let related = kind == "npu" || kind.to_lowercase().contains("ascend");
         if resource.is_none() && !related {
             continue;

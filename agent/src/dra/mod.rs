@@ -96,15 +96,12 @@ async fn report(driver: Driver) -> Result<Infallible> {
             let now = progress.borrow_and_update();
             now.registered.clone().and(now.published.clone())
         };
-        driver.views.registrations.send_if_modified(|all| {
-            let news = all.insert(DRIVER.to_owned(), state.clone()).as_ref() != Some(&state);
-            match &state {
-                Ok(()) if news => info!(driver = DRIVER, "serving claims"),
-                Err(why) if news => warn!(driver = DRIVER, why, "not serving claims yet"),
-                _ => {}
+        if driver.views.note_registration(DRIVER, &state) {
+            match state {
+                Ok(()) => info!(driver = DRIVER, "serving claims"),
+                Err(why) => warn!(driver = DRIVER, why, "not serving claims yet"),
             }
-            news
-        });
+        }
         progress.changed().await?;
     }
 }

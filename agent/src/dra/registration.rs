@@ -26,6 +26,7 @@ use tonic::{Request, Response, Status};
 use super::{DRIVER, Driver};
 use crate::backoff::Backoff;
 use crate::config::Settings;
+use crate::socket_name;
 
 pub fn folder(settings: &Settings) -> PathBuf {
     settings.kubelet_root.join(api::FOLDER)
@@ -33,8 +34,7 @@ pub fn folder(settings: &Settings) -> PathBuf {
 
 /// Such as `npu.huawei.com-0badcafe.sock`.
 pub fn is_our_socket(name: &str) -> bool {
-    let tag = name.strip_prefix(DRIVER).and_then(|it| it.strip_prefix('-')?.strip_suffix(".sock"));
-    tag.is_some_and(|tag| tag.len() == 8 && u32::from_str_radix(tag, 16).is_ok())
+    socket_name::stem_of(name) == Some(DRIVER)
 }
 
 pub(super) async fn maintain(driver: Driver) -> anyhow::Result<Infallible> {
@@ -66,7 +66,7 @@ async fn offer(driver: &Driver, folder: &Path, delays: &mut Backoff) -> String {
     let routes = Routes::new(RegistrationServer::new(Registrar(told)))
         .add_service(DraPluginServer::new(driver.clone()))
         .add_service(DraResourceHealthServer::new(driver.clone()));
-    let path = folder.join(format!("{DRIVER}-{:08x}.sock", fastrand::u32(..)));
+    let path = folder.join(socket_name::fresh(DRIVER));
     let server = match Server::bind(path, routes) {
         Ok(server) => server,
         Err(error) => return format!("cannot make a socket in {}: {error}", folder.display()),

@@ -11,18 +11,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::unit;
-use crate::cdi::{Spec, qualified_name};
+use crate::cdi::{POLLS_PER_CHECK, Spec, qualified_name};
 use crate::config::Settings;
 use crate::core::{Lease, Portion, Snapshot};
 use crate::views::{Topic, Views};
 
 const KIND: &str = "npu.huawei.com/claim";
 const FILE_PREFIX: &str = "npu-agent-claim-";
-/// How many polls pass between looks at the files.
-const POLLS_PER_CHECK: u32 = 5;
 
 #[derive(Clone)]
 pub struct Specs {
@@ -77,10 +75,18 @@ impl Specs {
 
     pub async fn keep(self) -> Result<Infallible> {
         let mut snapshots = self.views.snapshot.clone();
+        let (mut tried, mut due) = (Vec::new(), Instant::now());
         loop {
-            let interval = self.views.timing.poll_interval * POLLS_PER_CHECK;
-            timeout(interval, snapshots.changed()).await.unwrap_or(Ok(()))?;
-            self.sync().await;
+            let snapshot = snapshots.borrow_and_update().clone();
+            let each =
+                unit::claims(&snapshot).map(|lease| spec(lease, &snapshot, self.mounts).ok());
+            let wanted = Vec::from_iter(each);
+            if wanted != tried || due <= Instant::now() {
+                self.sync().await;
+                let interval = self.views.timing.poll_interval * POLLS_PER_CHECK;
+                (tried, due) = (wanted, Instant::now() + interval);
+            }
+            timeout_at(due, snapshots.changed()).await.unwrap_or(Ok(()))?;
         }
     }
 }

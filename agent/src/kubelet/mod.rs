@@ -13,7 +13,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-pub use registration::socket_stem;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 

@@ -21,6 +21,7 @@ use tracing::{info, warn};
 
 use super::plugin::{OPTIONS, Offer, Plugin};
 use crate::backoff::Backoff;
+use crate::socket_name;
 
 /// Kubelet allows itself 10 s to dial us back.
 const REGISTER_LIMIT: Duration = Duration::from_secs(15);
@@ -28,7 +29,6 @@ const REGISTER_LIMIT: Duration = Duration::from_secs(15);
 /// done so would only lose the new one.
 const AFTER_LOSS: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(5);
-const MAX_STEM_BYTES: usize = 32;
 
 /// Kubelet's plugin folder.
 struct Folder {
@@ -122,19 +122,12 @@ async fn until_givable(offer: &Offer) {
     }
 }
 
-/// How the names of a resource's sockets begin. A socket's whole path has 107 bytes at most.
-pub fn socket_stem(resource: &str) -> &str {
-    let name = resource.rsplit('/').next().unwrap_or_default();
-    name.get(..MAX_STEM_BYTES).unwrap_or(name)
-}
-
 /// Returns once kubelet is watching the list.
 async fn register(folder: &Path, offer: &Offer) -> Result<(Server, watch::Receiver<usize>)> {
     let kubelet = folder.join(KUBELET_SOCKET);
     let channel =
         connect(&kubelet).await.with_context(|| format!("cannot reach {}", kubelet.display()))?;
-    let kind = socket_stem(&offer.resource);
-    let endpoint = format!("{kind}-{:08x}.sock", fastrand::u32(..));
+    let endpoint = socket_name::fresh(socket_name::stem_for(&offer.resource));
     let (watchers, mut watched) = watch::channel(0);
     let routes = Routes::new(DevicePluginServer::new(Plugin { offer: offer.clone(), watchers }));
     let server = Server::bind(folder.join(&endpoint), routes)
@@ -153,15 +146,10 @@ async fn register(folder: &Path, offer: &Offer) -> Result<(Server, watch::Receiv
 
 fn report(offer: &Offer, state: Result<(), String>) {
     let resource = &offer.resource;
-    offer.views.registrations.send_if_modified(|all| {
-        if all.get(resource) == Some(&state) {
-            return false;
-        }
-        match &state {
+    if offer.views.note_registration(resource, &state) {
+        match state {
             Ok(()) => info!(resource, "registered with kubelet"),
             Err(why) => warn!(resource, why, "not registered with kubelet; retrying"),
         }
-        all.insert(resource.clone(), state);
-        true
-    });
+    }
 }

@@ -13,6 +13,7 @@ use crate::core::{Answer, Cause, ChipView, Level, Snapshot};
 type Strings = BTreeMap<String, String>;
 
 pub(super) const BASE_INFO: &str = "baseDeviceInfos";
+pub const CHIP_NAME: &str = "node.kubernetes.io/npu.chip.name";
 /// ClusterD drops a node that has more.
 const MAX_BASE_ENTRIES: usize = 128;
 const RESET_INFO: &str = "ResetInfo";
@@ -33,7 +34,7 @@ pub fn labels(snapshot: &Snapshot, present: &Strings) -> Strings {
         cores.map(|cores| format!("{}-{cores}", if flat { kind } else { &identity.family }));
     let always = [
         ("accelerator", Some(format!("huawei-{kind}"))),
-        ("node.kubernetes.io/npu.chip.name", Some(identity.name.clone())),
+        (CHIP_NAME, Some(identity.name.clone())),
         ("servertype", server_type.clone().filter(|_| flat)),
         (
             "infer-card-type",

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-pub use folder::Leftovers;
 use folder::{Folder, Unopened};
+pub use folder::{Leftovers, STATE};
 use format::{State, VERSION};
 use npu_hal::Host;
 use serde::Deserialize;

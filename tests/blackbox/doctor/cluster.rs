@@ -3,8 +3,9 @@
 use std::fs;
 use std::net::TcpListener;
 
-use super::api_server::{ApiServer, certificate};
 use super::{Report, doctor, put};
+use crate::api_server::{ApiServer, Flaws};
+use crate::certificates::self_signed;
 use crate::node::*;
 
 /// No driver is needed, and none is quicker.
@@ -20,7 +21,7 @@ async fn as_node(node: &Node, flags: &[&str]) -> Report {
 #[tokio::test]
 async fn a_sound_cluster_passes_under_the_right_name() {
     let node = Node::new(SERVER);
-    ApiServer::default().serve(&node).await;
+    ApiServer::serve(&node).await;
     (as_node(&node, &["--inject=cdi"]).await)
         .has("api-server", "pass", &["has node node"])
         .has("rbac", "pass", &["all 16"])
@@ -34,7 +35,7 @@ async fn a_sound_cluster_passes_under_the_right_name() {
 async fn only_what_the_enabled_features_call_is_required() {
     let node = Node::new(SERVER);
     let denied = &[("get", "pods"), ("create", "configmaps"), ("update", "configmaps")];
-    ApiServer { denied, ..ApiServer::default() }.serve(&node).await;
+    ApiServer::flawed(&node, Flaws { denied, ..Flaws::default() }).await;
     as_node(&node, &["--mindcluster=false"]).await.has("rbac", "pass", &["all 7"]);
     (as_node(&node, &["--volcano"]).await)
         .has("rbac", "fail", &["Role in kube-system", "[configmaps], verbs: [create, update]"])
@@ -49,12 +50,13 @@ async fn each_way_of_not_reaching_the_api_server_has_its_cure() {
         "skipped",
         &[],
     );
-    let address = ApiServer { unauthorized: true, ..ApiServer::default() }.serve(&node).await;
+    let server = ApiServer::flawed(&node, Flaws { unauthorized: true, ..Flaws::default() }).await;
     as_node(&node, &[]).await.has("api-server", "fail", &["credentials were refused"]);
 
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = fs::read_to_string(node.path("kubeconfig")).unwrap();
-    let config = config.replace(&address.to_string(), &silent.local_addr().unwrap().to_string());
+    let config =
+        config.replace(&server.address.to_string(), &silent.local_addr().unwrap().to_string());
     fs::write(node.path("kubeconfig"), config).unwrap();
     as_node(&node, &[QUICK_TIMEOUT]).await.has("api-server", "fail", &["within 2s", "kube-proxy"]);
 }
@@ -63,7 +65,7 @@ async fn each_way_of_not_reaching_the_api_server_has_its_cure() {
 async fn a_clock_that_differs_is_measured() {
     let node = Node::new(SERVER);
     for (seconds_ahead, status, side) in [(40, "warn", "s behind"), (-600, "fail", "s ahead of")] {
-        ApiServer { seconds_ahead, ..ApiServer::default() }.serve(&node).await;
+        ApiServer::flawed(&node, Flaws { seconds_ahead, ..Flaws::default() }).await;
         as_node(&node, &[]).await.has("clock", status, &[side, "set-ntp"]);
     }
 }
@@ -71,14 +73,14 @@ async fn a_clock_that_differs_is_measured() {
 #[tokio::test]
 async fn certificates_near_their_end_or_past_it_are_named() {
     let node = Node::new(SERVER);
-    ApiServer { days: Some(9), ..ApiServer::default() }.serve(&node).await;
+    ApiServer::flawed(&node, Flaws { days: Some(9), ..Flaws::default() }).await;
     (as_node(&node, &[]).await)
         .has("certificates", "warn", &["the cluster CA ends", "our client certificate ends"])
         .has("certificates", "warn", &["the API server's certificate ends", "in 9 days"]);
-    ApiServer { days: Some(-2), ..ApiServer::default() }.serve(&node).await;
+    ApiServer::flawed(&node, Flaws { days: Some(-2), ..Flaws::default() }).await;
     as_node(&node, &[]).await.has("api-server", "fail", &["check-expiration"]);
 
-    let pem = |days| certificate(days).0.pem();
+    let pem = |days| self_signed(days).0.pem();
     put(&node, "/etc/kubernetes/pki/ca.crt", &(pem(-2) + &pem(300)));
     doctor(&node, &[]).await.has("certificates", "pass", &["pki/ca.crt"]);
     put(&node, "/etc/kubernetes/pki/etcd/server.crt", &pem(-2));

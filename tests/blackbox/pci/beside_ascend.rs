@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::dra::api_server::ApiServer;
+use crate::api_server::ApiServer;
 
 async fn both(machine: &str, flags: &[&str]) -> (Node, [PciCard; 3]) {
     let mut node = Node::new(machine);

@@ -26,7 +26,7 @@ pub enum Change {
     CrashSwitch,
     /// Change one of a 950's ports.
     Port {
-        #[arg(value_parser = super::mock::chip)]
+        #[arg(value_parser = super::chip)]
         chip: u32,
         /// 1/8 is a UB port; 0/4 and 0/5 are Ethernet ports.
         port: String,

@@ -1,69 +1,17 @@
-//! `npu-agent mock`.
+//! What `npu-agent mock` can do to a machine and its chips.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use npu_hal::{Assertion, FaultCode, Severity};
-use npu_hal_mock::{
-    CATALOGUE, Cure, Effect, Machine, Presence, Process, RecordedChip, Recording, Spec, Trouble,
-};
+use npu_hal_mock::{Cure, Effect, Machine, Presence, Process, Trouble};
 
-use super::{block_on, print};
-use crate::config::{Overrides, Settings, SettingsFile, Value};
-use crate::core::Rates;
-use crate::probe::survey::{Depth, survey};
-use crate::text_file;
-
-/// These readings are slow, and a machine file cannot hold them.
-const LINKS_OFF: &str =
-    "network=off,roce=off,optical=off,hccs=off,pcie=off,sio=off,ub=off,vnpu=off";
-
-#[derive(Args)]
-pub struct Options {
-    /// The machine's folder.
-    #[arg(
-        long,
-        global = true,
-        env = "NPU_AGENT_MOCK_DIR",
-        hide_env_values = true,
-        default_value = "npu-mock"
-    )]
-    dir: PathBuf,
-    #[command(subcommand)]
-    action: Action,
-}
+use super::{bmc, chip, duration, fabric};
 
 #[derive(Subcommand)]
-enum Action {
-    /// List the built-in machines.
-    List,
-    /// Make a machine.
-    Create {
-        /// A built-in machine, or the path of a machine file.
-        #[arg(default_value = "atlas-800t-a2")]
-        machine: String,
-        /// Install this build of libnpu_hal_mock.so as the machine's libdcmi.so.
-        #[arg(long, value_name = "FILE")]
-        library: Option<PathBuf>,
-    },
-    /// Print this host's real machine as a machine file, without serial numbers or addresses.
-    Record {
-        /// How long to wait for the driver.
-        #[arg(long, default_value = "60s", value_name = "TIME", value_parser = duration)]
-        timeout: Duration,
-        #[command(flatten)]
-        file: SettingsFile,
-        #[command(flatten, next_help_heading = "Settings, as for `run`")]
-        flags: Box<Overrides>,
-    },
-    #[command(flatten)]
-    Change(Change),
-}
-
-#[derive(Subcommand)]
-enum Change {
+pub enum Change {
     /// Raise a fault.
     Raise {
         #[arg(value_parser = chip)]
@@ -190,9 +138,9 @@ enum Change {
         state: String,
     },
     #[command(flatten)]
-    Fabric(super::mock_fabric::Change),
+    Fabric(fabric::Change),
     #[command(flatten)]
-    Bmc(super::mock_bmc::Change),
+    Bmc(bmc::Change),
     /// Say what a reset must be to clear a chip's faults.
     Cure {
         #[arg(value_parser = chip)]
@@ -215,7 +163,7 @@ enum Change {
 }
 
 #[derive(Args)]
-struct Calls {
+pub struct Calls {
     /// A chip's physical id; without it, the whole driver.
     #[arg(value_parser = chip)]
     chip: Option<u32>,
@@ -225,7 +173,7 @@ struct Calls {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum DriverSeverity {
+pub enum DriverSeverity {
     Warning,
     Minor,
     Major,
@@ -233,7 +181,7 @@ enum DriverSeverity {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Absence {
+pub enum Absence {
     /// Calls to it give -8012.
     NotReady,
     /// Its health call succeeds with 0xFFFFFFFF.
@@ -243,85 +191,17 @@ enum Absence {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Remedy {
+pub enum Remedy {
     AnyReset,
     OutOfBand,
     None,
-}
-
-fn duration(text: &str) -> Result<Duration> {
-    Some(humantime::parse_duration(text)?)
-        .filter(|it| it.as_secs() <= 86_400)
-        .context("at most a day")
-}
-
-pub(super) fn chip(text: &str) -> Result<u32> {
-    let number = text.rsplit_once('-').map_or(text, |(_, number)| number);
-    number.parse().ok().context("expected a physical id, such as 3 or Ascend910-3")
 }
 
 fn code(text: &str) -> Result<u32> {
     text.parse::<FaultCode>()?.0.try_into().ok().context("a driver's code has at most 8 digits")
 }
 
-/// Returns what to print.
-pub fn run(Options { dir, action }: Options) -> Result<String> {
-    match action {
-        Action::List => {
-            let line = |(name, yaml): &(&str, &str)| {
-                Ok(format!("{name:<22}{}\n", Spec::parse(yaml)?.description))
-            };
-            CATALOGUE.iter().map(line).collect()
-        }
-        Action::Create { machine, library } => {
-            let yaml = match CATALOGUE.iter().find(|(name, _)| name.eq_ignore_ascii_case(&machine))
-            {
-                Some((_, yaml)) => (*yaml).to_owned(),
-                None => text_file::read(Path::new(&machine)).and_then(|text| text.ok_or("no such file".to_owned())).map_err(|why| anyhow!(why)).with_context(|| {
-                    format!(
-                        "{machine} is not in `npu-agent mock list`, and cannot be read as a file"
-                    )
-                })?,
-            };
-            let machine = Machine::create(&dir, &yaml)?;
-            library.map(|file| machine.install_library(&file)).transpose()?;
-            Ok(format!("Made {} in {}\n", machine.spec().description, dir.display()))
-        }
-        Action::Record { timeout, file, flags } => {
-            let metric_groups = Rates::parse(LINKS_OFF).map_err(|why| anyhow!(why))?;
-            let settings = Settings { metric_groups, ..file.beneath(*flags)? };
-            block_on(async { print(&record(&settings, timeout).await?) }).map(|()| String::new())
-        }
-        Action::Change(change) => apply(&Machine::open(&dir)?, change).map(|()| String::new()),
-    }
-}
-
-async fn record(settings: &Settings, limit: Duration) -> Result<String> {
-    let survey = survey(crate::core::BackendKind::Ascend, settings, Depth::Readings, limit).await;
-    let failure = survey.failure.as_ref().map(ToString::to_string);
-    let Some(roster) = &survey.roster else {
-        bail!("nothing to record: {}", failure.unwrap_or_default());
-    };
-    let chips = survey.chips.iter().map(|chip| RecordedChip {
-        device: &chip.device,
-        described: chip.described,
-        health: chip.health.as_ref(),
-        partitions: &chip.partitions,
-        samples: &chip.samples,
-        unanswered: &chip.unanswered,
-    });
-    let recording = Recording {
-        driver_version: roster.listing.driver_version.as_deref(),
-        unlisted: roster.listing.pending + roster.unidentified,
-        no_events: roster.no_events.as_deref(),
-        chips: chips.collect(),
-    };
-    let ending =
-        failure.map(|why| format!("# Cut short: {why}. Calls in flight replay as hung.\n"));
-    Ok(ending.unwrap_or_default() + &recording.machine_file().context("nothing to record")?)
-}
-
-fn apply(machine: &Machine, change: Change) -> Result<()> {
+pub fn apply(machine: &Machine, change: Change) -> Result<()> {
     let trouble = |Calls { chip, call }, effect| machine.trouble(Trouble { chip, call, effect });
     match change {
         Change::Raise { chip, code, severity, no_event, once } => {
@@ -387,8 +267,8 @@ fn apply(machine: &Machine, change: Change) -> Result<()> {
             };
         }),
         Change::BootTime { time } => machine.update(|state| state.boot_time = time),
-        Change::Fabric(change) => super::mock_fabric::apply(machine, change),
-        Change::Bmc(change) => super::mock_bmc::apply(machine, change),
+        Change::Fabric(change) => fabric::apply(machine, change),
+        Change::Bmc(change) => bmc::apply(machine, change),
         Change::Reboot => machine.reboot(),
         Change::Mend { chip } => machine.mend(chip),
     }

@@ -1,0 +1,192 @@
+//! An API server on loopback, with one node called `node`. Only its watches of pods ever speak.
+//! The tests in `tests/cluster` have a real one.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use k8s_openapi::jiff::{SignedDuration, Timestamp, fmt::rfc2822};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivateKeyDer;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
+
+use crate::certificates::self_signed;
+use crate::node::Node;
+
+/// What is wrong with a server.
+#[derive(Clone, Copy, Default)]
+pub struct Flaws {
+    pub seconds_ahead: i64,
+    /// The verbs and resources that an access review denies.
+    pub denied: &'static [(&'static str, &'static str)],
+    pub unauthorized: bool,
+    /// That its certificate and the client's have left; 300 if absent.
+    pub days: Option<i64>,
+}
+
+/// By name, in any namespace.
+#[derive(Default)]
+pub struct Objects {
+    pub pods: BTreeMap<String, Value>,
+    pub claims: BTreeMap<String, Value>,
+    pub slices: BTreeMap<String, Value>,
+    pub slice_writes: usize,
+    /// The body of every request that had one.
+    pub written: Vec<Value>,
+}
+
+#[derive(Clone)]
+pub struct ApiServer {
+    pub address: SocketAddr,
+    flaws: Flaws,
+    objects: Arc<Mutex<Objects>>,
+    /// Every change of a pod. A resource version is a place in it.
+    events: watch::Sender<Vec<Value>>,
+}
+
+impl ApiServer {
+    /// Writes the node's kubeconfig, and serves until the test ends.
+    pub async fn serve(node: &Node) -> Self {
+        Self::flawed(node, Flaws::default()).await
+    }
+
+    pub async fn flawed(node: &Node, flaws: Flaws) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let acceptor = secure(node, address, flaws.days.unwrap_or(300));
+        let server = Self { address, flaws, objects: Arc::default(), events: Default::default() };
+        let shared = server.clone();
+        let routes = Router::new().fallback(move |method, uri, body: String| async move {
+            let (status, answer) = match shared.answer(method, uri, &body).await {
+                _ if flaws.unauthorized => failure(StatusCode::UNAUTHORIZED, "Unauthorized"),
+                Some(answer) => (StatusCode::OK, answer),
+                None => failure(StatusCode::NOT_FOUND, "NotFound"),
+            };
+            let now = Timestamp::now() + SignedDuration::from_secs(flaws.seconds_ahead);
+            let date = rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&now).unwrap();
+            (status, [("date", date)], answer)
+        });
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let (handshake, service) =
+                    (acceptor.accept(stream), TowerToHyperService::new(routes.clone()));
+                tokio::spawn(async move {
+                    let stream = TokioIo::new(handshake.await.ok()?);
+                    http1::Builder::new().serve_connection(stream, service).await.ok()
+                });
+            }
+        });
+        server
+    }
+
+    pub fn objects(&self) -> MutexGuard<'_, Objects> {
+        self.objects.lock().unwrap()
+    }
+
+    pub fn version(&self) -> usize {
+        self.events.borrow().len()
+    }
+
+    /// `kind` is that of the event which watchers get.
+    pub fn change_pod(&self, kind: &str, name: &str, edit: impl FnOnce(&mut Value)) {
+        let pods = &mut self.objects().pods;
+        let pod = pods.entry(name.to_owned()).or_default();
+        edit(pod);
+        pod["metadata"]["resourceVersion"] = json!((self.version() + 1).to_string());
+        self.events.send_modify(|events| events.push(json!({"type": kind, "object": pod})));
+        pods.retain(|known, _| known != name || kind != "DELETED");
+    }
+
+    async fn answer(&self, method: Method, uri: Uri, body: &str) -> Option<String> {
+        let query = |key| uri.query()?.split('&').find_map(|it| it.strip_prefix(key));
+        let (parent, last) = uri.path().rsplit_once('/')?;
+        if query("watch=").is_some() {
+            let seen: usize = query("resourceVersion=")?.parse().ok()?;
+            let mut events = self.events.subscribe();
+            let news = events.wait_for(|it| last == "pods" && it.len() > seen).await;
+            return Some(news.ok()?[seen..].iter().map(|it| format!("{it}\n")).collect());
+        }
+        let body: Value = serde_json::from_str(body).unwrap_or_default();
+        self.objects().written.extend(body.is_object().then(|| body.clone()));
+        let answer = match (method, parent.rsplit('/').next()?, last) {
+            (_, "pods", name) => self.annotate(name, &body["metadata"]["annotations"])?,
+            (_, "resourceclaims", name) => self.objects().claims.get(name)?.clone(),
+            (Method::DELETE, "resourceslices", name) => self.objects().slices.remove(name)?,
+            (Method::GET, _, kind) => self.list(kind, query("fieldSelector=metadata.name%3D")),
+            (_, "resourceslices", _) | (.., "resourceslices") => {
+                let mut objects = self.objects();
+                objects.slice_writes += 1;
+                objects.slices.insert(body["metadata"]["name"].as_str()?.into(), body.clone());
+                body
+            }
+            (.., "selfsubjectaccessreviews") => self.review(body),
+            (Method::PATCH, ..) => node_object(),
+            _ => body,
+        };
+        Some(answer.to_string())
+    }
+
+    fn list(&self, kind: &str, name: Option<&str>) -> Value {
+        let objects = self.objects();
+        let mut items = match kind {
+            "nodes" => vec![node_object()],
+            "pods" => objects.pods.values().cloned().collect(),
+            "resourceslices" => objects.slices.values().cloned().collect(),
+            _ => Vec::new(),
+        };
+        items.retain(|it| name.is_none_or(|name| it["metadata"]["name"] == name));
+        json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})
+    }
+
+    fn annotate(&self, pod: &str, annotations: &Value) -> Option<Value> {
+        self.objects().pods.get(pod)?;
+        for (key, value) in annotations.as_object().into_iter().flatten() {
+            self.change_pod("MODIFIED", pod, |it| {
+                it["metadata"]["annotations"][key] = value.clone()
+            });
+        }
+        self.objects().pods.get(pod).cloned()
+    }
+
+    fn review(&self, mut review: Value) -> Value {
+        let need = &review["spec"]["resourceAttributes"];
+        let matches =
+            |(verb, what): &(&str, &str)| need["verb"] == *verb && need["resource"] == *what;
+        review["status"] = json!({"allowed": !self.flaws.denied.iter().any(matches)});
+        review
+    }
+}
+
+fn node_object() -> Value {
+    let info =
+        json!({"containerRuntimeVersion": "containerd://2.1.0", "kubeletVersion": "v1.34.1"});
+    json!({"metadata": {"name": "node", "uid": "node-uid"}, "status": {"nodeInfo": info}})
+}
+
+fn failure(status: StatusCode, reason: &str) -> (StatusCode, String) {
+    (status, json!({"status": "Failure", "reason": reason, "code": status.as_u16()}).to_string())
+}
+
+/// One certificate is the server's, its authority's and the client's.
+fn secure(node: &Node, address: SocketAddr, days: i64) -> TlsAcceptor {
+    let (certificate, key) = self_signed(days);
+    let [pem, key_pem] =
+        [certificate.pem(), key.serialize_pem()].map(|it| BASE64_STANDARD.encode(it));
+    node.write_kubeconfig(
+        json!({"server": format!("https://{address}"), "certificate-authority-data": pem}),
+        json!({"client-certificate-data": pem, "client-key-data": key_pem}),
+    );
+    let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
+    #[expect(deprecated, reason = "ring is the only provider built")]
+    let builder = ServerConfig::builder().with_no_client_auth();
+    Arc::new(builder.with_single_cert(vec![certificate.der().clone()], key).unwrap()).into()
+}
