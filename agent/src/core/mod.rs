@@ -287,7 +287,8 @@ impl Core {
         let deadline = (reasons.filter_map(|reason| reason.way_out.deadline()))
             .chain(self.chips.values().filter_map(|chip| chip.contact.silent_at(&self.timing)))
             .filter(|at| *at > now.at)
-            .fold(now.at + self.timing.poll_interval, Moment::min);
+            // Just over a poll, so that the next poll's answers make it needless.
+            .fold(now.at + self.timing.poll_interval * 11 / 10, Moment::min);
         let memory = Memory {
             alarms: self.alarms.clone(),
             chips: self.chips.values().map(Chip::remember).chain(self.dormant.clone()).collect(),

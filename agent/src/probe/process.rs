@@ -42,6 +42,8 @@ impl Probe {
             .arg0("npu-agent")
             .arg("probe")
             .env("LD_LIBRARY_PATH", open::library_path(assignment)?)
+            // glibc would give each of the many threads a heap of its own.
+            .env("MALLOC_ARENA_MAX", "1")
             .stdin(OwnedFd::from(theirs))
             .stdout(printed.try_clone()?)
             .stderr(printed)
