@@ -14,7 +14,13 @@ mod doctor;
 mod dra;
 mod drop_in;
 mod engine;
+mod excerpt;
+#[cfg(test)]
+#[path = "../../tests/fuzz/fuzzer.rs"]
+mod fuzzer;
 mod http;
+#[cfg(test)]
+mod json_fuzzer;
 mod kubelet;
 mod logging;
 mod mindcluster;

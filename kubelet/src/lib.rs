@@ -4,6 +4,9 @@
 #![doc(hidden)]
 
 mod authority;
+#[cfg(test)]
+#[path = "../../tests/fuzz/fuzzer.rs"]
+mod fuzzer;
 pub mod simulator;
 mod socket;
 

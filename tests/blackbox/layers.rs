@@ -7,6 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const AGENT: &[&str] = &[
+    "excerpt fuzzer+json_fuzzer",
     "backoff core socket_name text_file",
     "clock config pod readings tally",
     "logging mindcluster",
@@ -20,7 +21,7 @@ const AGENT: &[&str] = &[
     "cli",
 ];
 const HAL: &[&str] = &[
-    "error fabric host",
+    "error fabric fuzzer host",
     "health",
     "common_fault device+partition+reading",
     "backend",

@@ -4,6 +4,8 @@
 mod device_info;
 mod events;
 pub mod fleet;
+#[cfg(test)]
+mod fuzz;
 pub mod host;
 pub mod job_files;
 mod node;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::config::{Labels, Settings};
 use crate::core::{ChipView, Impact, Snapshot, is_called, placement};
+use crate::excerpt::excerpt;
 use crate::mindcluster::{self, device_info, level_list, node_metadata, recover_labels};
 use crate::pod::Pods;
 
@@ -62,7 +63,8 @@ pub fn cordoned(node: &Node, snapshot: &Snapshot) -> (BTreeSet<DeviceId>, Option
         chips,
         complaint.map(|name| {
             format!(
-                "{CORDON} names {name:.64?}, so it lifts no cordon; this node has chips {}",
+                "{CORDON} names {:?}, so it lifts no cordon; this node has chips {}",
+                excerpt(name),
                 valid()
             )
         }),

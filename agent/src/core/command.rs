@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::memory::Cordon;
 use super::{BackendKind, Cause, Core, Impact, Rule, Stamp, pods, span};
+use crate::excerpt::excerpt;
 
 const MAX_NOTE_CHARACTERS: usize = 256;
 
@@ -33,7 +34,7 @@ impl Core {
         match named.collect::<Vec<_>>()[..] {
             [device] => Ok(device.id.clone()),
             [] if chips.is_empty() => Err("no chips are known yet".to_owned()),
-            [] => Err(format!("there is no chip {name:.64?}; this node has {valid}")),
+            [] => Err(format!("there is no chip {:?}; this node has {valid}", excerpt(name))),
             _ => Err(format!("{name} could be several chips; name one of {valid}")),
         }
     }

@@ -9,6 +9,7 @@ use npu_hal::{Device, DeviceId, Partition};
 use serde::{Deserialize, Serialize};
 
 use super::PodName;
+use crate::excerpt::excerpt;
 
 /// By key.
 pub type Leases = BTreeMap<String, Arc<Lease>>;
@@ -129,7 +130,7 @@ impl fmt::Display for Part {
 impl fmt::Display for LeaseError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::UnknownChip(id) => write!(f, "this node has no chip {:.64?}", id.0),
+            Self::UnknownChip(id) => write!(f, "this node has no chip {:?}", excerpt(&id.0)),
             Self::Unavailable(why) | Self::Failed(why) => f.write_str(why),
         }
     }

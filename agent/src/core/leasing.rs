@@ -14,6 +14,7 @@ use super::{
     Core, DriverState, Given, Holder, Lease, LeaseError, Leases, Moment, Owner, Part, PodEnd,
     Portion,
 };
+use crate::excerpt::excerpt;
 
 /// What must be on disk before anybody acts on it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -207,7 +208,8 @@ impl Core {
         let Some(wanted) = chip.template_cores(template) else {
             let known = Vec::from_iter(device.templates.iter().map(|it| it.name.as_str()));
             let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
-            return Err(failed(format!("{id} has no template {template:.64?}; it has {known}")));
+            let template = excerpt(template);
+            return Err(failed(format!("{id} has no template {template:?}; it has {known}")));
         };
         if let Some(why) = &chip.partitions.unknown {
             return Err(under_way(format!("the vNPUs of {id} are not known: {why}")));

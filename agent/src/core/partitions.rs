@@ -116,7 +116,8 @@ impl Chip {
 
     /// A template that we do not know may take the whole chip.
     pub(super) fn cores_of<'a>(&self, templates: impl Iterator<Item = &'a str>) -> u32 {
-        templates.map(|name| self.template_cores(name).unwrap_or(cores(&self.device))).sum()
+        let each = templates.map(|name| self.template_cores(name).unwrap_or(cores(&self.device)));
+        each.fold(0, u32::saturating_add)
     }
 }
 

@@ -53,7 +53,7 @@ impl PortFaults {
         let held = self.fabric_down || self.network.is_some();
         // A failed reading says neither up nor down, so the last one stands for a while.
         if held && fabric.is_none() && !sample.errors.is_empty() {
-            self.failed_readings += 1;
+            self.failed_readings = self.failed_readings.saturating_add(1);
             if self.failed_readings < FAILURES_TO_FORGET {
                 return;
             }

@@ -11,6 +11,8 @@ pub const CORE_RESOURCE: &str = "huawei.com/npu-core";
 pub const DRA_DRIVER: &str = "npu.huawei.com";
 /// One for each percent.
 pub const SOFT_SHARES: u32 = 100;
+/// Far more than any chip has. Each takes an id, whatever the driver or the state file claims.
+const MAX_CORES: u32 = 256;
 
 /// How the node gives out its chips.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -66,7 +68,7 @@ impl Mode {
 
 /// The cores that a chip can be split into.
 pub fn cores(device: &Device) -> u32 {
-    device.identity.splittable_cores.unwrap_or(0)
+    device.identity.splittable_cores.unwrap_or(0).min(MAX_CORES)
 }
 
 impl<'a> Unit<'a> {

@@ -1,5 +1,7 @@
 //! Stands in for the vendor's `device-plugin` or `npu-exporter`, when started under that name.
 
+#[cfg(test)]
+mod fuzz;
 mod go_flags;
 mod table;
 

@@ -2,7 +2,7 @@
 
 mod connection;
 mod crowd;
-mod metrics;
+pub mod metrics;
 mod page;
 mod server;
 mod tls;

@@ -18,6 +18,7 @@ use super::inject::{Injector, Item};
 use super::volcano::Handshake;
 use crate::core::{Input, Mode, Snapshot, Unit, placement};
 use crate::engine::Inbox;
+use crate::excerpt::excerpt;
 use crate::mindcluster::admission::refusal;
 use crate::views::Views;
 
@@ -130,8 +131,9 @@ impl Offer {
         let offered: BTreeSet<_> = known.units(&self.resource).map(|unit| unit.id).collect();
         if let Some(id) = ids.difference(&offered).next() {
             return Err(Status::not_found(format!(
-                "this node has no {} {:.64?}",
-                self.resource, id.0
+                "this node has no {} {:?}",
+                self.resource,
+                excerpt(&id.0)
             )));
         }
         let (real, grants) = match self.handshake(ids.len()).await {

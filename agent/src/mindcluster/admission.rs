@@ -7,6 +7,7 @@ use npu_hal::DeviceId;
 use super::pod_annotations::REAL;
 use super::{A950, split};
 use crate::core::{ChipView, Grant, Mode, Owner, PodName, Snapshot, placement};
+use crate::excerpt::excerpt;
 use crate::pod::{Listing, PREDICATE_TIME, Pod, Pods};
 
 /// ClusterD knows a failed admission by its first four words.
@@ -114,7 +115,7 @@ impl<'a> Admission<'a> {
                 None => name.eq_ignore_ascii_case(&chip.device.id.0),
             };
             let chip = self.chips().find(named).ok_or_else(|| {
-                format!("its annotation names {name:.64?}, which this node does not have")
+                format!("its annotation names {:?}, which this node does not have", excerpt(name))
             })?;
             if chosen.iter().any(|other| other.device.id == chip.device.id) {
                 return Err(format!("its annotation names {} twice", chip.device.id));
@@ -257,7 +258,7 @@ impl<'a> Admission<'a> {
             };
             return Ok(self.chips().filter(free).filter(|chip| !already(chip)).collect());
         };
-        let asked: usize = pod.asks_for(self.resource).map(|ask| ask.count).sum();
+        let asked = pod.asks_for(self.resource).map(|ask| ask.count).fold(0, usize::saturating_add);
         if chosen.len() > asked {
             return Err(format!(
                 "its annotation names {} chips, and it asks for {asked}",

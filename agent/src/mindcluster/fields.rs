@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use serde_json::Value as Json;
 
 use crate::config::Value;
+use crate::excerpt::excerpt;
 
 /// An object's fields. Their names match in any letter case, and `null` is as good as absent.
 pub struct Fields<'a> {
@@ -14,11 +15,11 @@ pub struct Fields<'a> {
 }
 
 fn scalar(json: &Json) -> String {
-    json.as_str().map_or_else(|| json.to_string(), str::to_owned).chars().take(64).collect()
+    json.as_str().map_or_else(|| excerpt(&json.to_string()), |text| excerpt(text.trim()))
 }
 
 fn parse<T: Value>(path: &str, json: &Json) -> Result<T, String> {
-    T::parse(scalar(json).trim()).map_err(|why| format!("{path}: {why}"))
+    T::parse(&scalar(json)).map_err(|why| format!("{path}: {why}"))
 }
 
 impl<'a> Fields<'a> {
@@ -33,7 +34,11 @@ impl<'a> Fields<'a> {
         let mut unread = BTreeMap::new();
         for (name, value) in object.iter().filter(|(_, value)| !value.is_null()) {
             if let Some((other, _)) = unread.insert(name.to_lowercase(), (name, value)) {
-                return Err(format!("{what} has both {other:.64?} and {name:.64?}"));
+                return Err(format!(
+                    "{what} has both {:?} and {:?}",
+                    excerpt(other),
+                    excerpt(name)
+                ));
             }
         }
         Ok(Self { path, unread })
@@ -63,7 +68,7 @@ impl<'a> Fields<'a> {
         default: u64,
     ) -> Result<u64, String> {
         let given = self.take(name).map(scalar);
-        let number = given.as_ref().map_or(Some(default), |text| text.trim().parse().ok());
+        let number = given.as_ref().map_or(Some(default), |text| text.parse().ok());
         let (what, low, high) = (
             given.map_or("nothing".to_owned(), |text| format!("{text:?}")),
             range.start(),
@@ -119,6 +124,6 @@ impl<'a> Fields<'a> {
 
     /// The fields that nothing has asked for.
     pub fn unknown(&self) -> impl Iterator<Item = String> {
-        self.unread.values().map(|(name, _)| self.path(&name.chars().take(64).collect::<String>()))
+        self.unread.values().map(|(name, _)| self.path(&excerpt(name)))
     }
 }

@@ -12,6 +12,7 @@ use super::switch_faults::Code;
 use crate::config::{FreeHours, Threshold, WindowHours};
 use crate::core::policy::{DurationRule, FrequencyRule, HangRule, NETWORK_CODES, RepeatRule};
 use crate::core::{Level, Policy, Source};
+use crate::excerpt::abridged;
 
 type Reader = fn(&mut Fields, &mut Policy, &mut Vec<String>) -> Result<(), String>;
 
@@ -40,11 +41,12 @@ pub const DOCUMENTS: [Document; 7] = [
 impl Document {
     /// Returns the fields that mean nothing here. After an error, `policy` is fit for nothing.
     pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, String> {
+        // A ConfigMap keeps the byte-order mark of the file that it was made from.
+        let text = text.trim_start_matches('\u{feff}');
         let json: Json = match self.name.ends_with(".json") {
             true => serde_json::from_str(text).map_err(|error| error.to_string()),
-            false => {
-                serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())
-            }
+            false => serde_saphyr::from_str(text)
+                .map_err(|error| abridged(&error.without_snippet().to_string())),
         }?;
         if json.is_null() {
             return Err("the document is empty; remove it to use the defaults".to_owned());

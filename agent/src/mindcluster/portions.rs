@@ -12,6 +12,7 @@ use super::split;
 use crate::core::{
     CORE_RESOURCE, ChipView, Lease, LeaseError, Mode, Owner, Part, Portion, Snapshot,
 };
+use crate::excerpt::excerpt;
 use crate::pod::{Pod, Pods};
 
 /// Volcano schedules a pod again if its failure has one of these two words.
@@ -100,8 +101,12 @@ impl Admission<'_> {
         let Some(text) = pod.annotations.get(CORE_RESOURCE) else {
             return Err(Refusal::Pod(format!("Volcano has not annotated it with {CORE_RESOURCE}")));
         };
-        let malformed =
-            || Refusal::Pod(format!("its annotation {text:.64?} is neither like 0-vir02 nor 0,1"));
+        let malformed = || {
+            Refusal::Pod(format!(
+                "its annotation {:?} is neither like 0-vir02 nor 0,1",
+                excerpt(text)
+            ))
+        };
         let chip = |number: &str| {
             let physical: u32 = number.trim().parse().map_err(|_| malformed())?;
             let found = self.snapshot.chips.iter().find(|it| it.device.physical.0 == physical);

@@ -1,6 +1,7 @@
 //! A pod's quota under soft sharing, and the file from which the vendor's vCANN runtime reads it.
 
 use crate::core::{ChipView, Portion, SOFT_SHARES};
+use crate::excerpt::excerpt;
 use crate::pod::Pod;
 
 const PREFIX: &str = "huawei.com/scheduler.softShareDev.";
@@ -29,11 +30,14 @@ impl Quota {
         let number = |name: &str| {
             let text = text(name)?;
             let number = text.parse::<u32>().ok().filter(|it| *it > 0);
-            number.ok_or_else(|| format!("its {name} {text:.64?} is not a whole number above 0"))
+            number.ok_or_else(|| {
+                format!("its {name} {:?} is not a whole number above 0", excerpt(text))
+            })
         };
         let named = text("policy")?;
         let policy = POLICIES.into_iter().find(|it| it.eq_ignore_ascii_case(named));
-        let unknown = || format!("its policy {named:.64?} is not one of {}", POLICIES.join(", "));
+        let unknown =
+            || format!("its policy {:?} is not one of {}", excerpt(named), POLICIES.join(", "));
         Ok(Self {
             percent: number("aicoreQuota")?,
             memory_mib: number("hbmQuota")?.into(),
@@ -57,7 +61,7 @@ pub fn has_room(chip: &ChipView) -> bool {
     let (mut cores, mut memory) = (0, 0);
     for part in chip.leases.iter().flat_map(|lease| lease.parts_on(&chip.device.id)) {
         if let Portion::Share { percent, memory_mib } = part.portion {
-            (cores, memory) = (cores + percent, memory + memory_mib);
+            (cores, memory) = (percent.saturating_add(cores), memory_mib.saturating_add(memory));
         }
     }
     cores < SOFT_SHARES && chip.device.identity.hbm_mib.is_none_or(|size| memory < size)

@@ -1,3 +1,6 @@
+mod fuzz_annotations;
+mod fuzz_policy;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -364,4 +367,45 @@ fn a_host_alarm_is_published_as_harmless_while_clusterd_would_take_a_busy_node_f
     assert_eq!(status(&snapshot, &Pods::new(), Level::PreSeparate), "Healthy");
     assert_eq!(status(&snapshot, &Pods::new(), Level::Separate), "UnHealthy");
     assert_eq!(status(&snapshot, &seen, Level::PreSeparate), "PreSeparate");
+}
+
+#[test]
+fn a_refusal_quotes_only_the_start_of_a_long_annotation() {
+    let mut floor = floor();
+    let pod = floor.bind("job", 1, &"é".repeat(100_000));
+    let expected =
+        format!("its annotation names \"{}…\", which this node does not have", "é".repeat(64));
+    assert_eq!(floor.admit(&pod, [id(0)].into()), Err(expected));
+}
+
+#[test]
+fn the_largest_requests_do_not_overflow() {
+    let mut floor = floor();
+    let name = floor.bind("job", 1, "Ascend910-1");
+    let asks = &mut Arc::make_mut(floor.pods.get_mut(&name).unwrap()).asks;
+    asks.push(Ask { count: usize::MAX, listed: false, ..asks[0].clone() });
+    assert_eq!(floor.admit(&name, [id(0)].into()), Ok([id(1)].into()));
+}
+
+#[test]
+fn a_document_may_have_a_byte_order_mark_and_no_value_is_read_in_part() {
+    let levels =
+        policy_documents::DOCUMENTS.iter().find(|it| it.name == policy_documents::LEVELS).unwrap();
+    let read = |start: &str, code: &str| {
+        levels.apply(
+            &format!("{start}{}", json!({"SeparateNPUCodes": [code]})),
+            &mut Default::default(),
+        )
+    };
+    assert_eq!(read("\u{feff}", "80E01801"), Ok(Vec::new()));
+    assert!(read("", &format!("{:64}80E01802", "80E01801")).is_err());
+}
+
+#[test]
+fn a_yaml_error_is_short_and_still_names_its_line() {
+    let mut documents = policy_documents::DOCUMENTS.iter();
+    let yaml = documents.find(|it| it.name == policy_documents::REPEAT_OFFENDERS).unwrap();
+    let text = format!("enabled: true\nseparate: {}\n", "9".repeat(5000));
+    let why = yaml.apply(&text, &mut Default::default()).unwrap_err();
+    assert!(why.len() < 300 && why.contains("line 2"), "{why}");
 }

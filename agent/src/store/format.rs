@@ -1,11 +1,15 @@
 //! The state file's envelope, and how time carries over from it.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::core::{Clocks, Memory, Moment};
 use crate::policy::Documents;
 
 pub const VERSION: u64 = 1;
+/// A thousand years. At the end of its range the clock would stand still.
+const MAX_AGE: Duration = Duration::from_secs(1000 * 365 * 86_400);
 
 #[derive(Serialize, Deserialize)]
 pub struct State {
@@ -22,7 +26,7 @@ pub struct State {
 impl State {
     /// Brings the memory up to `now`, and returns the present moment.
     pub fn resume(&mut self, now: &Clocks) -> Moment {
-        self.moment + self.memory.resume(&self.written, now)
+        self.moment.min(Moment::default() + MAX_AGE) + self.memory.resume(&self.written, now)
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod folder;
 mod format;
+#[cfg(test)]
+mod fuzz;
 pub mod handover;
 
 use std::path::PathBuf;

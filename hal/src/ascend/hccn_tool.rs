@@ -67,7 +67,9 @@ pub fn value<'a>(text: &'a str, key: &str, separator: char) -> Option<&'a str> {
 /// The number that a value starts with. `NA`, `Unknown!` and the like give none.
 pub fn number(value: &str) -> Option<f64> {
     let end = value.find(|c: char| !c.is_ascii_digit() && !"-.".contains(c));
-    value[..end.unwrap_or(value.len())].parse().ok()
+    let number: f64 = value[..end.unwrap_or(value.len())].parse().ok()?;
+    // No counter is wider, and a few hundred digits would read as infinity.
+    (number.abs() <= u64::MAX as f64).then_some(number)
 }
 
 /// The number in the line `key: number unit`.
@@ -148,6 +150,8 @@ mod tests {
         for (text, expected) in [
             ("3250.10 mV", Some(3250.1)),
             ("-2.5dBm", Some(-2.5)),
+            ("18446744073709551615", Some(u64::MAX as f64)),
+            (&"9".repeat(400), None),
             ("NA", None),
             ("NaN", None),
             ("-", None),

@@ -8,6 +8,8 @@ mod events;
 pub mod fabric;
 mod family;
 mod functions;
+#[cfg(test)]
+mod fuzz;
 mod hccn_tool;
 mod identity;
 mod installation;

@@ -1,5 +1,8 @@
 //! The ports of a 950, of which each I/O die has several.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 

@@ -1,5 +1,7 @@
 //! A Huawei server's BMC, over IPMI. Every request is here, and each only reads.
 
+#[cfg(test)]
+mod fuzz;
 mod ipmi;
 
 use std::io;

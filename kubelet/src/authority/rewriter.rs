@@ -3,6 +3,9 @@
 //! HPACK state spans a connection, so every header block is decoded, and sent on as plain
 //! literals that leave the server's table empty.
 
+#[cfg(test)]
+mod fuzz;
+
 use loona_hpack::Decoder;
 use loona_hpack::encoder::encode_integer_into;
 
@@ -184,15 +187,6 @@ mod tests {
                 let block = &request_bytes[FRAME_HEAD..request_bytes.len() - data.len()];
                 prop_assert_eq!(Decoder::new().decode(block).unwrap(), request("localhost"));
                 prop_assert_eq!(request_bytes, [frame(HEADERS, END_HEADERS, block), data.clone()].concat());
-            }
-        }
-
-        #[test]
-        fn any_header_bytes_give_an_error_or_a_block_that_decodes(
-            flags: u8, payload in prop::collection::vec(any::<u8>(), 0..24),
-        ) {
-            if let Ok(out) = rewrite(&frame(HEADERS, flags | END_HEADERS, &payload), 64) {
-                prop_assert!(Decoder::new().decode(&out[FRAME_HEAD..]).is_ok());
             }
         }
     }
