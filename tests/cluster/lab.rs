@@ -37,8 +37,17 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
 
 impl Lab {
     pub fn up() -> Self {
+        Self::start(&[])
+    }
+
+    /// The whole cluster is of this Kubernetes version, such as "1.25".
+    pub fn of_version(version: &str) -> Self {
+        Self::start(&[version])
+    }
+
+    fn start(arguments: &[&str]) -> Self {
         let lab = Self { dir: tempfile::Builder::new().prefix("npu-lab-").tempdir().unwrap() };
-        lab.control("up", &[]);
+        lab.control("up", arguments);
         lab
     }
 

@@ -13,6 +13,7 @@ mod lab;
 mod mindcluster;
 mod monitoring;
 mod node;
+mod old_kubelets;
 mod pci;
 mod serving;
 mod sharing;
