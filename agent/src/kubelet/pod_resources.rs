@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -11,8 +12,10 @@ use npu_kubelet::pod_resources::pod_resources_lister_client::PodResourcesListerC
 use npu_kubelet::pod_resources::{ListPodResourcesRequest, PodResources};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tonic::Code;
 use tonic::transport::Channel;
 
+use crate::cluster::{Api, Pods};
 use crate::core::{Holder, Input, PodName, Snapshot};
 use crate::dra;
 use crate::engine::Inbox;
@@ -25,6 +28,8 @@ const MAX_REPLY_BYTES: usize = 16 << 20;
 const AFTER_ALLOCATE: Duration = Duration::from_millis(50);
 /// A kubelet restart is over by then, and pods keep their labels through it.
 const FAILURES_TO_GIVE_UP: u32 = 3;
+
+pub const TOO_OLD: &str = "kubelet lacks the v1 pod-resources API, which came in Kubernetes 1.20";
 
 /// Every pod that kubelet lists, with the container that holds each of its ids of our resources.
 pub type Listing = BTreeMap<PodName, Vec<(DeviceId, String)>>;
@@ -60,7 +65,10 @@ impl Lister {
             }
         };
         let reply = client.list(ListPodResourcesRequest {}).await;
-        let reply = reply.map_err(|status| anyhow!("kubelet refused: {}", status.message()))?;
+        let reply = reply.map_err(|status| match status.code() {
+            Code::Unimplemented => anyhow!(TOO_OLD),
+            _ => anyhow!("kubelet refused: {}", status.message()),
+        })?;
         self.client = Some(client);
         Ok(reply.into_inner().pod_resources)
     }
@@ -128,8 +136,33 @@ impl Account {
     }
 }
 
-pub async fn follow(socket: PathBuf, inbox: Inbox, views: Views) -> Infallible {
-    follow_telling(socket, inbox, views, watch::Sender::default()).await
+/// Some kubelets, such as 1.25, list a finished pod's devices until they next allocate.
+/// By name: the pod's UID, and how many allocations there had been when its end was seen.
+#[derive(Default)]
+struct Finished(BTreeMap<PodName, (String, u64)>);
+
+impl Finished {
+    fn note(&mut self, pods: &Pods, allocations: u64) {
+        self.0.retain(|name, (uid, _)| pods.get(name).is_some_and(|pod| pod.uid == *uid));
+        for pod in pods.values().filter(|pod| pod.finished) {
+            self.0.entry(pod.name.clone()).or_insert_with(|| (pod.uid.clone(), allocations));
+        }
+    }
+
+    /// A listing has no UIDs, so after an allocation the name may be that of a running pod which
+    /// a stalled watch has not shown. Kubelet's word stands then.
+    fn release(&self, listed: &mut [PodResources], allocations: u64) {
+        for pod in listed {
+            let name = PodName { namespace: pod.namespace.clone(), name: pod.name.clone() };
+            if self.0.get(&name).is_some_and(|(_, seen)| *seen == allocations) {
+                pod.containers.iter_mut().for_each(|container| container.devices.clear());
+            }
+        }
+    }
+}
+
+pub async fn follow(socket: PathBuf, api: Api, inbox: Inbox, views: Views) -> Infallible {
+    poll(socket, Some(api), inbox, views, watch::Sender::default()).await
 }
 
 /// Also says which pods hold chips without a claim.
@@ -139,12 +172,29 @@ pub async fn follow_telling(
     views: Views,
     from_plugin: watch::Sender<BTreeSet<PodName>>,
 ) -> Infallible {
+    poll(socket, None, inbox, views, from_plugin).await
+}
+
+async fn poll(
+    socket: PathBuf,
+    api: Option<Api>,
+    inbox: Inbox,
+    views: Views,
+    from_plugin: watch::Sender<BTreeSet<PodName>>,
+) -> Infallible {
     let mut lister = Lister::new(socket);
+    let mut finished = Finished::default();
+    let allocations = || views.counters.allocations.load(Ordering::Relaxed);
     let mut failures = FAILURES_TO_GIVE_UP;
     let mut had_holders = false;
     loop {
         let reconnecting = lister.client.is_none();
-        match lister.pods().await.map(|pods| Account::of(&pods, &views.current())) {
+        finished.note(&api.as_ref().and_then(Api::pods).unwrap_or_default(), allocations());
+        let account = lister.pods().await.map(|mut pods| {
+            finished.release(&mut pods, allocations());
+            Account::of(&pods, &views.current())
+        });
+        match account {
             // A kubelet that has just started may not know its pods yet.
             Ok(account) if account.is_empty() && reconnecting && had_holders => {}
             Ok(account) => {
@@ -169,5 +219,32 @@ pub async fn follow_telling(
         {
             sleep(AFTER_ALLOCATE).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use npu_kubelet::pod_resources::{ContainerDevices, ContainerResources};
+
+    use super::*;
+    use crate::cluster::Pod;
+
+    #[test]
+    fn a_finished_pod_is_released_unless_its_name_may_have_a_new_bearer() {
+        let mut known = Finished::default();
+        let mut holds = |uid: &str, finished, allocations| {
+            let pod = Pod { uid: uid.to_owned(), finished, ..Pod::default() };
+            known.note(&Pods::from([(pod.name.clone(), pod.into())]), allocations);
+            let devices = vec![ContainerDevices::default()];
+            let containers = vec![ContainerResources { devices, ..Default::default() }];
+            let mut listed = [PodResources { containers, ..Default::default() }];
+            known.release(&mut listed, allocations);
+            !listed[0].containers[0].devices.is_empty()
+        };
+        assert!(holds("first", false, 1));
+        assert!(!holds("first", true, 1));
+        assert!(holds("first", true, 2), "the watch may be behind");
+        assert!(holds("second", false, 2));
+        assert!(!holds("second", true, 2));
     }
 }
