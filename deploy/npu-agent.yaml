@@ -78,8 +78,7 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A second agent would only wait for the first one's lock.
-      maxSurge: 0
+      # No maxSurge: a second agent would only wait for the first one's lock, and 1.20 refuses the field.
       maxUnavailable: 10%
   template:
     metadata:

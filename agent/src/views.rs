@@ -43,6 +43,8 @@ pub enum Topic {
 #[derive(Default)]
 pub struct Counters {
     pub probe_restarts: AtomicU64,
+    /// Kubelet's Allocate calls, each counted before it is answered.
+    pub allocations: AtomicU64,
     pub split_placements: AtomicU64,
     pub api_writes: AtomicU64,
     pub api_errors: AtomicU64,

@@ -70,7 +70,10 @@ pub fn pod(name: &str, chips: u32) -> Value {
 impl Node {
     /// A node with neither driver nor agent.
     pub fn bare() -> Self {
-        let lab = Lab::up();
+        Self::on(Lab::up())
+    }
+
+    pub fn on(lab: Lab) -> Self {
         lab.image(IMAGE, &[Path::new(BINARY), &built("examples/list_chips")]);
         Self(lab)
     }
@@ -91,8 +94,13 @@ impl Node {
     }
 
     pub fn deploy(&self) {
-        let manifest = fs::read_to_string(format!("{REPOSITORY}/deploy/npu-agent.yaml")).unwrap();
         self.sh(&format!("kubectl apply -f '{REPOSITORY}/deploy/admission-policy.yaml'"));
+        self.deploy_unconfined();
+    }
+
+    /// Without the admission policy, which needs Kubernetes 1.30.
+    pub fn deploy_unconfined(&self) {
+        let manifest = fs::read_to_string(format!("{REPOSITORY}/deploy/npu-agent.yaml")).unwrap();
         // The lab shares the real host's root folder.
         self.apply(
             &manifest

@@ -14,6 +14,7 @@ use tonic::{Code, Status};
 
 use super::{Evidence, Finding, block_on, no_answer};
 use crate::core::CORE_RESOURCE;
+use crate::kubelet::pod_resources::TOO_OLD;
 use crate::{dra, socket_name};
 
 const NO_KUBERNETES: &str = "no Kubernetes here: no node name, and no folder for device plugins";
@@ -72,15 +73,19 @@ pub fn pod_resources(evidence: &Evidence) -> Finding {
         return Finding::skipped(NO_KUBERNETES);
     }
     let socket = &evidence.settings.pod_resources_socket;
-    let why = match list(evidence, socket) {
+    let mount = "Mount the folder pod-resources from kubelet's --root-dir, and set pod-resources-socket to the socket in it.";
+    let (why, cure) = match list(evidence, socket) {
         Ok(Ok(pods)) => {
             return Finding::pass(format!("{} answers; pods: {pods}", socket.display()));
         }
-        Ok(Err(status)) => status.message().to_owned(),
-        Err(error) => error.to_string(),
+        Ok(Err(status)) if status.code() == Code::Unimplemented => (
+            TOO_OLD.to_owned(),
+            "Upgrade kubelet. If it is 1.20 or later, pod-resources-socket names the wrong socket.",
+        ),
+        Ok(Err(status)) => (status.message().to_owned(), mount),
+        Err(error) => (error.to_string(), mount),
     };
     let seen = format!("{}: {why}; the agent cannot tell which pod holds a chip", socket.display());
-    let cure = "Mount the folder pod-resources from kubelet's --root-dir, and set pod-resources-socket to the socket in it.";
     let needed = evidence.settings.volcano || evidence.settings.dra;
     if needed { Finding::fail(seen, cure) } else { Finding::warn(seen, cure) }
 }

@@ -55,7 +55,7 @@ async fn serve_plugins(settings: Settings, api: Api, inbox: Inbox, views: Views)
     }
     snapshots.wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let socket = settings.pod_resources_socket.clone();
-    tasks.spawn(pod_resources::follow(socket, inbox.clone(), views.clone()));
+    tasks.spawn(pod_resources::follow(socket, api.clone(), inbox.clone(), views.clone()));
     if let Some(root) = settings.soft_share_dir.clone() {
         tasks.spawn(quota_files::sweep(root, api, views.clone()));
     }

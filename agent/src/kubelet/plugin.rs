@@ -136,6 +136,7 @@ impl Offer {
                 excerpt(&id.0)
             )));
         }
+        self.views.counters.allocations.fetch_add(1, Ordering::Relaxed);
         let (real, grants) = match self.handshake(ids.len()).await {
             Some((mut handshake, true)) => {
                 return handshake.lease(self, &ids).await.map_err(Status::failed_precondition);

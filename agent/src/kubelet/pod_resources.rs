@@ -15,10 +15,11 @@ use tokio::time::{sleep, timeout};
 use tonic::Code;
 use tonic::transport::Channel;
 
-use crate::cluster::{Api, Pods};
+use crate::api::Api;
 use crate::core::{Holder, Input, PodName, Snapshot};
 use crate::dra;
 use crate::engine::Inbox;
+use crate::pod::Pods;
 use crate::views::Views;
 
 const POLLS_PER_LIST: u32 = 5;
@@ -227,7 +228,7 @@ mod tests {
     use npu_kubelet::pod_resources::{ContainerDevices, ContainerResources};
 
     use super::*;
-    use crate::cluster::Pod;
+    use crate::pod::Pod;
 
     #[test]
     fn a_finished_pod_is_released_unless_its_name_may_have_a_new_bearer() {

@@ -55,6 +55,21 @@ async fn kubelet_is_missed_only_where_it_is_expected() {
 }
 
 #[tokio::test]
+async fn a_kubelet_without_the_v1_listing_is_said_to_be_too_old() {
+    let mut node = Node::new(SERVER);
+    // It answers "unimplemented", as a kubelet before 1.20 does.
+    let flag = format!("--pod-resources-socket={}", node.path("plugins/kubelet.sock").display());
+    node.start(&[&flag]);
+    node.status_when("the cause", |it| it["problems"].to_string().contains("Kubernetes 1.20"))
+        .await;
+    (doctor(&node, &[&flag]).await).has(
+        "pod-resources",
+        "warn",
+        &["Kubernetes 1.20", "Upgrade kubelet"],
+    );
+}
+
+#[tokio::test]
 async fn silent_sockets_and_a_file_that_blocks_cost_only_their_checks() {
     let node = Node::bare(machine_file(SERVER));
     fs::create_dir(node.path("plugins")).unwrap();

@@ -26,8 +26,7 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A second agent would only wait for the first one's lock.
-      maxSurge: 0
+      # No maxSurge: a second agent would only wait for the first one's lock, and 1.20 refuses the field.
       maxUnavailable: {{ ternary "100%" .Values.maxUnavailable .Values.cleanup }}
   template:
     metadata:
