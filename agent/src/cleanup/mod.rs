@@ -8,20 +8,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use npu_kubelet::pod_resources::ListPodResourcesRequest;
-use npu_kubelet::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use objects::Objects;
 use tokio::time::timeout;
 
 use crate::config::Settings;
 use crate::dra;
+use crate::kubelet::pod_resources::Lister;
 use crate::store::Leftovers;
 
 const VENDOR: &str = "huawei.com/";
 /// The names of our resources after the vendor's prefix, which also begin our sockets' names.
 const KINDS: [&str; 4] = ["Ascend310", "Ascend310P", "Ascend910", "npu"];
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
-const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// Adds to `removed` as it goes, so that a failure half way can still be accounted for.
 pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
@@ -77,11 +75,7 @@ async fn holders(socket: &Path, settings: &Settings) -> Result<BTreeSet<String>>
     if !socket.try_exists()? {
         return Ok(BTreeSet::new());
     }
-    let channel = npu_kubelet::connect(socket).await;
-    let channel = channel.with_context(|| format!("cannot reach {}", socket.display()))?;
-    let mut client =
-        PodResourcesListerClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
-    let mut pods = client.list(ListPodResourcesRequest {}).await?.into_inner().pod_resources;
+    let mut pods = Lister::new(socket.to_owned()).call().await?;
     pods.retain(|pod| {
         let claims = pod.containers.iter().flat_map(|it| &it.dynamic_resources);
         pod.containers

@@ -19,7 +19,7 @@ use crate::api::Api;
 use crate::core::{Holder, Input, PodName, Snapshot};
 use crate::dra;
 use crate::engine::Inbox;
-use crate::pod::Pods;
+use crate::pod::{Listing, Pods};
 use crate::views::Views;
 
 const POLLS_PER_LIST: u32 = 5;
@@ -31,9 +31,6 @@ const AFTER_ALLOCATE: Duration = Duration::from_millis(50);
 const FAILURES_TO_GIVE_UP: u32 = 3;
 
 pub const TOO_OLD: &str = "kubelet lacks the v1 pod-resources API, which came in Kubernetes 1.20";
-
-/// Every pod that kubelet lists, with the container that holds each of its ids of our resources.
-pub type Listing = BTreeMap<PodName, Vec<(DeviceId, String)>>;
 
 pub struct Lister {
     socket: PathBuf,
@@ -54,8 +51,8 @@ impl Lister {
         listed.unwrap_or_else(|_| Err(anyhow!("{} gives no answer", self.socket.display())))
     }
 
-    /// The connection is kept only after a call that worked.
-    async fn call(&mut self) -> Result<Vec<PodResources>> {
+    /// It has no time limit. The connection is kept only after a call that worked.
+    pub async fn call(&mut self) -> Result<Vec<PodResources>> {
         let mut client = match self.client.take() {
             Some(client) => client,
             None => {
