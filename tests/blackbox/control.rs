@@ -77,6 +77,8 @@ async fn explain_works_without_an_agent() {
     let said = Node::new(SERVER).succeed("explain 0x80e01801").await;
     assert!(said.starts_with(expected) && said.contains("2 times within 24h"), "{said}");
     assert!(said.ends_with("this is the default policy.\n"));
+    let port_down = Node::new(SERVER).succeed("explain 020001002").await;
+    assert!(port_down.contains("SeparateNPU") && !port_down.contains("offender"), "{port_down}");
 }
 
 #[tokio::test]

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use npu_hal::{CommonFault, Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sample};
+use npu_hal::{Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sample};
 
 use super::contact::Contact;
 use super::hang::HangWatch;
 use super::memory::{Record, Remembered};
 use super::occupancy::{Occupancy, Tenancy};
 use super::partitions::Partitions;
-use super::policy::{BOOT_FINISHED, CHIP_LOST, Check};
+use super::policy::{BOOT_FINISHED, CHIP_LOST, Check, can_offend};
 use super::{
     Answer, Cause, Impact, Level, Moment, Policy, Reason, ResetCounts, Stamp, Timing, WayOut,
 };
@@ -131,7 +131,7 @@ impl Chip {
             }
             if level.impact() > Impact::Report
                 && !it.excused
-                && !CommonFault::of(code).is_some_and(CommonFault::is_routine)
+                && can_offend(code)
                 && !std::mem::replace(&mut it.charged, true)
             {
                 harmful.push(code);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use npu_hal::{CommonFault, FaultCode};
 
+use super::port_faults::PORT_CODES;
 use super::{Impact, Level};
 
 /// The chip has finished booting. It arrives as a fault, and is none.
@@ -16,6 +17,14 @@ pub const LINK_DOWN: FaultCode = FaultCode(0x8107_8603);
 /// These speak of a chip's network, and never of the chip.
 pub const NETWORK_CODES: [FaultCode; 4] =
     [LINK_DOWN, FaultCode(0x8107_8607), FaultCode(0x1_1000_0002), FaultCode(0x1_1000_1024)];
+
+/// Whether a harmful fault of this code counts towards the rule for repeat offenders. Codes that
+/// the agent works out do not, nor those that sound hardware shows too.
+pub fn can_offend(code: FaultCode) -> bool {
+    code != JOB_HUNG
+        && !PORT_CODES.contains(&code)
+        && !CommonFault::of(code).is_some_and(CommonFault::is_routine)
+}
 
 pub const HOUR: Duration = Duration::from_secs(3600);
 

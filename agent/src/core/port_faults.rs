@@ -13,6 +13,8 @@ const CUT_OFF: FaultCode = FaultCode(0x2000_1002);
 const REROUTED: FaultCode = FaultCode(0x2000_0002);
 const ONE_NETWORK_PORT_DOWN: FaultCode = FaultCode(0x1_1000_0002);
 const BOTH_NETWORK_PORTS_DOWN: FaultCode = FaultCode(0x1_1000_1024);
+pub const PORT_CODES: [FaultCode; 4] =
+    [CUT_OFF, REROUTED, ONE_NETWORK_PORT_DOWN, BOTH_NETWORK_PORTS_DOWN];
 const FAILURES_TO_FORGET: u32 = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

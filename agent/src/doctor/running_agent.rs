@@ -1,5 +1,6 @@
 //! What the agent knows and the driver does not: cordons, separations and its own troubles.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 
 use super::{Evidence, Finding};
@@ -31,13 +32,16 @@ pub fn check(Evidence { settings, .. }: &Evidence) -> Finding {
         Finding::fail(format!("not ready; {seen}"), CURE)
     };
     let problems = status.problems.iter().map(|problem| Finding::warn(problem, CURE));
-    let withheld = status.chips.iter().flat_map(|chip| {
-        chip.reasons.iter().filter(|reason| reason.impact > Impact::Report).map(|reason| {
-            Finding::warn(
-                format!("{}: {}", chip.id, reason.meaning),
-                format!("{}: {}.", chip.id, reason.way_out),
-            )
-        })
+    // A node's alarm is a reason of every chip.
+    let mut chips = BTreeMap::<_, Vec<_>>::new();
+    for chip in &status.chips {
+        for reason in chip.reasons.iter().filter(|reason| reason.impact > Impact::Report) {
+            chips.entry((&reason.meaning, &reason.way_out)).or_default().push(chip.id.to_string());
+        }
+    }
+    let withheld = chips.into_iter().map(|((meaning, way_out), ids)| {
+        let ids = ids.join(", ");
+        Finding::warn(format!("{ids}: {meaning}"), format!("{ids}: {way_out}."))
     });
     problems.chain(withheld).fold(summary, Finding::and)
 }

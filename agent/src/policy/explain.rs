@@ -2,7 +2,7 @@
 
 use npu_hal::FaultCode;
 
-use crate::core::policy::{BOOT_FINISHED, NETWORK_CODES};
+use crate::core::policy::{BOOT_FINISHED, NETWORK_CODES, can_offend};
 use crate::core::{Cause, Impact, Level, Policy, Snapshot, Source, span};
 use crate::mindcluster::host_faults;
 
@@ -96,9 +96,8 @@ fn chip_fault(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<Stri
             span(rule.window)
         ));
     }
-    if let Some(rule) =
-        policy.repeat.filter(|_| level.is_none_or(|level| level.impact() > Impact::Report))
-    {
+    let harmful = level.is_none_or(|level| level.impact() > Impact::Report);
+    if let Some(rule) = policy.repeat.filter(|_| harmful && can_offend(code)) {
         let end = ending(rule.release, "that last happened");
         lines.push(format!(
             "{} times within {} separate the chip as a repeat offender; {end}.",

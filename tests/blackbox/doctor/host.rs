@@ -20,10 +20,11 @@ async fn our_own_agent_is_no_rival_and_the_vendors_plugin_is() {
     doctor(&node, &[]).await.has("other-plugin", "pass", &[]).has("agent", "pass", &["8 of 8"]);
 
     node.succeed("cordon 3 --note fan\x1b[2J").await;
+    node.succeed("cordon 5 --note fan\x1b[2J").await;
     let vendors = UnixListener::bind(node.path("plugins/Ascend910.sock")).unwrap();
     (doctor(&node, &[]).await)
         .has("other-plugin", "fail", &["huawei.com/Ascend910 at Ascend910.sock", "DaemonSet"])
-        .has("agent", "warn", &["7 of 8", "Ascend910-3", "uncordon"]);
+        .has("agent", "warn", &["6 of 8", "Ascend910-3, Ascend910-5: ", "uncordon"]);
 
     drop(vendors);
     let _second = UnixListener::bind(node.path("plugins/Ascend910-0123abcd.sock")).unwrap();
