@@ -1,0 +1,139 @@
+//! The pods that come and go, and our part as Volcano.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use super::stage::{CHIPS, Container, JOB_VARIABLE, PODS, Report};
+use super::{Chips, Run};
+use crate::node::{ASCEND910, chips, pod};
+
+/// It runs from the start to the end.
+pub const RESIDENT: &str = "resident";
+const MAX_PODS: usize = 5;
+const PACE: Duration = Duration::from_secs(1);
+
+/// What the API server had at one time.
+pub struct Cluster {
+    pub report: Report,
+    pub pods: BTreeMap<String, Value>,
+}
+
+pub struct Job {
+    pub created: SystemTime,
+    /// Volcano's choice. Without Volcano, only their number counts.
+    pub asked: Chips,
+    /// As it was first seen.
+    pub container: Option<Container>,
+    /// It ends by itself, or we have asked for its deletion.
+    pub may_end: bool,
+}
+
+pub struct Jobs<'a> {
+    run: &'a Run,
+    pub all: BTreeMap<String, Job>,
+    changed: Instant,
+}
+
+pub fn has_ended(pod: &Value) -> bool {
+    pod["status"]["phase"] == "Failed" || pod["status"]["phase"] == "Succeeded"
+}
+
+pub fn is_deleted(pod: &Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_string()
+}
+
+impl<'a> Jobs<'a> {
+    pub fn new(run: &'a Run) -> Self {
+        Self { run, all: BTreeMap::new(), changed: Instant::now() }
+    }
+
+    pub fn resident_chip(&self) -> u32 {
+        *self.all[RESIDENT].container.as_ref().unwrap().chips.first().unwrap()
+    }
+
+    pub fn next_name(&self) -> String {
+        format!("job-{}", self.all.len())
+    }
+
+    /// A brief pod ends by itself. Returns whether the API server has confirmed it.
+    pub fn create(&mut self, name: &str, asked: Chips, brief: bool) -> bool {
+        let mut pod = pod(name, asked.len() as u32);
+        let container = &mut pod["spec"]["containers"][0];
+        container["command"] = json!(["sleep", if brief { "4" } else { "1000000" }]);
+        container["env"] = json!([{"name": JOB_VARIABLE, "value": name}]);
+        let created = SystemTime::now();
+        let mut detail = format!("{name}, chips: {}", asked.len());
+        if self.run.stage.volcano {
+            let ids = chips(&Vec::from_iter(asked.iter().map(u32::to_string)).join(","));
+            let time = created.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_nanos();
+            pod["spec"]["nodeName"] = json!("lab");
+            pod["metadata"]["annotations"] =
+                json!({ASCEND910: ids, "predicate-time": time.to_string()});
+            detail = format!("{name} on {asked:?}");
+        }
+        self.run.step("CreatePod", &detail);
+        self.all.entry(name.to_owned()).or_insert(Job {
+            created,
+            asked,
+            container: None,
+            may_end: brief,
+        });
+        self.run.stage.request("POST", PODS, &pod.to_string()).is_some()
+    }
+
+    pub fn delete(&mut self, name: &str, pod: &Value) {
+        let (status, job) = (&pod["status"], self.all.get_mut(name).unwrap());
+        job.may_end = true;
+        if self.run.stage.request("DELETE", &format!("{PODS}/{name}"), "").is_some() {
+            if status["phase"] == "Failed" {
+                self.run.count("pods refused");
+            }
+            let state = ["phase", "message"].map(|it| status[it].as_str().unwrap_or_default());
+            self.run.step("DeletePod", &format!("{name}: {}", state.join(" ")));
+        }
+    }
+
+    /// Clears away what has ended or must make way, and then starts or deletes one pod.
+    pub fn churn(&mut self, cluster: &Cluster, random: &mut Rng) {
+        if self.changed.elapsed() < PACE {
+            return;
+        }
+        self.changed = Instant::now();
+        let draining = self.run.deeds().draining.clone();
+        let mut staying = Vec::new();
+        for (name, pod) in
+            cluster.pods.iter().filter(|(it, pod)| *it != RESIDENT && !is_deleted(pod))
+        {
+            let container = self.all[name].container.as_ref();
+            let in_the_way = container.is_some_and(|it| !it.chips.is_disjoint(&draining));
+            match has_ended(pod) || in_the_way {
+                true => self.delete(name, pod),
+                false => staying.push((name, pod)),
+            }
+        }
+        if staying.len() >= MAX_PODS || staying.len() > 1 && random.u8(..4) == 0 {
+            let (name, pod) = random.choice(staying).unwrap();
+            self.delete(name, pod);
+        } else if let Some(asked) = self.choose(cluster, &draining, random) {
+            self.create(&self.next_name(), asked, random.u8(..4) == 0);
+        }
+    }
+
+    /// Now and then Volcano's picture is out of date, and it names chips that are busy or unfit.
+    fn choose(&self, cluster: &Cluster, draining: &Chips, random: &mut Rng) -> Option<Chips> {
+        let (count, mut free) = (random.usize(1..=2), cluster.report.list(""));
+        if !self.run.stage.volcano {
+            return draining.is_empty().then(|| (0..count as u32).collect());
+        }
+        if random.u8(..8) == 0 {
+            free = (0..CHIPS).collect();
+        } else {
+            free.retain(|chip| cluster.pods.keys().all(|it| !self.all[it].asked.contains(chip)));
+        }
+        let chosen = random.choose_multiple(free.difference(draining).copied(), count);
+        (!chosen.is_empty()).then(|| chosen.into_iter().collect())
+    }
+}
