@@ -104,7 +104,8 @@ pub fn plan(random: &mut Rng, resident: u32) -> Vec<Abuse> {
         Kind::BadPolicy,
     ];
     random.shuffle(&mut kinds);
-    let mut after = Duration::ZERO;
+    // Time for some jobs to start, so that there is something to harm.
+    let mut after = Duration::from_secs(3);
     let schedule = |kind| {
         after += Duration::from_millis(random.u64(500..5000));
         let length = Duration::from_millis(random.u64(2000..7000));

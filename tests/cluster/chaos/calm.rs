@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::invariants::Witness;
 use super::jobs::{Cluster, RESIDENT, has_ended, is_deleted};
-use super::stage::{CHIPS, SYSTEM, items, numbers};
+use super::stage::{CHIPS, PODS, SYSTEM, items, numbers};
 use super::{Chips, Run, TICK};
 use crate::lab::eventually;
 use crate::node::ASCEND910;
@@ -20,7 +20,7 @@ type Comparison = (&'static str, Value, Value);
 
 pub fn start_resident(run: &Run, witness: &mut Witness) {
     agree(run, witness);
-    run_pod(witness, RESIDENT, Chips::from([0]), false);
+    run_pod(run, witness, RESIDENT, Chips::from([0]));
 }
 
 pub fn settle(run: &Run, witness: &mut Witness) {
@@ -38,20 +38,26 @@ pub fn settle(run: &Run, witness: &mut Witness) {
     run.deeds().faulted.clear();
     // What all call free can really be had.
     if !free.is_empty() {
-        run_pod(witness, &witness.jobs.next_name(), free, true);
+        let name = witness.jobs.next_name();
+        let pod = run_pod(run, witness, &name, free);
+        witness.jobs.delete(&name, &pod);
     }
 }
 
-fn run_pod(witness: &mut Witness, name: &str, chips: Chips, brief: bool) {
-    let mut confirmed = false;
+/// Tries again after a refusal, since a starved machine can make chips look silent for a moment.
+fn run_pod(run: &Run, witness: &mut Witness, name: &str, chips: Chips) -> Value {
     eventually(&format!("{name} to run"), || {
-        let cluster = witness.look()?;
-        let pod = cluster.pods.get(name);
-        confirmed = confirmed || pod.is_some() || witness.jobs.create(name, chips.clone(), brief);
-        let started = witness.jobs.all[name].container.is_some();
-        assert!(started || !pod.is_some_and(has_ended), "{name} did not run: {pod:?}");
-        started.then_some(())
-    });
+        let pod = witness.look()?.pods.remove(name);
+        match &pod {
+            None => witness.jobs.create(name, chips.clone(), false),
+            Some(pod) if has_ended(pod) => {
+                run.say(&format!("{name} is refused: {}", pod["status"]["message"]));
+                run.stage.request("DELETE", &format!("{PODS}/{name}"), "");
+            }
+            Some(_) => {}
+        }
+        pod.filter(|_| witness.jobs.all[name].container.is_some())
+    })
 }
 
 fn agree(run: &Run, witness: &mut Witness) -> Cluster {

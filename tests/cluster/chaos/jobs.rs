@@ -58,8 +58,8 @@ impl<'a> Jobs<'a> {
         format!("job-{}", self.all.len())
     }
 
-    /// A brief pod ends by itself. Returns whether the API server has confirmed it.
-    pub fn create(&mut self, name: &str, asked: Chips, brief: bool) -> bool {
+    /// A brief pod ends by itself.
+    pub fn create(&mut self, name: &str, asked: Chips, brief: bool) {
         let mut pod = pod(name, asked.len() as u32);
         let container = &mut pod["spec"]["containers"][0];
         container["command"] = json!(["sleep", if brief { "4" } else { "1000000" }]);
@@ -81,7 +81,7 @@ impl<'a> Jobs<'a> {
             container: None,
             may_end: brief,
         });
-        self.run.stage.request("POST", PODS, &pod.to_string()).is_some()
+        self.run.stage.request("POST", PODS, &pod.to_string());
     }
 
     pub fn delete(&mut self, name: &str, pod: &Value) {
@@ -114,7 +114,7 @@ impl<'a> Jobs<'a> {
                 false => staying.push((name, pod)),
             }
         }
-        if staying.len() >= MAX_PODS || staying.len() > 1 && random.u8(..4) == 0 {
+        if staying.len() >= MAX_PODS || staying.len() > 2 && random.u8(..4) == 0 {
             let (name, pod) = random.choice(staying).unwrap();
             self.delete(name, pod);
         } else if let Some(asked) = self.choose(cluster, &draining, random) {
