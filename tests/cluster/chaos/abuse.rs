@@ -1,4 +1,4 @@
-//! Each kind of abuse. It runs on a thread of its own, and undoes all but its holds when it ends.
+//! Each kind of abuse. It runs on a thread of its own. What it leaves, the next calm undoes.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -25,6 +25,7 @@ const RESET_GROUP: u32 = 4;
 
 #[derive(Clone, Copy, Debug)]
 enum Kind {
+    SickNeighbour { chip: u32 },
     FaultStorm { sick: u32 },
     Repair { chip: u32 },
     Separation { chip: u32 },
@@ -78,7 +79,7 @@ fn reset_group(chip: u32) -> Chips {
     (0..CHIPS).filter(|it| it / RESET_GROUP == chip / RESET_GROUP).collect()
 }
 
-/// One round. The resident job's chip never has a grave fault, and a neighbour of it needs a reset.
+/// One round. The resident job's chip never has a grave fault. A neighbour needs a reset throughout.
 pub fn plan(random: &mut Rng, resident: u32) -> Vec<Abuse> {
     let mut others = Vec::from_iter((0..CHIPS).filter(|chip| *chip != resident));
     random.shuffle(&mut others);
@@ -87,8 +88,9 @@ pub fn plan(random: &mut Rng, resident: u32) -> Vec<Abuse> {
         others.remove(at)
     };
     let near = reset_group(resident);
+    let neighbour = take(&|chip| near.contains(chip));
     let mut kinds = [
-        Kind::FaultStorm { sick: take(&|chip| near.contains(chip)) },
+        Kind::FaultStorm { sick: neighbour },
         Kind::Repair { chip: take(&|chip| !near.contains(chip)) },
         Kind::Separation { chip: take(&|_| true) },
         Kind::FullDisk { separating: take(&|_| true) },
@@ -104,14 +106,13 @@ pub fn plan(random: &mut Rng, resident: u32) -> Vec<Abuse> {
         Kind::BadPolicy,
     ];
     random.shuffle(&mut kinds);
-    // Time for some jobs to start, so that there is something to harm.
-    let mut after = Duration::from_secs(3);
+    let mut after = Duration::ZERO;
     let schedule = |kind| {
         after += Duration::from_millis(random.u64(500..5000));
         let length = Duration::from_millis(random.u64(2000..7000));
         Abuse { kind, after, length, random: random.fork() }
     };
-    kinds.map(schedule).into()
+    [Kind::SickNeighbour { chip: neighbour }].into_iter().chain(kinds).map(schedule).collect()
 }
 
 impl Abuse {
@@ -122,6 +123,7 @@ impl Abuse {
         sleep(after);
         run.step(name, detail);
         match kind {
+            Kind::SickNeighbour { chip } => raise(run, chip, NEEDS_RESET, true),
             Kind::FaultStorm { sick } => storm(run, sick, length * 2, &mut random),
             Kind::Repair { chip } => repair(run, chip),
             Kind::Separation { chip } => separate(run, chip),
@@ -194,7 +196,6 @@ fn clear(run: &Run, chip: u32, code: u32, event: bool) {
 
 fn storm(run: &Run, sick: u32, length: Duration, random: &mut Rng) {
     let (end, mild) = (Instant::now() + length, [HARMLESS, PARDONED, HARMLESS, WITHHOLDS]);
-    raise(run, sick, NEEDS_RESET, true);
     while Instant::now() < end {
         let chip = random.u32(..CHIPS);
         let code = if chip == sick { EVICTS } else { random.choice(mild).unwrap() };
@@ -213,7 +214,6 @@ fn storm(run: &Run, sick: u32, length: Duration, random: &mut Rng) {
     for chip in 0..CHIPS {
         mild.iter().chain(&[EVICTS]).for_each(|code| clear(run, chip, *code, random.bool()));
     }
-    clear(run, sick, NEEDS_RESET, true);
 }
 
 /// Faults that only the good policy makes harmless.

@@ -25,6 +25,7 @@ pub fn start_resident(run: &Run, witness: &mut Witness) {
 
 pub fn settle(run: &Run, witness: &mut Witness) {
     run.step("Calm", "");
+    run.stage.machine.mend(None).unwrap();
     agree(run, witness);
     let holds = std::mem::take(&mut run.deeds().holds);
     for chip in 0..CHIPS {
