@@ -3,6 +3,7 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 use tokio::task::JoinSet;
 
 use crate::node::*;
@@ -86,4 +87,36 @@ async fn burst_after_burst_of_scrapes_from_one_address_is_served_whole() {
             assert_eq!(Page::parse(&body).chip("npu_agent_chip_offered", 7), Some(1.0));
         }
     }
+}
+
+/// As after a restart of kubelet while the API server is away.
+#[tokio::test]
+async fn no_chip_is_reset_while_kubelet_may_not_know_its_pods() {
+    let mut node = Node::new(SERVER);
+    let listener = node.api_listener().await;
+    node.mock("raise 3 80E18000").await;
+    node.start(&["--node-name=node", "--hot-reset", "--reset-idle=200ms"]);
+    let unrepaired = async |words| {
+        node.status_when(words, |it| it["chips"][3]["reasons"].to_string().contains(words)).await
+    };
+    unrepaired("the API server has not named this node's pods").await;
+
+    let pods = json!({"metadata": {"resourceVersion": "1"}, "items": [{
+        "metadata": {"namespace": "default", "name": "job"},
+        "spec": {"containers": [{"name": "main", "resources": {"limits": {ASCEND910: "1"}}}]},
+        "status": {"phase": "Running", "startTime": "2026-01-01T00:00:00Z"},
+    }]});
+    let answer = move |uri: axum::http::Uri| async move {
+        if uri.path() != "/api/v1/pods" || uri.to_string().contains("watch=true") {
+            std::future::pending::<()>().await;
+        }
+        pods.to_string()
+    };
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    unrepaired("kubelet does not list pod default/job").await;
+    assert_eq!(node.machine.state().unwrap().resets, []);
+
+    // Once kubelet says that the pod has none of these chips, the doubt is over.
+    node.kubelet.record("job", "example.com/other", Vec::new());
+    eventually("the reset", async || node.machine.state().unwrap().resets.pop()).await;
 }

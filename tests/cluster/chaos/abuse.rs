@@ -140,15 +140,14 @@ impl Abuse {
             }
             Kind::KillAgent => drop(kill(run, "run")),
             Kind::KillProbe => drop(kill(run, "probe")),
-            Kind::KubeletRestart => {
-                stage.node.control("stop-kubelet", &[]);
-                sleep(length / 4);
-                stage.node.control("start-kubelet", &[]);
-            }
+            Kind::KubeletRestart => restart_kubelet(run, length / 4),
             Kind::ApiOutage => {
                 let _alone = stage.api_server.lock().unwrap();
                 stage.node.control("stop-apiserver", &[]);
-                sleep(length / 2);
+                sleep(length / 4);
+                // Now kubelet lists no pods, for long enough that a trusting agent would reset.
+                restart_kubelet(run, Duration::ZERO);
+                sleep(Duration::from_secs(6));
                 stage.node.control("start-apiserver", &[]);
             }
             Kind::ApiStall => {
@@ -251,6 +250,13 @@ fn separate(run: &Run, chip: u32) {
         run.stage.status().filter(|it| has_reason(it, chip, "separation"))
     });
     hold(run, chip, "separation");
+}
+
+fn restart_kubelet(run: &Run, pause: Duration) {
+    let _alone = run.stage.kubelet.lock().unwrap();
+    run.stage.node.control("stop-kubelet", &[]);
+    sleep(pause);
+    run.stage.node.control("start-kubelet", &[]);
 }
 
 fn hang(run: &Run, chip: Option<u32>, length: Duration) {

@@ -48,6 +48,7 @@ pub struct Stage {
     pub machine: Machine,
     /// Held by whoever stops or stalls the API server.
     pub api_server: Mutex<()>,
+    pub kubelet: Mutex<()>,
     /// The node's file system, with its `/proc`.
     pub root: PathBuf,
 }
@@ -119,7 +120,8 @@ impl Stage {
         let machine = root.join("usr/local/Ascend/driver/lib64/driver/machine");
         let machine = Machine::open(&machine).unwrap();
         machine.update(|state| state.boot_time = Duration::from_secs(1)).unwrap();
-        let stage = Self { _proxy, node, volcano, machine, api_server: Mutex::default(), root };
+        let (api_server, kubelet) = Default::default();
+        let stage = Self { _proxy, node, volcano, machine, api_server, kubelet, root };
         eventually("the agent to have the policy", || {
             let explained = stage.agent(&format!("explain {:08X}", super::abuse::PARDONED));
             explained.ok().filter(|it| it.contains("NotHandleFault"))
