@@ -64,12 +64,13 @@ impl<'a> Jobs<'a> {
         let container = &mut pod["spec"]["containers"][0];
         container["command"] = json!(["sleep", if brief { "4" } else { "1000000" }]);
         container["env"] = json!([{"name": JOB_VARIABLE, "value": name}]);
+        // After an outage of the API server, the scheduler can be minutes out of date.
+        pod["spec"]["nodeName"] = json!("lab");
         let created = SystemTime::now();
         let mut detail = format!("{name}, chips: {}", asked.len());
         if self.run.stage.volcano {
             let ids = chips(&Vec::from_iter(asked.iter().map(u32::to_string)).join(","));
             let time = created.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_nanos();
-            pod["spec"]["nodeName"] = json!("lab");
             pod["metadata"]["annotations"] =
                 json!({ASCEND910: ids, "predicate-time": time.to_string()});
             detail = format!("{name} on {asked:?}");
