@@ -1,5 +1,5 @@
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::{self, MakeWriter};
 use tracing_subscriber::prelude::*;
 
@@ -13,6 +13,8 @@ pub fn start(settings: &Settings, writer: impl for<'a> MakeWriter<'a> + Send + S
     };
     let ours = Targets::new()
         .with_default(settings.log_level.min(Level::WARN))
+        // It logs every failed request. We log an outage when it begins and ends.
+        .with_target("kube_client::client", LevelFilter::OFF)
         .with_target(env!("CARGO_CRATE_NAME"), settings.log_level);
     tracing_subscriber::registry().with(lines).with(ours).init();
 }

@@ -25,6 +25,7 @@ async fn n3_kubelet_is_served_while_the_api_server_stalls_and_then_refuses() {
     node.unhealthy(&[5]).await;
     node.ready().await;
     assert!(node.metrics().await.node("npu_agent_api_errors_total") > Some(0.0));
+    assert!(!node.log().contains("ERROR"), "an outage is not logged again at each retry");
 }
 
 #[tokio::test]

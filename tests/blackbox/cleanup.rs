@@ -64,7 +64,11 @@ async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours
     drop(vendor);
 
     let socket = format!("plugins/{endpoint}");
-    let ours = [&ours[..], &["state/state.json", "state/holder", "admin.sock", &socket]].concat();
+    let ours = [
+        &ours[..],
+        &["state/state.json", "state/state.json.new", "state/holder", "admin.sock", &socket],
+    ]
+    .concat();
     let present = |files: &[&str]| files.iter().filter(|it| node.path(it).exists()).count();
     assert_eq!(present(&ours), ours.len());
     let report = node.succeed(&host_only).await;

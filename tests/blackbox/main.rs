@@ -37,6 +37,7 @@ mod serving;
 mod sharing;
 mod sharing_outputs;
 mod standalone;
+mod stress;
 mod suspicion;
 mod vendor_metrics;
 mod vnpu;

@@ -126,6 +126,8 @@ async fn a_full_disk_stops_nothing_confirms_nothing_and_loses_nothing() {
     let mut node = Node::running(SERVER, &[]).await;
     node.succeed("cordon 0").await;
     node.stop(Signal::SIGTERM).await;
+    // Not even the room that the agent keeps is left, as on a file system that never overwrites.
+    fs::remove_file(node.path("state/state.json.new")).unwrap();
     symlink("/dev/full", node.path("state/state.json.new")).unwrap();
     node.start(&[]);
     node.mock("raise 4 80E18402").await;

@@ -152,6 +152,7 @@ async fn a_restart_in_mid_reset_offers_no_chip_that_is_still_booting() {
     node.mock("boot-time 24h").await;
     node.start(&QUICK);
     node.reasons(1, &["resetting"]).await;
+    node.unhealthy(&[0, 1, 2, 3]).await;
     node.polls(20).await;
     assert_eq!(node.history(), [[0, 1, 2, 3]]);
 

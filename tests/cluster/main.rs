@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cdi;
+mod chaos;
 mod chart;
 mod doctor;
 mod dra;

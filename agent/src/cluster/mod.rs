@@ -102,6 +102,7 @@ impl Session {
             Pod::keyed,
         );
         let mut told = None;
+        inbox.send([Input::Cluster(Word::Admitted(None))]).await;
         loop {
             let pods = watched.next().await?;
             let snapshot = views.current();
@@ -122,6 +123,10 @@ impl Session {
                 told.clone_from(&arriving);
                 inbox.send([Input::Cluster(Word::Arriving(arriving))]).await;
             }
+            let admitted =
+                pods.values().filter(|it| it.started && !it.finished && !it.asks.is_empty());
+            let admitted = admitted.map(|pod| pod.name.clone()).collect();
+            inbox.send([Input::Cluster(Word::Admitted(Some(admitted)))]).await;
             api.publish_pods(pods);
             views.pods_changed.notify_one();
         }

@@ -34,6 +34,8 @@ pub enum Word {
     },
     /// A pod that is bound to the node and may be about to use any chip.
     Arriving(Option<PodName>),
+    /// The unfinished pods with devices that kubelet has admitted. `None` until that has been read.
+    Admitted(Option<BTreeSet<PodName>>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -140,6 +142,7 @@ impl Core {
     pub(super) fn hear(&mut self, word: Word, now: Stamp) {
         match word {
             Word::Arriving(pod) => self.arriving = pod,
+            Word::Admitted(pods) => self.admitted = pods,
             Word::Cordoned(chips) => {
                 for (id, chip) in &mut self.chips {
                     let cordon = &mut chip.record.holds.cordon;

@@ -89,6 +89,7 @@ pub struct Core {
     orders: Orders,
     claimants: Vec<(String, Holder)>,
     arriving: Option<PodName>,
+    admitted: Option<BTreeSet<PodName>>,
     unplaced: Option<PodName>,
     repair: Option<Repair>,
     /// The chips that a probe started after the reset has seen finish booting.
@@ -147,6 +148,7 @@ impl Core {
             orders: Orders::default(),
             claimants: Vec::new(),
             arriving: None,
+            admitted: Some(BTreeSet::new()),
             unplaced: None,
             repair,
             booted: BTreeSet::new(),

@@ -152,6 +152,17 @@ impl Core {
         }
     }
 
+    /// A kubelet that restarts while the API server is away lists none of the pods that run on.
+    fn doubt_about_listing(&self) -> Option<Usage> {
+        let Some(admitted) = &self.admitted else {
+            return Some(Usage::Unknown(
+                "the API server has not named this node's pods".to_owned(),
+            ));
+        };
+        let unlisted = admitted.difference(self.ledger.listed.as_ref()?).next()?;
+        Some(Usage::Unknown(format!("kubelet does not list pod {unlisted}")))
+    }
+
     fn usage(&self, group: &[DeviceId], now: Moment) -> Usage {
         let named = |chip: &Chip| match self.usage_of(chip, now) {
             Usage::Idle => Usage::Idle,
@@ -168,7 +179,12 @@ impl Core {
             .map(|pod| Usage::Busy(format!("pod {pod} is starting on this node")));
         let unplaced = |pod| Usage::Busy(format!("pod {pod} has cores on some chip"));
         let others = unseen.into_iter().chain(arriving).chain(self.unplaced.as_ref().map(unplaced));
-        self.members(group).map(named).chain(others).max().unwrap_or(Usage::Idle)
+        self.members(group)
+            .map(named)
+            .chain(others)
+            .chain(self.doubt_about_listing())
+            .max()
+            .unwrap_or(Usage::Idle)
     }
 
     /// A chip whose own group is unknown may be in any of its driver's.

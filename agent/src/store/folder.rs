@@ -1,15 +1,20 @@
 //! The state folder: its lock, and a file that is whole at every moment.
+//!
+//! Two files take turns at being the state. Each is padded with spaces and overwritten in place, so
+//! a write needs no new room, and a separation made on a full disk is still stored.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use nix::fcntl::{RenameFlags, renameat2};
 
 pub const STATE: &str = "state.json";
 const STAGED: &str = "state.json.new";
 const HOLDER: &str = "holder";
 const MAX_STATE_BYTES: u64 = 64 << 20;
+const MIN_ROOM_BYTES: usize = 64 << 10;
 
 pub struct Folder {
     path: PathBuf,
@@ -68,12 +73,30 @@ impl Folder {
 
     pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
         let staged = self.path.join(STAGED);
-        let mut file = File::create(&staged)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(staged, self.state_file())?;
-        self.lock.sync_all()
+        let room = (bytes.len() * 2).next_power_of_two();
+        let room = room.clamp(MIN_ROOM_BYTES, MAX_STATE_BYTES as usize / 2).max(bytes.len());
+        overwrite(&staged, bytes, room)?;
+        // There is nothing to exchange with at first, and some file systems cannot.
+        if renameat2(&self.lock, STAGED, &self.lock, STATE, RenameFlags::RENAME_EXCHANGE).is_err() {
+            fs::rename(&staged, self.state_file())?;
+        }
+        self.lock.sync_all()?;
+        if staged.metadata().map_or(0, |spare| spare.len()) < room as u64 {
+            // The state is stored, whether or not there is room for the next.
+            let _ = overwrite(&staged, &[], room);
+        }
+        Ok(())
     }
+}
+
+/// Pads `bytes` to `room`, as far as the disk allows.
+fn overwrite(path: &Path, bytes: &[u8], room: usize) -> io::Result<()> {
+    let mut file = File::options().write(true).create(true).truncate(false).open(path)?;
+    file.write_all(bytes)?;
+    let _ = file.write_all(&vec![b' '; room - bytes.len()]);
+    let end = file.stream_position()?;
+    file.set_len(end)?;
+    file.sync_all()
 }
 
 /// The folder of an agent that has stopped, locked so that none starts.
@@ -97,5 +120,29 @@ impl Leftovers {
     /// Whether a file of this name is one of the store's.
     pub fn includes(name: &str) -> bool {
         [STATE, STAGED, HOLDER].contains(&name) || name.starts_with(&format!("{STATE}."))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_state_that_grows_or_shrinks_takes_no_new_room() {
+        let dir = tempfile::tempdir().unwrap();
+        let Ok(folder) = Folder::lock_unsigned(dir.path()) else { panic!("not locked") };
+        let room_after = |text: &str| {
+            folder.write(text.as_bytes()).unwrap();
+            assert_eq!(fs::read_to_string(folder.state_file()).unwrap().trim_end(), text);
+            let files = [STATE, STAGED].map(|name| dir.path().join(name).metadata().unwrap());
+            BTreeSet::from(files.map(|file| (file.ino(), file.len())))
+        };
+        let first = room_after("{}");
+        for text in ["x".repeat(20_000), "y".repeat(10), "z".to_owned()] {
+            assert_eq!(room_after(&text), first);
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Hot reset. Chips 0 and 1 are one group, and chip 0 is the faulty one.
 
+use std::collections::BTreeSet;
+
 use super::*;
 
 fn faulty() -> Bench {
@@ -222,4 +224,17 @@ fn a_pod_that_is_bound_to_the_node_and_not_yet_running_is_work() {
     let pod = PodName { namespace: "default".into(), name: "next".into() };
     bench.run(59).input(Input::Cluster(Word::Arriving(Some(pod))));
     assert_eq!(seconds_to_reset(&mut bench, 1000), None);
+}
+
+#[test]
+fn no_reset_rests_on_a_listing_that_lacks_a_running_pod() {
+    let mut bench = faulty();
+    let running = BTreeSet::from([PodName { namespace: "default".into(), name: "job".into() }]);
+    bench.input(Input::Listed(BTreeSet::new()));
+    for admitted in [None, Some(running.clone())] {
+        bench.input(Input::Cluster(Word::Admitted(admitted)));
+        assert_eq!(seconds_to_reset(&mut bench, 300), None);
+    }
+    assert!(why_unrepaired(&mut bench).contains("kubelet does not list pod default/job"));
+    assert!(seconds_to_reset(bench.input(Input::Listed(running)), 1000).is_some());
 }
