@@ -201,7 +201,7 @@ fn show(snapshot: Snapshot, node: &Node) {
     let status = Status::gather(&views);
     let table = table::render(&status);
     assert!(!table.contains(|it: char| it.is_control() && it != '\n'), "{table:?}");
-    crate::http::metrics::render(&views).unwrap();
+    crate::http::metrics::render(&views);
 }
 
 /// Starts an agent on the state, and says whether it opened.

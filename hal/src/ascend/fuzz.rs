@@ -81,7 +81,8 @@ fn a_roce_port_is_down_only_if_the_tool_says_so() {
     run(60, (groups, outputs.boxed()), |(group, outputs)| {
         let queries = ["-link", "-speed", "-link_stat", "-bandwidth", "-stat", "-optical"];
         let all = Vec::from_iter(queries.into_iter().zip(&outputs));
-        let sample = printer.sample(&all, |tool| network::sample(tool, PhysicalId(0), group));
+        let sample = printer
+            .sample(&all, |tool| network::sample(tool, PhysicalId(0), &Default::default(), group));
         let link = sample.get(Quantity::LinkUp);
         assert!(link.is_none_or(|up| up == 0.0 && outputs[0].contains("DOWN")));
         // The core takes a missing reading with no error to mean that there is no port.

@@ -118,3 +118,33 @@ impl Port<'_, '_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ascend::fuzz::Printer;
+
+    #[test]
+    fn metrics_reuse_a_young_answer_once_and_the_health_check_never() {
+        let (printer, answers) = (Printer::new(), Answers::default());
+        let read = |group, status: &str| {
+            let output = format!("link status: {status}\n");
+            let sample = printer
+                .sample(&[("-link", &output)], |it| sample(it, PhysicalId(0), &answers, group));
+            let shown = sample.details.iter().find(|it| it.field == "link_status");
+            sample.get(Quantity::LinkUp).or(shown.map(|it| it.value))
+        };
+        let date = |at| lock(&answers).get_mut("-link").unwrap().0 = at;
+        let young = Instant::now() + Duration::from_secs(3600);
+
+        assert_eq!(read(Group::Network, "UP"), Some(1.0));
+        date(young);
+        assert_eq!(read(Group::Network, "DOWN"), Some(0.0));
+        date(young);
+        assert_eq!(read(Group::Traffic, "UP"), Some(0.0));
+        assert_eq!(read(Group::Traffic, "UP"), Some(1.0));
+        read(Group::Network, "DOWN");
+        date(Instant::now() - ANSWER_LIFE);
+        assert_eq!(read(Group::Traffic, "UP"), Some(1.0));
+    }
+}
