@@ -123,6 +123,8 @@ impl Node {
             .env_clear()
             .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
             .env("NODE_NAME", &self.name)
+            // As a pod's name, without which the vendor's plugin writes no Events.
+            .env("HOSTNAME", &self.name)
             .env("HOST_IP", lab::NODE_ADDRESS)
             .env("KUBERNETES_SERVICE_HOST", lab::API_ADDRESS)
             .env("KUBERNETES_SERVICE_PORT", "443")

@@ -36,10 +36,14 @@ impl Plan {
         }
     }
 
+    pub fn random(&self) -> fastrand::Rng {
+        fastrand::Rng::with_seed(self.seed)
+    }
+
     /// One random moment in each equal slice of the cycle, in order, and the same for both sides.
     /// A few of these give a steadier median than many drawn freely.
     pub fn phases(&self, count: usize) -> Vec<Duration> {
-        let mut random = fastrand::Rng::with_seed(self.seed);
+        let mut random = self.random();
         (0..count)
             .map(|slice| CYCLE.mul_f64((slice as f64 + random.f64()) / count as f64))
             .collect()

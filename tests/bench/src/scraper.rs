@@ -38,6 +38,8 @@ pub enum Encoding {
 pub struct Scraper {
     connection: SendRequest<String>,
     label: String,
+    /// When the last request was sent.
+    pub asked: Instant,
 }
 
 impl Scraper {
@@ -65,7 +67,7 @@ impl Scraper {
         };
         let (connection, driver) = handshake(TokioIo::new(stream)).await?;
         tokio::spawn(driver);
-        Ok(Self { connection, label: node.label() })
+        Ok(Self { connection, label: node.label(), asked: began })
     }
 
     pub async fn page(&mut self) -> Result<String> {
@@ -93,10 +95,10 @@ impl Scraper {
         sleep(PAUSE).await;
         let exchange = async {
             self.connection.ready().await?;
-            let began = Instant::now();
+            self.asked = Instant::now();
             let (head, body) = self.connection.send_request(request).await?.into_parts();
             let body = body.collect().await?;
-            let took = began.elapsed();
+            let took = self.asked.elapsed();
             ensure!(head.status.is_success(), "the answer is {}", head.status);
             let compressed = head.headers.get(CONTENT_ENCODING).is_some_and(|it| it == "gzip");
             ensure!(compressed == gzip, "the answer has the wrong encoding");

@@ -16,8 +16,9 @@ use crate::samples::Unit::Count;
 use crate::side::Mode;
 
 const FLEET: f64 = 5000.0;
-/// Every chip's fault comes or goes this often: 80 events a second.
-const FLAP: Duration = Duration::from_millis(100);
+/// Between the events of a storm.
+const FLAP: Duration = Duration::from_millis(20);
+const CHIPS: usize = 8;
 
 pub async fn measure(bench: &Bench) -> Result<()> {
     let mut nodes = Vec::new();
@@ -37,10 +38,15 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let started = count()?;
     sleep(idle).await;
     let calm = count()?;
-    flap(&nodes, storm).await?;
+    let began = Instant::now();
+    flap(&nodes, storm, bench.plan.random()).await?;
+    let storm = began.elapsed();
     let stormy = count()?;
     for node in &mut nodes {
-        node.until("word of the storm", |view| is_unhealthy(view, 0)).await?;
+        node.until("word of the storm", |view| {
+            (0..CHIPS as u32).any(|chip| is_unhealthy(view, chip))
+        })
+        .await?;
         node.check_alive()?;
     }
 
@@ -68,22 +74,23 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         "All in a storm, a second",
     ];
     bench.report.section(table(&header, &rates));
-    let (idle, storm) = (format!("Idle for {idle:?}"), format!("In a storm of {storm:?}"));
+    let (idle, storm) = (format!("Idle for {idle:?}"), format!("In a storm of {storm:.0?}"));
     bench.report.section(table(&["Which requests", "At start", &idle, &storm], &kinds));
     bench.report.progress("API requests are counted");
     Ok(())
 }
 
-/// Ends with the faults raised.
-async fn flap(nodes: &[Node], length: Duration) -> Result<()> {
-    let began = Instant::now();
-    for turn in 1..=length.div_duration_f64(FLAP * 2).round() as u32 * 2 {
+/// Each event raises or clears a random chip's fault. A regular pattern could look still to a
+/// side that acts once a second.
+async fn flap(nodes: &[Node], length: Duration, mut random: fastrand::Rng) -> Result<()> {
+    let (began, mut faulty) = (Instant::now(), [false; CHIPS]);
+    for turn in 1..=length.div_duration_f64(FLAP).round() as u32 {
+        let chip = random.usize(..CHIPS);
+        faulty[chip] = !faulty[chip];
         for machine in nodes.iter().map(|node| &node.machine) {
-            for chip in machine.spec().chips.iter().map(|chip| chip.physical.into()) {
-                match turn % 2 {
-                    0 => machine.raise(chip, HARMFUL, Severity::Critical, true)?,
-                    _ => machine.clear(chip, None, true)?,
-                }
+            match faulty[chip] {
+                true => machine.raise(chip as u32, HARMFUL, Severity::Critical, true)?,
+                false => machine.clear(chip as u32, None, true)?,
             }
         }
         sleep_until(began + FLAP * turn).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use npu_hal::Severity;
 use npu_hal_mock::{ChipState, Process};
 use tokio::time::sleep;
@@ -31,6 +31,17 @@ struct Reading {
     metric: &'static str,
     values: [u32; 2],
     set: fn(&mut ChipState, u32),
+}
+
+#[derive(Default)]
+struct Watch {
+    turn: usize,
+    changed: Option<Instant>,
+    /// From each change until a page showed it.
+    waits: Samples,
+    /// From a change to the last request that was answered with the value before. A delay in the
+    /// harness cannot add to this.
+    oldest: Duration,
 }
 
 const READINGS: [Reading; 4] = [
@@ -99,32 +110,28 @@ async fn ages(bench: &Bench, side: &Side) -> Result<String> {
     let mut scraper = Scraper::connect(&node).await?;
 
     let began = Instant::now();
-    let mut watched = READINGS.map(|reading| (reading, 0, None::<Instant>, Samples::default()));
-    while began.elapsed() < bench.plan.minute
-        || watched.iter().any(|(.., waits)| waits.0.is_empty())
+    let mut watches = READINGS.map(|reading| (reading, Watch::default()));
+    while began.elapsed() < bench.plan.minute || watches.iter().any(|(_, it)| it.waits.0.is_empty())
     {
         let page = scraper.page().await?;
-        for (chip, (reading, turn, changed, waits)) in (0..).zip(&mut watched) {
+        for (chip, (reading, watch)) in (0..).zip(&mut watches) {
             let shown = value(&page, reading.metric, chip);
-            if shown == Some(reading.values[*turn % 2].into()) {
-                waits.0.extend(changed.map(|at| at.elapsed().as_secs_f64()));
-                *turn += 1;
-                node.machine
-                    .update_chip(chip, |it| (reading.set)(it, reading.values[*turn % 2]))?;
-                *changed = Some(Instant::now());
+            if shown == Some(reading.values[watch.turn % 2].into()) {
+                watch.waits.0.extend(watch.changed.map(|at| at.elapsed().as_secs_f64()));
+                watch.turn += 1;
+                let next = reading.values[watch.turn % 2];
+                node.machine.update_chip(chip, |chip| (reading.set)(chip, next))?;
+                watch.changed = Some(Instant::now());
+            } else if let Some(changed) = watch.changed {
+                watch.oldest = watch.oldest.max(scraper.asked - changed);
             }
-            let waited = changed.unwrap_or(began).elapsed();
+            let waited = watch.changed.unwrap_or(began).elapsed();
             ensure!(waited < LONGEST_WAIT, "{}: {} stays {shown:?}", node.label(), reading.metric);
         }
     }
-    for (reading, _, changed, waits) in watched {
-        bench.report.median(side, Row::new(reading.usual, Seconds), &waits);
-        let unfinished = changed.context("never changed")?.elapsed().as_secs_f64();
-        bench.report.figure(
-            side,
-            Row::new(reading.oldest, Seconds),
-            waits.quantile(1.0).max(unfinished),
-        );
+    for (reading, watch) in watches {
+        bench.report.median(side, Row::new(reading.usual, Seconds), &watch.waits);
+        bench.report.figure(side, Row::new(reading.oldest, Seconds), watch.oldest.as_secs_f64());
     }
     let page = Scraper::ready(&node).await?.page().await?;
     bench.report.figure(side, SERIES, series(&page).count() as f64);
