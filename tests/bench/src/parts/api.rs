@@ -39,7 +39,8 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     sleep(idle).await;
     let calm = count()?;
     let began = Instant::now();
-    flap(&nodes, storm, bench.plan.random()).await?;
+    let events = storm.div_duration_f64(FLAP).round() as u32;
+    flap(&nodes, events, bench.plan.random()).await?;
     let storm = began.elapsed();
     let stormy = count()?;
     for node in &mut nodes {
@@ -74,7 +75,8 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         "All in a storm, a second",
     ];
     bench.report.section(table(&header, &rates));
-    let (idle, storm) = (format!("Idle for {idle:?}"), format!("In a storm of {storm:.0?}"));
+    let (idle, storm) =
+        (format!("Idle for {idle:?}"), format!("In a storm of {events} events in {storm:.0?}"));
     bench.report.section(table(&["Which requests", "At start", &idle, &storm], &kinds));
     bench.report.progress("API requests are counted");
     Ok(())
@@ -82,9 +84,9 @@ pub async fn measure(bench: &Bench) -> Result<()> {
 
 /// Each event raises or clears a random chip's fault. A regular pattern could look still to a
 /// side that acts once a second.
-async fn flap(nodes: &[Node], length: Duration, mut random: fastrand::Rng) -> Result<()> {
+async fn flap(nodes: &[Node], events: u32, mut random: fastrand::Rng) -> Result<()> {
     let (began, mut faulty) = (Instant::now(), [false; CHIPS]);
-    for turn in 1..=length.div_duration_f64(FLAP).round() as u32 {
+    for turn in 1..=events {
         let chip = random.usize(..CHIPS);
         faulty[chip] = !faulty[chip];
         for machine in nodes.iter().map(|node| &node.machine) {

@@ -55,7 +55,15 @@ fn sizes() -> Vec<Size> {
 }
 
 pub async fn measure(bench: &Bench) -> Result<()> {
-    let (sizes, mut rows) = (sizes(), Vec::new());
+    let mut rows = Vec::new();
+    let outcome = add_rows(bench, &mut rows).await;
+    let header = ["Growth", "PSS", "CPU", "Scrape", "Page", "Allocate", "Fault event"];
+    bench.report.section(table(&header, &rows));
+    outcome
+}
+
+async fn add_rows(bench: &Bench, rows: &mut Vec<Vec<String>>) -> Result<()> {
+    let sizes = sizes();
     for (size, cost) in sizes.iter().zip(idle_costs(bench, &sizes).await?) {
         let node = start(bench, &bench.ours, size).await?;
         let times = times(bench, &node, &size.name, size.pods).await?;
@@ -64,8 +72,6 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     for (name, rate) in [("1,000 events a second", 1000), ("10,000 events a second", 10_000)] {
         rows.push([vec![name.to_owned()], in_storm(bench, name, rate).await?].concat());
     }
-    let header = ["Growth", "PSS", "CPU", "Scrape", "Page", "Allocate", "Fault event"];
-    bench.report.section(table(&header, &rows));
     Ok(())
 }
 
