@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -59,7 +60,8 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
         let roster = Roster { driver: assignment.driver, ..lanes.roster() };
         if sent.as_ref() != Some(&roster) {
             lanes.reporter.send(&Observation::Roster(roster.clone()));
-            let _ = lanes.roster_sent.set(());
+            // Registering with kubelet comes before a burst of readings and tools.
+            lanes.roster_sent.get_or_init(|| sleep(assignment.timing.poll_interval / 20));
             sent = Some(roster);
         }
         if let Some(batch) = lanes.stopwatch.take() {

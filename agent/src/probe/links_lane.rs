@@ -12,15 +12,16 @@ pub fn run(lanes: &Lanes, slot: Slot) {
     lanes.roster_sent.wait();
     let lane = &lanes.chips[&slot];
     let id = &lane.device.wait().id;
+    // Just after the link's health check, whose answers the backend may then use again.
+    let lag = lanes.timing.poll_interval / 10;
     let mut groups: Vec<_> = lanes
         .timing
         .link_schedule()
-        .map(|(group, period)| (group, period, Instant::now()))
+        .map(|(group, period)| (group, period, Instant::now() + lag))
         .collect();
     while let Some((group, period, due)) = groups.iter_mut().min_by_key(|(.., due)| *due) {
         sleep(due.saturating_duration_since(Instant::now()));
-        // Just after the link's health check, whose answers the backend may then use again.
-        *due = lanes.next_tick(*period) + lanes.timing.poll_interval / 10;
+        *due = lanes.next_tick(*period) + lag;
         let sample = lane
             .gate
             .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));

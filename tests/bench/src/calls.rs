@@ -37,6 +37,15 @@ pub async fn allocations(node: &Node, ids: &[String], count: usize) -> Result<Sa
     Ok(samples)
 }
 
+/// As when kubelet admits several pods in a row, and the program has no time to fall asleep.
+pub async fn allocations_in_a_row(node: &Node, ids: &[String], count: usize) -> Result<Samples> {
+    let mut samples = Samples::default();
+    for id in ids.iter().cycle().take(count) {
+        samples.push(allocate(node, id, chip_of(id).context("an id with no chip")?).await?);
+    }
+    Ok(samples)
+}
+
 /// Fails unless the container would get `chip`.
 pub async fn allocate(node: &Node, id: &str, chip: u32) -> Result<Duration> {
     let mut client = plugin(node, |it| it.client.clone())?;

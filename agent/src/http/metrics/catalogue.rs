@@ -39,6 +39,11 @@ pub enum Source {
 /// The group, the name, where the value comes from, and the help text.
 pub type Row = (G, &'static str, Source, &'static str);
 
+/// A container's memory has one name, and a row for each kind of memory.
+pub fn has_own_name((_, _, source, _): &Row) -> bool {
+    !matches!(source, WhileHeld(_))
+}
+
 #[rustfmt::skip]
 pub const CATALOGUE: &[Row] = &[
     (G::Version, "npu_exporter_version_info", Version, "The agent's version"),
@@ -198,6 +203,15 @@ mod tests {
 Generated from `agent/src/http/metrics/catalogue.rs` by `UPDATE_DOCS=1 cargo test reference`.
 [Metrics](metrics.md) gives the labels and intervals.
 ";
+
+    /// A page closes each row's family before the next, and writes help as it is.
+    #[test]
+    fn no_own_name_has_two_rows_and_no_help_needs_escaping() {
+        for row in CATALOGUE.iter().filter(|row| has_own_name(row)) {
+            assert_eq!(CATALOGUE.iter().filter(|other| other.1 == row.1).count(), 1, "{}", row.1);
+        }
+        assert!(CATALOGUE.iter().all(|row| !row.3.contains(['\\', '\n'])));
+    }
 
     #[test]
     fn the_reference_page_is_current() {

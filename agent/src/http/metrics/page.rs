@@ -12,20 +12,25 @@ use crate::core::Latency;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
 
+/// About what a 910B takes.
+const BYTES_PER_CHIP: usize = 28 << 10;
+
 pub type Labels<'a> = [(&'a str, &'a str)];
 
 /// Labels as they stand on the page: escaped and in braces, or empty.
 pub struct LabelText(String);
 
 impl LabelText {
-    pub fn of<'a>(labels: impl IntoIterator<Item = &'a (&'a str, &'a str)>) -> Self {
+    pub fn of<'a>(labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let mut text = String::with_capacity(256);
         for (name, value) in labels {
             text.push(if text.is_empty() { '{' } else { ',' });
             text.push_str(name);
             text.push_str("=\"");
             if value.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
-                text.push_str(&escape(value).replace('"', "\\\""));
+                text.push_str(
+                    &value.replace('\\', r"\\").replace('\n', r"\n").replace('"', r#"\""#),
+                );
             } else {
                 text.push_str(value);
             }
@@ -38,53 +43,74 @@ impl LabelText {
     }
 }
 
-fn escape(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('\n', "\\n")
+pub struct Page {
+    text: String,
+    /// The lines of each family that may get more.
+    open: BTreeMap<Cow<'static, str>, String>,
 }
 
-/// Each family's lines, by its name.
-#[derive(Default)]
-pub struct Page(BTreeMap<Cow<'static, str>, String>);
-
 impl Page {
-    pub fn gauge(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
-        self.labelled_gauge(name.into(), help, &LabelText::of(labels), value);
+    pub fn for_chips(count: usize) -> Self {
+        Self { text: String::with_capacity(BYTES_PER_CHIP * (count + 1)), open: BTreeMap::new() }
+    }
+
+    pub fn gauge(&mut self, name: &'static str, help: &'static str, labels: &Labels, value: f64) {
+        self.labelled_gauge(name.into(), help, &LabelText::of(labels.iter().copied()), value);
     }
 
     pub fn labelled_gauge(
         &mut self,
         name: Cow<'static, str>,
-        help: &str,
+        help: &'static str,
         labels: &LabelText,
         value: f64,
     ) {
         line(self.family(name.clone(), help, "gauge"), [&name, ""], labels, value);
     }
 
-    pub fn counter(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
-        line(self.family(name.into(), help, "counter"), [name, ""], &LabelText::of(labels), value);
+    pub fn counter(&mut self, name: &'static str, help: &'static str, labels: &Labels, value: f64) {
+        line(
+            self.family(name.into(), help, "counter"),
+            [name, ""],
+            &LabelText::of(labels.iter().copied()),
+            value,
+        );
     }
 
-    pub fn histogram(&mut self, name: &'static str, help: &str, labels: &Labels, of: &Latency) {
+    pub fn histogram(
+        &mut self,
+        name: &'static str,
+        help: &'static str,
+        labels: &Labels,
+        of: &Latency,
+    ) {
         let family = self.family(name.into(), help, "histogram");
         let bounded = of.buckets().map(|(bound, count)| (bound.to_string(), count));
         for (bound, count) in bounded.chain([("+Inf".to_owned(), of.calls)]) {
-            let labels = LabelText::of(labels.iter().chain(&[("le", bound.as_str())]));
+            let labels = LabelText::of(labels.iter().copied().chain([("le", bound.as_str())]));
             line(family, [name, "_bucket"], &labels, count as f64);
         }
-        let labels = LabelText::of(labels);
+        let labels = LabelText::of(labels.iter().copied());
         line(family, [name, "_sum"], &labels, of.seconds);
         line(family, [name, "_count"], &labels, of.calls as f64);
     }
 
-    fn family(&mut self, name: Cow<'static, str>, help: &str, kind: &str) -> &mut String {
-        self.0.entry(name).or_insert_with_key(|name| {
-            ["# HELP ", name, " ", &escape(help), "\n# TYPE ", name, " ", kind, "\n"].concat()
+    fn family(&mut self, name: Cow<'static, str>, help: &'static str, kind: &str) -> &mut String {
+        self.open.entry(name).or_insert_with_key(|name| {
+            let mut lines = String::with_capacity(2048);
+            lines.extend(["# HELP ", name, " ", help, "\n# TYPE ", name, " ", kind, "\n"]);
+            lines
         })
     }
 
-    pub fn text(self) -> String {
-        Vec::from_iter(self.0.into_values()).concat()
+    /// The families so far must get no more series. This keeps the page from being in memory twice.
+    pub fn close_families(&mut self) {
+        self.text.extend(std::mem::take(&mut self.open).into_values());
+    }
+
+    pub fn text(mut self) -> String {
+        self.close_families();
+        self.text
     }
 }
 
@@ -104,14 +130,14 @@ mod tests {
 
     #[test]
     fn families_stay_together_and_outside_text_stays_inside_its_quotes() {
-        let mut page = Page::default();
-        page.gauge("b", "one\\two\nlines", &[("pod", "x\"} 1\nforged{a=\"\\")], 0.5);
+        let mut page = Page::for_chips(0);
+        page.gauge("b", "B", &[("pod", "x\"} 1\nforged{a=\"\\")], 0.5);
         page.counter("a_total", "A", &[], 5_000_000_000.0);
         page.gauge("b", "", &[("pod", ""), ("id", "é")], -1.0);
         let expected = r#"# HELP a_total A
 # TYPE a_total counter
 a_total 5000000000
-# HELP b one\\two\nlines
+# HELP b B
 # TYPE b gauge
 b{pod="x\"} 1\nforged{a=\"\\"} 0.5
 b{pod="",id="é"} -1

@@ -11,7 +11,7 @@ pub type Measure = fn(&PartitionUse) -> Option<f64>;
 /// A vNPU has series while it is held, and one set however many containers share its claim.
 pub fn series(
     page: &mut Page,
-    (name, help, measure): (&'static str, &str, Measure),
+    (name, help, measure): (&'static str, &'static str, Measure),
     chip: &ChipView,
     fresh: &Fresh,
 ) {

@@ -1,10 +1,11 @@
 //! Fills in the catalogue's series, with the labels of the vendor's NPU Exporter.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use npu_hal::{Detail, Process, Quantity};
 
-use super::catalogue::{CATALOGUE, Row, Source};
+use super::catalogue::{CATALOGUE, Row, Source, has_own_name};
 use super::page::{LabelText, Labels, Page};
 use super::partitions;
 use crate::core::{Answer, Cause, ChipView, Holder, Impact, Rate, Rates, Snapshot, WayOut};
@@ -61,27 +62,62 @@ pub fn names(holders: &[Holder]) -> [&str; 3] {
     }
 }
 
-pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh, rates: &Rates) {
-    let mut details: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for detail in fresh.details() {
-        details.entry(detail.field.as_str()).or_default().push(detail);
+/// Row by row, so that the page can put each family away as soon as it is whole.
+pub fn chips(page: &mut Page, chips: &[(&ChipView, &Fresh)], rates: &Rates) {
+    let subjects = Vec::from_iter(chips.iter().map(|(chip, fresh)| Subject::new(chip, fresh)));
+    let (own_name, shared_name): (Vec<_>, Vec<_>) =
+        switched_on(rates).partition(|row| has_own_name(row));
+    for row in own_name.into_iter().chain(shared_name) {
+        subjects.iter().for_each(|subject| subject.put(page, row));
+        if has_own_name(row) {
+            page.close_families();
+        }
     }
-    let identity = &chip.device.identity;
-    let [container, namespace, pod] = names(&chip.holders);
-    let id = chip.device.physical.to_string();
-    let bus = identity.pci_address.as_deref().unwrap_or_default().to_uppercase();
-    let labels = [
-        ("container_name", container),
-        ("id", &id),
-        ("model_name", &identity.model),
-        ("namespace", namespace),
-        ("pcie_bus_info", &bus),
-        ("pod_name", pod),
-        ("vdie_id", identity.uuid.as_deref().unwrap_or_default()),
-    ];
-    let usual = LabelText::of(&labels);
-    for &(_, name, source, help) in switched_on(rates) {
-        let mut series = Series { page, name, help, labels, usual: Some(&usual) };
+}
+
+/// What all the series of one chip are made from.
+struct Subject<'a> {
+    chip: &'a ChipView,
+    fresh: &'a Fresh<'a>,
+    /// Sorted by field.
+    details: Vec<&'a Detail>,
+    labels: [(&'static str, Cow<'a, str>); 7],
+    usual: LabelText,
+}
+
+fn borrowed<'a>((name, value): &'a (&str, Cow<str>)) -> (&'a str, &'a str) {
+    (name, value)
+}
+
+impl<'a> Subject<'a> {
+    fn new(chip: &'a ChipView, fresh: &'a Fresh) -> Self {
+        let mut details = Vec::from_iter(fresh.details());
+        details.sort_by_key(|it| &it.field);
+        let identity = &chip.device.identity;
+        let [container, namespace, pod] = names(&chip.holders);
+        let bus = identity.pci_address.as_deref().unwrap_or_default().to_uppercase();
+        let labels = [
+            ("container_name", container.into()),
+            ("id", chip.device.physical.to_string().into()),
+            ("model_name", identity.model.as_str().into()),
+            ("namespace", namespace.into()),
+            ("pcie_bus_info", bus.into()),
+            ("pod_name", pod.into()),
+            ("vdie_id", identity.uuid.as_deref().unwrap_or_default().into()),
+        ];
+        let usual = LabelText::of(labels.iter().map(borrowed));
+        Self { chip, fresh, details, labels, usual }
+    }
+
+    fn details_of(&self, field: &str) -> impl Iterator<Item = &&Detail> {
+        let first = self.details.partition_point(|it| it.field.as_str() < field);
+        self.details[first..].iter().take_while(move |it| it.field == field)
+    }
+
+    fn put(&self, page: &mut Page, &(_, name, source, help): &Row) {
+        let Self { chip, fresh, .. } = *self;
+        let identity = &chip.device.identity;
+        let mut series = Series { page, name, help, of: self, renamed: None };
         match source {
             Source::Name => series.renaming("model_name", "name").put(&[], 1.0),
             Source::Serial => {
@@ -109,7 +145,7 @@ pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh, rates: &Rates) {
                 fresh.get(quantity).into_iter().for_each(|value| series.put(&[], value));
             }
             Source::Field(field) | Source::Lanes(field, ..) | Source::Statistics(field) => {
-                details.get(field).into_iter().flatten().for_each(|it| series.detail(source, it));
+                self.details_of(field).for_each(|it| series.detail(source, it));
             }
             _ => {}
         }
@@ -121,9 +157,9 @@ struct Series<'a> {
     page: &'a mut Page,
     name: &'static str,
     help: &'static str,
-    labels: [(&'a str, &'a str); 7],
-    /// Those labels, unless one has been renamed.
-    usual: Option<&'a LabelText>,
+    of: &'a Subject<'a>,
+    /// A label's usual name, and its name here.
+    renamed: Option<(&'static str, &'static str)>,
 }
 
 fn full_name(holder: &Holder) -> String {
@@ -142,9 +178,8 @@ fn owner<'a>(chip: &'a ChipView, process: &Process) -> Option<&'a Holder> {
 }
 
 impl Series<'_> {
-    fn renaming(&mut self, old: &str, new: &'static str) -> &mut Self {
-        self.labels.iter_mut().filter(|(name, _)| *name == old).for_each(|it| it.0 = new);
-        self.usual = None;
+    fn renaming(&mut self, old: &'static str, new: &'static str) -> &mut Self {
+        self.renamed = Some((old, new));
         self
     }
 
@@ -154,10 +189,16 @@ impl Series<'_> {
 
     /// A label in `extra` replaces the chip's of the same name.
     fn numbered(&mut self, number: Option<usize>, extra: &Labels, value: f64) {
-        let kept = self.labels.iter().filter(|(name, _)| extra.iter().all(|it| it.0 != *name));
-        let labels = match self.usual {
-            Some(usual) if extra.is_empty() => usual,
-            _ => &LabelText::of(kept.chain(extra)),
+        let labels = if extra.is_empty() && self.renamed.is_none() {
+            &self.of.usual
+        } else {
+            let named = |(name, value)| match self.renamed {
+                Some((old, new)) if name == old => (new, value),
+                _ => (name, value),
+            };
+            let own = self.of.labels.iter().map(borrowed).map(named);
+            let kept = own.filter(|(name, _)| extra.iter().all(|it| it.0 != *name));
+            &LabelText::of(kept.chain(extra.iter().copied()))
         };
         let name = number.map_or(self.name.into(), |it| format!("{}_{it}", self.name).into());
         self.page.labelled_gauge(name, self.help, labels, value);

@@ -23,6 +23,8 @@ const DELIVERY: Row = Row::new("The mock alone, from that change to its callback
 const NO_EVENT: Row = Row::new("Fault with no event, median", Seconds).target(4);
 const ALLOCATE: Row = Row::new("Allocate, median", Seconds).target(100);
 const ALLOCATE_P99: Row = Row::new("Allocate, p99", Seconds).target(100);
+const IN_A_ROW: Row = Row::new("Allocate with no pause, median", Seconds);
+const IN_A_ROW_P99: Row = Row::new("Allocate with no pause, p99", Seconds);
 const FLOOR: Row = Row::new("Bare gRPC round trip, median", Seconds);
 const FLOOR_P99: Row = Row::new("Bare gRPC round trip, p99", Seconds);
 const RESTART: Row = Row::new("Kubelet restart to registered, median", Seconds).target(50);
@@ -51,11 +53,15 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         let mut scraper = Scraper::ready(&node).await?;
         let (plain, page) = scraper.time(Encoding::Plain, plan.scrapes).await?;
         let (gzip, gzip_page) = scraper.time(Encoding::Gzip, plan.scrapes).await?;
-        let allocate = calls::allocations(&node, &calls::healthy_ids(&node), plan.calls).await?;
+        let ids = calls::healthy_ids(&node);
+        let allocate = calls::allocations(&node, &ids, plan.calls).await?;
+        let in_a_row = calls::allocations_in_a_row(&node, &ids, plan.calls).await?;
         let floor = calls::round_trips(&node, plan.calls).await?;
-        for (median, p99, samples) in
-            [(ALLOCATE, ALLOCATE_P99, allocate), (FLOOR, FLOOR_P99, floor)]
-        {
+        for (median, p99, samples) in [
+            (ALLOCATE, ALLOCATE_P99, allocate),
+            (IN_A_ROW, IN_A_ROW_P99, in_a_row),
+            (FLOOR, FLOOR_P99, floor),
+        ] {
             report.median(side, median, &samples);
             report.figure(side, p99, samples.quantile(0.99));
         }
