@@ -17,14 +17,17 @@ pub fn run(lanes: &Lanes, slot: Slot) {
     let mut groups: Vec<_> = lanes
         .timing
         .link_schedule()
-        .map(|(group, period)| (group, period, Instant::now() + lag))
+        .map(|(group, period)| (group, period, Instant::now() + lag, true))
         .collect();
-    while let Some((group, period, due)) = groups.iter_mut().min_by_key(|(.., due)| *due) {
+    while let Some((group, period, due, first)) = groups.iter_mut().min_by_key(|(.., due, _)| *due)
+    {
         sleep(due.saturating_duration_since(Instant::now()));
         *due = lanes.next_tick(*period) + lag;
         let sample = lane
             .gate
             .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
-        lanes.reporter.post(&Observation::Sample(id.clone(), *group, sample));
+        lanes
+            .reporter
+            .report(&Observation::Sample(id.clone(), *group, sample), std::mem::take(first));
     }
 }

@@ -33,13 +33,7 @@ pub fn run(lanes: &Lanes, slot: Slot) {
                 let before = std::mem::replace(&mut link, sample.get(Quantity::LinkUp));
                 recheck_link |= link != before && link == Some(0.0);
             }
-            let report = Observation::Sample(id, *group, sample);
-            // The first ones go at once, so that a call which always crashes costs no other.
-            if described.is_some() {
-                lanes.reporter.post(&report);
-            } else {
-                lanes.reporter.send(&report);
-            }
+            lanes.reporter.report(&Observation::Sample(id, *group, sample), described.is_none());
             *due = lanes.next_tick(*period);
         }
         for (.., due) in

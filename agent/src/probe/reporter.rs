@@ -44,6 +44,12 @@ impl Reporter {
         }
     }
 
+    /// The first of its kind goes at once, so that a later call which always crashes cannot take
+    /// it along.
+    pub fn report(&self, reading: &Observation, first: bool) {
+        if first { self.send(reading) } else { self.post(reading) }
+    }
+
     /// Sends what is posted, at most `delay` after it was.
     pub fn collect(&self, delay: Duration) -> ! {
         loop {

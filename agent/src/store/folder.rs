@@ -6,6 +6,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, bail};
 use nix::fcntl::{RenameFlags, renameat2};
@@ -20,6 +21,8 @@ pub struct Folder {
     path: PathBuf,
     /// The folder itself, since locking it needs no room on a full disk. Probes do not inherit it.
     lock: File,
+    /// The disk is known to agree on which of the two files is the state.
+    settled: AtomicBool,
 }
 
 pub enum Unopened {
@@ -40,7 +43,7 @@ impl Folder {
                 return Err(Unopened::HeldBy(holder.unwrap_or_else(|| "another agent".to_owned())));
             }
         }
-        Ok(Self { path: path.to_owned(), lock })
+        Ok(Self { path: path.to_owned(), lock, settled: AtomicBool::new(false) })
     }
 
     pub fn lock(path: &Path) -> Result<Self, Unopened> {
@@ -68,19 +71,27 @@ impl Folder {
 
     pub fn set_aside(&self, stamp: u64) -> io::Result<PathBuf> {
         let aside = self.path.join(format!("{STATE}.damaged-{stamp}"));
-        fs::rename(self.state_file(), &aside).map(|()| aside)
+        fs::rename(self.state_file(), &aside)?;
+        // If there is one, it has the state of one write earlier, which an operator may want back.
+        let _ =
+            fs::rename(self.path.join(STAGED), self.path.join(format!("{STATE}.previous-{stamp}")));
+        Ok(aside)
     }
 
     pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
         let staged = self.path.join(STAGED);
         let room = (bytes.len() * 2).next_power_of_two();
         let room = room.clamp(MIN_ROOM_BYTES, MAX_STATE_BYTES as usize / 2).max(bytes.len());
+        if !self.settled.swap(false, Ordering::Relaxed) {
+            self.lock.sync_all()?;
+        }
         overwrite(&staged, bytes, room)?;
         // There is nothing to exchange with at first, and some file systems cannot.
         if renameat2(&self.lock, STAGED, &self.lock, STATE, RenameFlags::RENAME_EXCHANGE).is_err() {
             fs::rename(&staged, self.state_file())?;
         }
         self.lock.sync_all()?;
+        self.settled.store(true, Ordering::Relaxed);
         if staged.metadata().map_or(0, |spare| spare.len()) < room as u64 {
             // The state is stored, whether or not there is room for the next.
             let _ = overwrite(&staged, &[], room);
@@ -131,7 +142,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_state_that_grows_or_shrinks_takes_no_new_room() {
+    fn a_write_takes_no_new_room_and_damage_spares_the_state_before_it() {
         let dir = tempfile::tempdir().unwrap();
         let Ok(folder) = Folder::lock_unsigned(dir.path()) else { panic!("not locked") };
         let room_after = |text: &str| {
@@ -144,5 +155,9 @@ mod tests {
         for text in ["x".repeat(20_000), "y".repeat(10), "z".to_owned()] {
             assert_eq!(room_after(&text), first);
         }
+        folder.set_aside(7).unwrap();
+        room_after("{}");
+        let previous = fs::read_to_string(dir.path().join("state.json.previous-7")).unwrap();
+        assert_eq!(previous.trim_end(), "y".repeat(10));
     }
 }
