@@ -5,7 +5,6 @@
 //! each series, which takes most of a scrape's time.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use crate::core::Latency;
@@ -45,13 +44,13 @@ impl LabelText {
 
 pub struct Page {
     text: String,
-    /// The lines of each family that may get more.
-    open: BTreeMap<Cow<'static, str>, String>,
+    /// The name and lines of each family that may get more. There are a few dozen at most.
+    open: Vec<(Cow<'static, str>, String)>,
 }
 
 impl Page {
     pub fn for_chips(count: usize) -> Self {
-        Self { text: String::with_capacity(BYTES_PER_CHIP * (count + 1)), open: BTreeMap::new() }
+        Self { text: String::with_capacity(BYTES_PER_CHIP * (count + 1)), open: Vec::new() }
     }
 
     pub fn gauge(&mut self, name: &'static str, help: &'static str, labels: &Labels, value: f64) {
@@ -96,16 +95,18 @@ impl Page {
     }
 
     fn family(&mut self, name: Cow<'static, str>, help: &'static str, kind: &str) -> &mut String {
-        self.open.entry(name).or_insert_with_key(|name| {
+        let at = self.open.iter().rposition(|(known, _)| *known == name).unwrap_or_else(|| {
             let mut lines = String::with_capacity(2048);
-            lines.extend(["# HELP ", name, " ", help, "\n# TYPE ", name, " ", kind, "\n"]);
-            lines
-        })
+            lines.extend(["# HELP ", &name, " ", help, "\n# TYPE ", &name, " ", kind, "\n"]);
+            self.open.push((name, lines));
+            self.open.len() - 1
+        });
+        &mut self.open[at].1
     }
 
     /// The families so far must get no more series. This keeps the page from being in memory twice.
     pub fn close_families(&mut self) {
-        self.text.extend(std::mem::take(&mut self.open).into_values());
+        self.text.extend(self.open.drain(..).map(|(_, lines)| lines));
     }
 
     pub fn text(mut self) -> String {
@@ -134,13 +135,13 @@ mod tests {
         page.gauge("b", "B", &[("pod", "x\"} 1\nforged{a=\"\\")], 0.5);
         page.counter("a_total", "A", &[], 5_000_000_000.0);
         page.gauge("b", "", &[("pod", ""), ("id", "é")], -1.0);
-        let expected = r#"# HELP a_total A
-# TYPE a_total counter
-a_total 5000000000
-# HELP b B
+        let expected = r#"# HELP b B
 # TYPE b gauge
 b{pod="x\"} 1\nforged{a=\"\\"} 0.5
 b{pod="",id="é"} -1
+# HELP a_total A
+# TYPE a_total counter
+a_total 5000000000
 "#;
         assert_eq!(page.text(), expected);
     }

@@ -79,10 +79,15 @@ pub fn chips(page: &mut Page, chips: &[(&ChipView, &Fresh)], rates: &Rates) {
 struct Subject<'a> {
     chip: &'a ChipView,
     fresh: &'a Fresh<'a>,
-    /// Sorted by field.
+    /// Sorted by [`field_order`].
     details: Vec<&'a Detail>,
     labels: [(&'static str, Cow<'a, str>); 7],
     usual: LabelText,
+}
+
+/// Length first, since many fields begin alike.
+fn field_order(field: &str) -> (usize, &str) {
+    (field.len(), field)
 }
 
 fn borrowed<'a>((name, value): &'a (&str, Cow<str>)) -> (&'a str, &'a str) {
@@ -92,7 +97,7 @@ fn borrowed<'a>((name, value): &'a (&str, Cow<str>)) -> (&'a str, &'a str) {
 impl<'a> Subject<'a> {
     fn new(chip: &'a ChipView, fresh: &'a Fresh) -> Self {
         let mut details = Vec::from_iter(fresh.details());
-        details.sort_by_key(|it| &it.field);
+        details.sort_by_key(|it| field_order(&it.field));
         let identity = &chip.device.identity;
         let [container, namespace, pod] = names(&chip.holders);
         let bus = identity.pci_address.as_deref().unwrap_or_default().to_uppercase();
@@ -110,7 +115,7 @@ impl<'a> Subject<'a> {
     }
 
     fn details_of(&self, field: &str) -> impl Iterator<Item = &&Detail> {
-        let first = self.details.partition_point(|it| it.field.as_str() < field);
+        let first = self.details.partition_point(|it| field_order(&it.field) < field_order(field));
         self.details[first..].iter().take_while(move |it| it.field == field)
     }
 
