@@ -34,6 +34,7 @@ impl Handshake {
             let Ok((lease, _)) = admission.lease_for(pod, required, size) else {
                 return Ok(Vec::new());
             };
+            let available = admission.truly_available(pod, available);
             let units = admission.snapshot.units(&offer.resource);
             let chosen = units.filter(|it| lease.parts_on(&it.chip.device.id).next().is_some());
             let free = chosen.map(|it| it.id).filter(|id| available.contains(id));
@@ -56,7 +57,7 @@ impl Handshake {
             Err(refusal @ Refusal::Lease(LeaseError::Unavailable(_))) => {
                 Err(taken.insert(refusal.words(mode, pod)).clone())
             }
-            asked => Ok((pod.clone(), asked)),
+            asked => admission.unshared(pod, ids).map(|()| (pod.clone(), asked)),
         };
         let (pod, asked) = match self.with_caller(offer, ids.len(), ALLOCATE_LIMIT, read).await {
             Ok(read) => read,

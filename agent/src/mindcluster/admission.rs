@@ -239,6 +239,30 @@ impl<'a> Admission<'a> {
             .collect()
     }
 
+    /// Kubelet can offer these again: when a pod ends during an Allocate, it forgets that it has
+    /// reserved that call's ids.
+    fn ids_of_others(&self, caller: &Pod) -> BTreeMap<&'a DeviceId, &'a PodName> {
+        let others = self.listing.iter().filter(|(name, _)| {
+            **name != caller.name && self.pods.get(name).is_none_or(|pod| !pod.finished)
+        });
+        others.flat_map(|(name, held)| held.iter().map(move |(id, _)| (id, name))).collect()
+    }
+
+    pub fn truly_available(&self, pod: &Pod, available: &BTreeSet<DeviceId>) -> BTreeSet<DeviceId> {
+        let taken = self.ids_of_others(pod);
+        available.iter().filter(|id| !taken.contains_key(id)).cloned().collect()
+    }
+
+    /// With one id for two pods we would lose track of a chip, and a restarted kubelet would end
+    /// a job. A refusal also makes kubelet count its ids afresh.
+    pub fn unshared(&self, pod: &Pod, ids: &BTreeSet<DeviceId>) -> Result<(), String> {
+        let taken = self.ids_of_others(pod);
+        match ids.iter().find_map(|id| taken.get_key_value(id)) {
+            Some((id, other)) => Err(format!("kubelet gave it the id {id}, which pod {other} has")),
+            None => Ok(()),
+        }
+    }
+
     /// The chips that the pod may yet be given.
     fn on_offer(&self, pod: &Pod) -> Result<Vec<&'a ChipView>, String> {
         let (busy, own) = (self.busy(pod), self.granted(pod));
@@ -297,7 +321,7 @@ impl<'a> Admission<'a> {
         required: &BTreeSet<DeviceId>,
         size: usize,
     ) -> Vec<DeviceId> {
-        let own = self.granted(pod);
+        let (own, available) = (self.granted(pod), self.truly_available(pod, available));
         let new: Vec<_> = required.iter().filter(|id| !own.contains_key(id)).collect();
         let picked = self.pick(pod, &new, size.saturating_sub(required.len())).unwrap_or_default();
         let id_for = |chip: DeviceId| match self.snapshot.chip(&chip) {
@@ -317,6 +341,7 @@ impl<'a> Admission<'a> {
         let own = self.granted(pod);
         let (reused, new): (Vec<_>, Vec<_>) = ids.iter().partition(|id| own.contains_key(id));
         let picked = self.pick(pod, &new, 0)?;
+        self.unshared(pod, ids)?;
         let kept = reused.into_iter().map(|id| grant(pod, id, own[id]));
         Ok(kept.chain(pair(pod, new, picked.iter().collect())).collect())
     }

@@ -409,3 +409,13 @@ fn a_yaml_error_is_short_and_still_names_its_line() {
     let why = yaml.apply(&text, &mut Default::default()).unwrap_err();
     assert!(why.len() < 300 && why.contains("line 2"), "{why}");
 }
+
+#[test]
+fn an_id_that_kubelet_offers_a_second_time_is_neither_advised_nor_accepted() {
+    let mut floor = floor();
+    let first = floor.bind("first", 1, "Ascend910-2");
+    assert_eq!(floor.admit(&first, [id(1)].into()), Ok([id(2)].into()));
+    let second = floor.bind("second", 1, "Ascend910-1");
+    let why = "kubelet gave it the id Ascend910-1, which pod default/first has";
+    assert_eq!(floor.admit(&second, [id(1)].into()), Err(why.to_owned()));
+}
