@@ -224,39 +224,35 @@ impl<'a> Admission<'a> {
         let mut grants: BTreeMap<_, _> =
             live.map(|(id, grant)| (id.clone(), grant.clone())).collect();
         grants.extend(self.adoptions());
-        let unfinished = self
-            .listing
-            .iter()
-            .filter(|(name, _)| self.pods.get(name).is_none_or(|pod| !pod.finished));
-        let listed = unfinished.flat_map(|(name, held)| held.iter().map(move |(id, _)| (id, name)));
-        let as_listed =
-            listed.filter(|(id, name)| grants.get(id).is_none_or(|grant| grant.pod != **name));
+        let as_listed = self
+            .listed_for_others(caller)
+            .filter(|(id, name)| grants.get(id).is_none_or(|grant| grant.pod != **name));
         let as_granted = grants.values().map(|grant| (&grant.chip, &grant.pod));
         as_listed
-            .chain(as_granted)
-            .filter(|(_, pod)| **pod != caller.name)
+            .chain(as_granted.filter(|(_, pod)| **pod != caller.name))
             .map(|(chip, pod)| (chip.clone(), pod.clone()))
             .collect()
     }
 
-    /// Kubelet can offer these again: when a pod ends during an Allocate, it forgets that it has
-    /// reserved that call's ids.
-    fn ids_of_others(&self, caller: &Pod) -> BTreeMap<&'a DeviceId, &'a PodName> {
+    /// Each id that kubelet lists for an unfinished pod other than `caller`.
+    fn listed_for_others(&self, caller: &Pod) -> impl Iterator<Item = (&DeviceId, &PodName)> {
         let others = self.listing.iter().filter(|(name, _)| {
             **name != caller.name && self.pods.get(name).is_none_or(|pod| !pod.finished)
         });
-        others.flat_map(|(name, held)| held.iter().map(move |(id, _)| (id, name))).collect()
+        others.flat_map(|(name, held)| held.iter().map(move |(id, _)| (id, name)))
     }
 
+    /// Kubelet can offer an id again: when a pod ends during an Allocate, it forgets that it has
+    /// reserved that call's ids.
     pub fn truly_available(&self, pod: &Pod, available: &BTreeSet<DeviceId>) -> BTreeSet<DeviceId> {
-        let taken = self.ids_of_others(pod);
+        let taken = BTreeMap::from_iter(self.listed_for_others(pod));
         available.iter().filter(|id| !taken.contains_key(id)).cloned().collect()
     }
 
     /// With one id for two pods we would lose track of a chip, and a restarted kubelet would end
     /// a job. A refusal also makes kubelet count its ids afresh.
     pub fn unshared(&self, pod: &Pod, ids: &BTreeSet<DeviceId>) -> Result<(), String> {
-        let taken = self.ids_of_others(pod);
+        let taken = BTreeMap::from_iter(self.listed_for_others(pod));
         match ids.iter().find_map(|id| taken.get_key_value(id)) {
             Some((id, other)) => Err(format!("kubelet gave it the id {id}, which pod {other} has")),
             None => Ok(()),
