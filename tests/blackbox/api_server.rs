@@ -42,6 +42,9 @@ pub struct Objects {
     pub slice_writes: usize,
     /// The body of every request that had one.
     pub written: Vec<Value>,
+    /// A request whose path contains one of these is answered with 403, and noted in `refused`.
+    pub forbidden: Vec<&'static str>,
+    pub refused: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -66,10 +69,14 @@ impl ApiServer {
         let server = Self { address, flaws, objects: Arc::default(), events: Default::default() };
         let shared = server.clone();
         let routes = Router::new().fallback(move |method, uri, body: String| async move {
-            let (status, answer) = match shared.answer(method, uri, &body).await {
-                _ if flaws.unauthorized => failure(StatusCode::UNAUTHORIZED, "Unauthorized"),
-                Some(answer) => (StatusCode::OK, answer),
-                None => failure(StatusCode::NOT_FOUND, "NotFound"),
+            let (status, answer) = if flaws.unauthorized {
+                failure(StatusCode::UNAUTHORIZED, "Unauthorized")
+            } else if shared.forbids(&uri) {
+                failure(StatusCode::FORBIDDEN, "Forbidden")
+            } else if let Some(answer) = shared.answer(method, uri, &body).await {
+                (StatusCode::OK, answer)
+            } else {
+                failure(StatusCode::NOT_FOUND, "NotFound")
             };
             let now = Timestamp::now() + SignedDuration::from_secs(flaws.seconds_ahead);
             let date = rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&now).unwrap();
@@ -104,6 +111,13 @@ impl ApiServer {
         pod["metadata"]["resourceVersion"] = json!((self.version() + 1).to_string());
         self.events.send_modify(|events| events.push(json!({"type": kind, "object": pod})));
         pods.retain(|known, _| known != name || kind != "DELETED");
+    }
+
+    fn forbids(&self, uri: &Uri) -> bool {
+        let mut objects = self.objects();
+        let forbidden = objects.forbidden.iter().any(|it| uri.path().contains(it));
+        objects.refused.extend(forbidden.then(|| uri.path().to_owned()));
+        forbidden
     }
 
     async fn answer(&self, method: Method, uri: Uri, body: &str) -> Option<String> {

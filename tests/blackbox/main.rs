@@ -16,6 +16,7 @@ mod discovery;
 mod doctor;
 mod dra;
 mod drop_in;
+mod events;
 mod fabric;
 mod health;
 mod host_health;

@@ -103,10 +103,10 @@ fn n3_the_cluster_is_told_of_each_change_once_and_catches_up_after_an_outage() {
 
     // The agent starts, and a chip is mended, with no API server.
     node.control("stop-apiserver", &[]);
-    node.mock("mend");
     node.sh("ctr tasks kill $(ctr containers ls -q 'labels.\"io.kubernetes.container.name\"==npu-agent')");
     let restarted = || node.agent_log().matches("registered with kubelet resource").count() == 2;
     eventually("the agent's restart", || restarted().then_some(()));
+    node.mock("mend");
     eventually("the chip's return", || node.agent_log().contains("chip offered").then_some(()));
     node.control("start-apiserver", &[]);
     node.reports(&[("-Unhealthy", ""), ("-Recovering", "2,5")]);

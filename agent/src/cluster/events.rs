@@ -25,6 +25,10 @@ const INTERVAL: Duration = Duration::from_secs(6);
 /// Beyond this the oldest are dropped, pods' before the node's.
 /// The node's condition still tells the present state.
 const MAX_QUEUED: usize = 128;
+/// An API server that has just started forbids everything until it has read the roles. So only a
+/// refusal that lasts, as a namespace's does while it is deleted, is believed.
+const DOUBTED_REFUSALS: u32 = 10;
+const POLLS_AFTER_REFUSAL: u32 = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 enum Verdict {
@@ -65,9 +69,14 @@ fn stake(chip: &ChipView, pod: &PodName) -> String {
     if all.is_empty() { String::new() } else { format!(" (this pod has {})", all.join(", ")) }
 }
 
-/// Takes the oldest that is, or is not, for a pod; or else the oldest of all.
-fn take(queue: &mut VecDeque<Change>, for_pod: bool) -> Option<Change> {
-    queue.remove(queue.iter().position(|it| it.pod.is_some() == for_pod).unwrap_or(0))
+fn oldest(queue: &VecDeque<Change>, for_pod: bool) -> Option<usize> {
+    queue.iter().position(|it| it.pod.is_some() == for_pod)
+}
+
+/// The many pods of one shared chip must not hold up news of the next chip. A pod's Event needs
+/// its UID, or `kubectl describe` would not show it.
+fn take_next(queue: &mut VecDeque<Change>, pods_known: bool) -> Option<Change> {
+    queue.remove(oldest(queue, false).or(pods_known.then_some(0))?)
 }
 
 pub async fn tell(session: Session) -> Result<Infallible> {
@@ -99,7 +108,8 @@ pub async fn tell(session: Session) -> Result<Infallible> {
                 }));
                 queue.push_back(change);
                 while queue.len() > MAX_QUEUED {
-                    take(&mut queue, true);
+                    let dropped = oldest(&queue, true).unwrap_or(0);
+                    queue.remove(dropped);
                 }
                 queued.notify_one();
             }
@@ -109,20 +119,35 @@ pub async fn tell(session: Session) -> Result<Infallible> {
     let send = async {
         // When the allowance would be whole again.
         let (mut rested, mut delays) = (Instant::now(), retries());
+        let (mut changes, mut refusals) = (session.link.api.changes(), 0);
         loop {
-            // The many pods of one shared chip must not hold up news of the next chip.
-            let next = take(&mut queue(), false);
-            let Some(change) = next else {
-                queued.notified().await;
-                continue;
-            };
             sleep_until(rested.checked_sub(INTERVAL * (BURST - 1)).unwrap_or_else(Instant::now))
                 .await;
-            rested = rested.max(Instant::now()) + INTERVAL;
-            while !create(&session, &change).await {
-                sleep(delays.jittered()).await;
-            }
-            delays.reset();
+            let next = take_next(&mut queue(), session.link.api.pods().is_some());
+            let Some(change) = next else {
+                refusals = 0;
+                tokio::select! {
+                    () = queued.notified() => {}
+                    changed = changes.next_pods() => changed?,
+                }
+                continue;
+            };
+            let outcome = create(&session, &change).await;
+            refusals = if outcome == Err(Some(403)) { refusals + 1 } else { 0 };
+            let pause = match outcome {
+                Err(None | Some(401 | 429 | 500..)) => delays.jittered(),
+                Err(Some(403)) if refusals <= DOUBTED_REFUSALS => {
+                    session.link.settings.poll_interval * POLLS_AFTER_REFUSAL
+                }
+                // It exists now, or will never be accepted.
+                _ => {
+                    rested = rested.max(Instant::now()) + INTERVAL;
+                    delays.reset();
+                    continue;
+                }
+            };
+            queue().push_front(change);
+            sleep(pause).await;
         }
     };
     tokio::select! {
@@ -131,8 +156,8 @@ pub async fn tell(session: Session) -> Result<Infallible> {
     }
 }
 
-/// Says whether the matter is closed.
-async fn create(session: &Session, change: &Change) -> bool {
+/// The error is the HTTP status, if there was one.
+async fn create(session: &Session, change: &Change) -> Result<(), Option<u16>> {
     let (namespace, object, advice) = match &change.pod {
         // Kubelet gives its own node events the name as UID, and kubectl looks for that.
         None => ("default", json!({"kind": "Node", "name": session.node, "uid": session.node}), ""),
@@ -165,16 +190,8 @@ async fn create(session: &Session, change: &Change) -> bool {
         "lastTimestamp": time,
         "count": 1,
     });
-    let Ok(event) = serde_json::from_value::<Event>(event) else { return true };
+    let Ok(event) = serde_json::from_value::<Event>(event) else { return Ok(()) };
     let events = kube::Api::namespaced(session.client.clone(), namespace);
-    match session
-        .link
-        .api
-        .write("create events", events.create(&PostParams::default(), &event))
-        .await
-    {
-        Err(None | Some(401 | 429 | 500..)) => false,
-        // It exists already, or will never be accepted.
-        Ok(_) | Err(Some(_)) => true,
-    }
+    let options = PostParams::default();
+    session.link.api.write("create events", events.create(&options, &event)).await.map(drop)
 }
