@@ -34,7 +34,7 @@ async fn serve_claims(settings: Settings, api: Api, inbox: Inbox, views: Views) 
     views.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let (plugin_pods, from_plugin) = watch::channel(BTreeSet::new());
     let socket = settings.pod_resources_socket.clone();
-    let follow = pod_resources::follow_telling(socket, inbox.clone(), views.clone(), plugin_pods);
+    let follow = pod_resources::follow(socket, None, inbox.clone(), views.clone(), plugin_pods);
     tokio::select! {
         ended = dra::serve(settings, api, inbox, views, from_plugin) => ended,
         never = follow => match never {},
@@ -55,7 +55,14 @@ async fn serve_plugins(settings: Settings, api: Api, inbox: Inbox, views: Views)
     }
     snapshots.wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let socket = settings.pod_resources_socket.clone();
-    tasks.spawn(pod_resources::follow(socket, api.clone(), inbox.clone(), views.clone()));
+    let unread = watch::Sender::default();
+    tasks.spawn(pod_resources::follow(
+        socket,
+        Some(api.clone()),
+        inbox.clone(),
+        views.clone(),
+        unread,
+    ));
     if let Some(root) = settings.soft_share_dir.clone() {
         tasks.spawn(quota_files::sweep(root, api, views.clone()));
     }

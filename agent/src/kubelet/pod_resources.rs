@@ -159,21 +159,9 @@ impl Finished {
     }
 }
 
-pub async fn follow(socket: PathBuf, api: Api, inbox: Inbox, views: Views) -> Infallible {
-    poll(socket, Some(api), inbox, views, watch::Sender::default()).await
-}
-
-/// Also says which pods hold chips without a claim.
-pub async fn follow_telling(
-    socket: PathBuf,
-    inbox: Inbox,
-    views: Views,
-    from_plugin: watch::Sender<BTreeSet<PodName>>,
-) -> Infallible {
-    poll(socket, None, inbox, views, from_plugin).await
-}
-
-async fn poll(
+/// Without `api`, finished pods are not known. `from_plugin` is told which pods hold chips without
+/// a claim.
+pub async fn follow(
     socket: PathBuf,
     api: Option<Api>,
     inbox: Inbox,
