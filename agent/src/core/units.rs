@@ -126,6 +126,9 @@ impl Snapshot {
         };
         let partitions =
             self.static_partitions().filter(|(_, it)| it.partition.resource == resource);
+        // The driver, or a damaged state, may list one twice.
+        let mut listed = BTreeSet::new();
+        let partitions = partitions.filter(|(_, it)| listed.insert(&it.partition.id));
         units.extend(partitions.map(|(chip, it)| Unit {
             partition: Some(it),
             ..Unit::new(it.partition.id.clone(), chip)

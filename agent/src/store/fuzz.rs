@@ -183,9 +183,7 @@ fn show(snapshot: Snapshot, node: &Node) {
     let known_as = BTreeSet::from_iter(snapshot.chips.iter().map(|chip| &chip.kubelet_id));
     assert_eq!(known_as.len(), snapshot.chips.len(), "two chips have one id");
     for resource in snapshot.resources() {
-        // The ids of vNPUs are the driver's, and its next listing replaces them.
-        let ours = snapshot.units(resource).filter(|unit| unit.partition.is_none());
-        let ids = Vec::from_iter(ours.map(|unit| unit.id));
+        let ids = Vec::from_iter(snapshot.units(resource).map(|unit| unit.id));
         assert_eq!(BTreeSet::from_iter(&ids).len(), ids.len(), "kubelet is offered an id twice");
     }
     let vendors = mindcluster::view(&snapshot);

@@ -32,6 +32,16 @@ fn a_split_chip_offers_its_partitions_in_place_of_itself() {
 }
 
 #[test]
+fn a_partition_that_is_listed_twice_is_offered_once() {
+    let mut host = Host::new(Mode::Chips);
+    host.by_hand(100, "two");
+    host.list(&device(0).id);
+    let listed = (*host.decide().chips[0].partitions[0].partition).clone();
+    host.observe(Observation::Partitions(device(0).id, Ok(vec![listed; 2])));
+    assert_eq!(ids(&host.decide(), "two"), ["two-100"]);
+}
+
+#[test]
 fn a_chip_that_may_be_split_is_not_offered_whole() {
     let mut host = Host::new(Mode::Chips);
     let error = Error::new(ErrorKind::Failed, "list", "no");
