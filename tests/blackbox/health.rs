@@ -1,4 +1,5 @@
 use std::fs;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -176,6 +177,19 @@ async fn a_frozen_probe_is_replaced() {
     signal(frozen, Signal::SIGSTOP);
     eventually("its end", async || (!node.probes().contains(&frozen)).then_some(())).await;
     node.unhealthy(&[]).await;
+}
+
+#[tokio::test]
+async fn a_stall_of_the_agent_itself_costs_no_healthy_chip_and_hides_no_hung_one() {
+    let node = Node::running(SERVER, &[QUICK_TIMEOUT]).await;
+    signal(node.pid(), Signal::SIGSTOP);
+    // Not a wait: it is the stall, and outlasts the time-out.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    node.mock("hang 4").await;
+    signal(node.pid(), Signal::SIGCONT);
+    node.unhealthy(&[4]).await;
+    assert_eq!(node.log().matches("chip withheld").count(), 1);
+    assert!(node.log().contains("the agent did not get to run"));
 }
 
 #[tokio::test]

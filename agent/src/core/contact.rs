@@ -1,5 +1,7 @@
 //! Whether a chip is there and answering.
 
+use std::time::Duration;
+
 use npu_hal::Severity;
 use serde::{Deserialize, Serialize};
 
@@ -78,6 +80,8 @@ pub struct Contact {
     pub doubts: Doubts,
     /// The last answer, or else when the chip became known.
     heard: Stamp,
+    /// For how long since then the agent could not listen.
+    excused: Duration,
     answered: bool,
     alarm: Option<Severity>,
     last_error: Option<String>,
@@ -91,6 +95,7 @@ impl Contact {
         Self {
             doubts,
             heard: now,
+            excused: Duration::ZERO,
             answered: false,
             alarm: None,
             last_error: None,
@@ -101,8 +106,13 @@ impl Contact {
 
     fn hear(&mut self, timing: &Timing, now: Stamp) {
         (self.heard, self.answered, self.last_error) = (now, true, None);
+        self.excused = Duration::ZERO;
         self.doubts.silent.clear(timing, now);
         self.doubts.missing.clear(timing, now);
+    }
+
+    pub fn excuse(&mut self, stall: Duration) {
+        self.excused += stall;
     }
 
     /// `explained` says whether some active fault accounts for the alarm.
@@ -184,7 +194,8 @@ impl Contact {
 
     /// When the chip's silence will become a reason.
     pub fn silent_at(&self, timing: &Timing) -> Option<Moment> {
-        (!self.is_missing() && !self.is_silent()).then(|| self.heard.at + timing.answer_timeout)
+        let at = self.heard.at + self.excused + timing.answer_timeout;
+        (!self.is_missing() && !self.is_silent()).then_some(at)
     }
 
     pub fn is_silent(&self) -> bool {

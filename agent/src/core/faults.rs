@@ -152,6 +152,13 @@ impl Faults {
         }
     }
 
+    /// A poll that is read late must not make a short fault look long.
+    pub fn excuse(&mut self, stall: Duration) {
+        for occurrence in self.known.values_mut().map(|fault| &mut fault.occurrence) {
+            occurrence.began = occurrence.began + stall;
+        }
+    }
+
     pub fn link(&mut self, up: Option<bool>) {
         self.link_up = up;
     }

@@ -163,6 +163,12 @@ impl Core {
 
     pub fn handle(&mut self, input: Input, now: Stamp) {
         match input {
+            Input::Stalled(time) => {
+                for chip in self.chips.values_mut() {
+                    chip.contact.excuse(time);
+                    chip.record.faults.excuse(time);
+                }
+            }
             Input::Driver(observation) => self.observe(observation, now),
             Input::DriverNotOpen(driver, state) => {
                 self.drivers.entry(driver).or_default().state = state;

@@ -116,6 +116,8 @@ pub enum Input {
     Allocated(Vec<DeviceId>),
     /// The memory of this number is on disk, or else why the latest is not.
     Stored(Result<u64, String>),
+    /// The agent itself has not run for this long, so what the driver said meanwhile is still unread.
+    Stalled(std::time::Duration),
     Driver(Observation),
     DriverNotOpen(BackendKind, DriverState),
     /// Every container that uses a claim, with the claim's name. It comes just before `Holders`.

@@ -14,13 +14,15 @@ use crate::clock::Clock;
 use crate::config::Settings;
 use crate::core::{
     Action, Core, Given, Input, Lease, Memory, Moment, Observation, Obstacle, PartitionOrder,
-    Policy, ResetOrder, ResetReport, Snapshot, Timing,
+    Policy, ResetOrder, ResetReport, Snapshot, Stamp, Timing, span,
 };
 use crate::readings::Readings;
 use crate::tally::Tallies;
 use crate::views::Views;
 
 const QUEUE: usize = 256;
+/// The core asks to be woken after little more than one.
+const POLLS_TO_STALL: u32 = 2;
 
 enum Message {
     /// Nothing is published between two inputs of one message.
@@ -73,6 +75,8 @@ impl Inbox {
 pub struct Engine {
     core: Core,
     clock: Clock,
+    /// When the core was last told the time.
+    awake: Moment,
     messages: mpsc::Receiver<Message>,
     snapshot: watch::Sender<Arc<Snapshot>>,
     readings: watch::Sender<Readings>,
@@ -113,6 +117,7 @@ impl Engine {
                 clock.now(),
             ),
             clock,
+            awake: clock.now().at,
             messages,
             snapshot: watch::Sender::default(),
             readings: watch::Sender::default(),
@@ -157,8 +162,24 @@ impl Engine {
         }
     }
 
+    /// The time, for the core. It first hears of any stall, as on a starved or paused host, for
+    /// which no chip is to blame.
+    fn now(&mut self) -> Stamp {
+        let (now, poll) = (self.clock.now(), self.timing.poll_interval);
+        let away = now.at.since(std::mem::replace(&mut self.awake, now.at));
+        if away > poll * POLLS_TO_STALL {
+            if away >= self.timing.answer_timeout {
+                warn!(time = span(away), "the agent did not get to run");
+            }
+            // A little always counts, so that a hung chip is found even if every wake is late.
+            self.core.handle(Input::Stalled(away - poll / 2), now);
+        }
+        now
+    }
+
     fn decide(&mut self) -> (Moment, u64) {
-        let decision = self.core.advance(self.clock.now());
+        let now = self.now();
+        let decision = self.core.advance(now);
         if decision.snapshot != **self.snapshot.borrow() {
             let snapshot = Arc::new(decision.snapshot);
             journal::log_changes(&self.snapshot.send_replace(snapshot.clone()), &snapshot);
@@ -178,7 +199,7 @@ impl Engine {
     }
 
     fn handle(&mut self, message: Message) {
-        let now = self.clock.now();
+        let now = self.now();
         match message {
             Message::Ping(reply) => drop(reply.send(self.decide().1)),
             Message::Lease(lease, reply) => {

@@ -126,6 +126,16 @@ fn a_fault_that_ended_while_the_agent_was_away_did_not_last() {
 }
 
 #[test]
+fn a_stall_of_the_agent_does_not_lengthen_a_fault() {
+    let mut bench = with_defaults();
+    bench.chips[0].codes = vec![LINK_DOWN];
+    bench.tick().run(2);
+    bench.now.at = bench.now.at + HOUR;
+    assert!(bench.input(Input::Stalled(HOUR)).tick().run(18).chip().network_healthy());
+    assert!(!bench.run(1).chip().network_healthy());
+}
+
+#[test]
 fn the_echoes_of_an_hbm_error_that_is_ridden_out_kill_no_job() {
     const ECHO: u64 = 0x80C9_8009;
     let riding_out = || {
