@@ -125,7 +125,7 @@ spec:
           terminationMessagePath: /run/termination-log
           resources:
             requests:
-              cpu: 10m
+              cpu: 100m
               memory: 32Mi
           ports:
             - name: http

@@ -67,5 +67,6 @@ podLabels: {}
 podAnnotations: {}
 resources:
   requests:
-    cpu: 10m
+    # Far above its use, since this is also its weight against jobs that keep every core busy.
+    cpu: 100m
     memory: 32Mi
