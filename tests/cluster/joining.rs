@@ -103,7 +103,7 @@ fn n3_the_cluster_is_told_of_each_change_once_and_catches_up_after_an_outage() {
 
     // The agent starts, and a chip is mended, with no API server.
     node.control("stop-apiserver", &[]);
-    node.sh("ctr tasks kill $(ctr containers ls -q 'labels.\"io.kubernetes.container.name\"==npu-agent')");
+    node.signal_agent("TERM");
     let restarted = || node.agent_log().matches("registered with kubelet resource").count() == 2;
     eventually("the agent's restart", || restarted().then_some(()));
     node.mock("mend");

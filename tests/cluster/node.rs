@@ -126,6 +126,11 @@ impl Node {
                  kubectl rollout status -n kube-system ds/npu-agent --timeout=90s");
     }
 
+    pub fn signal_agent(&self, signal: &str) {
+        let agent = r#"'labels."io.kubernetes.container.name"==npu-agent'"#;
+        self.sh(&format!("ctr tasks kill -s {signal} $(ctr containers ls -q {agent})"));
+    }
+
     pub fn serving(machine: &str, settings: &str) -> Self {
         let node = Self::bare();
         node.install_driver(machine);

@@ -116,7 +116,8 @@ fn every_shape_of_pod_gets_its_chips_and_bad_annotations_are_refused() {
     refused(&node, &bound("sick", "5"), "Ascend910-5 is unfit");
     refused(&node, &bound("unknown", "9"), "which this node does not have");
 
-    // Kubelet is paused, so that it has the pod in hand only once the API server has gone.
+    // Each is paused in turn, so that both have the pod, and the agent answers only once the API
+    // server has gone.
     let mut late = bound("late", "2");
     late["metadata"]["labels"] = json!({"volcano.sh/job-name": "late"});
     node.config_map(
@@ -129,8 +130,13 @@ fn every_shape_of_pod_gets_its_chips_and_bad_annotations_are_refused() {
     node.apply(&late.to_string());
     let seen = node.scratch("user/restore/reset/default.reset-config-late");
     eventually("the agent to see the pod", || seen.exists().then_some(()));
-    node.control("stop-apiserver", &[]);
+    node.signal_agent("STOP");
     node.sh("kill -CONT $(</run/lab/kubelet.pid)");
+    let handed = "grep -q 'SyncLoop ADD.*default/late' /var/log/kubelet.log";
+    eventually("kubelet to see the pod", || node.try_sh(handed).ok());
+    node.control("stop-apiserver", &[]);
+    assert!(!node.agent_log().contains(r#"allocated chips="Ascend910-2""#));
+    node.signal_agent("CONT");
     assert_eq!(found(&node, "late", "main"), "2");
     node.control("start-apiserver", &[]);
     assert_eq!(annotations(&node, "late")["huawei.com/AscendReal"], chips("2"));
