@@ -63,7 +63,9 @@ impl Lab {
     }
 
     pub fn control(&self, verb: &str, arguments: &[&str]) {
-        stdout(self.script(verb).args(arguments).output().unwrap()).unwrap();
+        let output = self.script(verb).args(arguments).output().unwrap();
+        eprint!("{}", String::from_utf8_lossy(&output.stderr));
+        assert!(output.status.success(), "node-lab {verb} has failed");
     }
 
     fn shell(&self, line: &str) -> Command {
@@ -124,7 +126,8 @@ impl Drop for Lab {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let evidence = "kubectl get pods,events -A --request-timeout=5s || true
-                 tail -n 60 /var/log/pods/*npu-agent*/*/*.log background.log || true";
+                 tail -n 60 /var/log/pods/*npu-agent*/*/*.log background.log || true
+                 tail -n 20 /var/log/{kubelet,await}.log";
             eprintln!("{}", self.try_sh(evidence).unwrap_or_else(|error| error));
         }
         let _ = self.script("down").status();
