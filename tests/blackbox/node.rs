@@ -130,6 +130,15 @@ impl Node {
         self.machine.host_root().join(path.trim_start_matches('/'))
     }
 
+    /// Another process makes the program, as a new file: one that is being run cannot be written,
+    /// and one that we had open while another test forked cannot be run.
+    pub fn install_script(&self, path: &str, script: &str) {
+        let source = self.path("script");
+        fs::write(&source, format!("#!/bin/sh\n{script}\n")).unwrap();
+        let mut install = std::process::Command::new("install");
+        assert!(install.arg("-D").args([source, self.host_path(path)]).status().unwrap().success());
+    }
+
     /// `program`, with variables that move every path and port, and shorten the waits.
     pub fn wrapped(&self, program: &str) -> Command {
         let mut command = Command::new(program);

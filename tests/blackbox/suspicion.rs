@@ -66,8 +66,7 @@ async fn h9_a_broken_network_is_a_verdict_of_its_own() {
 
     set_policy(&node, "levels: {81078603: SubHealthFault}, withhold: [network, address]");
     node.unhealthy(&[0, 1]).await;
-    fs::write(node.host_path("/usr/local/Ascend/driver/tools/hccn_tool"), "#!/bin/sh\nexit 1\n")
-        .unwrap();
+    node.install_script("/usr/local/Ascend/driver/tools/hccn_tool", "exit 1");
     node.unhealthy(&[1]).await;
 }
 

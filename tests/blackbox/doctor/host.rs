@@ -1,16 +1,13 @@
 //! The checks of kubelet, the runtime, the disk and a running agent.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::os::unix::net::UnixListener;
 
 use super::{doctor, put};
 use crate::node::*;
 
 fn install(node: &Node, program: &str, version: &str) {
-    let path = format!("/usr/bin/{program}");
-    put(node, &path, &format!("#!/bin/sh\necho '{version}'\n"));
-    fs::set_permissions(node.host_path(&path), Permissions::from_mode(0o755)).unwrap();
+    node.install_script(&format!("/usr/bin/{program}"), &format!("echo '{version}'"));
 }
 
 #[tokio::test]
