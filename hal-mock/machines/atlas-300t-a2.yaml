@@ -2,7 +2,7 @@ description: Two Atlas 300T A2 cards, 2 x 910B3
 family: a910b
 driver-version: 24.1.0
 chip-name: "910B3"
-board-id: 0x11
+board-id: 0x12
 cores: 20
 hbm-mb: 65536
 roce: true

@@ -2,7 +2,7 @@ description: Atlas 800T A2, 8 x 910B3 in one mesh
 family: a910b
 driver-version: 24.1.0
 chip-name: "910B3"
-board-id: 0x30
+board-id: 0x32
 mainboard-id: 0x00
 cores: 20
 hbm-mb: 65536

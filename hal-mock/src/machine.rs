@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use npu_hal::{Assertion, Severity};
 
 use crate::host::{self, LIBRARY_FOLDER, write_file};
-use crate::spec::Spec;
+use crate::spec::{Family, Spec};
 use crate::state::{ChipState, Cure, Event, Presence, Reset, State, Trouble};
 
 const SPEC: &str = "machine.yaml";
@@ -131,6 +131,12 @@ impl Machine {
         Ok(())
     }
 
+    /// Raises a fault of a 950's MCU.
+    pub fn raise_on_mcu(&self, chip: u32, code: u32, severity: Severity) -> Result<()> {
+        ensure!(self.spec.family == Family::A950, "only a 950's MCU adds faults to its chip's");
+        self.update_chip(chip, |chip| chip.mcu_faults.insert(code, severity)).map(drop)
+    }
+
     /// Clears one fault, or all of a chip's.
     pub fn clear(&self, chip: u32, code: Option<u32>, event: bool) -> Result<()> {
         let cleared: Vec<_> = self.update_chip(chip, |chip| {
@@ -180,6 +186,7 @@ impl Machine {
                 chip.booting_until = Some(SystemTime::now() + state.boot_time);
                 if chip.cure == Cure::AnyReset || chip.cure == Cure::OutOfBand && out_of_band {
                     chip.faults.clear();
+                    chip.mcu_faults.clear();
                     chip.presence = Presence::Up;
                 }
             }
@@ -195,15 +202,16 @@ impl Machine {
             state.dies_independent = false;
             for chip in state.chips.values_mut() {
                 chip.processes.clear();
-                chip.shared = false;
-                chip.vnpus.retain(|_, _| state.keeps_vnpus);
+                (chip.shared, chip.off_bus) = (false, false);
+                chip.vnpus.retain(|_, _| state.keeps_vnpus && !state.vnpu_record_damaged);
                 chip.vnpus.values_mut().for_each(|vnpu| vnpu.in_use = false);
                 chip.booting_until = Some(SystemTime::now() + state.boot_time);
             }
         })
     }
 
-    /// Ends every trouble of one chip, or of the whole machine. Processes run on.
+    /// Ends every trouble of one chip, or of the whole machine. Processes run on, and a chip that is
+    /// off the bus stays there.
     pub fn mend(&self, only: Option<u32>) -> Result<()> {
         only.map(|chip| self.check_chip(chip)).transpose()?;
         let chosen = |chip: u32| only.is_none_or(|only| only == chip);
@@ -211,7 +219,7 @@ impl Machine {
             state.troubles.retain(|trouble| only.is_some() && trouble.chip != only);
             state.fabric.mend(only);
             if only.is_none() {
-                state.latency = Default::default();
+                (state.latency, state.longest_latency, state.one_lock) = Default::default();
                 state.crash.always = false;
                 state.bmc = Default::default();
             }
@@ -220,7 +228,7 @@ impl Machine {
                 .filter_map(|(id, chip)| {
                     (chip.presence, chip.link_down, chip.cure) =
                         (Presence::Up, false, Cure::AnyReset);
-                    chip.held = Default::default();
+                    (chip.held, chip.not_ready_until, chip.mcu_faults) = Default::default();
                     (!chip.faults.is_empty()).then_some(*id)
                 })
                 .collect()

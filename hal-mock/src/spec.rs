@@ -155,6 +155,17 @@ impl Spec {
         Ok(spec)
     }
 
+    /// Whether the chips are on PCIe cards, and not on the server's own board.
+    pub(crate) fn has_plug_in_cards(&self) -> bool {
+        match self.family {
+            Family::A310 | Family::A310p => true,
+            Family::A910a => matches!(self.board_id, 0x01 | 0x03 | 0x06),
+            Family::A910b => matches!(self.board_id, 0x10..=0x13 | 0x28 | 0x29),
+            Family::A3 => false,
+            Family::A950 => self.mainboard_id.is_some_and(|id| id >= 0x60),
+        }
+    }
+
     /// A chip's logical id while all are up.
     pub(crate) fn logical(&self, index: usize) -> usize {
         self.chips[index].logical.map_or(index, usize::from)

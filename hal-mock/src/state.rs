@@ -17,12 +17,24 @@ pub struct State {
     pub troubles: Vec<Trouble>,
     /// Added to every call that does more than read the chip table.
     pub latency: Duration,
+    /// If it is longer, each call takes a random time between `latency` and this.
+    #[serde(default)]
+    pub longest_latency: Duration,
+    /// Calls spend their latency one at a time.
+    #[serde(default)]
+    pub one_lock: bool,
+    /// Each chip has the logical id of the one this many places after it.
+    #[serde(default)]
+    pub id_rotation: usize,
     pub crash: Crash,
     /// The multi-die policy of an A3.
     pub dies_independent: bool,
     /// The driver's recovery is on, so vNPUs come back after a reboot.
     #[serde(default)]
     pub keeps_vnpus: bool,
+    /// Two threads have changed vNPUs at once, so none comes back after a reboot.
+    #[serde(default)]
+    pub vnpu_record_damaged: bool,
     /// A folder such as `/dev`, in which each vNPU also gets a device node that opens.
     #[serde(default)]
     pub dev_folder: Option<PathBuf>,
@@ -43,10 +55,18 @@ pub struct State {
 pub struct ChipState {
     pub presence: Presence,
     pub faults: BTreeMap<u32, Severity>,
+    /// The faults of a 950's MCU. They send no event, and only calls that ask the MCU show them.
+    #[serde(default)]
+    pub mcu_faults: BTreeMap<u32, Severity>,
     pub processes: Vec<Process>,
     /// What a reset must be to clear the faults.
     pub cure: Cure,
     pub booting_until: Option<SystemTime>,
+    #[serde(default)]
+    pub not_ready_until: Option<SystemTime>,
+    /// A pre-reset has taken it off the bus. Only a rescan or a reboot brings it back.
+    #[serde(default)]
+    pub off_bus: bool,
     pub link_down: bool,
     #[serde(default)]
     pub held: Held,
@@ -103,11 +123,11 @@ pub struct Reset {
 pub enum Presence {
     #[default]
     Up,
-    /// Listed, but every call to it gives -8012.
+    /// Calls to it give -8012, and a table built meanwhile leaves it out.
     NotReady,
     /// Its health call succeeds, with the value that means "no such chip".
     Absent,
-    /// Not ready, without a device node, and its card is -1 in a table built meanwhile.
+    /// Not ready, and without a device node or a logical id, as if the kernel had never found it.
     Unlisted,
 }
 
@@ -144,7 +164,8 @@ pub enum Effect {
     Fail(i32),
     /// The call succeeds, with the value that means "read failed".
     Sentinel,
-    /// As `Hang`, once a call that splits or shares a chip has taken effect. Others run as usual.
+    /// As `Hang`, once a call that splits or shares a chip has taken effect, or an A3's in-band
+    /// reset has its dies off the bus. Others run as usual.
     HangAfter,
     /// Likewise for `Fail`.
     FailAfter(i32),
@@ -159,19 +180,26 @@ pub(crate) struct Event {
     pub assertion: npu_hal::Assertion,
 }
 
+impl Trouble {
+    pub(crate) fn applies(&self, call: &str, chip: Option<u32>) -> bool {
+        (self.chip.is_none() || self.chip == chip)
+            && self.call.as_ref().is_none_or(|part| call.contains(part))
+    }
+}
+
 impl State {
     pub(crate) fn effect(&self, call: &str, chip: Option<u32>) -> Option<Effect> {
-        let applies = |trouble: &&Trouble| {
-            (trouble.chip.is_none() || trouble.chip == chip)
-                && trouble.call.as_ref().is_none_or(|part| call.contains(part))
-        };
-        self.troubles.iter().rfind(applies).map(|trouble| trouble.effect)
+        let latest = self.troubles.iter().rfind(|trouble| trouble.applies(call, chip));
+        latest.map(|trouble| trouble.effect)
     }
 
     pub(crate) fn presence(&self, chip: u8) -> Presence {
-        match self.chips.get(&chip.into()).map_or(Presence::Up, |chip| chip.presence) {
-            // Health answers a little before the boot is over, as a trap for those who trust it.
-            Presence::Up if self.boot_left(chip) > self.boot_time / 4 => Presence::NotReady,
+        let Some(now) = self.chips.get(&chip.into()) else { return Presence::Up };
+        let late = now.not_ready_until.is_some_and(|until| SystemTime::now() < until);
+        // Health answers a little before the boot is over, as a trap for those who trust it.
+        let booting = self.boot_left(chip) > self.boot_time / 4;
+        match now.presence {
+            Presence::Up if now.off_bus || late || booting => Presence::NotReady,
             presence => presence,
         }
     }

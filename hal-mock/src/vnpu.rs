@@ -23,6 +23,15 @@ pub struct Vnpu {
 /// Name, AI cores, AI CPUs and MB.
 type Row = (&'static str, u32, u32, u64);
 
+const CORES_24: [Row; 2] = [("vir06_1c_16g", 6, 1, 15360), ("vir12_3c_32g", 12, 3, 30720)];
+const CORES_20: [Row; 2] = [("vir05_1c_16g", 5, 1, 15360), ("vir10_3c_32g", 10, 3, 30720)];
+const CORES_20_SMALL: [Row; 4] = [
+    ("vir05_1c_8g", 5, 1, 7168),
+    ("vir10_3c_16g", 10, 3, 14336),
+    ("vir10_3c_16g_nm", 10, 3, 14336),
+    ("vir10_4c_16g_m", 10, 4, 14336),
+];
+
 pub(crate) fn numbers(physical: u32) -> Range<u32> {
     100 + 16 * physical..116 + 16 * physical
 }
@@ -52,18 +61,15 @@ impl Spec {
                     .map(|(name, cores, cpus)| (name, cores, cpus, u64::from(cores) * per_core))
                     .into()
             }
-            _ if self.cores >= Some(24) => {
-                vec![("vir06_1c_16g", 6, 1, 15360), ("vir12_3c_32g", 12, 3, 30720)]
-            }
-            _ if large && ![0x29, 0x41, 0x54].contains(&self.board_id) => {
-                vec![("vir05_1c_16g", 5, 1, 15360), ("vir10_3c_32g", 10, 3, 30720)]
-            }
-            _ => vec![
-                ("vir05_1c_8g", 5, 1, 7168),
-                ("vir10_3c_16g", 10, 3, 14336),
-                ("vir10_3c_16g_nm", 10, 3, 14336),
-                ("vir10_4c_16g_m", 10, 4, 14336),
-            ],
+            Family::A3 if self.cores >= Some(24) => CORES_24.into(),
+            Family::A3 => CORES_20.into(),
+            Family::A910b => match self.board_id {
+                0x13 | 0x30 | 0x31 | 0x39 | 0x3A | 0x43 | 0x50 | 0x51 => CORES_24.into(),
+                0x10 | 0x12 | 0x32 | 0x38 | 0x3B | 0x3E | 0x42 | 0x53 => CORES_20.into(),
+                0x11 | 0x28 | 0x29 | 0x33 | 0x34 | 0x37 | 0x3C | 0x3D | 0x40 | 0x41 | 0x52
+                | 0x54 => CORES_20_SMALL.into(),
+                _ => Vec::new(),
+            },
         }
     }
 

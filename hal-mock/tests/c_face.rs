@@ -101,6 +101,27 @@ impl Dcmi {
         (1..=total.word(0) as usize).map(|at| total.word(4 * at)).collect()
     }
 
+    fn logical_ids(&self, card: i32) -> Vec<i32> {
+        let mut count = 0;
+        call!(self.library, dcmi_get_device_num_in_card(card => i32, &mut count => *mut i32));
+        let logical = |chip| {
+            let mut id = -1;
+            call!(self.library, dcmi_get_device_logic_id(&mut id => *mut i32, card => i32, chip => i32));
+            id
+        };
+        (0..count).map(logical).collect()
+    }
+
+    fn off_bus(&self) -> Vec<u32> {
+        let chips = self.machine.state().unwrap().chips.into_iter();
+        chips.filter(|(_, chip)| chip.off_bus).map(|(id, _)| id).collect()
+    }
+
+    fn fail(&self, call: &str, status: i32) {
+        let trouble = Trouble { chip: None, call: Some(call.into()), effect: Effect::Fail(status) };
+        self.machine.trouble(trouble).unwrap();
+    }
+
     fn set(&self, chip: u32, presence: Presence) {
         self.machine.update_chip(chip, |chip| chip.presence = presence).unwrap();
     }
@@ -124,9 +145,9 @@ fn the_chip_table_is_built_at_init_and_only_then() {
     let dcmi = Dcmi::new("atlas-300i-pro");
     dcmi.set(2, Presence::Unlisted);
     dcmi.init();
-    assert_eq!(dcmi.cards(), [1, -1, 6, 7]);
+    assert_eq!(dcmi.cards(), [1, 6, 7]);
     dcmi.set(2, Presence::Up);
-    assert_eq!(dcmi.cards(), [1, -1, 6, 7]);
+    assert_eq!(dcmi.cards(), [1, 6, 7]);
     assert_eq!(dcmi.health(2, 0).0, -8001);
 
     dcmi.init();
@@ -135,6 +156,85 @@ fn the_chip_table_is_built_at_init_and_only_then() {
     call!(dcmi.library, dcmi_get_device_logic_id(&mut logical => *mut i32, 7 => i32, 0 => i32));
     call!(dcmi.library, dcmi_get_device_phyid_from_logicid(3 => u32, &mut physical => *mut u32));
     assert_eq!((logical, physical), (3, 5));
+}
+
+#[test]
+fn each_family_leaves_out_a_chip_that_is_not_ready_in_its_own_way() {
+    let without = |model, chip, single_die| {
+        let dcmi = Dcmi::new(model);
+        dcmi.machine.update(|state| state.dies_independent = single_die).unwrap();
+        dcmi.set(chip, Presence::NotReady);
+        dcmi.init();
+        dcmi
+    };
+    let server = without("atlas-800t-a2", 2, false);
+    assert_eq!((server.cards(), server.logical_ids(3)), (vec![-1, 0, 1, 3, 4, 5, 6, 7], vec![3]));
+    assert_eq!(without("atlas-900-a3", 4, false).cards(), [-1, 0, 1, 3, 4, 5, 6, 7]);
+    assert_eq!(without("atlas-900-a3", 4, true).logical_ids(2), [0, 5]);
+    assert_eq!(without("atlas-900-a3", 5, true).logical_ids(2), [0, 4]);
+    let duo = without("atlas-300i-duo", 2, false);
+    assert_eq!((duo.cards(), duo.logical_ids(224)), (vec![7, 224, 1536], vec![3]));
+
+    let dcmi = Dcmi::new("atlas-350");
+    dcmi.set(2, Presence::NotReady);
+    assert_eq!(call!(dcmi.library, dcmiv2_init()), 0);
+    let (mut count, mut list) = (0, [-1; 64]);
+    call!(dcmi.library, dcmiv2_get_device_list(
+        list.as_mut_ptr() => *mut i32, &mut count => *mut i32, 64 => i32));
+    assert_eq!(list[..count as usize], [0, 1, 3, 4, 5, 6, 7]);
+}
+
+#[test]
+fn an_a3_reset_hits_logical_id_0_in_place_of_an_unlisted_die() {
+    let dcmi = Dcmi::new("atlas-900-a3");
+    dcmi.machine.update(|state| state.dies_independent = true).unwrap();
+    dcmi.set(4, Presence::NotReady);
+    dcmi.init();
+    assert_eq!(call!(dcmi.library, dcmi_set_device_reset(2 => i32, 0 => i32, 1 => i32)), 0);
+    assert_eq!(dcmi.machine.state().unwrap().resets[0].chips, [0, 5, 12, 13]);
+}
+
+#[test]
+fn a_pre_reset_takes_four_dies_off_the_bus_until_a_rescan() {
+    let dcmi = Dcmi::new("atlas-900-a3");
+    let rescan = || call!(dcmi.library, dcmi_set_device_rescan(1 => i32, 0 => i32));
+    let pre_reset = || call!(dcmi.library, dcmi_set_device_pre_reset(1 => i32, 0 => i32));
+    dcmi.init();
+    assert_eq!((pre_reset(), dcmi.off_bus()), (0, vec![2, 3, 10, 11]));
+    assert_eq!(dcmi.health(5, 1).0, -8012);
+    assert_eq!((rescan(), dcmi.off_bus()), (0, vec![]));
+
+    assert_eq!(pre_reset(), 0);
+    dcmi.init();
+    assert_eq!(rescan(), -8001, "a later process has no address for the card");
+    assert_eq!(call!(dcmi.library, dsmi_hot_reset_atomic(10 => i32, 6 => i32)), 0);
+    assert_eq!(dcmi.off_bus(), [2, 3, 11]);
+}
+
+#[test]
+fn a_950_fails_its_health_call_with_its_mcu_and_can_retry_an_early_subscription() {
+    extern "C" fn ignore(_: &[u8; 360]) {}
+    let dcmi = Dcmi::new("atlas-850");
+    let mut value = 0;
+    assert_eq!(call!(dcmi.library, dcmiv2_init()), 0);
+    dcmi.fail("mcu", -8006);
+    assert_eq!(
+        call!(dcmi.library, dcmiv2_get_device_health(0 => i32, &mut value => *mut i32)),
+        -8006
+    );
+    assert_eq!(
+        call!(dcmi.library, dcmiv2_get_device_temperature(0 => i32, &mut value => *mut i32)),
+        0
+    );
+
+    let subscribe = || {
+        call!(dcmi.library, dcmiv2_subscribe_fault_event(
+            -1 => i32, Filter([0; 6]) => Filter, Some(ignore) => Handler))
+    };
+    dcmi.fail("die_id", -8010);
+    assert_eq!(subscribe(), -8010);
+    dcmi.machine.mend(None).unwrap();
+    assert_eq!(subscribe(), 0);
 }
 
 #[test]
@@ -209,9 +309,7 @@ fn a_refused_subscription_cannot_be_retried() {
     extern "C" fn ignore(_: &[u8; 360]) {}
     let dcmi = Dcmi::new("atlas-800t-a2");
     dcmi.init();
-    let trouble =
-        Trouble { chip: None, call: Some("subscribe".into()), effect: Effect::Fail(-8009) };
-    dcmi.machine.trouble(trouble).unwrap();
+    dcmi.fail("subscribe", -8009);
     assert_eq!(dcmi.subscribe([0; 6], Some(ignore)), -8009);
     dcmi.machine.mend(None).unwrap();
     assert_eq!(dcmi.subscribe([0; 6], Some(ignore)), -8020);

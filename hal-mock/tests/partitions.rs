@@ -1,6 +1,9 @@
 //! The Ascend backend's vNPU calls, on the mock. A process can open only one machine.
 #![allow(clippy::unwrap_used)]
 
+use std::sync::Barrier;
+use std::time::Duration;
+
 use npu_hal::ascend::Options;
 use npu_hal::{ErrorKind, Group, Slot};
 use npu_hal_mock::{CATALOGUE, Effect, Machine, Trouble, open_backend};
@@ -50,6 +53,24 @@ fn a_partition_is_made_listed_measured_and_destroyed() {
     }
     assert_eq!(driver.make_partition(slot, 133, "vir16").unwrap_err().kind, ErrorKind::Unsupported);
     assert_eq!(driver.partitions(slot).unwrap(), listed);
+
+    // The library's lock on its record of vNPUs does not keep one thread from another.
+    machine.update(|state| state.latency = Duration::from_millis(50)).unwrap();
+    let both_ready = Barrier::new(2);
+    std::thread::scope(|scope| {
+        for slot in [Slot(2), Slot(3)] {
+            let driver = &driver;
+            let number = driver.describe(slot).unwrap().partition_numbers.start;
+            let both_ready = &both_ready;
+            scope.spawn(move || {
+                both_ready.wait();
+                driver.make_partition(slot, number, "vir01").unwrap();
+                driver.destroy_partition(slot, number).unwrap();
+            });
+        }
+    });
+    assert!(!machine.state().unwrap().vnpu_record_damaged);
+    machine.mend(None).unwrap();
 
     // Without the driver's list, only the host's device nodes can say that a chip is whole.
     driver.describe(Slot(0)).unwrap();

@@ -154,6 +154,7 @@ impl Node {
             ("NPU_AGENT_POLICY_DIR", self.path("")),
             ("KUBECONFIG", self.path("kubeconfig")),
             ("NPU_MOCK_TRACE", self.path("calls")),
+            ("NPU_DCMI_LOG", self.path("library.log")),
         ]);
         command.envs([
             ("NPU_AGENT_LISTEN", "127.0.0.1:0"),
@@ -332,6 +333,16 @@ impl Node {
 
     pub async fn metrics(&self) -> Page {
         self.metrics_when("a page", |_| true).await
+    }
+
+    pub fn count_calls(&self, name: &str) -> usize {
+        self.calls().iter().filter(|call| *call == name).count()
+    }
+
+    /// Waits until a second probe has taken over.
+    pub async fn successor(&self) {
+        let replaced = |page: &Page| page.node("npu_agent_probe_restarts_total") > Some(0.0);
+        self.metrics_when("a new probe", replaced).await;
     }
 
     /// Waits until every chip has been polled `rounds` more times, on average.

@@ -5,19 +5,19 @@ use serde_json::Value;
 use crate::allocation::allocate;
 use crate::node::*;
 
-const QUICK: [&str; 2] = ["--hot-reset", "--reset-idle=500ms"];
+pub const QUICK: [&str; 2] = ["--hot-reset", "--reset-idle=500ms"];
 
-async fn repairing(machine: &str, flags: &[&str]) -> Node {
+pub async fn repairing(machine: &str, flags: &[&str]) -> Node {
     let node = Node::running(machine, flags).await;
     node.mock("boot-time 400ms").await;
     node
 }
 
-fn resets(node: &Node) -> Vec<Reset> {
+pub fn resets(node: &Node) -> Vec<Reset> {
     node.machine.state().unwrap().resets
 }
 
-async fn outcome(node: &Node, chip: u32, outcome: &str) {
+pub async fn outcome(node: &Node, chip: u32, outcome: &str) {
     let labels = [("id", &*chip.to_string()), ("outcome", outcome)];
     let counted = |it: &crate::page::Page| {
         it.find("npu_agent_chip_resets_total", &labels).is_some_and(|it| it.value > 0.0)
@@ -25,7 +25,7 @@ async fn outcome(node: &Node, chip: u32, outcome: &str) {
     node.metrics_when(outcome, counted).await;
 }
 
-async fn waits_because(node: &Node, chip: usize, words: &str) {
+pub async fn waits_because(node: &Node, chip: usize, words: &str) {
     node.status_when(words, |it: &Value| it["chips"][chip]["reasons"].to_string().contains(words))
         .await;
 }
@@ -161,22 +161,6 @@ async fn a_restart_in_mid_reset_offers_no_chip_that_is_still_booting() {
         .unwrap();
     node.unhealthy(&[]).await;
     assert_eq!(resets(&node).len(), 1);
-}
-
-#[tokio::test]
-async fn an_a3_falls_back_to_out_of_band() {
-    let node = repairing("atlas-9000-a3", &QUICK).await;
-    node.mock("cure 1 out-of-band").await;
-    node.mock("raise 1 80E18000").await;
-    outcome(&node, 1, "succeeded").await;
-    let made: Vec<_> = resets(&node).into_iter().map(|it| (it.chips, it.out_of_band)).collect();
-    assert_eq!(made, [(vec![0, 1], false), (vec![0], true), (vec![1], true)]);
-    let steps: Vec<_> =
-        node.calls().into_iter().filter(|it| it.starts_with("dcmi_set_")).skip(1).take(3).collect();
-    assert_eq!(
-        steps,
-        ["dcmi_set_device_pre_reset", "dcmi_set_device_reset", "dcmi_set_device_rescan"]
-    );
 }
 
 #[tokio::test]

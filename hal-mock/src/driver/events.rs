@@ -7,8 +7,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use npu_hal::Assertion;
 use npu_hal::ascend::abi::{self, Plain};
+use npu_hal::{Assertion, Severity};
 
 use super::queries::{c_text, fault_text};
 use super::table::Target;
@@ -42,12 +42,46 @@ pub fn subscribe(
     if call.driver.machine.spec().family == Family::A310 {
         return Err(abi::NOT_SUPPORTED);
     }
+    if call.driver.machine.spec().family == Family::A950 {
+        read_first_die_id(&call)?;
+    }
     // Before the trip, since even a refused attempt uses up the one subscription.
     if call.driver.subscribed.swap(true, Ordering::SeqCst) {
         return Err(abi::OCCUPIED);
     }
     call.travel(None)?;
     Subscription { call, only, filter, handler }.start().map_err(|_| abi::INNER_ERROR)
+}
+
+/// A 950's library does this first, and a failure here leaves the subscription unused.
+fn read_first_die_id(subscribing: &Call) -> Reply {
+    let first = subscribing.table()?.ids[0];
+    let state = subscribing.state.clone();
+    let mut call = Call { driver: subscribing.driver, name: "dcmiv2_get_device_die_id", state };
+    call.chip(Target::Logical(first)).map(drop)
+}
+
+pub fn fault_event(
+    logical: usize,
+    code: u32,
+    severity: Severity,
+    assertion: Assertion,
+) -> abi::Event {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let fault = abi::FaultEvent {
+        event_id: code,
+        logical_id: logical as u16,
+        severity: severity as u8,
+        assertion: match assertion {
+            Assertion::Recovered => 0,
+            Assertion::Raised => 1,
+            Assertion::OneOff => 2,
+        },
+        raised_unix_ms: now.as_millis() as u64,
+        name: c_text(&fault_text(code)),
+        ..Plain::zeroed()
+    };
+    abi::Event { fault, ..Plain::zeroed() }
 }
 
 impl Subscription {
@@ -73,30 +107,17 @@ impl Subscription {
     }
 
     fn deliver(&self, event: Event, buffer: &mut abi::Event) -> Reply {
-        let table = self.call.table()?;
-        let logical = table.logical_of(event.chip)?;
+        let (table, state) = (self.call.table()?, self.call.driver.state()?);
+        let logical = table.logical_of(event.chip, &state)?;
         let (filter, severity) = (&self.filter, event.severity as u8);
         let wanted = self.only.is_none_or(|only| only == logical)
             && (filter.flags & FILTER_EVENT_ID == 0 || filter.event_id == event.code)
             && (filter.flags & FILTER_SEVERITY == 0 || severity >= filter.severity);
-        let presence = self.call.driver.state()?.presence(table.chips[&logical].physical);
+        let presence = state.presence(table.chip(logical, &state)?.physical);
         if !wanted || matches!(presence, Presence::Absent | Presence::Unlisted) {
             return Ok(());
         }
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        buffer.fault = abi::FaultEvent {
-            event_id: event.code,
-            logical_id: logical as u16,
-            severity,
-            assertion: match event.assertion {
-                Assertion::Recovered => 0,
-                Assertion::Raised => 1,
-                Assertion::OneOff => 2,
-            },
-            raised_unix_ms: now.as_millis() as u64,
-            name: c_text(&fault_text(event.code)),
-            ..Plain::zeroed()
-        };
+        *buffer = fault_event(logical, event.code, event.severity, event.assertion);
         // SAFETY: the subscriber gave us this function for exactly this.
         unsafe { (self.handler)(buffer) };
         // The real buffer is reused, so a handler that keeps the pointer reads rubbish.

@@ -7,7 +7,7 @@ use npu_hal::ascend::fabric::EidInfo;
 
 use super::queries::fault_text;
 use super::table::Target;
-use super::{Call, Reply, driver, events};
+use super::{Call, Reply, driver, error_log, events};
 
 /// A caller's output parameter, which may be null.
 #[repr(transparent)]
@@ -42,7 +42,11 @@ impl Out<u8> {
 }
 
 fn status(name: &'static str, body: impl FnOnce(Call) -> Reply) -> c_int {
-    driver().and_then(|driver| driver.enter(name)).and_then(body).err().unwrap_or(0)
+    let status = driver().and_then(|driver| driver.enter(name)).and_then(body).err().unwrap_or(0);
+    if status != 0 && status != abi::NOT_SUPPORTED {
+        error_log::record(name, status);
+    }
+    status
 }
 
 /// Defines the functions. `plain` ones are exported as written. A `per_chip` one is exported
@@ -101,12 +105,10 @@ exports! {
             list.list(count, &call.table()?.cards, len);
         dcmiv2_get_device_list(list: Out<c_int>, count: Out<c_int>, len: c_int) =>
             list.list(count, &call.table()?.ids, len);
-        dcmiv2_get_all_device_count(out: Out<c_int>) => out.set(call.table()?.chips.len() as c_int);
-        dcmi_get_device_num_in_card(card: c_int, out: Out<c_int>) => {
-            let table = call.table()?;
-            table.logical(Target::Card(card, 0))?;
-            out.set(table.on_card(card).count() as c_int)
-        };
+        dcmiv2_get_all_device_count(out: Out<c_int>) =>
+            out.set(call.table()?.ids.iter().filter(|id| **id >= 0).count() as c_int);
+        dcmi_get_device_num_in_card(card: c_int, out: Out<c_int>) =>
+            out.set(call.table()?.on_card(card)?.len() as c_int);
         dcmi_get_device_logic_id(out: Out<c_int>, card: c_int, chip: c_int) =>
             out.set(call.table()?.logical(Target::Card(card, chip))? as c_int);
         dcmi_get_card_id_device_id_from_logicid(card: Out<c_int>, chip: Out<c_int>, logical: c_uint) => {
@@ -118,23 +120,28 @@ exports! {
         dcmiv2_get_chip_phy_id_by_dev_id(logical: c_int, out: Out<c_uint>) =>
             out.set(call.physical_id(logical)?);
         dcmi_get_device_logicid_from_phyid(physical: c_uint, out: Out<c_uint>) =>
-            out.set(call.table()?.logical_of(physical)? as c_uint);
+            out.set(call.table()?.logical_of(physical, &call.state)? as c_uint);
         dcmiv2_get_dev_id_by_chip_phy_id(physical: c_uint, out: Out<c_uint>) =>
-            out.set(call.table()?.logical_of(physical)? as c_uint);
+            out.set(call.table()?.logical_of(physical, &call.state)? as c_uint);
         dcmi_get_device_chip_info(card: c_int, chip: c_int, out: Out<abi::ChipInfo>) =>
             out.set(call.chip(Target::Card(card, chip))?.info().base);
         dcmi_get_product_type(card: c_int, chip: c_int, out: Out<u8>, len: c_int) =>
             out.text(call.chip(Target::Card(card, chip))?.product()?, len, 32);
         dcmi_get_card_elabel_v2(card: c_int, out: Out<abi::ElabelInfo>) =>
-            out.set(call.chip(Target::Card(card, 0))?.label());
+            out.set(call.label(Target::Card(card, 0))?);
         dcmiv2_get_device_elabel_info(logical: c_int, out: Out<abi::ElabelInfo>) =>
-            out.set(call.chip(Target::Logical(logical))?.label());
+            out.set(call.label(Target::Logical(logical))?);
         dcmi_mcu_get_power_info(card: c_int, out: Out<c_int>) =>
             out.set(call.chip(Target::Card(card, 0))?.deciwatts(true)?);
         dcmi_get_device_memory_info_v3(card: c_int, chip: c_int, out: Out<abi::DdrInfo>) =>
             out.set(call.chip(Target::Card(card, chip))?.ddr()?);
         dcmi_get_device_errorcode_string(card: c_int, chip: c_int, code: c_uint, out: Out<u8>, len: c_int) =>
             call.chip(Target::Card(card, chip)).and_then(|_| out.text(&fault_text(code), len, 48));
+        dcmiv2_get_device_error_info(logical: c_int, code: c_uint, out: Out<u8>, len: c_int) =>
+            call.chip(Target::Logical(logical)).and_then(|_| out.text(&fault_text(code), len, 48));
+        dcmiv2_get_device_current_fault_event(
+            logical: c_int, list: Out<abi::Event>, len: c_int, count: Out<c_int>
+        ) => list.list(count, &call.current_events(Target::Logical(logical))?, len);
         dcmi_get_device_ip(
             card: c_int, chip: c_int, port_kind: c_int, _port: c_int,
             address: Option<&mut abi::IpAddress>, mask: Out<abi::IpAddress>
@@ -158,14 +165,17 @@ exports! {
             let (eids, room) = (call.chip(Target::Logical(logical))?.eids(index)?, *count);
             list.list(Out(count), &eids, room)
         };
-        dcmi_pre_reset_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
-        dcmi_rescan_soc(card: c_int, chip: c_int) => call.out_of_band_step(Target::Card(card, chip));
+        dcmi_pre_reset_soc(card: c_int, chip: c_int) => call.pre_reset(Target::Card(card, chip));
+        dcmi_rescan_soc(card: c_int, chip: c_int) => call.rescan(Target::Card(card, chip));
+        // In a real driver, this one is in a library that DCMI links.
+        dsmi_hot_reset_atomic(logical: c_int, step: c_int) => call.reset_step(logical, step);
         dcmi_create_vdevice(card: c_int, chip: c_int, order: Option<&abi::VdevOrder>, out: Option<&mut abi::VdevMade>) => {
             let (order, out) = order.zip(out).ok_or(abi::INVALID_PARAMETER)?;
-            call.make_vnpu(Target::Card(card, chip), order).map(|made| *out = made)
+            *out = call.rewriting_vnpu_record(|call| call.make_vnpu(Target::Card(card, chip), order))?;
+            Ok(())
         };
         dcmi_set_destroy_vdevice(card: c_int, chip: c_int, number: c_uint) =>
-            call.destroy_vnpu(Target::Card(card, chip), number);
+            call.rewriting_vnpu_record(|call| call.destroy_vnpu(Target::Card(card, chip), number));
         dcmi_get_multi_die_policy(out: Out<c_int>) => out.set(call.die_policy(None)?);
         dcmi_set_multi_die_policy(policy: c_int) => call.die_policy(Some(policy)).map(drop);
         dcmi_subscribe_fault_event(card: c_int, chip: c_int, filter: abi::EventFilter, handler: Handler) =>
@@ -217,9 +227,9 @@ exports! {
             out.set(call.boot_status(at)?);
         dcmi_set_device_reset | dcmiv2_reset_device(channel: c_int) => call.reset(at, channel);
         dcmi_get_device_outband_channel_state | dcmiv2_get_device_outband_channel_state(out: Out<c_int>) =>
-            call.out_of_band_step(at).and_then(|()| out.set(1));
-        dcmi_set_device_pre_reset | dcmiv2_pre_reset_device() => call.out_of_band_step(at);
-        dcmi_set_device_rescan | dcmiv2_rescan_device() => call.out_of_band_step(at);
+            out.set(call.out_of_band_state(at)?);
+        dcmi_set_device_pre_reset | dcmiv2_pre_reset_device() => call.pre_reset(at);
+        dcmi_set_device_rescan | dcmiv2_rescan_device() => call.rescan(at);
         dcmi_get_device_health | dcmiv2_get_device_health(out: Out<c_uint>) =>
             out.set(call.health(at)?);
         dcmi_get_device_errorcode_v2 | dcmiv2_get_device_error_code_list(
@@ -237,7 +247,7 @@ exports! {
             out.set(call.chip(at)?.utilization(kind)?);
         dcmi_get_device_multi_utilization_rate | dcmiv2_get_device_multi_utilization_rate(
             out: Out<abi::MultiUtilization>
-        ) => out.set(call.chip(at)?.multi_utilization()?);
+        ) => out.set(call.multi_utilization(at)?);
         dcmi_get_device_hbm_info | dcmiv2_get_device_hbm_info(out: Out<abi::HbmInfo>) =>
             out.set(call.chip(at)?.hbm()?);
         dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(kind: c_int, out: Out<abi::EccInfo>) =>

@@ -4,9 +4,11 @@
 pub mod bmc;
 mod caller;
 mod endpoints;
+mod error_log;
 mod events;
 mod exports;
 mod links;
+mod mcu;
 mod queries;
 mod reset;
 mod sharing;
@@ -15,11 +17,12 @@ mod table;
 
 use std::ffi::{CStr, OsStr, c_int};
 use std::fs::{self, File, OpenOptions};
+use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::sleep;
 use std::time::Duration;
@@ -33,11 +36,13 @@ use npu_hal::ascend::abi;
 use table::Table;
 
 use crate::host::BESIDE_LIBRARY;
-use crate::machine::{Machine, STATE};
+use crate::machine::{EVENTS, Machine, STATE};
 use crate::state::{Effect, State};
 
 /// The error is DCMI's status.
 type Reply<T = ()> = Result<T, c_int>;
+
+const HANG_RECHECK: Duration = Duration::from_millis(20);
 
 static DRIVER: OnceLock<Driver> = OnceLock::new();
 
@@ -49,6 +54,8 @@ struct Driver {
     crashes_before: u64,
     table: Mutex<Option<Arc<Table>>>,
     subscribed: AtomicBool,
+    /// The calls that are making or destroying a vNPU now.
+    vnpu_changes: AtomicUsize,
     trace: Option<File>,
 }
 
@@ -99,6 +106,7 @@ impl Driver {
             crashes_before: machine.state()?.crash.count,
             table: Mutex::default(),
             subscribed: AtomicBool::new(false),
+            vnpu_changes: AtomicUsize::new(0),
             trace: std::env::var_os("NPU_MOCK_TRACE").map(append).transpose()?,
             machine,
         })
@@ -119,17 +127,21 @@ impl Driver {
         load().ok_or(abi::INNER_ERROR)
     }
 
-    /// What every call goes through first.
-    fn enter(&'static self, name: &'static str) -> Reply<Call> {
+    fn trace(&self, name: &str) {
         if let Some(mut trace) = self.trace.as_ref() {
             let _ = trace.write_all(format!("{name}\n").as_bytes());
         }
+    }
+
+    /// What every call goes through first.
+    fn enter(&'static self, name: &'static str) -> Reply<Call> {
+        self.trace(name);
         let state = self.state()?;
         if state.crash.always || state.crash.count != self.crashes_before {
             segfault();
         }
         let flat = self.machine.spec().family == crate::spec::Family::A950;
-        if name.starts_with("dcmiv2_") != flat {
+        if name.starts_with(if flat { "dcmi_" } else { "dcmiv2_" }) {
             return Err(abi::NOT_SUPPORTED);
         }
         Ok(Call { driver: self, name, state })
@@ -146,12 +158,29 @@ struct Call {
 impl Call {
     /// The trip to the kernel or the chip, which is what can be slow, hang or fail.
     fn travel(&mut self, chip: Option<u8>) -> Reply {
-        if !self.state.latency.is_zero() {
-            sleep(self.state.latency);
+        self.spend_latency().map_err(|_| abi::INNER_ERROR)?;
+        self.troubles_of(self.name, chip)
+    }
+
+    fn spend_latency(&self) -> std::io::Result<()> {
+        let State { latency, longest_latency, one_lock, .. } = *self.state;
+        let spread = longest_latency.saturating_sub(latency);
+        if (latency + spread).is_zero() {
+            return Ok(());
         }
+        // Every process shares it, as they would a lock in the kernel.
+        let lock =
+            one_lock.then(|| File::open(self.driver.machine.dir().join(EVENTS))).transpose()?;
+        lock.as_ref().map(File::lock).transpose()?;
+        let random = RandomState::new().hash_one(self.name) as f64 / u64::MAX as f64;
+        sleep(latency + spread.mul_f64(random));
+        Ok(())
+    }
+
+    fn troubles_of(&mut self, name: &str, chip: Option<u8>) -> Reply {
         loop {
-            match self.state.effect(self.name, chip.map(u32::from)) {
-                Some(Effect::Hang) => sleep(Duration::from_millis(20)),
+            match self.state.effect(name, chip.map(u32::from)) {
+                Some(Effect::Hang) => sleep(HANG_RECHECK),
                 Some(Effect::Fail(status)) => return Err(status),
                 Some(Effect::Sentinel | Effect::HangAfter | Effect::FailAfter(_)) | None => {
                     return Ok(());
@@ -161,8 +190,20 @@ impl Call {
         }
     }
 
+    /// The troubles that wait until a call has taken effect.
+    fn troubles_after(&self, chip: u8) -> Reply {
+        loop {
+            match self.driver.state()?.effect(self.name, Some(chip.into())) {
+                Some(Effect::HangAfter) => sleep(HANG_RECHECK),
+                Some(Effect::FailAfter(status)) => return Err(status),
+                _ => return Ok(()),
+            }
+        }
+    }
+
     fn init(&mut self) -> Reply {
         self.travel(None)?;
+        self.wait_for_silent_mcus();
         let table = Table::build(&self.driver.machine, &self.state)?;
         *self.driver.table.lock().map_err(|_| abi::INNER_ERROR)? = Some(Arc::new(table));
         Ok(())

@@ -3,8 +3,10 @@
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
+use npu_hal::Assertion;
 use npu_hal::ascend::abi::{self, Plain};
 
+use super::events::fault_event;
 use super::table::Target;
 use super::{Call, Reply};
 use crate::readings::Readings;
@@ -41,13 +43,16 @@ impl Call {
     /// Reaches a chip, up or not.
     pub fn approach(&mut self, target: Target) -> Reply<Reached> {
         let table = self.table()?;
-        let logical = table.logical(target)?;
-        let chip = table.chips[&logical];
+        let chip = table.chip(table.logical(target)?, &self.state)?;
         self.travel(Some(chip.physical))?;
+        let spec = self.driver.machine.spec();
+        let earlier = spec.chips.iter().take_while(|other| other.physical != chip.physical);
+        let before_it_on_card =
+            earlier.filter(|other| chip.card.is_some() && other.card == chip.card);
         Ok(Reached {
-            spec: self.driver.machine.spec(),
+            spec,
             chip,
-            index_on_card: table.card_position(logical).map_or(0, |(_, at)| at.cast_unsigned()),
+            index_on_card: before_it_on_card.count() as u32,
             state: self.state.clone(),
             garbled: self.state.effect(self.name, Some(chip.physical.into()))
                 == Some(Effect::Sentinel),
@@ -63,10 +68,10 @@ impl Call {
         }
     }
 
-    /// The kernel answers this, so a hung chip does not hold it up.
+    /// The kernel answers this, so a hung chip does not hold it up, and an unlisted one has an id.
     pub fn physical_id(&mut self, logical: c_int) -> Reply<c_uint> {
-        let table = self.table()?;
-        let physical = table.chips[&table.logical(Target::Logical(logical))?].physical;
+        let logical = logical.try_into().map_err(|_| abi::INVALID_PARAMETER)?;
+        let physical = self.table()?.chip(logical, &self.state)?.physical;
         self.travel(None)?;
         match self.state.presence(physical) {
             Presence::Up | Presence::NotReady => Ok(physical.into()),
@@ -76,9 +81,31 @@ impl Call {
 
     pub fn health(&mut self, target: Target) -> Reply<c_uint> {
         match self.chip(target) {
-            Ok(chip) => Ok(chip.state()?.faults.values().max().map_or(0, |worst| *worst as c_uint)),
+            Ok(reached) => {
+                self.ask_mcu_of_950(reached.chip.physical)?;
+                let chip = reached.state()?;
+                let severities = chip.faults.values().chain(chip.mcu_faults.values());
+                Ok(severities.max().map_or(0, |worst| *worst as c_uint))
+            }
             Err(abi::NO_SUCH_DEVICE) => Ok(abi::HEALTH_ABSENT),
             Err(status) => Err(status),
+        }
+    }
+
+    /// The chip's own active faults, as events. The MCU's are not among them.
+    pub fn current_events(&mut self, target: Target) -> Reply<Vec<abi::Event>> {
+        let logical = self.table()?.logical(target)?;
+        let reached = self.chip(target)?;
+        let faults = reached.state()?.faults.iter();
+        let raised = |(&code, &severity)| fault_event(logical, code, severity, Assertion::Raised);
+        Ok(faults.map(raised).collect())
+    }
+
+    /// Succeeds with zeros where the firmware does not support it.
+    pub fn multi_utilization(&mut self, target: Target) -> Reply<abi::MultiUtilization> {
+        match self.chip(target) {
+            Err(abi::NOT_SUPPORTED) => Ok(Plain::zeroed()),
+            reached => reached?.multi_utilization(),
         }
     }
 
@@ -98,7 +125,9 @@ impl Call {
     pub fn fault_codes(&mut self, target: Target) -> Reply<Vec<c_uint>> {
         self.table()?.logical(target)?;
         let chip = self.chip(target).map_err(|_| abi::INNER_ERROR)?;
-        Ok(chip.state()?.faults.keys().copied().collect())
+        self.ask_mcu_of_950(chip.chip.physical).map_err(|_| abi::INNER_ERROR)?;
+        let chip = chip.state()?;
+        Ok(chip.faults.keys().chain(chip.mcu_faults.keys()).copied().collect())
     }
 }
 
@@ -158,15 +187,6 @@ impl Reached {
         Ok(abi::DieId {
             words: [0x5EED_0000 | chip, self.spec.board_id, 0x0A0B_0C0D, 0x2000, 0xC0DE],
         })
-    }
-
-    pub fn label(&self) -> abi::ElabelInfo {
-        let card = self.chip.card.unwrap_or(self.chip.physical.into());
-        abi::ElabelInfo {
-            product_name: c_text(&self.spec.description),
-            serial_number: c_text(&format!("MOCK{card:06}")),
-            ..Plain::zeroed()
-        }
     }
 
     pub fn pcie(&self) -> Reply<abi::PcieInfo> {
@@ -230,7 +250,7 @@ impl Reached {
         Ok(self.measured(share * 100.0).cast_unsigned())
     }
 
-    pub fn multi_utilization(&self) -> Reply<abi::MultiUtilization> {
+    fn multi_utilization(&self) -> Reply<abi::MultiUtilization> {
         self.only(&[A910b, A3, A950])?;
         let load = self.readings()?.load;
         let [cube, vector, core, overall] =

@@ -1,12 +1,13 @@
 //! Resets and booting. As on real hardware, nothing checks that the chips are idle.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 
 use npu_hal::ascend::abi;
 
 use super::table::Target;
 use super::{Call, Reply};
-use crate::spec::Family::{A3, A310p, A910b, A950};
+use crate::spec::Family::{A3, A310p, A950};
 use crate::state::Presence;
 
 impl Call {
@@ -20,29 +21,104 @@ impl Call {
         })
     }
 
-    /// The steps around an out-of-band reset, which change nothing here.
-    pub fn out_of_band_step(&mut self, target: Target) -> Reply {
-        self.approach(target)?.only(&[A910b, A3, A950])
+    pub fn out_of_band_state(&mut self, target: Target) -> Reply<c_int> {
+        self.out_of_band_chips(target).map(|_| 1)
+    }
+
+    pub fn pre_reset(&mut self, target: Target) -> Reply {
+        let chips = self.out_of_band_chips(target)?;
+        if chips.iter().any(|chip| self.state.chips.get(chip).is_some_and(|it| it.off_bus)) {
+            return Err(abi::TIMED_OUT);
+        }
+        self.set_off_bus(&chips, true)
+    }
+
+    pub fn rescan(&mut self, target: Target) -> Reply {
+        let chips = self.out_of_band_chips(target)?;
+        self.set_off_bus(&chips, false)
+    }
+
+    /// A step of the layer below DCMI. It needs no place in the table, and only rescan is simulated.
+    pub fn reset_step(&mut self, logical: c_int, step: c_int) -> Reply {
+        if step != abi::RESET_STEP_RESCAN {
+            return Err(abi::NOT_SUPPORTED);
+        }
+        let logical = logical.try_into().map_err(|_| abi::INVALID_PARAMETER)?;
+        let chip = self.table()?.chip(logical, &self.state)?.physical;
+        self.travel(Some(chip))?;
+        self.set_off_bus(&[chip.into()], false)
     }
 
     pub fn reset(&mut self, target: Target, channel: c_int) -> Reply {
-        let reached = self.approach(target)?;
-        let (machine, chip) = (&self.driver.machine, reached.chip);
-        let chips = match channel {
-            abi::CHANNEL_IN_BAND if machine.spec().family == A310p && reached.index_on_card > 0 => {
-                return Err(abi::NOT_SUPPORTED);
-            }
-            abi::CHANNEL_IN_BAND if chip.reset_group.is_some() => {
-                let group =
-                    machine.spec().chips.iter().filter(|it| it.reset_group == chip.reset_group);
-                group.map(|it| it.physical.into()).collect()
-            }
-            abi::CHANNEL_IN_BAND => vec![chip.physical.into()],
+        match channel {
+            abi::CHANNEL_IN_BAND => self.reset_in_band(target),
             abi::CHANNEL_OUT_OF_BAND => {
-                reached.only(&[A910b, A3, A950]).map(|()| vec![chip.physical.into()])?
+                let chips = self.out_of_band_chips(target)?;
+                self.driver.machine.reset(chips, true).map_err(|_| abi::RESET_FAILED)
             }
-            _ => return Err(abi::INVALID_PARAMETER),
+            _ => Err(abi::INVALID_PARAMETER),
+        }
+    }
+
+    fn reset_in_band(&mut self, target: Target) -> Reply {
+        let (chip, machine) = (self.approach(target)?.chip, &self.driver.machine);
+        let reset = |chips| machine.reset(chips, false).map_err(|_| abi::RESET_FAILED);
+        match (machine.spec().family, target) {
+            (A310p, Target::Card(_, 1..)) => Err(abi::NOT_SUPPORTED),
+            // The library takes the dies off the bus and rescans them itself, step by step.
+            (A3, Target::Card(card, _)) => {
+                let dies = self.dies_of_both_cards(card)?;
+                self.set_off_bus(&dies, true)?;
+                reset(dies.clone())?;
+                self.troubles_after(chip.physical)?;
+                self.set_off_bus(&dies, false)
+            }
+            _ if chip.reset_group.is_none() => reset(vec![chip.physical.into()]),
+            _ => {
+                let all = machine.spec().chips.iter();
+                let group = all.filter(|other| other.reset_group == chip.reset_group);
+                reset(group.map(|member| member.physical.into()).collect())
+            }
+        }
+    }
+
+    /// The chips that each step of an out-of-band reset hits, on a board that has such a reset.
+    fn out_of_band_chips(&mut self, target: Target) -> Reply<Vec<u32>> {
+        let reached = self.approach(target)?;
+        let accepted = match (reached.spec.family, reached.spec.mainboard_id) {
+            (A3, Some(mainboard)) => [0x14, 0x18, 0x19, 0x1C, 0x1D].contains(&mainboard),
+            (A950, Some(mainboard)) => mainboard < 0x40,
+            _ => reached.spec.has_plug_in_cards(),
         };
-        machine.reset(chips, channel == abi::CHANNEL_OUT_OF_BAND).map_err(|_| abi::RESET_FAILED)
+        match (reached.spec.family, target) {
+            _ if !accepted => Err(abi::NOT_SUPPORTED),
+            (A3, Target::Card(card, _)) => self.dies_of_both_cards(card),
+            _ => Ok(vec![reached.chip.physical.into()]),
+        }
+    }
+
+    /// What the table has for an A3's card and for the one that is paired with it, right or wrong.
+    fn dies_of_both_cards(&self, card: c_int) -> Reply<Vec<u32>> {
+        let (table, chips) = (self.table()?, &self.driver.machine.spec().chips);
+        let named = chips.iter().find(|chip| chip.card.map(c_int::from) == Some(card));
+        let group = named.and_then(|chip| chip.reset_group);
+        let paired = chips.iter().filter(|chip| group.is_some() && chip.reset_group == group);
+        let cards = paired.filter_map(|chip| chip.card.map(c_int::from)).chain([card]);
+        let mut dies = BTreeSet::new();
+        for card in cards {
+            for logical in table.on_card(card).map_err(|_| abi::INNER_ERROR)? {
+                dies.insert(table.chip(*logical, &self.state)?.physical.into());
+            }
+        }
+        Ok(dies.into_iter().collect())
+    }
+
+    fn set_off_bus(&self, chips: &[u32], off_bus: bool) -> Reply {
+        let changed = self.driver.machine.update(|state| {
+            for (_, chip) in state.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
+                chip.off_bus = off_bus;
+            }
+        });
+        changed.map_err(|_| abi::INNER_ERROR)
     }
 }

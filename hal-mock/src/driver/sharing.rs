@@ -2,8 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::fs::File;
-use std::thread::sleep;
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
 use npu_hal::ascend::abi::{self, Plain};
 
@@ -13,7 +12,7 @@ use super::table::Target;
 use super::{Call, Reply};
 use crate::machine::CLAIMS;
 use crate::spec::Family::{A3, A310p, A910a, A910b, A950};
-use crate::state::{ChipState, Effect};
+use crate::state::ChipState;
 
 const DESTROY_ALL: c_uint = 65535;
 
@@ -27,16 +26,26 @@ impl Call {
         if !matches!(Caller::identify(&self.state), Caller::Administrator) {
             return Err(abi::NOT_PERMITTED);
         }
-        let chip = at.chip.physical.into();
-        let outcome =
-            self.driver.machine.update_chip(chip, change).map_err(|_| abi::INNER_ERROR)?;
-        loop {
-            match self.driver.state()?.effect(self.name, Some(chip)) {
-                Some(Effect::HangAfter) => sleep(Duration::from_millis(20)),
-                Some(Effect::FailAfter(status)) => return Err(status),
-                _ => return outcome,
-            }
+        let chip = at.chip.physical;
+        let outcome = self.driver.machine.update_chip(chip.into(), change);
+        let outcome = outcome.map_err(|_| abi::INNER_ERROR)?;
+        self.troubles_after(chip).and(outcome)
+    }
+
+    /// Each change of a vNPU rewrites the driver's record of them all, under a lock that does not
+    /// keep out the threads of one process.
+    pub fn rewriting_vnpu_record<T>(
+        &mut self,
+        change: impl FnOnce(&mut Self) -> Reply<T>,
+    ) -> Reply<T> {
+        let others = self.driver.vnpu_changes.fetch_add(1, Ordering::SeqCst);
+        let outcome = change(self);
+        self.driver.vnpu_changes.fetch_sub(1, Ordering::SeqCst);
+        if others > 0 {
+            let damaged = self.driver.machine.update(|state| state.vnpu_record_damaged = true);
+            damaged.map_err(|_| abi::INNER_ERROR)?;
         }
+        outcome
     }
 
     pub fn make_vnpu(&mut self, at: Target, order: &abi::VdevOrder) -> Reply<abi::VdevMade> {

@@ -1,4 +1,7 @@
 //! The table of cards and chips. Init builds it, and nothing else refreshes it.
+//!
+//! The table holds logical ids. Which chip a logical id reaches is the kernel's business, and can
+//! change under a running process.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -9,8 +12,11 @@ use npu_hal::ascend::abi;
 use super::Reply;
 use super::caller::{Caller, Claim};
 use crate::machine::{CLAIMS, Machine};
-use crate::spec::Chip;
+use crate::spec::{Chip, Family, Spec};
 use crate::state::{Presence, State};
+
+/// What a server's card list has in place of a card that was not up.
+const NOT_UP: c_int = -1;
 
 #[derive(Clone, Copy)]
 pub enum Target {
@@ -19,91 +25,133 @@ pub enum Target {
 }
 
 pub struct Table {
-    /// By logical id.
-    pub chips: BTreeMap<usize, Chip>,
-    /// -1 for a card that was not up.
+    /// Every chip that the caller can see, up or not, by its logical id before any rotation.
+    visible: Vec<(usize, Chip)>,
+    /// The logical ids on each card that can be addressed, in ascending order.
+    on_cards: BTreeMap<c_int, Vec<usize>>,
     pub cards: Vec<c_int>,
-    /// The logical ids, and -1 for each further chip that the machine file counts.
+    /// The logical ids that were up, and -1 for each further chip that the machine file counts.
     pub ids: Vec<c_int>,
     _claims: File,
+}
+
+/// The chips that the kernel gives this caller a logical id for. An ordinary container claims them.
+fn visible_chips(spec: &Spec, state: &State, claims: &File) -> Reply<Vec<(usize, Chip)>> {
+    let caller = Caller::identify(state);
+    let mut visible: Vec<(usize, Chip)> = Vec::new();
+    for (index, chip) in spec.chips.iter().enumerate() {
+        let now = state.chips.get(&chip.physical.into()).ok_or(abi::INNER_ERROR)?;
+        let vnpu = now.vnpus.keys().copied().find(|number| caller.has_vnpu(*number));
+        let has_node = vnpu.is_some() || caller.sees(spec.node_number(index));
+        if !has_node || now.presence == Presence::Unlisted {
+            continue;
+        }
+        match vnpu {
+            Some(number) => caller.claim(claims, Claim::Vnpu(number))?,
+            None if now.shared => {}
+            None => caller.claim(claims, Claim::Chip(chip.physical))?,
+        }
+        // On the host, a 950's logical id names its device node, and so cannot close up.
+        // Nor can one that the machine file gives.
+        let fixed = (chip.card.is_none() || chip.logical.is_some())
+            && matches!(caller, Caller::Administrator);
+        let next = visible.last().map_or(0, |(last, _)| last + 1);
+        visible.push((if fixed { spec.logical(index) } else { next }, *chip));
+    }
+    visible.sort_by_key(|(logical, _)| *logical);
+    Ok(visible)
 }
 
 impl Table {
     pub fn build(machine: &Machine, state: &State) -> Reply<Self> {
         let spec = machine.spec();
-        let caller = Caller::identify(state);
         let claims = File::open(machine.dir().join(CLAIMS)).map_err(|_| abi::INNER_ERROR)?;
-        let down = |chip: &Chip| {
-            let together = |other: &&Chip| {
-                other.physical == chip.physical || chip.card.is_some() && other.card == chip.card
-            };
-            spec.chips
-                .iter()
-                .filter(together)
-                .any(|it| state.presence(it.physical) == Presence::Unlisted)
+        let mut table = Self {
+            visible: visible_chips(spec, state, &claims)?,
+            on_cards: BTreeMap::new(),
+            cards: Vec::new(),
+            ids: Vec::new(),
+            _claims: claims,
         };
-        let (mut chips, mut cards) = (BTreeMap::new(), Vec::new());
-        for (index, chip) in spec.chips.iter().enumerate() {
-            let now = state.chips.get(&chip.physical.into()).ok_or(abi::INNER_ERROR)?;
-            let vnpu = now.vnpus.keys().copied().find(|number| caller.has_vnpu(*number));
-            if vnpu.is_none() && !caller.sees(spec.node_number(index)) {
-                continue;
-            }
-            let up = !down(chip);
-            if up {
-                match vnpu {
-                    Some(number) => caller.claim(&claims, Claim::Vnpu(number))?,
-                    None if now.shared => {}
-                    None => caller.claim(&claims, Claim::Chip(chip.physical))?,
-                }
-                // On the host, a 950's logical id names its device node, and so cannot close up.
-                // Nor can one that the machine file gives.
-                let fixed = (chip.card.is_none() || chip.logical.is_some())
-                    && matches!(caller, Caller::Administrator);
-                let next = chips.last_key_value().map_or(0, |(last, _)| last + 1);
-                chips.insert(if fixed { spec.logical(index) } else { next }, *chip);
-            }
-            if let Some(card) = chip.card.filter(|card| !cards.contains(&(*card, up))) {
-                cards.push((card, up));
-            }
-        }
-        if chips.is_empty() && cards.is_empty() {
+        let mut up: Vec<_> = table.kernel_ids(state).collect();
+        up.retain(|(_, chip)| state.presence(chip.physical) == Presence::Up);
+        up.sort_by_key(|(logical, _)| *logical);
+        if up.is_empty() {
             return Err(abi::INNER_ERROR);
         }
-        let unlisted = || std::iter::repeat_n(-1, spec.unlisted.into());
-        let cards = cards.into_iter().map(|(card, up)| if up { card.into() } else { -1 });
-        let cards = cards.chain(unlisted()).collect();
-        let ids = chips.keys().map(|id| *id as c_int).chain(unlisted()).collect();
-        Ok(Self { chips, cards, ids, _claims: claims })
+        table.ids = up.iter().map(|(logical, _)| *logical as c_int).collect();
+        let mut cards: Vec<_> = spec.chips.iter().filter_map(|chip| chip.card).collect();
+        cards.dedup();
+        for card in cards {
+            let on_card = up.iter().filter(|(_, chip)| chip.card == Some(card));
+            table.add_card(spec, state, card, on_card.map(|(logical, _)| *logical).collect());
+        }
+        for list in [&mut table.cards, &mut table.ids] {
+            list.extend(std::iter::repeat_n(NOT_UP, spec.unlisted.into()));
+        }
+        table.cards.sort();
+        Ok(table)
+    }
+
+    /// Each family has its own way to leave out a chip that is not among those that are `up`.
+    fn add_card(&mut self, spec: &Spec, state: &State, card: u16, mut up: Vec<usize>) {
+        let on_card = |chip: &&Chip| chip.card == Some(card);
+        let seen = self.visible.iter().map(|(_, chip)| chip).filter(on_card).count();
+        let down = seen - up.len();
+        if spec.family == Family::A3 && state.dies_independent && !up.is_empty() {
+            // The dead die's entry is never filled in, so it keeps logical id 0.
+            up.splice(0..0, std::iter::repeat_n(0, down));
+        } else if down > 0 && !spec.has_plug_in_cards() {
+            self.cards.push(NOT_UP);
+            return;
+        }
+        if !up.is_empty() {
+            self.cards.push(card.into());
+            self.on_cards.insert(card.into(), up);
+        }
+    }
+
+    /// Each visible chip with the logical id that it has now.
+    fn kernel_ids(&self, state: &State) -> impl Iterator<Item = (usize, Chip)> {
+        let ids = self.visible.iter().map(|(logical, _)| *logical).cycle();
+        ids.skip(state.id_rotation).zip(self.visible.iter().map(|(_, chip)| *chip))
+    }
+
+    /// The chip that a logical id reaches now, whether or not it was up at init.
+    pub fn chip(&self, logical: usize, state: &State) -> Reply<Chip> {
+        let found = self.kernel_ids(state).find(|(id, _)| *id == logical);
+        found.map(|(_, chip)| chip).ok_or(abi::INVALID_PARAMETER)
+    }
+
+    pub fn logical_of(&self, physical: u32, state: &State) -> Reply<usize> {
+        let found = self.kernel_ids(state).find(|(_, chip)| u32::from(chip.physical) == physical);
+        found.map(|(logical, _)| logical).ok_or(abi::INVALID_PARAMETER)
     }
 
     /// The logical ids of a card's chips.
-    pub fn on_card(&self, card: c_int) -> impl Iterator<Item = usize> {
-        self.chips
-            .iter()
-            .filter(move |(_, it)| it.card.map(c_int::from) == Some(card))
-            .map(|(id, _)| *id)
+    pub fn on_card(&self, card: c_int) -> Reply<&[usize]> {
+        match self.on_cards.get(&card) {
+            Some(ids) => Ok(ids),
+            None if self.cards.contains(&card) => Ok(&[]),
+            None => Err(abi::INVALID_PARAMETER),
+        }
     }
 
     pub fn logical(&self, target: Target) -> Reply<usize> {
         let found = match target {
             Target::Card(card, chip) => {
-                chip.try_into().ok().and_then(|n| self.on_card(card).nth(n))
+                let ids = self.on_card(card)?;
+                usize::try_from(chip).ok().and_then(|index| ids.get(index).copied())
             }
-            Target::Logical(id) => id.try_into().ok().filter(|id| self.chips.contains_key(id)),
+            Target::Logical(id) => id.try_into().ok().filter(|_| self.ids.contains(&id)),
         };
         found.ok_or(abi::INVALID_PARAMETER)
     }
 
-    pub fn logical_of(&self, physical: u32) -> Reply<usize> {
-        let found = self.chips.iter().find(|(_, chip)| u32::from(chip.physical) == physical);
-        found.map(|(logical, _)| *logical).ok_or(abi::INVALID_PARAMETER)
-    }
-
     pub fn card_position(&self, logical: usize) -> Reply<(c_int, c_int)> {
-        let card =
-            self.chips.get(&logical).and_then(|chip| chip.card).ok_or(abi::INVALID_PARAMETER)?;
-        let index = self.on_card(card.into()).take_while(|other| *other != logical).count();
-        Ok((card.into(), index as c_int))
+        let found = self.on_cards.iter().find_map(|(card, ids)| {
+            Some((*card, ids.iter().position(|id| *id == logical)? as c_int))
+        });
+        found.ok_or(abi::INVALID_PARAMETER)
     }
 }

@@ -24,6 +24,11 @@ pub const HEALTH_ABSENT: c_uint = 0xFFFF_FFFF;
 /// A card's MCU returns these, with success, in place of a reading.
 pub const MCU_SENTINELS: [i64; 2] = [0x7ffd, 0x7fff];
 
+/// Where the library, run as root, writes the cause of each failure.
+pub const ERROR_LOG: &str = "/var/log/nputools_LOG_ERR.log";
+/// Our own variable, for a library that logs elsewhere.
+pub const ERROR_LOG_VARIABLE: &str = "NPU_DCMI_LOG";
+
 pub const MAX_CARDS: usize = 64;
 pub const MAX_FAULT_CODES: usize = 128;
 
@@ -56,6 +61,8 @@ pub const PORT_ROCE: c_int = 1;
 pub const BOOT_READY: c_int = 16;
 pub const CHANNEL_OUT_OF_BAND: c_int = 0;
 pub const CHANNEL_IN_BAND: c_int = 1;
+/// The step of `dsmi_hot_reset_atomic` that puts a chip back on the bus.
+pub const RESET_STEP_RESCAN: c_int = 6;
 pub const EVENT_FAULT: c_int = 0;
 
 pub type EventHandler = unsafe extern "C" fn(*mut Event);

@@ -1,7 +1,7 @@
 //! What `npu-agent mock` can do to a machine and its chips.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
@@ -26,6 +26,9 @@ pub enum Change {
         /// Send a one-off event, and leave no fault active.
         #[arg(long, conflicts_with = "no_event")]
         once: bool,
+        /// Raise it on a 950's MCU, which sends no event. `mend` clears it.
+        #[arg(long, conflicts_with_all = ["no_event", "once"])]
+        mcu: bool,
     },
     /// Clear one fault, or all of a chip's.
     Clear {
@@ -44,11 +47,25 @@ pub enum Change {
         #[arg(long = "as", ignore_case = true, default_value = "not-ready")]
         how: Absence,
     },
+    /// Keep a chip from being ready for a while, as if it booted late.
+    Late {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(value_parser = duration)]
+        time: Duration,
+    },
+    /// Give each chip the logical id of a later one, under every running process.
+    RotateIds {
+        /// How many places later.
+        #[arg(default_value_t = 1)]
+        places: u8,
+    },
     /// Make calls block until mended.
     Hang {
         #[command(flatten)]
         calls: Calls,
-        /// Only calls that make or destroy a vNPU or share a chip, once they have taken effect.
+        /// Only calls that make or destroy a vNPU or share a chip, once they have taken effect,
+        /// and an A3's in-band reset, with its dies off the bus.
         #[arg(long)]
         after: bool,
     },
@@ -71,6 +88,12 @@ pub enum Change {
         /// Such as 200ms.
         #[arg(value_parser = duration)]
         delay: Duration,
+        /// Give each call a random delay, up to this.
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        up_to: Option<Duration>,
+        /// Put all calls, of all processes, behind one lock.
+        #[arg(long)]
+        one_lock: bool,
     },
     /// Make every process that has the library open segfault at its next call.
     Crash {
@@ -167,7 +190,8 @@ pub struct Calls {
     /// A chip's physical id; without it, the whole driver.
     #[arg(value_parser = chip)]
     chip: Option<u32>,
-    /// Only the functions whose names contain this, such as `temperature`.
+    /// Only the functions whose names contain this, such as `temperature`; or `mcu`, for
+    /// the card's controller.
     #[arg(long, value_name = "TEXT")]
     call: Option<String>,
 }
@@ -182,11 +206,11 @@ pub enum DriverSeverity {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Absence {
-    /// Calls to it give -8012.
+    /// Calls to it give -8012, and a new listing leaves it out.
     NotReady,
     /// Its health call succeeds with 0xFFFFFFFF.
     Absent,
-    /// It has no device node, and a new listing leaves it out.
+    /// It has no device node or logical id either.
     Unlisted,
 }
 
@@ -204,7 +228,7 @@ fn code(text: &str) -> Result<u32> {
 pub fn apply(machine: &Machine, change: Change) -> Result<()> {
     let trouble = |Calls { chip, call }, effect| machine.trouble(Trouble { chip, call, effect });
     match change {
-        Change::Raise { chip, code, severity, no_event, once } => {
+        Change::Raise { chip, code, severity, no_event, once, mcu } => {
             let severity = match severity {
                 DriverSeverity::Warning => Severity::Warning,
                 DriverSeverity::Minor => Severity::Minor,
@@ -213,6 +237,8 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
             };
             if once {
                 machine.emit(chip, code, severity, Assertion::OneOff)
+            } else if mcu {
+                machine.raise_on_mcu(chip, code, severity)
             } else {
                 machine.raise(chip, code, severity, !no_event)
             }
@@ -232,7 +258,20 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
         }
         Change::Fail { calls, sentinel: true, .. } => trouble(calls, Effect::Sentinel),
         Change::Fail { calls, status, .. } => trouble(calls, Effect::Fail(status)),
-        Change::Slow { delay } => machine.update(|state| state.latency = delay),
+        Change::Late { chip, time } => machine.update_chip(chip, |chip| {
+            chip.not_ready_until = Some(SystemTime::now() + time);
+        }),
+        Change::RotateIds { places } => {
+            let count = machine.spec().chips.len().max(1);
+            machine.update(|state| {
+                state.id_rotation = (state.id_rotation + usize::from(places)) % count;
+            })
+        }
+        Change::Slow { delay, up_to, one_lock } => machine.update(|state| {
+            state.latency = delay;
+            state.longest_latency = up_to.unwrap_or(delay);
+            state.one_lock = one_lock;
+        }),
         Change::Crash { always } => machine.update(|state| {
             state.crash.count += 1;
             state.crash.always = always;

@@ -1,0 +1,22 @@
+//! The library's error log, which alone says why a call failed.
+
+use std::ffi::c_int;
+use std::fs::OpenOptions;
+use std::io::Write;
+
+use npu_hal::ascend::abi;
+
+/// Logs the cause and then the failed call, as the real library does. It writes only where it is
+/// told to, since the real one's `/var/log` is not the simulated machine's.
+pub fn record(call: &str, status: c_int) {
+    let Some(path) = std::env::var_os(abi::ERROR_LOG_VARIABLE) else { return };
+    let thread = nix::unistd::gettid().as_raw();
+    let prefix = format!("[2000/01/01 00:00:00][{thread:04}][root][127.0.0.1]");
+    let lines = format!(
+        "{prefix}[mock.c,lower_layer,1]:simulated failure below {call}\r\n\
+         {prefix}[mock.c,{call},2]:failed with {status}\r\n"
+    );
+    if let Ok(mut log) = OpenOptions::new().create(true).append(true).open(path) {
+        let _ = log.write_all(lines.as_bytes());
+    }
+}
