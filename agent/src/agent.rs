@@ -1,25 +1,28 @@
 //! Wires the agent's tasks together.
 
 use std::fs::File;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::api::Api;
 use crate::clock::{self, Clock};
 use crate::config::{Program, Settings, metric_groups};
-use crate::core::{Memory, Moment, Rates};
+use crate::core::{Memory, Moment, Rates, Snapshot};
 use crate::engine::{Engine, Inbox, Links};
 use crate::store::{Recalled, Store, handover};
 use crate::views::{Topic, Views};
 use crate::{admin, cluster, http, kubelet, policy, probe};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
+/// Together these two fit in the 10 s that the chart gives a pod to end.
+const RESET_LIMIT: Duration = Duration::from_secs(6);
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Agent {
@@ -115,6 +118,9 @@ impl Agent {
             Some(ended) = self.tasks.join_next() => ended?.and(Err(anyhow!("a task ended"))),
         };
         info!("stopping");
+        // Cut short, a reset can leave chips off the bus until the next agent rescans them.
+        let idle = |it: &Arc<Snapshot>| it.drivers.values().all(|driver| !driver.reset_in_flight);
+        let _ = timeout(RESET_LIMIT, self.views.snapshot.wait_for(idle)).await;
         if self.stores {
             let _ = self.inbox.stored(&self.views, FLUSH_LIMIT).await;
         }

@@ -36,8 +36,22 @@ pub enum Topic {
     Switches,
     Bmc,
     HostLinks,
+    Driver(BackendKind, DriverTopic),
     /// One of the things that the agent reads from the API server, or writes to it.
     Api(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DriverTopic {
+    Slow,
+    Events,
+    Controllers,
+    Rescan,
+    Readings,
+}
+
+pub fn events_off(why: &npu_hal::Error) -> String {
+    format!("fault events are off, so faults are found by polling alone: {why}")
 }
 
 #[derive(Default)]

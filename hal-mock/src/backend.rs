@@ -58,8 +58,24 @@ impl Backend for Simulated {
         self.0.sketch(slot).map(without_host_files)
     }
 
+    fn unlisted(&self) -> Vec<Device> {
+        self.0.unlisted().into_iter().map(without_host_files).collect()
+    }
+
     fn health(&self, slot: Slot) -> Result<Health, Error> {
         self.0.health(slot)
+    }
+
+    fn health_needs_controller(&self) -> bool {
+        self.0.health_needs_controller()
+    }
+
+    fn health_without_controller(&self, slot: Slot) -> Result<Health, Error> {
+        self.0.health_without_controller(slot)
+    }
+
+    fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
+        self.0.resolve(slot)
     }
 
     fn sample(&self, slot: Slot, group: Group) -> Sample {
@@ -76,6 +92,10 @@ impl Backend for Simulated {
 
     fn reset(&self, slot: Slot, channel: ResetChannel) -> Result<(), Error> {
         self.0.reset(slot, channel)
+    }
+
+    fn rescan(&self, device: &Device) -> Result<(), Error> {
+        self.0.rescan(device)
     }
 
     fn booted(&self, slot: Slot) -> Result<bool, Error> {

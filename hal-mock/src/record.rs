@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use npu_hal::ascend::abi;
-use npu_hal::{Device, EccCounter, Error, Group, Health, Memory, Partition, Quantity, Sample};
+use npu_hal::{
+    Device, EccCounter, Error, Group, Health, LogicalId, Memory, Partition, Quantity, Sample,
+};
 
 use crate::condition::{Condition, Misbehaviour, Outcome};
 use crate::spec::{Chip, Family, Ranges, Spec, SuperPod};
@@ -50,9 +52,9 @@ pub struct RecordedChip<'a> {
     pub unanswered: &'a [Group],
 }
 
-/// The driver's status, with which the backend ends an error's text.
+/// The driver's status, which the backend puts in the first brackets of an error's text.
 fn outcome(error: &str) -> Option<Outcome> {
-    error.strip_suffix(')')?.rsplit_once('(')?.1.parse().ok().map(Outcome::Status)
+    error.split_once('(')?.1.split_once(')')?.0.parse().ok().map(Outcome::Status)
 }
 
 fn is_garbled(error: &Error, quantity: Quantity) -> bool {
@@ -70,7 +72,7 @@ fn ordinal<T: PartialEq>(seen: &mut Vec<T>, value: T) -> u8 {
 
 impl Recording<'_> {
     pub fn machine_file(mut self) -> Result<String> {
-        self.chips.sort_by_key(|chip| chip.device.logical);
+        self.chips.sort_by_key(|chip| (chip.device.logical.is_none(), chip.device.logical));
         let spec = self.spec()?;
         let mut text = "# Replay this with `npu-agent mock create FILE`.\n".to_owned();
         for chip in &self.chips {
@@ -147,7 +149,7 @@ impl Recording<'_> {
                 volts: self.range(Quantity::Volts)[1],
                 idle_memory_mb: self.range(Quantity::UsedMebibytes(system_memory))[0] as u64,
             },
-            chips: self.layout().context("an id is too large for a machine file")?,
+            chips: self.layout(family).context("an id is too large for a machine file")?,
             conditions: events.into_iter().chain(conditions).collect(),
         };
         let templates = spec.templates();
@@ -157,21 +159,32 @@ impl Recording<'_> {
         Ok(spec)
     }
 
-    fn layout(&self) -> Result<Vec<Chip>> {
+    fn layout(&self, family: Family) -> Result<Vec<Chip>> {
         let (mut buses, mut groups) = (Vec::new(), Vec::new());
+        let devices = || self.chips.iter().map(|chip| chip.device);
+        // The driver gives no logical id or card for a chip that it does not list.
+        let is_free = |id: &u32| devices().all(|device| device.logical != Some(LogicalId(*id)));
+        let mut free_ids = (0..).filter(is_free);
+        let last_card = devices().filter_map(|device| Some(device.card?.card.0)).max();
         let chip = |(index, device): (usize, &Device)| {
-            let logical = device.logical.map(|it| it.0).filter(|it| *it as usize != index);
+            let logical = device.logical.map(|id| id.0).or_else(|| free_ids.next());
+            let logical = logical.filter(|id| *id as usize != index);
+            let card = match (device.card, last_card) {
+                (Some(position), _) => Some(position.card.0),
+                (None, _) if family == Family::A3 => Some(device.physical.0 / 2),
+                (None, last) => last.map(|last| last + 1 + device.physical.0),
+            };
             let address = device.identity.pci_address.clone();
             Ok(Chip {
                 physical: device.physical.0.try_into()?,
                 logical: logical.map(u8::try_from).transpose()?,
-                card: device.card.map(|at| at.card.0.try_into()).transpose()?,
+                card: card.map(u16::try_from).transpose()?,
                 reset_group: device.reset.as_ref().map(|it| ordinal(&mut groups, it.group)),
                 pci_bus: address.map(|it| ordinal(&mut buses, it)),
                 numa_node: device.numa_node.map(u8::try_from).transpose()?,
             })
         };
-        self.chips.iter().map(|it| it.device).enumerate().map(chip).collect()
+        devices().enumerate().map(chip).collect()
     }
 }
 

@@ -20,13 +20,37 @@ pub trait Backend: Send + Sync {
     /// Talks to no chip.
     fn sketch(&self, slot: Slot) -> Option<Device>;
 
+    /// The best guesses at chips that the host has and [`Self::list`] lacks, as far as their ids are
+    /// known yet. Talks to no chip.
+    fn unlisted(&self) -> Vec<Device> {
+        Vec::new()
+    }
+
     /// Asks a chip how it is.
     fn health(&self, slot: Slot) -> Result<Health, Error>;
+
+    /// Whether [`Self::health`] also asks the card's controller, which must not be asked often and
+    /// can be silent while the chip works. Talks to no chip.
+    fn health_needs_controller(&self) -> bool {
+        false
+    }
+
+    /// What [`Self::health`] can say without that controller. Without the codes, its alarm means nothing.
+    fn health_without_controller(&self, slot: Slot) -> Result<Health, Error> {
+        self.health(slot)
+    }
+
+    /// The slot of the chip that this slot's address reaches now, in calls and in events. It is
+    /// another one if the driver has renumbered its chips, or `Denied` if that chip is not listed.
+    fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
+        Ok(slot)
+    }
 
     /// Reads one group of a chip's measurements.
     fn sample(&self, slot: Slot, group: Group) -> Sample;
 
     /// Sends fault events to `sink` until the process ends. Events can be lost, so poll too.
+    /// After an error it may be tried again.
     fn subscribe(&self, sink: EventSink) -> Result<(), Error>;
 
     /// The driver's own words for a fault.
@@ -38,6 +62,12 @@ pub trait Backend: Send + Sync {
     /// Success proves little: wait for [`Self::booted`], then check health.
     fn reset(&self, _slot: Slot, _channel: ResetChannel) -> Result<(), Error> {
         Err(Error::new(ErrorKind::Unsupported, "reset", "this backend cannot reset"))
+    }
+
+    /// Puts a chip back on the bus, after a reset that was cut short, perhaps in another process.
+    /// The chip need not be listed, and one that is on the bus is not disturbed.
+    fn rescan(&self, _device: &Device) -> Result<(), Error> {
+        Ok(())
     }
 
     /// Whether a chip has finished booting.
@@ -85,7 +115,8 @@ pub struct Slot(pub u32);
 pub struct Listing {
     #[serde(skip)]
     pub slots: Vec<Slot>,
-    /// Cards that the driver counts but cannot address, usually because they are booting.
+    /// Cards or chips that the host has and the driver cannot address, usually because they are
+    /// booting.
     pub pending: usize,
     pub driver_version: Option<String>,
 }

@@ -101,6 +101,9 @@ pub struct Device {
     pub wiring: Option<Wiring>,
     /// Absent where the backend does not know what a reset would hit.
     pub reset: Option<ResetPlan>,
+    /// How many chips a complete reset group has. Absent where it may be any number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reset_group_size: Option<usize>,
     pub port: Port,
     pub super_pod: Option<SuperPod>,
     pub fabric: crate::Fabric,

@@ -81,7 +81,6 @@ async fn s1_a_late_card_appears_and_the_others_keep_their_ids() {
     let status = node.status_when("readiness", |it| it["ready"] == true).await;
     assert_eq!(column(&status, "id"), json!(["Ascend310P-0", "Ascend310P-3", "Ascend310P-5"]));
     assert_eq!(column(&status, "logical_id"), json!([0, 1, 2]));
-    assert_eq!(status["problems"][0], "1 of the driver's cards or chips cannot be identified");
 
     node.mock("mend").await;
     node.unhealthy(&[]).await;

@@ -17,6 +17,7 @@ async fn a_tool_that_cannot_start_is_shown_in_its_own_words() {
     node.install_script(TOOL, &format!("printf '\\n{WORDS}\\033[2J\\nmore\\n' >&2; exit 127"));
     doctor(&node, &[]).await.has("driver-calls", "warn", &["all chips: hccn_tool", WORDS]);
     node.start(&[]);
+    node.unhealthy(&[]).await;
     let on_all = |it: &Value| it["problems"].to_string().contains("all chips");
     let problems = node.status_when("the failure", on_all).await["problems"].to_string();
     assert!(problems.contains(WORDS) && !problems.contains("more"), "{problems}");
@@ -28,7 +29,7 @@ async fn a_tool_that_cannot_start_is_shown_in_its_own_words() {
 #[tokio::test]
 async fn a_host_without_the_tool_is_named_by_doctor() {
     let node = Node::new(SERVER);
-    fs::remove_file(node.host_path(TOOL)).unwrap();
+    node.remove_tool();
     doctor(&node, &[]).await.has("driver-calls", "pass", &["hccn_tool: not on this host"]);
 }
 

@@ -122,7 +122,11 @@ async fn h5_a_failing_health_call_withholds_and_an_unsupported_reading_is_only_l
     let status = node.status().await;
     assert_eq!(verdict(&status, 1), json!(["no-answer", false, false]));
     let meaning = "health cannot be read: dcmi_get_device_health: timed out (-8006)";
-    assert_eq!(status["chips"][1]["reasons"][0]["meaning"], meaning);
+    let logged = "[mock.c,lower_layer,1]:simulated failure below dcmi_get_device_health";
+    assert_eq!(
+        status["chips"][1]["reasons"][0]["meaning"],
+        format!("{meaning}, logged as {logged}")
+    );
     let page = node.metrics().await;
     assert_eq!(page.chip("npu_chip_info_health_status", 1), Some(-1.0));
     assert_eq!(page.chip("npu_chip_info_voltage", 2), None);

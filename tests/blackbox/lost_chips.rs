@@ -9,7 +9,7 @@ use crate::repair::{QUICK, outcome, repairing, resets, waits_because};
 
 const A3: &str = "atlas-900-a3";
 /// A lost chip is reset once it has been gone for the boot time-out.
-const RESET_LOST: [&str; 3] = [QUICK[0], QUICK[1], "--boot-timeout=4s"];
+const RESET_LOST: [&str; 3] = [QUICK[0], QUICK[1], "--boot-timeout=6s"];
 
 fn chips_reset(node: &Node) -> Vec<Vec<u32>> {
     resets(node).into_iter().map(|reset| reset.chips).collect()
@@ -28,6 +28,8 @@ async fn single_die_a3(flags: &[&str]) -> Node {
 async fn a_lost_chip_is_reset_by_the_probe_that_can_still_address_it() {
     let reset = async |machine, chip: u32, group: &[u32]| {
         let node = repairing(machine, &RESET_LOST).await;
+        // Each reading of a dead chip can wait a minute.
+        node.mock(&format!("hang {chip} --call utilization")).await;
         node.mock(&format!("drop {chip}")).await;
         node.successor().await;
         outcome(&node, chip, "succeeded").await;
@@ -64,6 +66,7 @@ async fn the_sibling_of_a_lost_die_keeps_its_readings_and_the_old_probe_ends_onc
 #[tokio::test]
 async fn a_late_chip_is_found_while_another_is_lost_and_that_one_is_still_reset() {
     let mut node = Node::new("atlas-350");
+    node.remove_tool();
     node.mock("boot-time 400ms").await;
     node.mock("drop 1").await;
     node.start(&RESET_LOST);
@@ -124,10 +127,11 @@ async fn a_dead_die_is_not_taken_for_chip_0_when_that_chips_card_is_out_too() {
 
 #[tokio::test]
 async fn a_reset_is_not_made_at_an_address_that_now_reaches_another_chip() {
-    let node = repairing("atlas-800i-a2", &["--reset-idle=1s"]).await;
+    // Healthy chips answer alike, so only the periodic description would show the change.
+    let node = repairing("atlas-800i-a2", &["--reset-idle=100ms", "--poll-interval=1s"]).await;
+    node.mock("rotate-ids 2").await;
     let accepted = async || node.output("reset 0").await.status.success().then_some(());
     eventually("the node to be known idle", accepted).await;
-    node.mock("rotate-ids 2").await;
     outcome(&node, 0, "called_off").await;
     assert_eq!(resets(&node), []);
 }

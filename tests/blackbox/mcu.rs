@@ -4,6 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::node::*;
+use crate::repair::{QUICK, repairing, resets};
 
 const A950: &str = "atlas-350";
 
@@ -39,6 +40,28 @@ async fn a_silent_mcu_withholds_no_950_and_hides_no_fault_of_the_chip() {
         node.status_when("its answer", |it| it["problems"][0] == Value::Null).await;
     };
     tokio::join!(silence("hang"), silence("fail"));
+}
+
+#[tokio::test]
+async fn a_950_that_has_lost_its_heartbeat_is_reset_though_no_message_reaches_it() {
+    let node = repairing(A950, &QUICK).await;
+    node.mock("fail 2 --call mcu --status -8006").await;
+    node.mock("fail 2 --call die_id --status -8006").await;
+    node.mock("raise 2 40F84E00 --severity critical").await;
+    assert_eq!(eventually("a reset", async || resets(&node).pop()).await.chips, [2]);
+}
+
+#[tokio::test]
+async fn a_950s_library_without_the_list_of_events_is_polled_through_the_mcu() {
+    let node = Node::running(A950, &[QUICK_TIMEOUT]).await;
+    node.mock("fail --call current_fault_event --status -8255").await;
+    node.mock("raise 2 80E18402 --no-event").await;
+    node.unhealthy(&[2]).await;
+    node.mock("fail --call mcu").await;
+    node.problem("the MCU does not answer").await;
+    node.mock("fail 6 --call die_id").await;
+    node.unhealthy(&[2, 6]).await;
+    assert_eq!(node.history(), [vec![], vec![2], vec![2, 6]]);
 }
 
 #[tokio::test]
@@ -94,12 +117,11 @@ async fn the_serial_number_of_a_silent_mcu_is_asked_for_again() {
     let mut node = Node::new("atlas-300t-a2");
     node.mock("fail 1 --call mcu").await;
     node.start(&["--poll-interval=20ms"]);
-    let serial_numbers = async |words: &str| {
-        let page = node.get("/metrics").await.1;
-        assert!(!page.contains(r#"serial_number="NA""#));
-        page.contains(words).then_some(())
-    };
+    let serial_numbers =
+        async |words: &str| node.get("/metrics").await.1.contains(words).then_some(());
     eventually("the other card's", async || serial_numbers("MOCK000002").await).await;
+    node.polls(10).await;
+    assert_eq!(serial_numbers("MOCK000005").await, None);
     node.mock("mend").await;
     eventually("its own", async || serial_numbers("MOCK000005").await).await;
 }

@@ -171,7 +171,9 @@ async fn a_second_agent_names_the_holder_touches_nothing_and_takes_over() {
 /// The file is as version 1 wrote it, and must never be edited to make this pass.
 #[tokio::test]
 async fn a_state_of_version_1_opens_whole() {
-    let mut node = Node::new("atlas-300t-a2");
+    // The mock's die ids follow the board id, and these are the chips that the file knows.
+    let mut node = Node::bare(&machine_file("atlas-300t-a2").replace("0x12", "0x11"));
+    node.kubelet.start().unwrap();
     fs::create_dir(node.path("state")).unwrap();
     fs::write(node.path("state/state.json"), include_str!("state-v1.json")).unwrap();
     node.mock("boot-time 0s").await;

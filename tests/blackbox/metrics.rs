@@ -23,7 +23,7 @@ async fn a_busy_chip_has_the_vendors_series_labels_and_units() {
         ("namespace", "default"),
         ("pcie_bus_info", "0000:C1:00.0"),
         ("pod_name", "train"),
-        ("vdie_id", "5EED0000-00000030-0A0B0C0D-00002000-0000C0DE"),
+        ("vdie_id", "5EED0000-00000032-0A0B0C0D-00002000-0000C0DE"),
     ];
     let labels: BTreeMap<String, String> =
         labels.map(|(name, value)| (name.into(), value.into())).into();

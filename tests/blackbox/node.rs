@@ -139,6 +139,11 @@ impl Node {
         assert!(install.arg("-D").args([source, self.host_path(path)]).status().unwrap().success());
     }
 
+    /// Each new probe runs `hccn_tool` dozens of times, which tests of many probes can do without.
+    pub fn remove_tool(&self) {
+        let _ = fs::remove_file(self.host_path("/usr/local/Ascend/driver/tools/hccn_tool"));
+    }
+
     /// `program`, with variables that move every path and port, and shorten the waits.
     pub fn wrapped(&self, program: &str) -> Command {
         let mut command = Command::new(program);

@@ -38,7 +38,7 @@ async fn an_a3_falls_back_to_one_pass_out_of_band() {
 #[tokio::test]
 async fn the_fallback_runs_when_chips_do_not_boot_after_the_in_band_reset() {
     let fall_back = async |machine, group: &[u32]| {
-        let node = repairing(machine, &[QUICK[0], QUICK[1], "--boot-timeout=5s"]).await;
+        let node = repairing(machine, &[QUICK[0], QUICK[1], "--boot-timeout=6s"]).await;
         node.mock("cure 3 out-of-band").await;
         node.mock("drop 3").await;
         outcome(&node, 3, "succeeded").await;

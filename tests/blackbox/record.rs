@@ -28,7 +28,7 @@ async fn shown(node: &mut Node, count: usize, read: impl Fn(&Value) -> bool) -> 
 }
 
 fn has_readings(chip: &Value) -> bool {
-    chip["readings"]["pids"].is_array()
+    chip["readings"]["pids"].is_array() && chip["readings"]["memory_total_mib"].is_number()
 }
 
 #[tokio::test]
@@ -57,8 +57,8 @@ async fn every_shipped_machine_replays_as_it_was_and_keeps_its_secrets() {
 #[tokio::test]
 async fn a_broken_machine_replays_broken() {
     // A 950's driver does not count a chip that it does not list.
-    for (machine, unlisted) in [(SERVER, "unlisted: 2"), ("atlas-850", "unlisted: 1")] {
-        let mut real = Node::bare(machine_file(machine));
+    for (machine, unlisted) in [(SERVER, "unlisted: 2"), ("atlas-850", "")] {
+        let mut real = Node::bare(&(machine_file(machine).to_owned() + unlisted));
         for change in [
             "raise 0 80E01801 --severity critical",
             "drop 1",
@@ -77,6 +77,7 @@ async fn a_broken_machine_replays_broken() {
         for part in [unlisted, "80E01801", "-8006", "-8020", "temperature: unsupported"] {
             assert!(recording.contains(part), "no {part} in\n{recording}");
         }
+        assert_eq!(recording.matches("lost: true").count(), 2, "{recording}");
         let mut replay = Node::bare(&recording);
         assert_eq!(replay.succeed("mock record").await, recording);
         assert_eq!(recording.contains("link-down: true"), machine == SERVER);
@@ -85,12 +86,12 @@ async fn a_broken_machine_replays_broken() {
         replay.mock("link 7 up").await;
 
         let read = |chip: &Value| match chip["physical_id"].as_u64() {
-            Some(1) => chip["must_leave"] == true,
+            Some(1 | 3) => chip["reasons"][0]["kind"] == "missing",
             _ => has_readings(chip),
         };
-        let expected = shown(&mut real, 6, read).await;
+        let expected = shown(&mut real, 7, read).await;
         assert!(expected.to_string().contains("80E01801"));
-        assert_eq!(shown(&mut replay, 6, read).await, expected, "{machine}");
+        assert_eq!(shown(&mut replay, 7, read).await, expected, "{machine}");
     }
 }
 

@@ -8,7 +8,10 @@ use crate::node::*;
 pub const QUICK: [&str; 2] = ["--hot-reset", "--reset-idle=500ms"];
 
 pub async fn repairing(machine: &str, flags: &[&str]) -> Node {
-    let node = Node::running(machine, flags).await;
+    let mut node = Node::new(machine);
+    node.remove_tool();
+    node.start(flags);
+    node.unhealthy(&[]).await;
     node.mock("boot-time 400ms").await;
     node
 }

@@ -10,7 +10,7 @@ async fn a_restart_says_nothing_until_the_chips_have_answered() {
     let mut node = Node::running(SERVER, &[]).await;
     node.succeed("cordon 1").await;
     node.stop(Signal::SIGTERM).await;
-    node.mock("slow 100ms").await;
+    node.mock("slow 250ms").await;
     node.start(&[]);
     node.unhealthy(&[1]).await;
     assert_eq!(node.history(), [[1]]);

@@ -49,7 +49,7 @@ fn specs(survey: Survey, settings: &Settings) -> Result<Vec<Spec>> {
         bail!("{why}; no spec was written for the {} backend", survey.driver.name());
     };
     let warn = |text: String| drop(writeln!(io::stderr(), "npu-agent: {}", printable(&text)));
-    let unknown = roster.listing.pending + roster.unidentified;
+    let unknown = roster.unnamed() + roster.unidentified;
     if unknown > 0 {
         warn(format!("{unknown} of the driver's cards or chips are not up, and are left out"));
     }

@@ -32,6 +32,8 @@ pub struct Chip {
     pub stranded: Option<(String, Stamp)>,
     /// Why it is not in the modes that the settings ask for.
     pub unprepared: Option<(String, Stamp)>,
+    /// Why the faults of its card's controller are not among those polled.
+    pub controller_silent: Option<String>,
     sampled: Moment,
     link_failures: u32,
 }
@@ -58,6 +60,7 @@ impl Chip {
             misaddressed: None,
             stranded: None,
             unprepared: None,
+            controller_silent: None,
             sampled: now.at,
             link_failures: 0,
         }
@@ -100,7 +103,8 @@ impl Chip {
             Ok(Health::Present { alarm, codes }) => {
                 // Without the list, no alarm at all still means that every fault has gone.
                 if let Some(codes) = codes.ok().or_else(|| alarm.is_none().then(Vec::new)) {
-                    self.record.faults.polled(codes, alarm, policy, now);
+                    let complete = self.controller_silent.is_none();
+                    self.record.faults.polled(codes, alarm, complete, policy, now);
                 }
                 self.contact.present(alarm, self.record.faults.explain(alarm), timing, now);
             }
@@ -198,7 +202,6 @@ impl Chip {
 
     pub fn advance(&mut self, tenancy: Tenancy, policy: &Policy, timing: &Timing, now: Stamp) {
         let Record { faults, escalations, offences, budget, .. } = &mut self.record;
-        self.contact.advance(timing, now);
         self.occupancy.advance(&tenancy, timing, now);
         let since = self.stranded.take().map_or(now, |(_, since)| since);
         self.stranded = tenancy.stranded.map(|owner| (owner, since));

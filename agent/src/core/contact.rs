@@ -56,6 +56,9 @@ pub struct Doubts {
     unexplained: Latch,
     /// It was reset, and never reported a finished boot.
     pub unbooted: Option<Stamp>,
+    /// A reset did not report success, so it may have taken the chip off the bus and not back.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub off_bus: bool,
     boot: Boot,
 }
 
@@ -111,6 +114,20 @@ impl Contact {
         self.doubts.missing.clear(timing, now);
     }
 
+    /// The chip is there, and nothing new is known of its alarm.
+    pub fn answered(&mut self, timing: &Timing, now: Stamp) {
+        self.hear(timing, now);
+        (self.gone_since, self.doubts.off_bus) = (None, false);
+        self.doubts.lost.clear(timing, now);
+        if self.doubts.boot == Boot::Underway {
+            self.booted(timing, now.at);
+        }
+    }
+
+    pub fn is_unchecked(&self) -> bool {
+        !self.answered && !self.unreachable()
+    }
+
     pub fn excuse(&mut self, stall: Duration) {
         self.excused += stall;
     }
@@ -124,12 +141,8 @@ impl Contact {
         now: Stamp,
     ) {
         let first_check = !self.answered;
-        self.hear(timing, now);
-        (self.alarm, self.gone_since) = (alarm, None);
-        self.doubts.lost.clear(timing, now);
-        if self.doubts.boot == Boot::Underway {
-            self.booted(timing, now.at);
-        }
+        self.answered(timing, now);
+        self.alarm = alarm;
         let unexplained = !explained && alarm >= Some(Severity::Major);
         // Once may be a fault that cleared between the health call and the codes call. A chip
         // that has never been offered is not offered on that chance.
@@ -182,8 +195,8 @@ impl Contact {
         }
     }
 
-    pub fn advance(&mut self, timing: &Timing, now: Stamp) {
-        if self.silent_at(timing).is_some_and(|at| now.at >= at) {
+    pub fn advance(&mut self, timing: &Timing, slow_until: Option<Moment>, now: Stamp) {
+        if self.silent_at(timing, slow_until).is_some_and(|at| now.at >= at) {
             self.doubts.silent.set(Impact::Withhold, now);
         }
         let Doubts { lost, missing, silent, unexplained, .. } = &mut self.doubts;
@@ -193,8 +206,8 @@ impl Contact {
     }
 
     /// When the chip's silence will become a reason.
-    pub fn silent_at(&self, timing: &Timing) -> Option<Moment> {
-        let at = self.heard.at + self.excused + timing.answer_timeout;
+    pub fn silent_at(&self, timing: &Timing, slow_until: Option<Moment>) -> Option<Moment> {
+        let at = timing.answer_deadline(self.heard.at + self.excused, slow_until);
         (!self.is_missing() && !self.is_silent()).then_some(at)
     }
 
@@ -249,7 +262,7 @@ impl Contact {
                 way_out: WayOut::Described("ends when it does, or with `npu-agent release`"),
             }),
             unexplained.reason(alarm, WayOut::Clears),
-            (!self.answered && !self.unreachable()).then_some(unchecked),
+            self.is_unchecked().then_some(unchecked),
         ]
         .into_iter()
         .flatten()

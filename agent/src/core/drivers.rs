@@ -33,15 +33,23 @@ pub struct Session {
     pub state: DriverState,
     roster: Roster,
     pub outdated: Option<String>,
+    pub slow_until: Option<Moment>,
+    /// Its chips have answered since the agent started, or have had their time to.
+    pub announced: bool,
 }
 
 impl Session {
-    fn unaccounted(&self) -> usize {
-        self.roster.listing.pending + self.roster.unidentified
+    pub fn is_complete(&self) -> bool {
+        self.state == DriverState::Open
+            && self.roster.listing.pending + self.roster.unidentified == 0
     }
 
-    pub fn is_complete(&self) -> bool {
-        self.state == DriverState::Open && self.unaccounted() == 0
+    /// To the outputs, a driver is being opened until its chips are announced.
+    fn shown_state(&self) -> DriverState {
+        match self.state {
+            DriverState::Open if !self.announced => DriverState::Opening,
+            _ => self.state.clone(),
+        }
     }
 }
 
@@ -57,7 +65,32 @@ impl Core {
     }
 
     pub(super) fn driver_is(&self, chip: &Chip, state: DriverState) -> bool {
-        self.drivers.get(&chip.driver()).is_some_and(|it| it.state == state)
+        self.drivers.get(&chip.driver()).is_some_and(|it| it.shown_state() == state)
+    }
+
+    pub(super) fn any_driver_opening(&self) -> bool {
+        self.drivers.values().any(|session| session.shown_state() == DriverState::Opening)
+    }
+
+    /// How many cards or chips the host has that are not among the known chips.
+    pub(super) fn unaccounted(&self, driver: BackendKind) -> usize {
+        let Some(Session { roster, .. }) = self.drivers.get(&driver) else { return 0 };
+        let forgotten =
+            roster.unlisted.iter().filter(|device| !self.chips.contains_key(&device.id));
+        roster.unnamed() + roster.unidentified + forgotten.count()
+    }
+
+    /// Chips start unchecked. Telling kubelet or the cluster so would fail waiting pods, so a
+    /// driver's chips are announced together, once all have answered or the time is up.
+    pub(super) fn announce_drivers(&mut self, now: Moment) {
+        for (driver, session) in self.drivers.iter_mut().filter(|(_, it)| !it.announced) {
+            let mut chips = self.chips.values().filter(|chip| chip.driver() == *driver);
+            let all_answered = session.state == DriverState::Open
+                && session.roster.unidentified == 0
+                && !chips.any(|chip| chip.contact.is_unchecked());
+            session.announced = all_answered
+                || now >= self.timing.answer_deadline(self.started, session.slow_until);
+        }
     }
 
     pub(super) fn leading_driver(&self) -> Option<BackendKind> {
@@ -83,7 +116,10 @@ impl Core {
     }
 
     pub(super) fn take_roster(&mut self, roster: Roster, now: Stamp) {
-        for sketch in &roster.sketches {
+        let session = self.drivers.entry(roster.driver).or_default();
+        // One that was unlisted before is known already, or an operator has had it forgotten.
+        let is_new = |device: &&Device| session.roster.unlisted.iter().all(|it| it.id != device.id);
+        for sketch in roster.sketches.iter().chain(roster.unlisted.iter().filter(is_new)) {
             self.chips.entry(sketch.id.clone()).or_insert_with(|| Chip::new(sketch.clone(), now));
         }
         for (id, chip) in self.chips.iter_mut().filter(|(_, it)| it.driver() == roster.driver) {
@@ -91,8 +127,7 @@ impl Core {
                 chip.contact.unlisted(now);
             }
         }
-        let driver = roster.driver;
-        self.drivers.insert(driver, Session { state: DriverState::Open, roster, outdated: None });
+        (session.state, session.roster, session.outdated) = (DriverState::Open, roster, None);
     }
 
     pub(super) fn driver_view(&self, driver: BackendKind, now: Moment) -> DriverView {
@@ -100,10 +135,13 @@ impl Core {
         let repair = self.repair.as_ref().filter(|it| chips().any(|c| it.involves(&c.device.id)));
         let unbooted = chips().any(|chip| chip.contact.doubts.unbooted.is_some());
         let mid_reset = repair.is_some_and(Repair::in_mid_reset);
-        let unread = |chip: &Chip| chip.readings_stopped(&self.timing, now);
-        let (incomplete, empty) = (session.unaccounted(), chips().next().is_none());
+        let (state, slow) = (session.shown_state(), session.slow_until.is_some_and(|at| now < at));
+        // A slow driver's readings wait on purpose, and a successor would only add to its load.
+        let unread = |chip: &Chip| !slow && chip.readings_stopped(&self.timing, now);
+        let (incomplete, empty) = (self.unaccounted(driver), chips().next().is_none());
+        let off_bus = chips().filter(|chip| chip.contact.doubts.off_bus);
         let trouble = match &session.outdated {
-            _ if session.state != DriverState::Open || mid_reset => None,
+            _ if state != DriverState::Open || mid_reset => None,
             _ if repair.is_some_and(Repair::awaits_boot) => Some(Trouble::AfterReset),
             Some(change) => Some(Trouble::Outdated(change.clone())),
             None if empty && incomplete > 0 => Some(Trouble::Incomplete(incomplete)),
@@ -115,11 +153,14 @@ impl Core {
                 .then_some(Trouble::ChipUnreachable),
         };
         DriverView {
-            state: session.state.clone(),
+            state,
+            slow,
             version: session.roster.listing.driver_version.clone(),
             no_events: session.roster.no_events.clone(),
             trouble,
             mid_reset,
+            reset_in_flight: repair.is_some_and(Repair::is_in_flight),
+            off_bus: off_bus.map(|chip| chip.device.clone()).collect(),
             checking_boot: unbooted || repair.is_some_and(Repair::is_checking),
         }
     }

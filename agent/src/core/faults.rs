@@ -163,10 +163,13 @@ impl Faults {
         self.link_up = up;
     }
 
+    /// A poll that is not `complete` lacks the faults of the card's controller. Those send no event,
+    /// so it can end only a fault that came by one.
     pub fn polled(
         &mut self,
         mut codes: Vec<FaultCode>,
         alarm: Option<Severity>,
+        complete: bool,
         policy: &Policy,
         now: Stamp,
     ) {
@@ -179,7 +182,8 @@ impl Faults {
         };
         codes.extend((self.link_up == Some(false)).then_some(LINK_DOWN));
         for (code, fault) in &mut self.known {
-            if !std::mem::take(&mut fault.just_raised) && !codes.contains(code) {
+            let covered = complete || matches!(fault.evidence, Evidence::Event(_));
+            if !std::mem::take(&mut fault.just_raised) && covered && !codes.contains(code) {
                 fault.cleared.get_or_insert(now.at);
             }
         }

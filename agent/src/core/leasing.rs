@@ -135,7 +135,7 @@ impl Core {
     fn find_room(&self, lease: &Lease, part: &Part, now: Moment) -> Result<Option<u32>, Obstacle> {
         let id = &part.chip;
         let chip = self.chips.get(id);
-        let any_opening = || self.drivers.values().any(|it| it.state == DriverState::Opening);
+        let any_opening = || self.any_driver_opening();
         if chip.map_or_else(any_opening, |chip| self.driver_is(chip, DriverState::Opening)) {
             let why = "the driver is being opened".to_owned();
             return Err(Obstacle::Passing(LeaseError::Unavailable(why)));

@@ -74,6 +74,7 @@ pub struct Core {
     timing: Timing,
     mode: Mode,
     policy: Arc<Policy>,
+    /// When the wait for the first answers began, less any time in which the agent did not run.
     started: Moment,
     chips: BTreeMap<DeviceId, Chip>,
     drivers: BTreeMap<BackendKind, Session>,
@@ -124,7 +125,7 @@ impl Core {
         now: Stamp,
     ) -> Self {
         let Memory { alarms, chips, mut repair, grants, books } = memory.clone();
-        repair.iter_mut().for_each(|repair| repair.resume(now.at));
+        let cut_short = repair.as_mut().map(|repair| repair.resume(now.at)).unwrap_or_default();
         let (chips, dormant): (Vec<_>, _) =
             chips.into_iter().partition(|it| drivers.contains(&it.device.backend));
         let mut core = Self {
@@ -157,6 +158,7 @@ impl Core {
             stored: 0,
             store_error: None,
         };
+        core.mark_off_bus(&cut_short);
         core.resume_partitions(now.at);
         core
     }
@@ -164,6 +166,7 @@ impl Core {
     pub fn handle(&mut self, input: Input, now: Stamp) {
         match input {
             Input::Stalled(time) => {
+                self.started = self.started + time;
                 for chip in self.chips.values_mut() {
                     chip.contact.excuse(time);
                     chip.record.faults.excuse(time);
@@ -211,6 +214,25 @@ impl Core {
                     .into_iter()
                     .for_each(|chip| chip.checked(health.clone(), policy, timing, now));
                 self.judge(&id, confirmed, now);
+            }
+            Observation::Answered(id) => {
+                if let Some(chip) = self.chips.get_mut(&id) {
+                    chip.contact.answered(timing, now);
+                }
+            }
+            Observation::ControllerSilent(id, why) => {
+                if let Some(chip) = self.chips.get_mut(&id) {
+                    chip.controller_silent = why;
+                }
+            }
+            Observation::Slow(driver) => {
+                self.drivers.entry(driver).or_default().slow_until =
+                    Some(now.at + timing.slow_timeout());
+            }
+            Observation::Rescanned(id, outcome) => {
+                if let Some(chip) = self.chips.get_mut(&id).filter(|_| outcome.is_ok()) {
+                    chip.contact.doubts.off_bus = false;
+                }
             }
             Observation::Event(id, event) => {
                 if let Some(chip) = self.chips.get_mut(&id) {
@@ -287,13 +309,20 @@ impl Core {
         let partitions = self.advance_partitions(now.at);
         let tenancies: Vec<_> = self.chips.values().map(|chip| self.tenancy(chip)).collect();
         for (chip, tenancy) in self.chips.values_mut().zip(tenancies) {
+            let slow_until = self.drivers.get(&chip.driver()).and_then(|it| it.slow_until);
+            chip.contact.advance(&self.timing, slow_until, now);
             chip.advance(tenancy, &self.policy, &self.timing, now);
         }
+        self.announce_drivers(now.at);
         let reset = self.advance_repair(now);
         let snapshot = self.snapshot(now.at);
         let reasons = snapshot.chips.iter().flat_map(|chip| &chip.reasons);
+        let silent_at = |chip: &Chip| {
+            chip.contact.silent_at(&self.timing, self.drivers.get(&chip.driver())?.slow_until)
+        };
         let deadline = (reasons.filter_map(|reason| reason.way_out.deadline()))
-            .chain(self.chips.values().filter_map(|chip| chip.contact.silent_at(&self.timing)))
+            .chain(self.chips.values().filter_map(silent_at))
+            .chain([self.started + self.timing.answer_timeout])
             .filter(|at| *at > now.at)
             // Just over a poll, so that the next poll's answers make it needless.
             .fold(now.at + self.timing.poll_interval * 11 / 10, Moment::min);
@@ -345,6 +374,7 @@ impl Core {
             release: chip.release(&reasons, &self.policy),
             reasons,
             answer: chip.contact.answer(),
+            controller_silent: chip.controller_silent.clone(),
             holder: chip.occupancy.holders().last().cloned(),
             holders: chip.occupancy.holders().clone(),
             partitions: chip.partitions.listed.iter().map(partition).collect(),
@@ -356,13 +386,9 @@ impl Core {
     }
 
     fn snapshot(&self, now: Moment) -> Snapshot {
-        // Remembered chips are all unchecked at first, and a list of those would fail waiting pods.
-        let waiting = now < self.started + self.timing.answer_timeout;
-        let unopened = |chip| {
-            self.driver_is(chip, DriverState::Opening) || self.driver_is(chip, DriverState::Absent)
-        };
-        let (early, shown): (Vec<_>, Vec<_>) =
-            self.chips.values().partition(|it| waiting && unopened(it));
+        let announced =
+            |chip: &&Chip| self.drivers.get(&chip.driver()).is_none_or(|it| it.announced);
+        let (shown, early): (Vec<_>, Vec<_>) = self.chips.values().partition(announced);
         let awaited = early.iter().flat_map(|chip| {
             chip.partitions.listed.iter().map(|it| &it.resource).chain([&chip.device.resource])
         });

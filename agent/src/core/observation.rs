@@ -20,12 +20,19 @@ pub enum Observation {
     /// Sent once the driver is open and its chips have had time to answer, then on change.
     Roster(Roster),
     Health(DeviceId, Result<Health, Error>),
+    /// A poll in which the chip answered, and which says nothing of its faults.
+    Answered(DeviceId),
+    /// Why the faults of the card's controller are not among those polled; `None` while they are.
+    ControllerSilent(DeviceId, Option<String>),
+    /// The driver as a whole has just been seen to answer slowly.
+    Slow(BackendKind),
     Event(DeviceId, FaultEvent),
     Sample(DeviceId, Group, Sample),
     FaultText(DeviceId, FaultCode, String),
     /// Sent only by a probe that was started to check a reset.
     Booted(DeviceId),
     Reset(ResetReport),
+    Rescanned(DeviceId, Result<(), Error>),
     /// Each probe sends it between a chip's first `Described` and `Health`, then after each order
     /// and on change.
     Partitions(DeviceId, Result<Vec<Partition>, Error>),
@@ -46,6 +53,27 @@ pub enum Observation {
     Unavailable(String),
 }
 
+impl Observation {
+    /// The one chip that it is about.
+    pub fn chip(&self) -> Option<&DeviceId> {
+        match self {
+            Self::Described(device) => Some(&device.id),
+            Self::PartitionDone(order, _) => Some(order.chip()),
+            Self::Health(id, _)
+            | Self::Answered(id)
+            | Self::ControllerSilent(id, _)
+            | Self::Event(id, _)
+            | Self::Sample(id, ..)
+            | Self::FaultText(id, ..)
+            | Self::Booted(id)
+            | Self::Rescanned(id, _)
+            | Self::Partitions(id, _)
+            | Self::Unprepared(id, _) => Some(id),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     pub driver: BackendKind,
@@ -53,13 +81,28 @@ pub struct Roster {
     pub described: Vec<DeviceId>,
     /// Guesses at chips that have not described themselves.
     pub sketches: Vec<Device>,
-    /// Chips of which not even the id is known.
+    /// Listed chips of which not even the id is known.
     pub unidentified: usize,
+    /// Guesses at chips that the host has and the driver does not list. They count as pending too.
+    pub unlisted: Vec<Device>,
+    /// The probe's addresses no longer reach the chips that they did.
+    pub renumbered: bool,
     /// Why faults are found by polling alone.
-    pub no_events: Option<String>,
+    pub no_events: Option<Error>,
 }
 
 impl Roster {
+    /// The chips to which the probe's calls can go.
+    pub fn addressable(&self) -> impl Iterator<Item = &DeviceId> {
+        let sketched = self.sketches.iter().map(|device| &device.id);
+        self.described.iter().chain(sketched).filter(|_| !self.renumbered)
+    }
+
+    /// The cards or chips that are not up, and whose ids are not known.
+    pub fn unnamed(&self) -> usize {
+        self.listing.pending.saturating_sub(self.unlisted.len())
+    }
+
     /// Whether a chip that has not described itself may yet do so.
     pub fn awaits(&self, id: &DeviceId) -> bool {
         !self.described.contains(id)

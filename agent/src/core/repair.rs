@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Budget;
 use super::chip::Chip;
 use super::occupancy::Usage;
-use super::{Answer, Cause, Core, Impact, Moment, Reason, Stamp, WayOut};
+use super::{Answer, Cause, Core, DriverState, Impact, Moment, Reason, Stamp, WayOut};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResetOrder {
@@ -82,7 +82,9 @@ impl Repair {
     }
 
     /// Nothing was watched while the agent was away, and a reset that was due may have been issued.
-    pub fn resume(&mut self, now: Moment) {
+    /// Returns the chips of a reset that may have been cut short.
+    pub fn resume(&mut self, now: Moment) -> Vec<DeviceId> {
+        let cut_short = matches!(self.phase, Phase::Storing { .. } | Phase::Resetting);
         self.waiting_since = now;
         match self.phase {
             Phase::Draining { .. } => self.enter(DRAINING, now),
@@ -91,6 +93,7 @@ impl Repair {
                 self.enter(CHECKING, now);
             }
         }
+        if cut_short { self.order.group.clone() } else { Vec::new() }
     }
 
     pub fn involves(&self, chip: &DeviceId) -> bool {
@@ -104,6 +107,10 @@ impl Repair {
     /// Whether opening the driver afresh must wait.
     pub fn in_mid_reset(&self) -> bool {
         matches!(self.phase, Phase::Storing { .. } | Phase::Resetting | Phase::Booting)
+    }
+
+    pub fn is_in_flight(&self) -> bool {
+        self.phase == Phase::Resetting
     }
 
     pub fn is_checking(&self) -> bool {
@@ -129,6 +136,10 @@ impl Repair {
             way_out: WayOut::Described("ends when the reset is over or called off"),
         }
     }
+}
+
+fn group_number(chip: &Chip) -> Option<u32> {
+    chip.device.reset.as_ref().map(|plan| plan.group)
 }
 
 enum Outcome {
@@ -165,13 +176,17 @@ impl Core {
 
     fn usage(&self, group: &[DeviceId], now: Moment) -> Usage {
         let named = |chip: &Chip| match self.usage_of(chip, now) {
+            Usage::Idle | Usage::Unknown(_) if chip.contact.is_missing() => {
+                Usage::Unknown(format!("the driver does not list {}", chip.device.id))
+            }
             Usage::Idle => Usage::Idle,
             Usage::Unknown(why) => Usage::Unknown(format!("{} {why}", chip.device.id)),
             Usage::Busy(why) => Usage::Busy(format!("{} {why}", chip.device.id)),
         };
-        let unseen = self
-            .members(group)
-            .any(|chip| self.drivers.get(&chip.driver()).is_none_or(|it| !it.is_complete()));
+        let unseen = self.members(group).any(|chip| {
+            !self.driver_is(chip, DriverState::Open)
+                || self.unaccounted(chip.driver()) > 0 && !self.has_full_group(chip)
+        });
         let unseen = unseen.then(|| Usage::Unknown("not every chip is accounted for".to_owned()));
         let arriving = self
             .arriving
@@ -187,11 +202,27 @@ impl Core {
             .unwrap_or(Usage::Idle)
     }
 
-    /// A chip whose own group is unknown may be in any of its driver's.
+    /// Whether every place in a chip's reset group is taken by a known chip.
+    fn has_full_group(&self, chip: &Chip) -> bool {
+        let members =
+            self.chips_under(chip.driver()).filter(|it| group_number(it) == group_number(chip));
+        group_number(chip).is_some() && chip.device.reset_group_size == Some(members.count())
+    }
+
+    /// A chip whose own group is unknown may be in any of its driver's that is not full.
     fn group_of(&self, target: &Chip) -> Vec<DeviceId> {
-        let number = |chip: &Chip| chip.device.reset.as_ref().map(|plan| plan.group);
-        let hit = |chip: &&Chip| number(chip).is_none() || number(chip) == number(target);
+        let has_room = !self.has_full_group(target);
+        let hit = |chip: &&Chip| match group_number(chip) {
+            None => has_room,
+            known => known == group_number(target),
+        };
         self.chips_under(target.driver()).filter(hit).map(|chip| chip.device.id.clone()).collect()
+    }
+
+    pub(super) fn mark_off_bus(&mut self, chips: &[DeviceId]) {
+        for (_, chip) in self.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
+            chip.contact.doubts.off_bus = true;
+        }
     }
 
     /// A reset of `target` that could start now, or else why not.
@@ -263,7 +294,10 @@ impl Core {
         };
         match report {
             ResetReport::Refused(_) => return self.call_off(&repair, now),
-            ResetReport::Failed(why) => repair.error = Some(why),
+            ResetReport::Failed(why) => {
+                repair.error = Some(why);
+                self.mark_off_bus(&repair.order.group);
+            }
             ResetReport::Issued => {}
         }
         repair.enter(Phase::Booting, now);
@@ -400,6 +434,7 @@ impl Core {
             }
             Phase::Resetting if elapsed > timing.boot_timeout => {
                 repair.error = Some("the driver's call did not return".to_owned());
+                self.mark_off_bus(&repair.order.group);
                 repair.enter(Phase::Booting, now);
             }
             Phase::Resetting => {}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use npu_hal::{Device, DeviceId, Partition, Severity};
+use npu_hal::{Device, DeviceId, Error, Partition, Severity};
 
 use super::{
     BackendKind, Cause, Grants, Holder, Impact, Lease, Leases, Level, Mode, Moment, PodName,
@@ -19,7 +19,7 @@ pub struct Snapshot {
     pub leading: Option<BackendKind>,
     /// The leading driver's.
     pub driver_version: Option<String>,
-    /// The resources of remembered chips that are not in `chips` until their driver has opened.
+    /// The resources of remembered chips that are not in `chips` until they have had time to answer.
     pub awaited: BTreeSet<String>,
     pub alarms: super::AlarmViews,
     pub origins: super::Origins,
@@ -42,11 +42,16 @@ pub struct DriverView {
     pub state: DriverState,
     pub version: Option<String>,
     /// Why faults are found by polling alone.
-    pub no_events: Option<String>,
+    pub no_events: Option<Error>,
+    pub slow: bool,
     /// What opening the driver afresh might cure.
     pub trouble: Option<Trouble>,
     /// The driver must not be opened afresh now, if that can be helped.
     pub mid_reset: bool,
+    /// A reset has been ordered, and its outcome is still awaited.
+    pub reset_in_flight: bool,
+    /// The chips that a reset may have left off the bus, and that need a rescan.
+    pub off_bus: Vec<Arc<Device>>,
     /// A new probe must report each chip's boot.
     pub checking_boot: bool,
 }
@@ -85,6 +90,8 @@ pub struct ChipView {
     /// Worst first.
     pub reasons: Vec<Reason>,
     pub answer: Answer,
+    /// Why the faults of its card's controller are not seen.
+    pub controller_silent: Option<String>,
     /// The newest of `holders`.
     pub holder: Option<Holder>,
     /// Every container that has the chip or any part of it, oldest first.

@@ -72,3 +72,17 @@ pub struct Timing {
     pub reset_idle: Duration,
     pub rates: Rates,
 }
+
+impl Timing {
+    /// How long a chip has to answer while the driver is slow, and how long the driver counts as
+    /// slow after its last slow answer.
+    pub fn slow_timeout(&self) -> Duration {
+        self.answer_timeout * 6
+    }
+
+    /// When a wait for an answer ends, if the driver counts as slow until `slow_until`.
+    pub fn answer_deadline(&self, since: Moment, slow_until: Option<Moment>) -> Moment {
+        let (usual, longest) = (since + self.answer_timeout, since + self.slow_timeout());
+        slow_until.map_or(usual, |until| until.clamp(usual, longest))
+    }
+}

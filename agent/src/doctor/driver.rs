@@ -115,8 +115,8 @@ pub fn chips(survey: &Survey, settings: &Settings) -> Finding {
     if let Some(conflict) = described.find_map(|chip| wanted.conflict(&chip.device)) {
         finding = finding.and(Finding::fail(conflict, "Turn that setting off on this node."));
     }
-    if roster.listing.pending > 0 {
-        let seen = format!("counted by the driver, but not up: {}", roster.listing.pending);
+    if roster.unnamed() > 0 {
+        let seen = format!("counted by the driver, but not up: {}", roster.unnamed());
         finding = finding.and(Finding::fail(seen, cures.absent));
     }
     if roster.unidentified > 0 {
@@ -172,7 +172,7 @@ pub fn calls(survey: &Survey, _: &Settings) -> Finding {
     };
     let no_events = roster.no_events.iter().map(|why| {
         let seen = format!("{why}; faults are found by polling alone");
-        if why.contains("not supported") {
+        if why.kind == ErrorKind::Unsupported {
             Finding::pass(seen)
         } else {
             Finding::warn(seen, "Run privileged, with a current driver.")
@@ -195,6 +195,10 @@ fn results(chip: &SurveyedChip, cures: &Advice, cure_for_silence: &str) -> Vec<F
             findings.push(Finding::fail(error.to_string(), cures.failing));
         }
         Some(Ok(_)) => answered.push("health"),
+    }
+    if let Some(why) = &chip.controller_silent {
+        let seen = format!("the MCU does not answer, so its own faults are not seen: {why}");
+        findings.push(Finding::warn(seen, cures.failing));
     }
     let mut troubles = BTreeMap::<String, &Error>::new();
     for (group, sample) in &chip.samples {

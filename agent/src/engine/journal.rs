@@ -55,7 +55,7 @@ fn log_driver(driver: BackendKind, before: &Snapshot, now: &Snapshot) {
         warn!(why = trouble.to_string(), backend, "the driver will be opened afresh");
     }
     if let Some(why) = new.no_events.as_ref().filter(|_| new.no_events != old.no_events) {
-        info!(why, backend, "no fault events; faults are found by polling");
+        info!(why = why.to_string(), backend, "no fault events; faults are found by polling");
     }
 }
 

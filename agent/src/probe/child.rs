@@ -6,15 +6,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
-use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
 
 use super::lanes::Lanes;
 use super::reporter::Reporter;
-use super::{Assignment, open, orders};
+use super::{Assignment, open, orders, process_group};
 use crate::core::{Observation, Roster};
 
 /// How long slow chips may hold up the first roster.
@@ -24,7 +22,7 @@ const POLLS_PER_SURVEY: u32 = 5;
 
 /// Runs until killed. Standard input is the socket to the agent.
 pub fn serve() -> Result<()> {
-    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    process_group::end_with_parent()?;
     // The driver starts programs of its own, which must not inherit the socket.
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
@@ -60,14 +58,13 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
         let roster = Roster { driver: assignment.driver, ..lanes.roster() };
         if sent.as_ref() != Some(&roster) {
             lanes.reporter.send(&Observation::Roster(roster.clone()));
-            // Registering with kubelet comes before a burst of readings and tools.
-            lanes.roster_sent.get_or_init(|| sleep(assignment.timing.poll_interval / 20));
             sent = Some(roster);
         }
         if let Some(batch) = lanes.stopwatch.take() {
             lanes.reporter.post(&Observation::Timed(batch));
         }
-        if let Some(change) = lanes.backend.outdated() {
+        let renumbered = lanes.is_renumbered().then(|| "the chips' logical ids changed".to_owned());
+        if let Some(change) = renumbered.or_else(|| lanes.backend.outdated()) {
             lanes.reporter.send(&Observation::Outdated(assignment.driver, change));
         }
         let _ = progressed.recv_timeout(assignment.timing.poll_interval * POLLS_PER_SURVEY);

@@ -9,8 +9,7 @@ use npu_hal::pci::Pci;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::orders::Order;
-use super::supervisor;
+use super::supervisor::{self, Change};
 use crate::config::{BackendChoice, Settings};
 use crate::core::{BackendKind, PartitionOrder, ResetOrder};
 use crate::engine::Inbox;
@@ -54,8 +53,8 @@ pub async fn supervise(
     }
     loop {
         let (chip, order) = tokio::select! {
-            Some(order) = resets.recv() => (order.target.clone(), Order::Reset(order)),
-            Some(order) = partition_orders.recv() => (order.chip().clone(), Order::Partition(order)),
+            Some(order) = resets.recv() => (order.target.clone(), Change::Reset(order)),
+            Some(order) = partition_orders.recv() => (order.chip().clone(), Change::Partition(order)),
             Some(ended) = supervisors.join_next() => return ended?,
             else => bail!("no driver is supervised"),
         };

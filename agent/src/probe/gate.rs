@@ -1,4 +1,4 @@
-//! Keeps a chip's lanes out of the driver while it is being reset.
+//! Keeps a chip's lanes out of the driver while it is being reset, or another probe serves it.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -13,6 +13,7 @@ pub struct Gate {
 #[derive(Default)]
 struct State {
     closed: bool,
+    paused: bool,
     inside: usize,
 }
 
@@ -26,7 +27,7 @@ impl Gate {
 
     pub fn pass<T>(&self, call: impl FnOnce() -> T) -> T {
         self.changed
-            .wait_while(self.state(), |it| it.closed)
+            .wait_while(self.state(), |state| state.closed || state.paused)
             .unwrap_or_else(PoisonError::into_inner)
             .inside += 1;
         let result = call();
@@ -36,6 +37,11 @@ impl Gate {
             self.changed.notify_all();
         }
         result
+    }
+
+    pub fn set_paused(&self, paused: bool) {
+        self.state().paused = paused;
+        self.changed.notify_all();
     }
 
     /// Waits up to `patience` for the calls in flight.

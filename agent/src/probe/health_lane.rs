@@ -2,48 +2,127 @@
 
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
-use npu_hal::{Device, Error, ErrorKind, Health, Slot};
+use npu_hal::{Device, DeviceId, Error, ErrorKind, Health, Slot};
 
+use super::controller_lane::Controller;
 use super::lanes::Lanes;
 use super::partitions_lane;
 use crate::core::Observation;
 
+struct HealthLane<'a> {
+    lanes: &'a Lanes,
+    slot: Slot,
+    controller: Option<Controller>,
+    /// Whether the agent was last told that the controller is silent, and why.
+    told_of_controller: Option<Option<String>>,
+    previous: Option<Result<Health, Error>>,
+    booted: bool,
+}
+
 pub fn run(lanes: &Lanes, slot: Slot) {
-    let lane = &lanes.chips[&slot];
-    let (mut booted, mut was_well) = (false, false);
+    let mut this = HealthLane {
+        lanes,
+        slot,
+        controller: lanes.backend.health_needs_controller().then(Controller::default),
+        told_of_controller: None,
+        previous: None,
+        booted: false,
+    };
+    // So that a chip that never answers still has an id.
+    let _ = lanes.resolve(slot);
     loop {
-        let description = lane.device.get().is_none().then(|| describe(lanes, slot));
-        let health =
-            lane.gate.pass(|| lanes.stopwatch.time("health", || lanes.backend.health(slot)));
-        let gone = health == Ok(Health::Gone);
-        lane.gone.store(gone, Ordering::Relaxed);
-        let well = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
-        let routine = std::mem::replace(&mut was_well, well) && well;
-        let report = |health| match lanes.id(slot) {
-            Some(id) if routine => lanes.reporter.post(&Observation::Health(id, health)),
-            Some(id) => lanes.reporter.send(&Observation::Health(id, health)),
-            None => {}
-        };
-        match description {
-            Some(Ok(device)) => {
-                lanes.reporter.send(&Observation::Health(device.id.clone(), health.clone()));
-                let _ = lane.device.set(device);
-                let _ = lanes.progress.send(());
-            }
-            // A chip that cannot say what it is must not be offered on a guess.
-            Some(Err(error)) if health.is_ok() && !gone => report(Err(error)),
-            _ => report(health.clone()),
-        }
-        if let Ok(Health::Present { codes: Ok(codes), .. }) = health {
-            *lane.codes.lock().unwrap_or_else(PoisonError::into_inner) = codes;
-        }
-        // Once only, so that each reset is checked by a probe that started after it.
-        booted = booted || !gone && lanes.check_boot && confirm_boot(lanes, slot);
-        if !lane.tried.swap(true, Ordering::Release) {
+        this.poll();
+        if !lanes.chips[&slot].tried.swap(true, Ordering::Release) {
             let _ = lanes.progress.send(());
         }
         lanes.wait_for_next_poll();
+    }
+}
+
+impl HealthLane<'_> {
+    fn poll(&mut self) {
+        let (lanes, slot) = (self.lanes, self.slot);
+        let lane = &lanes.chips[&slot];
+        // Before the many calls of a description, so that a slow driver is noticed in time.
+        let mut own = self.ask();
+        let answered = Instant::now();
+        let description = lane.device.get().is_none().then(|| describe(lanes, slot));
+        if matches!(description, Some(Ok(_))) && answered.elapsed() > lanes.timing.poll_interval {
+            own = self.ask();
+        }
+        let mut health = match &mut self.controller {
+            Some(controller) => controller.complete(lanes, slot, own),
+            None => Some(own),
+        };
+        let gone = health == Some(Ok(Health::Gone));
+        lane.gone.store(gone, Ordering::Relaxed);
+        // A chip that cannot say what it is must not be offered on a guess.
+        if let Some(Err(error)) = &description
+            && !matches!(health, Some(Ok(Health::Gone) | Err(_)))
+        {
+            health = Some(Err(error.clone()));
+        }
+        let device = description.and_then(Result::ok);
+        if let Some(id) = device.as_ref().map(|it| it.id.clone()).or_else(|| lanes.id(slot)) {
+            self.report(id, health);
+        }
+        if let Some(device) = device {
+            let _ = lane.device.set(device);
+            let _ = lanes.progress.send(());
+        }
+        // Once only, so that each reset is checked by a probe that started after it.
+        self.booted = self.booted || !gone && lanes.check_boot && confirm_boot(lanes, slot);
+    }
+
+    fn ask(&self) -> Result<Health, Error> {
+        let (lanes, slot) = (self.lanes, self.slot);
+        lanes.chips[&slot].gate.pass(|| {
+            let asked = Instant::now();
+            let health =
+                lanes.stopwatch.time("health", || lanes.backend.health_without_controller(slot));
+            if matches!(health, Ok(Health::Present { .. })) {
+                lanes.note_answer(slot, asked);
+            }
+            health
+        })
+    }
+
+    /// Without `health`, the chip has answered and said nothing of its faults.
+    fn report(&mut self, id: DeviceId, health: Option<Result<Health, Error>>) {
+        let (lanes, reporter) = (self.lanes, &self.lanes.reporter);
+        let changed = health.is_some() && health != self.previous;
+        if changed && self.previous.is_some() {
+            self.confirm_address();
+        }
+        if lanes.is_renumbered() {
+            return;
+        }
+        if let Some(Controller { silent, .. }) = &self.controller
+            && self.told_of_controller.as_ref() != Some(silent)
+        {
+            reporter.send(&Observation::ControllerSilent(id.clone(), silent.clone()));
+            self.told_of_controller = Some(silent.clone());
+        }
+        let Some(health) = health else { return reporter.post(&Observation::Answered(id)) };
+        if let Ok(Health::Present { codes: Ok(codes), .. }) = &health {
+            let listed = &lanes.chips[&self.slot].codes;
+            listed.lock().unwrap_or_else(PoisonError::into_inner).clone_from(codes);
+        }
+        let well = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
+        self.previous = Some(health.clone());
+        reporter.report(&Observation::Health(id, health), changed || !well);
+    }
+
+    /// A new answer may come from another chip, if the driver has renumbered them.
+    fn confirm_address(&self) {
+        if self.lanes.resolve(self.slot).is_err() {
+            // An absent chip has no id. Whether it is this one shows in the others' addresses.
+            for other in self.lanes.chips.keys() {
+                let _ = self.lanes.resolve(*other);
+            }
+        }
     }
 }
 

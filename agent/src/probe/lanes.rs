@@ -1,27 +1,33 @@
-//! The threads that call the driver. Each chip has one each for health, readings, links and
-//! partitions, with one call in flight in each, so a call that never returns costs only its lane.
+//! The threads that call the driver. Each chip has one each for health, readings, processes, links
+//! and partitions, with one call in flight in each, so a call that never returns costs only its lane.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use npu_hal::{Backend, Device, DeviceId, Error, FaultCode, Listing, Partition, Slot};
+use npu_hal::{
+    Backend, Device, DeviceId, Error, ErrorKind, FaultCode, Group, Listing, Partition, Sample, Slot,
+};
 
 use super::gate::Gate;
+use super::pace::Pace;
 use super::reporter::Reporter;
 use super::stopwatch::Stopwatch;
-use super::{Assignment, Wanted, health_lane, links_lane, readings_lane};
-use crate::core::{Observation, Roster, Timing};
+use super::{
+    Assignment, Wanted, controller_lane, events_lane, health_lane, links_lane, processes_lane,
+    readings_lane,
+};
+use crate::core::{BackendKind, Observation, Roster, Timing};
 
 /// What C threads get by default. The driver's needs are unknown, and unused stack costs nothing.
 const STACK_BYTES: usize = 8 << 20;
-/// Events beyond this are dropped, and polling finds their faults.
-const EVENT_QUEUE: usize = 1024;
 /// Routine reports wait for this part of a poll.
 const GATHERINGS_PER_POLL: u32 = 40;
+
+type LaneWork = fn(&Lanes, Slot);
 
 #[derive(Default)]
 pub struct Lane {
@@ -37,6 +43,7 @@ pub struct Lane {
     pub listed: Mutex<Option<Result<Vec<Partition>, Error>>>,
     /// Its description may have changed.
     pub outdated: AtomicBool,
+    pub controller: controller_lane::Latest,
     pub gate: Gate,
 }
 
@@ -44,12 +51,16 @@ pub struct Lanes {
     pub backend: Box<dyn Backend>,
     pub reporter: Reporter,
     pub stopwatch: Stopwatch,
+    pace: Pace,
+    driver: BackendKind,
     listing: Listing,
     pub chips: BTreeMap<Slot, Lane>,
-    /// The subscription's error, once it has been tried.
-    subscription: OnceLock<Option<String>>,
-    /// Readings wait for this, so that one that crashes the driver cannot keep health from the agent.
-    pub roster_sent: OnceLock<()>,
+    /// Absent until it has been tried.
+    pub subscription: Mutex<Option<Result<(), Error>>>,
+    /// Set when the agent has had the first roster, and this probe has taken over.
+    pub in_service: OnceLock<()>,
+    /// Some address reaches another chip than it did, so no answer can be trusted any more.
+    renumbered: AtomicBool,
     pub timing: Timing,
     pub check_boot: bool,
     pub wanted: Wanted,
@@ -68,8 +79,11 @@ impl Lanes {
         let listing = backend.list();
         let lanes = Arc::new(Self {
             chips: listing.slots.iter().map(|slot| (*slot, Lane::default())).collect(),
-            subscription: OnceLock::new(),
-            roster_sent: OnceLock::new(),
+            pace: Pace::new(assignment.timing, listing.slots.len()),
+            driver: assignment.driver,
+            subscription: Mutex::default(),
+            in_service: OnceLock::new(),
+            renumbered: AtomicBool::new(false),
             started: Instant::now(),
             backend,
             reporter,
@@ -80,17 +94,23 @@ impl Lanes {
             wanted: assignment.wanted,
             progress,
         });
-        lanes.spawn("events".to_owned(), Self::forward_events)?;
+        lanes.spawn("events".to_owned(), events_lane::run)?;
         lanes.spawn("reports".to_owned(), |lanes| {
             lanes.reporter.collect(lanes.timing.poll_interval / GATHERINGS_PER_POLL)
         })?;
-        for &slot in &lanes.listing.slots {
-            lanes
-                .spawn(format!("health-{}", slot.0), move |lanes| health_lane::run(lanes, slot))?;
-            lanes.spawn(format!("readings-{}", slot.0), move |lanes| {
-                readings_lane::run(lanes, slot)
-            })?;
-            lanes.spawn(format!("links-{}", slot.0), move |lanes| links_lane::run(lanes, slot))?;
+        let mut kinds: Vec<(&str, LaneWork)> = vec![
+            ("health", health_lane::run),
+            ("readings", readings_lane::run),
+            ("processes", processes_lane::run),
+            ("links", links_lane::run),
+        ];
+        if lanes.backend.health_needs_controller() {
+            kinds.push(("controller", controller_lane::run));
+        }
+        for (name, work) in kinds {
+            for &slot in &lanes.listing.slots {
+                lanes.spawn(format!("{name}-{}", slot.0), move |lanes| work(lanes, slot))?;
+            }
         }
         Ok(lanes)
     }
@@ -108,14 +128,23 @@ impl Lanes {
             .map(drop)
     }
 
+    fn subscription(&self) -> Option<Result<(), Error>> {
+        self.subscription.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
     pub fn all_tried(&self) -> bool {
-        self.subscription.get().is_some()
+        self.subscription().is_some()
             && self.chips.values().all(|it| it.tried.load(Ordering::Acquire))
     }
 
     pub fn roster(&self) -> Roster {
-        let no_events = self.subscription.get().cloned().flatten();
-        let mut roster = Roster { listing: self.listing.clone(), no_events, ..Roster::default() };
+        let mut roster = Roster {
+            listing: self.listing.clone(),
+            unlisted: self.backend.unlisted(),
+            renumbered: self.is_renumbered(),
+            no_events: self.subscription().and_then(Result::err),
+            ..Roster::default()
+        };
         for (slot, lane) in &self.chips {
             match lane.device.get() {
                 Some(device) => roster.described.push(device.id.clone()),
@@ -144,19 +173,55 @@ impl Lanes {
         Instant::now() + period - Duration::from_nanos(into_period as u64)
     }
 
-    fn forward_events(&self) {
-        let (queue, events) = mpsc::sync_channel(EVENT_QUEUE);
-        let subscribed = self
-            .backend
-            .subscribe(Box::new(move |slot, event| drop(queue.try_send((slot, event)))));
-        let _ = self.subscription.set(subscribed.err().map(|error| error.to_string()));
-        let _ = self.progress.send(());
-        for (slot, event) in events {
-            if let Some(id) = self.id(slot) {
-                self.chips[&slot].stirred.store(true, Ordering::Relaxed);
-                self.reporter.send(&Observation::Event(id, event));
+    /// All but health waits for this. So a reading that crashes the driver cannot keep health from
+    /// the agent, and a successor adds little load until it takes over.
+    pub fn wait_for_service(&self) {
+        self.in_service.wait();
+        // Registering with kubelet comes before a burst of readings and tools.
+        thread::sleep(self.timing.poll_interval / 20);
+    }
+
+    /// Makes a call on which no verdict waits.
+    pub fn read<T>(&self, slot: Slot, call: impl FnOnce() -> T) -> T {
+        self.chips[&slot].gate.pass(|| self.pace.after_health(call))
+    }
+
+    pub fn sample(&self, slot: Slot, group: Group) -> Sample {
+        self.read(slot, || {
+            let started = Instant::now();
+            let sample = self.stopwatch.time(group.name(), || self.backend.sample(slot, group));
+            // It is the shortest call, and so the first to show that the driver has slowed down.
+            if group == Group::Utilization && !sample.values.is_empty() {
+                self.note_answer(slot, started);
             }
+            sample
+        })
+    }
+
+    /// Tells the agent if the time that a call took to succeed shows the driver to be slow.
+    pub fn note_answer(&self, slot: Slot, asked: Instant) {
+        if self.pace.answered(slot, asked.elapsed()) {
+            self.reporter.post(&Observation::Slow(self.driver));
         }
+    }
+
+    pub fn is_renumbered(&self) -> bool {
+        self.renumbered.load(Ordering::Relaxed)
+    }
+
+    /// The chip that a slot's address reaches now. If it is another, the probe stops polling and
+    /// asks for a successor.
+    pub fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
+        let reached = self.backend.resolve(slot);
+        let misdirected = match &reached {
+            Ok(reached) => *reached != slot,
+            Err(error) => error.kind == ErrorKind::Denied && self.id(slot).is_some(),
+        };
+        if misdirected && !self.renumbered.swap(true, Ordering::Relaxed) {
+            self.chips.values().for_each(|lane| lane.gate.set_paused(true));
+            let _ = self.progress.send(());
+        }
+        reached
     }
 
     pub fn wait_for_next_poll(&self) {

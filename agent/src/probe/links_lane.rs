@@ -9,7 +9,7 @@ use super::lanes::Lanes;
 use crate::core::Observation;
 
 pub fn run(lanes: &Lanes, slot: Slot) {
-    lanes.roster_sent.wait();
+    lanes.wait_for_service();
     let lane = &lanes.chips[&slot];
     let id = &lane.device.wait().id;
     // Just after the link's health check, whose answers the backend may then use again.
@@ -23,9 +23,7 @@ pub fn run(lanes: &Lanes, slot: Slot) {
     {
         sleep(due.saturating_duration_since(Instant::now()));
         *due = lanes.next_tick(*period) + lag;
-        let sample = lane
-            .gate
-            .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
+        let sample = lanes.sample(slot, *group);
         lanes
             .reporter
             .report(&Observation::Sample(id.clone(), *group, sample), std::mem::take(first));

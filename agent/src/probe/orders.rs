@@ -1,11 +1,11 @@
 //! Hands each of the agent's orders to the thread that carries it out, so that none waits for
 //! another chip's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead};
 use std::sync::{Arc, mpsc};
 
-use npu_hal::{Error, ErrorKind};
+use npu_hal::{Device, DeviceId, Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
 use super::lanes::Lanes;
@@ -14,7 +14,12 @@ use crate::core::{Observation, PartitionOrder, ResetOrder};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
+    /// Start all that is not health.
+    TakeOver,
+    /// Leave every other chip to a successor.
+    ServeOnly(BTreeSet<DeviceId>),
     Reset(ResetOrder),
+    Rescan(Vec<Device>),
     Partition(PartitionOrder),
 }
 
@@ -40,7 +45,15 @@ pub fn start(lanes: &Arc<Lanes>, lines: impl BufRead + Send + 'static) -> io::Re
     lanes.spawn("orders".to_owned(), move |lanes| {
         for order in lines.lines().map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
             match order {
-                Order::Reset(order) => drop(resets.send(order)),
+                Order::TakeOver => _ = lanes.in_service.set(()),
+                Order::ServeOnly(chips) => {
+                    for (slot, lane) in &lanes.chips {
+                        let serves = lanes.id(*slot).is_some_and(|id| chips.contains(&id));
+                        lane.gate.set_paused(!serves || lanes.is_renumbered());
+                    }
+                }
+                Order::Reset(order) => _ = resets.send(reset::Job::Reset(order)),
+                Order::Rescan(chips) => _ = resets.send(reset::Job::Rescan(chips)),
                 Order::Partition(order) => {
                     let described = |slot: &_| lanes.chips[slot].device.get().is_some();
                     let slot = lanes.slot(order.chip()).filter(described);

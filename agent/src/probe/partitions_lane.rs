@@ -13,7 +13,7 @@ use crate::core::{MetricGroup, NUMBER_TAKEN, Observation, PartitionOrder, Rate};
 const POLLS_PER_LISTING: u32 = 5;
 
 pub fn run(lanes: &Lanes, slot: Slot, orders: &Receiver<PartitionOrder>) {
-    lanes.roster_sent.wait();
+    lanes.wait_for_service();
     let lane = &lanes.chips[&slot];
     let device = lane.device.wait();
     let mut prepared = !lanes.wanted.changes_driver();
@@ -35,19 +35,21 @@ pub fn run(lanes: &Lanes, slot: Slot, orders: &Receiver<PartitionOrder>) {
         }
         // Or a new partition would have no readings for a minute.
         if changed && lanes.timing.rates.of(MetricGroup::Vnpu) != Rate::Off {
-            let sample = lane.gate.pass(|| lanes.backend.sample(slot, Group::Partitions));
+            let sample = lanes.sample(slot, Group::Partitions);
             lanes.reporter.send(&Observation::Sample(device.id.clone(), Group::Partitions, sample));
         }
     }
 }
 
-/// Reports the chip's partitions if they have changed, or `always`. Returns whether they have.
-pub fn list(lanes: &Lanes, slot: Slot, id: &DeviceId, always: bool) -> bool {
+/// Reports the chip's partitions if they have changed, and in any case if the agent `awaits` them.
+/// Returns whether they have changed.
+pub fn list(lanes: &Lanes, slot: Slot, id: &DeviceId, awaits: bool) -> bool {
     let lane = &lanes.chips[&slot];
-    let now = lane.gate.pass(|| lanes.backend.partitions(slot));
+    let ask = || lanes.backend.partitions(slot);
+    let now = if awaits { lane.gate.pass(ask) } else { lanes.read(slot, ask) };
     let before = lane.listed.lock().unwrap_or_else(PoisonError::into_inner).replace(now.clone());
     let changed = before.as_ref() != Some(&now);
-    if changed || always {
+    if changed || awaits {
         lanes.reporter.send(&Observation::Partitions(id.clone(), now));
     }
     changed

@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -17,8 +16,8 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 use tracing::info;
 
 use super::orders::Order;
-use super::{Assignment, open};
-use crate::core::Observation;
+use super::{Assignment, open, process_group};
+use crate::core::{Observation, Roster};
 
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_UNREAD: usize = 1024;
@@ -28,7 +27,21 @@ const MAX_OUTPUT_LINES_PER_MINUTE: u32 = 60;
 pub struct Probe {
     child: Child,
     messages: FramedRead<UnixStream, LinesCodec>,
+    /// Kept apart from `child`, which forgets its id once it has been reaped.
+    group: Option<Pid>,
     pub started: Instant,
+    /// The latest that it has sent.
+    pub roster: Option<Roster>,
+    /// It was ordered to reset chips, and has not reported the outcome.
+    pub resetting: bool,
+}
+
+/// The next observation of a probe, or never if there is no probe.
+pub async fn next_of(probe: &mut Option<Probe>) -> Option<Observation> {
+    match probe {
+        Some(probe) => probe.next().await,
+        None => std::future::pending().await,
+    }
 }
 
 impl Probe {
@@ -54,7 +67,8 @@ impl Probe {
         tokio::spawn(log_output(pipe::Receiver::from_owned_fd(output.into())?));
         let codec = LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES);
         let messages = FramedRead::new(UnixStream::from_std(ours)?, codec);
-        Ok(Self { child, messages, started: Instant::now() })
+        let group = child.id().map(|id| Pid::from_raw(id.cast_signed()));
+        Ok(Self { child, messages, group, started: Instant::now(), roster: None, resetting: false })
     }
 
     pub fn pid(&self) -> Option<u32> {
@@ -63,12 +77,20 @@ impl Probe {
 
     /// `None` once the probe has ended, or makes no sense. Safe to cancel.
     pub async fn next(&mut self) -> Option<Observation> {
-        serde_json::from_str(&self.messages.next().await?.ok()?).ok()
+        let observation = serde_json::from_str(&self.messages.next().await?.ok()?).ok()?;
+        match &observation {
+            Observation::Roster(roster) => self.roster = Some(roster.clone()),
+            Observation::Reset(_) => self.resetting = false,
+            _ => {}
+        }
+        Some(observation)
     }
 
     pub async fn order(&mut self, order: &Order) -> Result<()> {
         let line = serde_json::to_string(order)? + "\n";
-        Ok(self.messages.get_mut().write_all(line.as_bytes()).await?)
+        self.messages.get_mut().write_all(line.as_bytes()).await?;
+        self.resetting |= matches!(order, Order::Reset(_));
+        Ok(())
     }
 
     /// What the probe has sent so far, without waiting for more.
@@ -84,7 +106,10 @@ impl Probe {
 
     /// How the probe ended, after [`Self::next`] has given `None`.
     pub async fn ending(&mut self) -> String {
-        match tokio::time::timeout(Duration::from_millis(200), self.child.wait()).await {
+        let ended = tokio::time::timeout(Duration::from_millis(200), self.child.wait()).await;
+        // At once, since the id of an empty group may be given to another.
+        self.kill_group();
+        match ended {
             Ok(Ok(status)) => format!("the driver's process ended ({status})"),
             _ => "the driver's process stopped reporting".to_owned(),
         }
@@ -92,11 +117,20 @@ impl Probe {
 
     /// Kills the probe. One that is stuck in the kernel may outlive this for long.
     pub async fn end(mut self) {
-        // Its tools too, which nobody would time out now.
-        if let Some(group) = self.child.id() {
-            let _ = killpg(Pid::from_raw(group.cast_signed()), Signal::SIGKILL);
-        }
+        self.kill_group();
         let _ = self.child.kill().await;
+    }
+
+    fn kill_group(&mut self) {
+        if let Some(leader) = self.group.take() {
+            process_group::kill(leader);
+        }
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.kill_group();
     }
 }
 

@@ -1,4 +1,4 @@
-//! All that is asked of one chip besides its health.
+//! One chip's regular readings, and its full description.
 
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
@@ -13,27 +13,27 @@ const POLLS_PER_DESCRIPTION: u32 = 60;
 const POLLS_TO_RECHECK_LINK: u32 = 5;
 
 pub fn run(lanes: &Lanes, slot: Slot) {
-    lanes.roster_sent.wait();
+    lanes.wait_for_service();
     let (lane, poll) = (&lanes.chips[&slot], lanes.timing.poll_interval);
-    let mut groups = lanes.timing.schedule().map(|(group, period)| (group, period, Instant::now()));
+    let id = &lane.device.wait().id;
+    let schedule =
+        lanes.timing.schedule().into_iter().filter(|(group, _)| *group != Group::Processes);
+    let mut groups: Vec<_> =
+        schedule.map(|(group, period)| (group, period, Instant::now())).collect();
     let (mut described, mut description_due) = (None, Instant::now());
     let (mut link, mut explained) = (None, Vec::new());
     loop {
         let mut recheck_link = lane.stirred.swap(false, Ordering::Relaxed);
-        // A chip that cannot describe itself may still have processes, which a reset would kill.
-        let known = lane.device.get().is_some();
-        let wanted = groups.iter_mut().filter(|(group, ..)| known || *group == Group::Processes);
-        for (group, period, due) in wanted.filter(|(.., due)| *due <= Instant::now()) {
-            let Some(id) = lanes.id(slot) else { break };
-            let sample = lane
-                .gate
-                .pass(|| lanes.stopwatch.time(group.name(), || lanes.backend.sample(slot, *group)));
+        for (group, period, due) in groups.iter_mut().filter(|(.., due)| *due <= Instant::now()) {
+            let sample = lanes.sample(slot, *group);
             if *group == Group::Network {
                 // A link is most likely to change again just after it has.
                 let before = std::mem::replace(&mut link, sample.get(Quantity::LinkUp));
                 recheck_link |= link != before && link == Some(0.0);
             }
-            lanes.reporter.report(&Observation::Sample(id, *group, sample), described.is_none());
+            lanes
+                .reporter
+                .report(&Observation::Sample(id.clone(), *group, sample), described.is_none());
             *due = lanes.next_tick(*period);
         }
         for (.., due) in
@@ -42,11 +42,13 @@ pub fn run(lanes: &Lanes, slot: Slot) {
             *due = (Instant::now() + poll * POLLS_TO_RECHECK_LINK).min(*due);
         }
         explain_codes(lanes, slot, &mut explained);
-        if known
-            && (lane.outdated.swap(false, Ordering::Relaxed) || description_due <= Instant::now())
-        {
+        if lane.outdated.swap(false, Ordering::Relaxed) || description_due <= Instant::now() {
             description_due = lanes.next_tick(poll * POLLS_PER_DESCRIPTION);
-            let now = lane.gate.pass(|| lanes.backend.describe(slot)).ok();
+            let now = lanes.read(slot, || lanes.backend.describe(slot)).ok();
+            if now.is_none() {
+                // It fails if the address reaches another chip, which a healthy one's polls never show.
+                let _ = lanes.resolve(slot);
+            }
             if let Some(changed) = now.filter(|now| Some(now) != described.as_ref()) {
                 lanes.reporter.send(&Observation::Described(Box::new(changed.clone())));
                 described = Some(changed);
@@ -62,7 +64,7 @@ fn explain_codes(lanes: &Lanes, slot: Slot, explained: &mut Vec<FaultCode>) {
     let codes = lane.codes.lock().unwrap_or_else(PoisonError::into_inner).clone();
     for &code in codes.iter().filter(|code| !explained.contains(code)) {
         if let Some((id, text)) =
-            lanes.id(slot).zip(lane.gate.pass(|| lanes.backend.fault_text(slot, code)))
+            lanes.id(slot).zip(lanes.read(slot, || lanes.backend.fault_text(slot, code)))
         {
             lanes.reporter.send(&Observation::FaultText(id, code, text));
         }

@@ -7,8 +7,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
-use nix::sys::signal::{self, Signal};
-
+use super::process_group::kill_own;
 use crate::core::Observation;
 
 /// The waiting reports of a large node go out in pieces of about this size.
@@ -44,10 +43,10 @@ impl Reporter {
         }
     }
 
-    /// The first of its kind goes at once, so that a later call which always crashes cannot take
-    /// it along.
-    pub fn report(&self, reading: &Observation, first: bool) {
-        if first { self.send(reading) } else { self.post(reading) }
+    /// The first reading of its kind is `urgent` too, so that a later call which always crashes
+    /// cannot take it along.
+    pub fn report(&self, observation: &Observation, urgent: bool) {
+        if urgent { self.send(observation) } else { self.post(observation) }
     }
 
     /// Sends what is posted, at most `delay` after it was.
@@ -64,19 +63,14 @@ impl Reporter {
     }
 
     fn flush(&self, waiting: &mut Vec<u8>) {
-        (&self.socket).write_all(waiting).unwrap_or_else(|_| die());
+        (&self.socket).write_all(waiting).unwrap_or_else(|_| kill_own());
         waiting.clear();
     }
 }
 
 fn append(lines: &mut Vec<u8>, observation: &Observation) {
-    serde_json::to_writer(&mut *lines, observation).unwrap_or_else(|_| die());
+    serde_json::to_writer(&mut *lines, observation).unwrap_or_else(|_| kill_own());
     lines.push(b'\n');
-}
-
-/// Not `exit`, which would run the driver's destructors while its calls are in flight.
-fn die() {
-    let _ = signal::raise(Signal::SIGKILL);
 }
 
 #[cfg(test)]

@@ -1,12 +1,12 @@
-//! Keeps one working probe for a driver. A successor starts beside the probe that it replaces, and takes over
-//! only once it has heard from the chips, so that a slow or failed start costs no chip its answers.
+//! Keeps a driver's chips served by a working probe. A successor starts beside the probe that it
+//! replaces, and takes over only once it has heard from the chips, so that a slow or failed start
+//! costs no chip its answers.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use npu_hal::DeviceId;
+use npu_hal::{Device, DeviceId};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -14,8 +14,10 @@ use tracing::{debug, warn};
 
 use super::Assignment;
 use super::drivers::is_absent;
+use super::open_probes::{OpenProbes, Role};
 use super::orders::{Order, unanswered};
-use super::process::Probe;
+use super::problems::Problems;
+use super::process::{Probe, next_of};
 use crate::backoff::Backoff;
 use crate::config::Settings;
 use crate::core::{
@@ -23,7 +25,7 @@ use crate::core::{
     ResetReport, Roster, Trouble,
 };
 use crate::engine::Inbox;
-use crate::views::{Topic, Views};
+use crate::views::Views;
 
 /// Killed probes that may be stuck in the kernel before no new one is started.
 const MAX_UNKILLABLE: usize = 3;
@@ -33,20 +35,31 @@ const TIMEOUTS_TO_OPEN: u32 = 12;
 const STABLE: Duration = Duration::from_secs(60);
 /// How often a host with nothing to serve is looked at again.
 const POLLS_PER_LOOK: u32 = 5;
+const POLLS_PER_RESCAN: u32 = 10;
+const REPLACED: &str = "the driver's process was replaced";
+
+/// What the core can ask to be done to chips.
+pub enum Change {
+    Reset(ResetOrder),
+    Partition(PartitionOrder),
+}
 
 struct Supervisor {
     driver: BackendKind,
     settings: Settings,
     inbox: Inbox,
     views: Views,
-    serving: Option<Probe>,
+    problems: Problems,
+    open: OpenProbes,
     opening: Option<Probe>,
     /// What the opening probe has said so far.
     held_back: Vec<Observation>,
-    held_roster: Option<Roster>,
     dying: JoinSet<()>,
     trouble: Option<Trouble>,
+    /// Whether every chip of the retained probe answered in the last snapshot.
+    left_out_answered: bool,
     next_start: Instant,
+    next_rescan: Instant,
     after_failure: Backoff,
     after_trouble: Backoff,
     ever_opened: bool,
@@ -54,21 +67,12 @@ struct Supervisor {
     /// The partition orders that the serving probe has not answered.
     in_flight: Vec<PartitionOrder>,
     last_order: Instant,
-    /// Why chips are not in the modes that the settings ask for.
-    unprepared: BTreeMap<DeviceId, String>,
-}
-
-async fn next(probe: &mut Option<Probe>) -> Option<Observation> {
-    match probe {
-        Some(probe) => probe.next().await,
-        None => std::future::pending().await,
-    }
 }
 
 pub async fn run(
     driver: BackendKind,
     settings: Settings,
-    mut orders: mpsc::UnboundedReceiver<Order>,
+    mut orders: mpsc::UnboundedReceiver<Change>,
     inbox: Inbox,
     views: Views,
 ) -> Result<()> {
@@ -76,13 +80,15 @@ pub async fn run(
     let poll = settings.poll_interval;
     let open_limit = settings.answer_timeout * TIMEOUTS_TO_OPEN;
     let mut this = Supervisor {
-        serving: None,
+        problems: Problems::new(driver, views.clone()),
+        open: OpenProbes::default(),
         opening: None,
         held_back: Vec::new(),
-        held_roster: None,
         dying: JoinSet::new(),
         trouble: None,
+        left_out_answered: false,
         next_start: Instant::now(),
+        next_rescan: Instant::now(),
         after_failure: Backoff::new(Duration::from_millis(50), settings.answer_timeout / 2),
         after_trouble: Backoff::new(poll * 2, poll * 60),
         ever_opened: false,
@@ -90,27 +96,23 @@ pub async fn run(
         driver,
         in_flight: Vec::new(),
         last_order: Instant::now(),
-        unprepared: BTreeMap::new(),
         settings,
         inbox,
         views,
     };
     loop {
         this.promote_if_ready().await;
-        let may_start = this.opening.is_none()
-            && match this.serving {
-                // A mere hope of a cure must not use up the allowance that a crash would need.
-                Some(_) => this.trouble.is_some() && this.dying.is_empty(),
-                None => this.dying.len() < MAX_UNKILLABLE,
-            };
+        let (may_start, needs_rescan) = (this.may_start(), this.needs_rescan());
         let start_time = this.start_time();
         let overdue = this.opening.as_ref().map(|probe| probe.started + open_limit);
         tokio::select! {
-            observation = next(&mut this.serving) => match observation {
-                Some(observation) => this.hear_serving(observation).await,
-                None => this.lose_serving().await,
+            (role, observation) = this.open.next() => match observation {
+                Some(observation) => this.hear(role, observation).await,
+                None => this.lose(role).await,
             },
-            observation = next(&mut this.opening) => this.hear_opening(observation).await?,
+            observation = next_of(&mut this.opening) => this.hear_opening(observation).await?,
+            () = this.problems.follow_readings() => {}
+            () = sleep_until(this.next_rescan), if needs_rescan => this.rescan().await,
             () = sleep_until(start_time), if may_start => this.start().await,
             () = sleep_until(overdue.unwrap_or(this.next_start)), if overdue.is_some() => {
                 let limit = humantime::format_duration(open_limit);
@@ -118,12 +120,11 @@ pub async fn run(
             }
             changed = snapshots.changed() => {
                 changed?;
-                let trouble = snapshots.borrow_and_update().driver(driver).trouble;
-                this.note(trouble);
+                this.follow_snapshot().await;
             }
             Some(order) = orders.recv() => match order {
-                Order::Reset(order) => this.reset(order).await,
-                Order::Partition(order) => this.change_partition(order).await,
+                Change::Reset(order) => this.reset(order).await,
+                Change::Partition(order) => this.change_partition(order).await,
             },
             Some(_) = this.dying.join_next() => {}
         }
@@ -131,22 +132,57 @@ pub async fn run(
 }
 
 impl Supervisor {
-    fn note(&mut self, trouble: Option<Trouble>) {
-        let news = self.trouble.is_none()
-            || matches!(trouble, Some(Trouble::Outdated(_) | Trouble::AfterReset));
-        if news && trouble != self.trouble && self.serving.is_some() {
+    fn may_start(&self) -> bool {
+        let wanted = self.trouble.is_some()
+            || !self.open.left_out().is_empty() && self.view_says(|view| !view.mid_reset);
+        self.opening.is_none()
+            && match self.open.serving {
+                // Optional restarts are skipped while a killed probe is stuck in the kernel, so
+                // that a crash can still be handled.
+                Some(_) => wanted && self.dying.is_empty(),
+                None => self.dying.len() < MAX_UNKILLABLE,
+            }
+    }
+
+    async fn follow_snapshot(&mut self) {
+        let (snapshot, view) = (self.views.current(), self.view());
+        self.problems.update();
+        let answers = |id| snapshot.chip(id).is_some_and(|chip| chip.answer != Answer::Unknown);
+        let left_out = self.open.left_out();
+        let answered = !left_out.is_empty() && left_out.iter().all(answers);
+        let came_back = answered && !self.left_out_answered;
+        let urgent = matches!(view.trouble, Some(Trouble::Outdated(_) | Trouble::AfterReset));
+        let new_trouble = (self.trouble.is_none() || urgent) && view.trouble != self.trouble;
+        if (new_trouble || came_back) && self.open.serving.is_some() {
             self.after_trouble.reset();
             self.next_start = Instant::now() + self.after_trouble.next();
         }
-        self.trouble = trouble;
+        (self.trouble, self.left_out_answered) = (view.trouble, answered);
+        // The core has given up on the reset. If it went on later, it would hit chips in service.
+        if let Some(role) = self.open.resetting().filter(|_| !view.reset_in_flight) {
+            self.lose(role).await;
+        }
     }
 
     async fn reset(&mut self, order: ResetOrder) {
         // It would take over in mid-reset, and its init must not run beside one.
         self.drop_opening();
-        if let Err(why) = self.order(Order::Reset(order)).await {
+        if let Err(why) = self.order(&order.group.clone(), Order::Reset(order)).await {
             self.inbox.send([Input::Driver(Observation::Reset(ResetReport::Refused(why)))]).await;
         }
+    }
+
+    fn needs_rescan(&self) -> bool {
+        self.open.serving.is_some() && self.view_says(|view| !view.off_bus.is_empty())
+    }
+
+    async fn rescan(&mut self) {
+        self.next_rescan = Instant::now() + self.settings.poll_interval * POLLS_PER_RESCAN;
+        let chips = self.view().off_bus;
+        let ids: Vec<_> = chips.iter().map(|device| device.id.clone()).collect();
+        warn!(chips = ids.len(), "rescanning chips that a reset may have left off the bus");
+        let devices = chips.iter().map(|device| Device::clone(device)).collect();
+        let _ = self.order(&ids, Order::Rescan(devices)).await;
     }
 
     /// A successor that took over in mid-call would leave its outcome in doubt, so only a call
@@ -156,14 +192,14 @@ impl Supervisor {
         if self.in_flight.is_empty() { self.next_start } else { self.next_start.max(patience) }
     }
 
-    async fn order(&mut self, order: Order) -> Result<(), String> {
-        let probe = self.serving.as_mut().ok_or("the driver is not open")?;
+    async fn order(&mut self, chips: &[DeviceId], order: Order) -> Result<(), String> {
+        let probe = self.open.responsible_for(chips).ok_or("the driver is not open")?;
         probe.order(&order).await.map_err(|error| error.to_string())
     }
 
     async fn change_partition(&mut self, order: PartitionOrder) {
         self.in_flight.push(order.clone());
-        match self.order(Order::Partition(order)).await {
+        match self.order(&[order.chip().clone()], Order::Partition(order)).await {
             Ok(()) => {
                 // What a successor has listed would be stale.
                 self.drop_opening();
@@ -178,43 +214,52 @@ impl Supervisor {
         self.inbox.send(answers.map(Input::Driver)).await;
     }
 
-    async fn hear_serving(&mut self, observation: Observation) {
+    async fn hear(&mut self, role: Role, observation: Observation) {
+        if matches!(observation, Observation::Roster(_)) {
+            let needless = self.open.review().await;
+            self.close(needless, REPLACED).await;
+            return self.send_roster().await;
+        }
+        if !self.open.concerns(role, &observation) {
+            return;
+        }
         if matches!(observation, Observation::PartitionDone(..)) {
             self.drop_opening();
         }
-        self.take_note(&observation);
-        self.inbox.send([Input::Driver(observation)]).await;
+        self.forward(vec![observation]).await;
     }
 
-    fn take_note(&mut self, observation: &Observation) {
-        match observation {
-            Observation::PartitionDone(order, _) => {
-                if let Some(at) = self.in_flight.iter().position(|it| it == order) {
-                    self.in_flight.remove(at);
-                }
+    async fn send_roster(&mut self) {
+        let roster = self.open.roster().map(Observation::Roster);
+        self.forward(Vec::from_iter(roster)).await;
+    }
+
+    /// Hands observations to the core, as one message.
+    async fn forward(&mut self, observations: Vec<Observation>) {
+        for observation in &observations {
+            self.problems.observe(observation);
+            if let Observation::PartitionDone(order, _) = observation
+                && let Some(at) = self.in_flight.iter().position(|it| it == order)
+            {
+                self.in_flight.remove(at);
             }
-            Observation::Conflict(why) => self.views.notice(Topic::Modes, Some(why.clone())),
-            Observation::Unprepared(chip, why) => {
-                match why {
-                    Some(why) => self.unprepared.insert(chip.clone(), why.clone()),
-                    None => self.unprepared.remove(chip),
-                };
-                let first = self.unprepared.first_key_value();
-                let words = |(chip, why)| format!("{chip} is not in the mode that was set: {why}");
-                self.views.notice(Topic::Modes, first.map(words));
-            }
-            _ => {}
         }
+        self.inbox.send(observations.into_iter().map(Input::Driver)).await;
     }
 
     fn drop_opening(&mut self) {
         let opening = self.opening.take();
         self.retire(opening);
-        (self.held_back, self.held_roster) = (Vec::new(), None);
+        self.held_back.clear();
     }
 
     fn view(&self) -> DriverView {
         self.views.current().driver(self.driver)
+    }
+
+    /// Unlike [`Self::view`] it copies nothing, since it runs for each observation.
+    fn view_says(&self, test: impl FnOnce(&DriverView) -> bool) -> bool {
+        self.views.snapshot.borrow().drivers.get(&self.driver).is_some_and(test)
     }
 
     /// Chips that vanish are a failure, until an operator has released them.
@@ -230,8 +275,10 @@ impl Supervisor {
             self.inbox.send([Input::DriverNotOpen(self.driver, state)]).await;
         }
         if absent {
-            let serving = self.serving.take();
-            self.retire(serving);
+            for role in [Role::Serving, Role::Retained] {
+                let probe = self.open.take(role);
+                self.retire(probe);
+            }
             self.publish_pid();
             self.next_start = Instant::now() + self.settings.poll_interval * POLLS_PER_LOOK;
             return;
@@ -253,14 +300,17 @@ impl Supervisor {
             // Later, it costs only the chip in question.
             Some(Observation::Conflict(why)) if !self.ever_opened => bail!(why),
             Some(Observation::Unavailable(why)) => self.fail_opening(why).await,
-            Some(Observation::Roster(roster)) => self.held_roster = Some(roster),
+            Some(Observation::Roster(_)) => {}
+            // It gives the chips more time, which they need now.
+            Some(slow @ Observation::Slow(_)) => self.forward(vec![slow]).await,
             // While both probes report, the same news from each would count twice.
-            Some(event @ Observation::Event(..)) if self.serving.is_some() => {
+            Some(event @ Observation::Event(..)) if self.open.serving.is_some() => {
                 if self.trouble == Some(Trouble::DriverSilent) || self.view().no_events.is_some() {
                     self.inbox.send([Input::Driver(event)]).await;
                 }
             }
-            Some(Observation::Health(..) | Observation::Sample(..)) if self.serving.is_some() => {}
+            Some(Observation::Health(..) | Observation::Answered(_))
+                if self.open.serving.is_some() => {}
             Some(observation) => self.held_back.push(observation),
             None => {
                 let Some(probe) = &mut self.opening else { return Ok(()) };
@@ -276,32 +326,32 @@ impl Supervisor {
         let snapshot = self.views.current();
         let mut answering =
             snapshot.chips_under(self.driver).filter(|chip| chip.answer != Answer::Unknown);
-        self.serving.is_some() && answering.any(|chip| roster.awaits(&chip.device.id))
+        self.open.serving.is_some() && answering.any(|chip| roster.awaits(&chip.device.id))
     }
 
     async fn promote_if_ready(&mut self) {
-        if self.held_roster.as_ref().is_none_or(|roster| self.lags(roster)) {
-            return;
+        let roster = self.opening.as_ref().and_then(|probe| probe.roster.as_ref());
+        let ready = roster.is_some_and(|roster| !self.lags(roster));
+        let Some(successor) = self.opening.take_if(|_| ready) else { return };
+        if let Some(old) = &mut self.open.serving {
+            let mut unread = old.unread().await;
+            unread.retain(|observation| !matches!(observation, Observation::Roster(_)));
+            self.forward(unread).await;
         }
-        let mut old = std::mem::replace(&mut self.serving, self.opening.take());
+        for needless in self.open.promote(successor, &self.views.current()).await {
+            self.close(Some(needless), REPLACED).await;
+        }
         self.publish_pid();
-        if let Some(old) = &mut old {
-            let unread = old.unread().await;
-            unread.iter().for_each(|it| self.take_note(it));
-            self.inbox.send(unread.into_iter().map(Input::Driver)).await;
-        }
-        self.retire(old);
-        self.abandon_orders("the driver's process was replaced").await;
-        let heard = std::mem::take(&mut self.held_back);
-        heard.iter().for_each(|it| self.take_note(it));
-        let roster = self.held_roster.take().map(Observation::Roster);
+        self.abandon_orders(REPLACED).await;
         let reopened = std::mem::replace(&mut self.ever_opened, true);
         if reopened {
             self.views.counters.probe_restarts.fetch_add(1, Ordering::Relaxed);
         }
         self.next_start = Instant::now() + self.after_trouble.next();
         // As one message, so that kubelet's first list already reflects a real check.
-        self.inbox.send(heard.into_iter().chain(roster).map(Input::Driver)).await;
+        let mut heard = std::mem::take(&mut self.held_back);
+        heard.extend(self.open.roster().map(Observation::Roster));
+        self.forward(heard).await;
         // Pods may have been listed for another driver's chips, before these were known.
         if !reopened && self.views.current().no_attribution.is_none() {
             let _ = self.inbox.ping().await;
@@ -311,7 +361,7 @@ impl Supervisor {
 
     async fn fail_opening(&mut self, why: String) {
         self.drop_opening();
-        if self.serving.is_some() {
+        if self.open.serving.is_some() {
             debug!(why, "cannot open the driver afresh; keeping the open one");
             self.next_start = Instant::now() + self.after_trouble.next();
         } else {
@@ -319,18 +369,29 @@ impl Supervisor {
         }
     }
 
-    async fn lose_serving(&mut self) {
-        let Some(mut probe) = self.serving.take() else { return };
+    /// A probe has ended, or must be ended.
+    async fn lose(&mut self, role: Role) {
+        let Some(mut probe) = self.open.take(role) else { return };
         self.publish_pid();
         if probe.started.elapsed() >= STABLE {
             self.after_failure.reset();
         }
         let why = probe.ending().await;
-        self.retire(Some(probe));
+        self.close(Some(probe), &why).await;
         self.abandon_orders(&why).await;
-        let unreported = Observation::Reset(ResetReport::Failed(why.clone()));
-        self.inbox.send(self.view().mid_reset.then_some(Input::Driver(unreported))).await;
-        self.be_without_driver(why).await;
+        match role {
+            Role::Serving => self.be_without_driver(why).await,
+            Role::Retained => self.send_roster().await,
+        }
+    }
+
+    /// Ends a probe that has served, and answers for a reset that it has not reported.
+    async fn close(&mut self, probe: Option<Probe>, why: &str) {
+        let resetting = probe.as_ref().is_some_and(|probe| probe.resetting);
+        self.retire(probe);
+        if resetting {
+            self.forward(vec![Observation::Reset(ResetReport::Failed(why.to_owned()))]).await;
+        }
     }
 
     async fn be_without_driver(&mut self, why: String) {
@@ -339,7 +400,7 @@ impl Supervisor {
     }
 
     fn publish_pid(&self) {
-        let pid = self.serving.as_ref().and_then(Probe::pid);
+        let pid = self.open.serving.as_ref().and_then(Probe::pid);
         self.views.probes.send_modify(|all| _ = all.insert(self.driver, pid));
     }
 

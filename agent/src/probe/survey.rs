@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::Assignment;
 use super::drivers::is_absent;
+use super::orders::Order;
 use super::process::Probe;
 use crate::config::Settings;
 use crate::core::{BackendKind, Observation, Roster};
@@ -44,6 +45,8 @@ pub struct SurveyedChip {
     pub described: bool,
     /// Absent if the chip never answered.
     pub health: Option<Result<Health, Error>>,
+    /// Why the card's controller counts as silent.
+    pub controller_silent: Option<String>,
     pub partitions: Vec<Partition>,
     pub samples: BTreeMap<Group, Sample>,
     /// The groups that were wanted and never came.
@@ -125,7 +128,13 @@ impl Notes {
         while !self.complete() {
             match probe.next().await {
                 Some(Observation::Unavailable(why)) => return Some(Failure::Unavailable(why)),
-                Some(observation) => self.note(observation),
+                Some(observation) => {
+                    if matches!(observation, Observation::Roster(_)) && self.roster.is_none() {
+                        // If the probe has died, the next read says how.
+                        let _ = probe.order(&Order::TakeOver).await;
+                    }
+                    self.note(observation);
+                }
                 None => return Some(Failure::Crashed(probe.ending().await)),
             }
         }
@@ -150,9 +159,14 @@ impl Notes {
                         chip.device = sketch.clone();
                     }
                 }
+                for device in &roster.unlisted {
+                    let chip = self.chip(device.id.clone());
+                    (chip.device, chip.health) = (device.clone(), Some(Ok(Health::Gone)));
+                }
                 self.roster = Some(roster);
             }
             Observation::Health(id, health) => self.chip(id).health = Some(health),
+            Observation::ControllerSilent(id, why) => self.chip(id).controller_silent = why,
             Observation::Partitions(id, Ok(listed)) => self.chip(id).partitions = listed,
             Observation::Sample(id, group, sample) => {
                 self.chip(id).samples.insert(group, sample);

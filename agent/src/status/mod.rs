@@ -8,7 +8,7 @@ pub mod table;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use npu_hal::Quantity;
+use npu_hal::{ErrorKind, Quantity};
 use pcie::Pcie;
 use serde::{Deserialize, Serialize};
 use sharing::{Lease, Vnpu, mode_name};
@@ -16,7 +16,7 @@ use sharing::{Lease, Vnpu, mode_name};
 use crate::clock::rfc3339;
 use crate::core::{self, ChipView, Holder, Impact, Moment, WayOut, span};
 use crate::readings::Fresh;
-use crate::views::Views;
+use crate::views::{Views, events_off};
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -27,6 +27,9 @@ pub struct Status {
     pub idle: bool,
     /// What keeps the agent from being ready, or limits it.
     pub problems: Vec<String>,
+    /// Limits of this hardware that nothing can mend.
+    #[serde(default)]
+    pub notes: Vec<String>,
     pub driver_version: Option<String>,
     pub http_address: SocketAddr,
     /// How chips are given out.
@@ -98,7 +101,10 @@ impl Status {
             (views.current(), views.readings.borrow(), views.clock.now().at);
         let mut problems = views.not_ready();
         let ready = problems.is_empty();
+        let mut notes = Vec::new();
         for (driver, view) in &snapshot.drivers {
+            let no_events = view.no_events.as_ref().filter(|it| it.kind == ErrorKind::Unsupported);
+            notes.extend(no_events.map(|why| snapshot.about(*driver, events_off(why))));
             if let Some(trouble @ core::Trouble::Incomplete(_)) = &view.trouble {
                 let problem = snapshot.about(*driver, trouble);
                 problems.extend((!problems.contains(&problem)).then_some(problem));
@@ -117,6 +123,7 @@ impl Status {
             ready,
             idle: snapshot.idle(),
             problems,
+            notes,
             driver_version: snapshot.driver_version.clone(),
             http_address: views.http_address,
             mode: mode_name(snapshot.mode).to_owned(),

@@ -37,6 +37,7 @@ pub fn render(status: &Status) -> String {
     }];
     lines.extend((!status.ready).then(|| "The agent is not ready.".to_owned()));
     lines.extend(status.idle.then(|| format!("Note: {}", crate::views::IDLE)));
+    lines.extend(status.notes.iter().map(|note| format!("Note: {note}")));
     lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
     lines.extend(status.host.iter().flat_map(|host| host.lines()));
     if !status.chips.is_empty() {

@@ -30,6 +30,14 @@ impl Call {
         if chips.iter().any(|chip| self.state.chips.get(chip).is_some_and(|it| it.off_bus)) {
             return Err(abi::TIMED_OUT);
         }
+        // A 950 that never came back from an in-band reset is offline already.
+        let offline = |chip: &u32| {
+            let now = self.state.chips.get(chip);
+            now.is_some_and(|now| now.booting_until.is_some() && now.presence != Presence::Up)
+        };
+        if self.driver.machine.spec().family == A950 && chips.iter().all(offline) {
+            return Err(abi::INNER_ERROR);
+        }
         self.set_off_bus(&chips, true)
     }
 

@@ -13,6 +13,7 @@ pub const INVALID_DEVICE_ID: c_int = -8007;
 pub const NO_SUCH_DEVICE: c_int = -8008;
 pub const NOT_READY: c_int = -8012;
 pub const NOT_IN_CONTAINER: c_int = -8013;
+pub const FILE_ERROR: c_int = -8014;
 pub const RESET_FAILED: c_int = -8015;
 pub const UPGRADING: c_int = -8017;
 pub const OCCUPIED: c_int = -8020;

@@ -83,8 +83,8 @@ impl Dcmi {
         (count > 0).then(|| (0..count.min(MAX_CHIPS_ON_CARD)).map(address).collect())
     }
 
-    pub fn physical_id(&self, at: Address) -> Result<PhysicalId, Error> {
-        let logical = at.logical.0;
+    /// The host answers this and the next call, also for a chip that is lost or not in the table.
+    pub fn physical_id(&self, LogicalId(logical): LogicalId) -> Result<PhysicalId, Error> {
         let id = read(|out| match self.generation {
             Generation::Cards => self.call.dcmi_get_device_phyid_from_logicid(logical, out),
             Generation::Flat => {
@@ -95,6 +95,14 @@ impl Dcmi {
             return Err(Error::new(ErrorKind::Failed, "physical id", format!("{id} is over 255")));
         }
         Ok(PhysicalId(id))
+    }
+
+    pub fn logical_id(&self, PhysicalId(physical): PhysicalId) -> Result<LogicalId, Error> {
+        let id = read(|out| match self.generation {
+            Generation::Cards => self.call.dcmi_get_device_logicid_from_phyid(physical, out),
+            Generation::Flat => self.call.dcmiv2_get_dev_id_by_chip_phy_id(physical, out),
+        })?;
+        Ok(LogicalId(id))
     }
 
     pub fn chip_info(&self, at: Address) -> Result<abi::ChipInfo, Error> {
@@ -119,8 +127,10 @@ impl Dcmi {
         read(|out| self.call.dcmi_get_device_die_v2(at, kind, out))
     }
 
-    pub fn pcie(&self, at: Address) -> Result<abi::PcieInfo, Error> {
-        read(|out| self.call.dcmi_get_device_pcie_info_v2(at, out))
+    /// In lower case, as sysfs has it.
+    pub fn pci_address(&self, at: Address) -> Result<String, Error> {
+        let pci = read(|out| self.call.dcmi_get_device_pcie_info_v2(at, out))?;
+        Ok(format!("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.device, pci.function))
     }
 
     pub fn product(&self, at: Address) -> Result<String, Error> {
@@ -133,7 +143,11 @@ impl Dcmi {
             Ok((card, _)) => self.call.dcmi_get_card_elabel_v2(card, out),
             Err(_) => self.call.dcmiv2_get_device_elabel_info(at.logical.0.cast_signed(), out),
         })?;
-        Ok(text(&label.serial_number))
+        match text(&label.serial_number) {
+            // The library's answer, with success, when the card's MCU has timed out.
+            unread if unread == "NA" => Err(Error::new(ErrorKind::Failed, "serial number", "NA")),
+            serial_number => Ok(serial_number),
+        }
     }
 
     pub fn super_pod(&self, at: Address) -> Result<abi::SuperPodInfo, Error> {
@@ -216,6 +230,14 @@ impl Dcmi {
     pub fn fault_codes(&self, at: Address) -> Result<Vec<u32>, Error> {
         let len = abi::MAX_FAULT_CODES as c_uint;
         read_list(|list, count| self.call.dcmi_get_device_errorcode_v2(at, count, list, len))
+    }
+
+    /// A 950's own active faults. Unlike the two calls above, it does not ask the card's MCU.
+    pub fn current_events(&self, at: Address) -> Result<Vec<abi::Event>, Error> {
+        let (logical, len) = (at.logical.0.cast_signed(), abi::MAX_FAULT_CODES as c_int);
+        read_list(|list, count| {
+            self.call.dcmiv2_get_device_current_fault_event(logical, list, len, count)
+        })
     }
 
     pub fn celsius(&self, at: Address) -> Result<i32, Error> {
@@ -316,9 +338,14 @@ impl Dcmi {
     }
 
     pub fn fault_text(&self, at: Address, code: u32) -> Result<String, Error> {
-        let (card, chip) = at.on_card()?;
-        read(|out| self.call.dcmi_get_device_errorcode_string(card, chip, code, out, 256))
-            .map(|it| text(&it))
+        let logical = at.logical.0.cast_signed();
+        let words = read(|out| match at.on_card() {
+            Ok((card, chip)) => {
+                self.call.dcmi_get_device_errorcode_string(card, chip, code, out, 256)
+            }
+            Err(_) => self.call.dcmiv2_get_device_error_info(logical, code, out, 256),
+        })?;
+        Ok(text(&words))
     }
 
     /// The RoCE port's IPv4 address, or else its IPv6 one.
@@ -373,7 +400,13 @@ impl Dcmi {
         }
     }
 
-    /// Subscribes to every event of every chip. The library allows one attempt per process.
+    /// The call that [`Self::rescan`] ends in. It is the only one that needs no place in the table.
+    pub fn rescan_unlisted(&self, logical: LogicalId) -> Result<(), Error> {
+        self.call.dsmi_hot_reset_atomic(logical.0.cast_signed(), abi::RESET_STEP_RESCAN)
+    }
+
+    /// Subscribes to every event of every chip. The library allows one attempt per process, but a
+    /// 950's first reads a die id, and a failure of that does not count.
     pub fn subscribe(&self, handler: abi::EventHandler) -> Result<(), Error> {
         let everything = abi::EventFilter::zeroed();
         match self.generation {

@@ -1,18 +1,22 @@
 //! The fault callback. It has no user-data pointer, hence the static.
 #![allow(unsafe_code)]
 
-use std::sync::OnceLock;
+use std::sync::{PoisonError, RwLock};
 
 use super::abi;
 use super::binding::{Dcmi, text};
 use crate::{Assertion, Error, ErrorKind, EventSink, FaultCode, FaultEvent, Severity, Slot};
 
-static SINK: OnceLock<EventSink> = OnceLock::new();
+static SINK: RwLock<Option<EventSink>> = RwLock::new(None);
 
 pub fn subscribe(dcmi: &Dcmi, sink: EventSink) -> Result<(), Error> {
+    let current = || SINK.write().unwrap_or_else(PoisonError::into_inner);
     // The first event can arrive before the call returns.
-    SINK.set(sink).map_err(|_| Error::new(ErrorKind::Failed, "subscribe", "once per process"))?;
-    dcmi.subscribe(handle)
+    match &mut *current() {
+        Some(_) => return Err(Error::new(ErrorKind::Failed, "subscribe", "once per process")),
+        free => *free = Some(sink),
+    }
+    dcmi.subscribe(handle).inspect_err(|_| *current() = None)
 }
 
 /// The scale that events and the health call share. Anything above it is taken as the worst.
@@ -26,8 +30,9 @@ pub fn severity(raw: u32) -> Severity {
 }
 
 unsafe extern "C" fn handle(event: *mut abi::Event) {
+    let sink = SINK.read().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: the library passes null or an event that is valid until we return.
-    let (Some(event), Some(sink)) = (unsafe { event.as_ref() }, SINK.get()) else { return };
+    let (Some(event), Some(sink)) = (unsafe { event.as_ref() }, sink.as_ref()) else { return };
     let fault = &event.fault;
     if event.kind != abi::EVENT_FAULT || fault.event_id == 0 {
         return;

@@ -7,7 +7,8 @@ use super::abi::{UTILIZATION_CORE, UTILIZATION_CUBE, UTILIZATION_OVERALL, UTILIZ
 use super::binding::Generation;
 use super::templates::Splitting;
 use crate::{
-    CardPosition, Group, Memory, Packing, PhysicalId, Quantity, ResetChannel, ResetPlan, Wiring,
+    CardPosition, Device, Group, Memory, Packing, PhysicalId, Quantity, ResetChannel, ResetPlan,
+    Wiring,
 };
 
 #[derive(Debug, PartialEq)]
@@ -130,7 +131,8 @@ enum Links {
 #[derive(Clone, Copy, Debug)]
 enum Blast {
     One,
-    WholeCard,
+    /// A card of this many chips.
+    WholeCard(usize),
     /// A run of this many consecutive physical ids.
     Run(u32),
     Server,
@@ -148,7 +150,7 @@ enum Network {
 
 const IN_BAND: &[ResetChannel] = &[ResetChannel::InBand];
 const OUT_OF_BAND: &[ResetChannel] = &[ResetChannel::OutOfBand];
-/// From a container, the driver allows the second only on A3 and 950 servers.
+/// The driver allows the second on the Arm A3 servers and on 950 mainboards below 0x40.
 const EITHER: &[ResetChannel] = &[ResetChannel::InBand, ResetChannel::OutOfBand];
 
 #[derive(Debug)]
@@ -197,8 +199,8 @@ const BOARDS: &[Board] = {
     use {Blast::*, Chip::*, Links::{Card, Runs}, Network::{Absent, Unchecked}, Packing::*};
     use Match::{Any, Board as Id, Mainboard};
     &[
-        board("Atlas 300I", A310, Any, Card(SinglesKeepPairs), WholeCard, IN_BAND),
-        board("Atlas 300I Duo", A310P, Id(&[0x97..=0x97, 0x99..=0x99]), Card(Tightest), WholeCard, IN_BAND),
+        board("Atlas 300I", A310, Any, Card(SinglesKeepPairs), WholeCard(4), IN_BAND),
+        board("Atlas 300I Duo", A310P, Id(&[0x97..=0x97, 0x99..=0x99]), Card(Tightest), WholeCard(2), IN_BAND),
         board("Atlas 300I Pro or 300V", A310P, Id(&[0x64..=0x64, 0x68..=0x68, 0x6E..=0x6E]), Links::None, One, IN_BAND),
         board("Atlas 300T", A910A, Id(&[0x01..=0x01, 0x03..=0x03, 0x06..=0x06]), Links::None, Run(4), IN_BAND),
         board("Atlas 800", A910A, Id(&[0x02..=0x02, 0x21..=0x21, 0x24..=0x24, 0x27..=0x28]), Runs(4, KeepPairs), Run(4), IN_BAND),
@@ -211,13 +213,15 @@ const BOARDS: &[Board] = {
         board("Atlas 200T A2 Box16", A910B, Id(&[0x50..=0x54]), Runs(8, Mirrored), Server, IN_BAND),
         // The 9000 A3.
         Board { first_hccs_link: 2, ..board("Atlas A3", A3, Mainboard(&[0x1C..=0x1D]), Runs(2, Tightest), Run(2), EITHER) },
-        board("Atlas A3", A3, Any, Runs(2, Tightest), Brothers, EITHER),
+        board("Atlas A3", A3, Mainboard(&[0x14..=0x14, 0x18..=0x19]), Runs(2, Tightest), Brothers, EITHER),
+        board("Atlas A3", A3, Any, Runs(2, Tightest), Brothers, IN_BAND),
         Board { network: Absent, topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None, One, IN_BAND) },
         Board { network: Unchecked, ..board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest), One, IN_BAND) },
         Board { network: Unchecked, topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest), One, IN_BAND) },
-        Board { pcie: false, ..board("Atlas 850", A950, Mainboard(&[0x21..=0x2F, 0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest), One, EITHER) },
+        Board { pcie: false, ..board("Atlas 850", A950, Mainboard(&[0x21..=0x2F]), Runs(8, Tightest), One, EITHER) },
+        Board { pcie: false, ..board("Atlas 850", A950, Mainboard(&[0x40..=0x40, 0x42..=0x42]), Runs(8, Tightest), One, IN_BAND) },
         Board { pcie: false, ..board("Atlas 950 SuperPoD", A950, Mainboard(&[0x03..=0x03, 0x05..=0x05, 0x07..=0x07]), Runs(8, Tightest), One, EITHER) },
-        board("Ascend 950 server", A950, Mainboard(&[0x44..=0x44, 0x46..=0x46, 0x48..=0x48]), Links::None, One, EITHER),
+        board("Ascend 950 server", A950, Mainboard(&[0x44..=0x44, 0x46..=0x46, 0x48..=0x48]), Links::None, One, IN_BAND),
     ]
 };
 
@@ -268,6 +272,13 @@ pub fn classify(
     (family, board)
 }
 
+/// Whether a reset of this chip takes it off the bus in one step, and back in another. An A3's
+/// in-band reset does so too, inside the library.
+pub fn can_be_left_off_bus(device: &Device) -> bool {
+    let channels = device.reset.as_ref().map_or(&[][..], |plan| &plan.channels);
+    device.identity.family == ASCEND_A3.name || channels.contains(&ResetChannel::OutOfBand)
+}
+
 impl Board {
     pub fn reset_plan(
         &self,
@@ -276,12 +287,22 @@ impl Board {
     ) -> Option<ResetPlan> {
         let group = match self.blast {
             Blast::One => physical.0,
-            Blast::WholeCard => card?.card.0,
+            Blast::WholeCard(_) => card?.card.0,
             Blast::Run(size) => physical.0 / size,
             Blast::Server => 0,
             Blast::Brothers => physical.0 / 2 % 4,
         };
         Some(ResetPlan { group, channels: self.channels.to_vec() })
+    }
+
+    pub fn reset_group_size(&self) -> Option<usize> {
+        match self.blast {
+            Blast::One => Some(1),
+            Blast::WholeCard(size) => Some(size),
+            Blast::Run(size) => Some(size as usize),
+            Blast::Server => None,
+            Blast::Brothers => Some(4),
+        }
     }
 
     /// Whether this board has what its family's `group` reads.

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 
 use super::abi::{self, Plain};
+use super::error_log::ErrorLog;
 use super::fabric::{EidInfo, MAX_EIDS};
 use crate::{CardPosition, Error, ErrorKind, LogicalId};
 
@@ -71,12 +72,28 @@ fn check(call: &str, status: c_int) -> Result<(), Error> {
         abi::INNER_ERROR => (ErrorKind::Failed, "internal error, or no chip is visible"),
         abi::TIMED_OUT => (ErrorKind::Failed, "timed out"),
         abi::NOT_IN_CONTAINER => (ErrorKind::Failed, "busy, or not offered in containers"),
+        abi::FILE_ERROR => (ErrorKind::Failed, "cannot open a file or device"),
         abi::RESET_FAILED => (ErrorKind::Failed, "reset failed"),
         abi::UPGRADING => (ErrorKind::Failed, "firmware upgrade running"),
         abi::OCCUPIED => (ErrorKind::Failed, "held by another container or subscriber"),
         _ => (ErrorKind::Failed, "failed"),
     };
     Err(Error::new(kind, call, format!("{meaning} ({status})")))
+}
+
+impl Functions {
+    /// Makes a call, and adds to its error what the library logged meanwhile.
+    fn checked(&self, name: &str, call: impl FnOnce() -> c_int) -> Result<(), Error> {
+        let log_offset = self.log.end();
+        check(name, call()).map_err(|mut error| {
+            if error.kind != ErrorKind::Unsupported
+                && let Some(cause) = self.log.cause_since(log_offset)
+            {
+                error.detail += &format!(", logged as {cause}");
+            }
+            error
+        })
+    }
 }
 
 fn found<F>(function: Option<F>, name: &str) -> Result<F, Error> {
@@ -91,6 +108,7 @@ macro_rules! functions {
         per_chip { $($old:ident | $new:ident($($chip_arg:ident: $chip_type:ty),*);)* }
     ) => {
         pub struct Functions {
+            log: ErrorLog,
             $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
             $(
                 pub $old: Option<unsafe extern "C" fn(c_int, c_int, $($chip_type),*) -> c_int>,
@@ -104,6 +122,7 @@ macro_rules! functions {
                 // SAFETY: the caller promises DCMI's signatures, and null becomes `None`.
                 unsafe {
                     Self {
+                        log: ErrorLog::locate(),
                         $($name: transmute(find(stringify!($name))),)*
                         $(
                             $old: transmute(find(stringify!($old))),
@@ -117,7 +136,7 @@ macro_rules! functions {
                 let call = found(self.$name, stringify!($name))?;
                 // SAFETY: the library stays loaded, keeps no buffer, and writes no more than
                 // each one's type holds. `Dcmi` passes only true lengths.
-                check(stringify!($name), unsafe { call($($arg),*) })
+                self.checked(stringify!($name), || unsafe { call($($arg),*) })
             })*
 
             $(pub fn $old(&self, at: Address, $($chip_arg: $chip_type),*) -> Result<(), Error> {
@@ -125,12 +144,12 @@ macro_rules! functions {
                     let call = found(self.$old, stringify!($old))?;
                     let (card, chip) = (card.0.cast_signed(), chip.cast_signed());
                     // SAFETY: as for the plain calls.
-                    check(stringify!($old), unsafe { call(card, chip, $($chip_arg),*) })
+                    self.checked(stringify!($old), || unsafe { call(card, chip, $($chip_arg),*) })
                 } else {
                     let call = found(self.$new, stringify!($new))?;
                     let logical = at.logical.0.cast_signed();
                     // SAFETY: as for the plain calls.
-                    check(stringify!($new), unsafe { call(logical, $($chip_arg),*) })
+                    self.checked(stringify!($new), || unsafe { call(logical, $($chip_arg),*) })
                 }
             })*
         }
@@ -152,6 +171,8 @@ functions! {
         dcmi_get_device_logic_id(out: &mut Out<c_int>, card: c_int, chip: c_int);
         dcmi_get_device_phyid_from_logicid(logical: c_uint, out: &mut Out<c_uint>);
         dcmiv2_get_chip_phy_id_by_dev_id(logical: c_int, out: &mut Out<c_uint>);
+        dcmi_get_device_logicid_from_phyid(physical: c_uint, out: &mut Out<c_uint>);
+        dcmiv2_get_dev_id_by_chip_phy_id(physical: c_uint, out: &mut Out<c_uint>);
         dcmi_get_device_chip_info(card: c_int, chip: c_int, out: &mut Out<abi::ChipInfo>);
         dcmi_get_product_type(card: c_int, chip: c_int, out: &mut Text, len: c_int);
         dcmi_get_card_elabel_v2(card: c_int, out: &mut Out<abi::ElabelInfo>);
@@ -165,6 +186,9 @@ functions! {
         dcmi_get_device_memory_info_v3(card: c_int, chip: c_int, out: &mut Out<abi::DdrInfo>);
         dcmi_get_device_errorcode_string(
             card: c_int, chip: c_int, code: c_uint, out: &mut Text, len: c_int);
+        dcmiv2_get_device_error_info(logical: c_int, code: c_uint, out: &mut Text, len: c_int);
+        dcmiv2_get_device_current_fault_event(logical: c_int,
+            list: &mut Out<[abi::Event; abi::MAX_FAULT_CODES]>, len: c_int, count: &mut Out<c_int>);
         dcmi_get_device_ip(card: c_int, chip: c_int, port_kind: c_int, port: c_int,
             address: &mut Out<abi::IpAddress>, mask: &mut Out<abi::IpAddress>);
         dcmi_get_hccs_link_bandwidth_info(
@@ -176,6 +200,7 @@ functions! {
             logical: c_int, index: c_uint, list: &mut Out<[EidInfo; MAX_EIDS]>, count: &mut Out<c_int>);
         dcmi_pre_reset_soc(card: c_int, chip: c_int);
         dcmi_rescan_soc(card: c_int, chip: c_int);
+        dsmi_hot_reset_atomic(logical: c_int, step: c_int);
         dcmi_subscribe_fault_event(
             card: c_int, chip: c_int, filter: abi::EventFilter, handler: abi::EventHandler);
         dcmiv2_subscribe_fault_event(

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use super::first_line::first_line;
 use crate::{Error, ErrorKind, Host, Sample};
 
 const TOOL: &str = "/usr/local/Ascend/driver/tools/hccn_tool";
@@ -24,9 +25,12 @@ pub struct Tool<'chip> {
 }
 
 impl<'chip> Tool<'chip> {
-    /// What `read` gathers, or nothing on a host without the tool.
+    /// What `read` gathers, or only a refusal on a host without the tool.
     pub fn sample(host: &Host, resets: &'chip AtomicU64, read: impl FnOnce(&mut Self)) -> Sample {
-        let Some(path) = host.locate(TOOL) else { return Sample::default() };
+        let Some(path) = host.locate(TOOL) else {
+            let absent = Error::new(ErrorKind::Unsupported, "hccn_tool", "not on this host");
+            return Sample { refused: vec![absent], ..Sample::default() };
+        };
         let resets = (resets, resets.load(Ordering::Relaxed));
         let mut tool = Self { path, resets, hung: false, sample: Sample::default() };
         read(&mut tool);
@@ -99,11 +103,14 @@ pub fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
 /// The tool can hang on a sick chip. Its output is a socket, because that has a time-out.
 fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
     let (mut ours, theirs) = UnixStream::pair()?;
+    let (complaints, theirs_for_errors) = UnixStream::pair()?;
+    // A tool that fills it loses the rest, and does not wait for us.
+    theirs_for_errors.set_nonblocking(true)?;
     let mut child = Command::new(tool)
         .args(arguments)
         .stdin(Stdio::null())
         .stdout(OwnedFd::from(theirs))
-        .stderr(Stdio::null())
+        .stderr(OwnedFd::from(theirs_for_errors))
         .spawn()?;
     let deadline = Instant::now() + TOOL_LIMIT;
     let (mut output, mut piece) = (Vec::new(), [0; 4096]);
@@ -128,9 +135,23 @@ fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
         _ if !complete => {
             Err(io::Error::new(io::ErrorKind::TimedOut, "no end within 3 s and 1 MiB"))
         }
-        status if !status.success() => Err(io::Error::other(status.to_string())),
+        status if !status.success() => {
+            // The tool prints its own errors to standard output.
+            let words =
+                read_complaint(complaints).or(first_line(&String::from_utf8_lossy(&output)));
+            Err(io::Error::other(
+                words.map_or(status.to_string(), |words| format!("{status}: {words}")),
+            ))
+        }
         _ => Ok(String::from_utf8_lossy(&output).into_owned()),
     }
+}
+
+fn read_complaint(mut standard_error: UnixStream) -> Option<String> {
+    let mut start = [0; 4096];
+    standard_error.set_nonblocking(true).ok()?;
+    let count = standard_error.read(&mut start).ok()?;
+    first_line(&String::from_utf8_lossy(&start[..count]))
 }
 
 #[cfg(test)]

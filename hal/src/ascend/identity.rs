@@ -106,10 +106,7 @@ impl Facts {
         fill(&mut identity.uuid, || {
             Ok(dcmi.die_id(at)?.words.map(|word| format!("{word:08X}")).join("-"))
         });
-        fill(&mut identity.pci_address, || {
-            let pci = dcmi.pcie(at)?;
-            Ok(format!("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.device, pci.function))
-        });
+        fill(&mut identity.pci_address, || dcmi.pci_address(at));
         // Not the driver's affinity call, which reads the same file and turns "none" into node 0.
         self.numa_node = identity.pci_address.as_deref().and_then(|pci| host.numa_node(pci));
     }
@@ -150,6 +147,10 @@ impl Facts {
         }
     }
 
+    pub fn pci_address(&self) -> Option<String> {
+        self.identity.pci_address.clone()
+    }
+
     pub fn mainboard_id(&self) -> Option<u32> {
         self.identity.mainboard_id
     }
@@ -166,15 +167,13 @@ impl Facts {
     pub fn device(
         &self,
         generation: Generation,
-        at: Address,
+        at: Option<Address>,
         physical: PhysicalId,
+        node_number: u32,
         installation: &Installation,
     ) -> Device {
         let (family, board) = self.classify(generation);
-        let node_number = match generation {
-            Generation::Cards => physical.0,
-            Generation::Flat => at.logical.0,
-        };
+        let card = at.and_then(|at| at.card);
         let topology = board
             .and_then(|board| board.topology_file)
             .or_else(|| TOPOLOGY_FILES.get(self.super_pod?.kind as usize).copied())
@@ -195,8 +194,8 @@ impl Facts {
             id: DeviceId(format!("{kind}-{physical}")),
             resource: format!("huawei.com/{kind}"),
             physical,
-            logical: Some(at.logical),
-            card: at.card,
+            logical: at.map(|at| at.logical),
+            card,
             identity: Identity {
                 family: family.name.to_owned(),
                 board: board.map(|board| board.name.to_owned()),
@@ -205,8 +204,9 @@ impl Facts {
             numa_node: self.numa_node,
             card_power: family.card_power,
             main_memory: family.memories.first().copied(),
-            wiring: board.and_then(|board| board.wiring(physical, at.card)),
-            reset: board.and_then(|board| board.reset_plan(physical, at.card)),
+            wiring: board.and_then(|board| board.wiring(physical, card)),
+            reset: board.and_then(|board| board.reset_plan(physical, card)),
+            reset_group_size: board.and_then(Board::reset_group_size),
             port: self.port,
             super_pod: self.super_pod,
             fabric: fabric::describe(family, &self.endpoints),

@@ -2,15 +2,20 @@
 
 #[doc(hidden)]
 pub mod abi;
+mod address;
 mod binding;
+mod chip_nodes;
+mod error_log;
 mod events;
 #[doc(hidden)]
 pub mod fabric;
 mod family;
+mod first_line;
 mod functions;
 #[cfg(test)]
 mod fuzz;
 mod hccn_tool;
+mod health;
 mod identity;
 mod installation;
 mod loader;
@@ -21,20 +26,23 @@ mod reset;
 mod sampler;
 #[doc(hidden)]
 pub mod switches;
+mod table;
 mod templates;
 mod ub_ports;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use binding::{Address, Dcmi};
+use binding::{Address, Dcmi, Generation};
+use chip_nodes::ChipNodes;
 use hccn_tool::Tool;
 use identity::Facts;
 use installation::Installation;
 pub use installation::{library_folders, runtime_detected};
 pub use modes::Options;
+use table::Table;
 
 use crate::{
     Backend, Device, Error, ErrorKind, EventSink, FaultCode, Group, Health, Host, Listing,
@@ -59,22 +67,42 @@ pub struct Ascend {
     library: Option<PathBuf>,
     installation: Installation,
     chips: BTreeMap<Slot, Chip>,
+    nodes: ChipNodes,
     pending: usize,
     version: Option<String>,
     options: Options,
     setting_die_mode: Mutex<()>,
+    /// Each change of a vNPU rewrites `/etc/vnpu.cfg`, under a lock that does not exclude threads.
+    changing_partitions: Mutex<()>,
 }
 
 /// No lock here is held across a driver call, which may never return.
 struct Chip {
     at: Address,
-    /// The driver looks this up live, and cannot once the chip has dropped.
+    /// As first looked up, which fails for a chip that is absent.
     physical: OnceLock<PhysicalId>,
     facts: Mutex<Option<Facts>>,
-    refused: Mutex<HashMap<sampler::Query, Error>>,
+    support: Mutex<sampler::Support>,
+    /// The latest health call is in flight, or has failed.
+    health_unanswered: AtomicBool,
     resets: AtomicU64,
     unwired: ub_ports::Unwired,
     answers: network::Answers,
+}
+
+impl Chip {
+    fn new(at: Address) -> Self {
+        Self {
+            at,
+            physical: OnceLock::new(),
+            facts: Mutex::default(),
+            support: Mutex::default(),
+            health_unanswered: AtomicBool::new(false),
+            resets: AtomicU64::new(0),
+            unwired: Default::default(),
+            answers: Default::default(),
+        }
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -88,14 +116,13 @@ impl Ascend {
         library: Option<PathBuf>,
         installation: Installation,
     ) -> Result<Self, OpenError> {
-        let table = dcmi.chips().map_err(OpenError::List)?;
-        let chips = table.iter().flatten().map(|&at| {
-            let (physical, facts, refused, resets, unwired, answers) = Default::default();
-            (Slot(at.logical.0), Chip { at, physical, facts, refused, resets, unwired, answers })
-        });
+        let table = Table::read(&dcmi).map_err(OpenError::List)?;
+        let nodes = ChipNodes::survey(&host, &dcmi, &table.addresses);
+        let chips = table.addresses.iter().map(|&at| (Slot(at.logical.0), Chip::new(at)));
         Ok(Self {
             chips: chips.collect(),
-            pending: table.iter().filter(|entry| entry.is_none()).count(),
+            pending: table.unusable.max(nodes.count.saturating_sub(table.addresses.len())),
+            nodes,
             version: dcmi.version().ok(),
             dcmi,
             host,
@@ -103,15 +130,28 @@ impl Ascend {
             installation,
             options: Options::default(),
             setting_die_mode: Mutex::default(),
+            changing_partitions: Mutex::default(),
         })
     }
 
     /// The chip's own facts, or else a neighbour's.
     fn facts(&self, chip: &Chip) -> Option<Facts> {
         let own = lock(&chip.facts).clone();
-        own.or_else(|| {
-            self.chips.values().find_map(|it| lock(&it.facts).as_ref().map(Facts::shared))
-        })
+        own.or_else(|| self.shared_facts())
+    }
+
+    fn shared_facts(&self) -> Option<Facts> {
+        self.chips.values().find_map(|chip| lock(&chip.facts).as_ref().map(Facts::shared))
+    }
+
+    /// `at` is absent for a chip that is not listed.
+    fn device(&self, facts: &Facts, at: Option<Address>, physical: PhysicalId) -> Device {
+        let node_number = match (self.nodes.numbers.get(&physical), at) {
+            (Some(number), _) => *number,
+            (None, Some(at)) if self.dcmi.generation == Generation::Flat => at.logical.0,
+            (None, _) => physical.0,
+        };
+        facts.device(self.dcmi.generation, at, physical, node_number, &self.installation)
     }
 
     fn chip(&self, slot: Slot) -> Result<&Chip, Error> {
@@ -131,10 +171,7 @@ impl Backend for Ascend {
 
     fn describe(&self, slot: Slot) -> Result<Device, Error> {
         let chip = self.chip(slot)?;
-        let physical = match chip.physical.get() {
-            Some(known) => *known,
-            None => self.dcmi.physical_id(chip.at).map(|id| *chip.physical.get_or_init(|| id))?,
-        };
+        let physical = self.identify(chip)?;
         let known = lock(&chip.facts).clone();
         let again = known.is_some();
         let mut facts = known.map_or_else(|| Facts::begin(&self.dcmi, chip.at), Ok)?;
@@ -145,10 +182,10 @@ impl Backend for Ascend {
         if again {
             facts.ask_card(&self.dcmi, chip.at);
         }
-        let device = facts.device(self.dcmi.generation, chip.at, physical, &self.installation);
+        let device = self.device(&facts, Some(chip.at), physical);
         *lock(&chip.facts) = Some(facts);
         // A refusal can end with a change of the chip's mode.
-        lock(&chip.refused).clear();
+        lock(&chip.support).refused.clear();
         Ok(device)
     }
 
@@ -159,29 +196,38 @@ impl Backend for Ascend {
         if self.options.mixed_insert && lock(&chip.facts).is_none() {
             return None;
         }
-        Some(self.facts(chip)?.device(self.dcmi.generation, chip.at, physical, &self.installation))
+        Some(self.device(&self.facts(chip)?, Some(chip.at), physical))
+    }
+
+    fn unlisted(&self) -> Vec<Device> {
+        let listed: Option<BTreeSet<_>> =
+            self.chips.values().map(|chip| chip.physical.get()).collect();
+        // Under mixed insert a neighbour may be another product, and so give the wrong id.
+        let can_name = self.nodes.count > self.chips.len() && !self.options.mixed_insert;
+        let (true, Some(listed), Some(facts)) = (can_name, listed, self.shared_facts()) else {
+            return Vec::new();
+        };
+        let others = self.nodes.numbers.keys().filter(|physical| !listed.contains(physical));
+        others.map(|physical| self.device(&facts, None, *physical)).collect()
     }
 
     fn health(&self, slot: Slot) -> Result<Health, Error> {
-        let at = self.chip(slot)?.at;
-        let alarm = match self.dcmi.health(at) {
-            Ok(0) => None,
-            Ok(level @ 1..=3) => Some(events::severity(level)),
-            Ok(abi::HEALTH_ABSENT) => return Ok(Health::Gone),
-            Ok(other) => {
-                return Err(Error::new(
-                    ErrorKind::Failed,
-                    "health",
-                    format!("{other} is no level"),
-                ));
-            }
-            Err(error) if error.kind == ErrorKind::Gone => return Ok(Health::Gone),
-            Err(error) => return Err(error),
-        };
-        let codes = self.dcmi.fault_codes(at).map(|codes| {
-            codes.into_iter().filter(|code| *code != 0).map(|code| FaultCode(code.into())).collect()
-        });
-        Ok(Health::Present { alarm, codes })
+        self.full_health(self.chip(slot)?)
+    }
+
+    fn health_needs_controller(&self) -> bool {
+        self.dcmi.generation == Generation::Flat
+    }
+
+    fn health_without_controller(&self, slot: Slot) -> Result<Health, Error> {
+        match self.health_needs_controller() {
+            true => self.own_health(self.chip(slot)?),
+            false => self.health(slot),
+        }
+    }
+
+    fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
+        self.slot_reached_by(slot)
     }
 
     fn sample(&self, slot: Slot, group: Group) -> Sample {
@@ -224,10 +270,10 @@ impl Backend for Ascend {
                 })
             }
             _ => {
-                let mut refused = lock(&chip.refused).clone();
+                let mut support = lock(&chip.support).clone();
                 let sample =
-                    sampler::sample(&self.dcmi, chip.at, (family, board), &mut refused, group);
-                lock(&chip.refused).extend(refused);
+                    sampler::sample(&self.dcmi, chip.at, (family, board), &mut support, group);
+                lock(&chip.support).update(support, group);
                 sample
             }
         }
@@ -243,24 +289,11 @@ impl Backend for Ascend {
     }
 
     fn reset(&self, slot: Slot, channel: ResetChannel) -> Result<(), Error> {
-        let chip = self.chip(slot)?;
-        let plan = |slot| self.sketch(slot)?.reset;
-        let board = self.facts(chip).and_then(|facts| facts.classify(self.dcmi.generation).1);
-        let (Some(board), Some(own)) = (board, plan(slot)) else {
-            return Err(Error::new(ErrorKind::Unsupported, "reset", "the board is not known"));
-        };
-        let members =
-            self.chips.iter().filter(|(other, _)| plan(**other).is_some_and(|it| it == own));
-        let mut group = Vec::new();
-        for (_, member) in members {
-            member.resets.fetch_add(1, Ordering::Relaxed);
-            group.push(member.at);
-        }
-        match (channel, group.first()) {
-            (ResetChannel::OutOfBand, _) => reset::out_of_band(&self.dcmi, &group),
-            (_, Some(first)) if board.resets_by_first_chip() => reset::in_band(&self.dcmi, *first),
-            (ResetChannel::InBand, _) => reset::in_band(&self.dcmi, chip.at),
-        }
+        self.reset_group_of(slot, channel)
+    }
+
+    fn rescan(&self, device: &Device) -> Result<(), Error> {
+        self.rescan_chip(device)
     }
 
     fn booted(&self, slot: Slot) -> Result<bool, Error> {

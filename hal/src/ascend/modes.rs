@@ -38,6 +38,7 @@ impl Ascend {
         let die_mode = self.options.single_die.filter(|_| family.is_some_and(|it| it.paired_dies));
         let dies = die_mode.map_or(Ok(()), |wanted| self.set_die_mode(wanted));
         if self.options.shared && self.dcmi.shared(chip.at) != Ok(true) {
+            self.confirm(chip)?;
             self.dcmi.share(chip.at)?;
         }
         dies
@@ -52,6 +53,11 @@ impl Ascend {
             Err(error) if error.kind == ErrorKind::Unsupported && !wanted => return Ok(()),
             other => other?,
         };
+        // It may be the healthy sibling of a die that is down, and have work.
+        if self.pending > 0 {
+            let detail = "it changes once the driver lists every chip";
+            return Err(Error::new(ErrorKind::Denied, "single-die mode", detail));
+        }
         // A chip that is gone runs nothing, and would never say so.
         let present = self.chips.iter().filter(|(slot, _)| self.health(**slot) != Ok(Health::Gone));
         for (_, chip) in present {

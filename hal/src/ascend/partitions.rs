@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::binding::{Address, text};
+use super::binding::text;
 use super::family::Family;
 use super::templates::size_name;
-use super::{Ascend, abi, installation, lock};
+use super::{Ascend, Chip, abi, installation, lock};
 use crate::{
     DeviceId, Error, ErrorKind, Partition, PartitionUse, PhysicalId, Sample, Slot, Template,
 };
@@ -16,7 +16,7 @@ const EVERY_PARTITION: u32 = 65535;
 /// A chip that has described itself.
 pub struct Splitter<'a> {
     driver: &'a Ascend,
-    at: Address,
+    chip: &'a Chip,
     physical: PhysicalId,
     family: &'static Family,
 }
@@ -28,7 +28,7 @@ impl Ascend {
         let (family, &physical) = family.zip(chip.physical.get()).ok_or_else(|| {
             Error::new(ErrorKind::Failed, "partitions", "the chip has not described itself")
         })?;
-        Ok(Splitter { driver: self, at: chip.at, physical, family })
+        Ok(Splitter { driver: self, chip, physical, family })
     }
 }
 
@@ -44,7 +44,7 @@ impl Splitter<'_> {
         // The driver withholds its list in virtual machines, and from a 910A in SMP mode. Such a
         // chip must still be offered, and the host's device nodes show that it is whole.
         let whole = || installation::shows_whole(&self.driver.host, self.physical, self.allowed());
-        match self.driver.dcmi.partition_numbers(self.at) {
+        match self.driver.dcmi.partition_numbers(self.chip.at) {
             Err(error) if error.kind == ErrorKind::Unsupported || whole() => Ok(Vec::new()),
             answer => answer,
         }
@@ -58,7 +58,7 @@ impl Splitter<'_> {
     }
 
     fn describe(&self, number: u32) -> Result<Partition, Error> {
-        let info = self.driver.dcmi.partition(self.at, abi::INFO_VDEV, number)?;
+        let info = self.driver.dcmi.partition(self.chip.at, abi::INFO_VDEV, number)?;
         let template = Template {
             name: text(&info.template),
             cores: info.computing.ai_cores as u32,
@@ -93,13 +93,15 @@ impl Splitter<'_> {
             return Err(Error::new(ErrorKind::Unsupported, CALL, detail));
         }
         self.check(CALL, number)?;
-        let made = self.driver.dcmi.make_partition(self.at, number, template)?;
+        let _one_at_a_time = lock(&self.driver.changing_partitions);
+        self.driver.confirm(self.chip)?;
+        let made = self.driver.dcmi.make_partition(self.chip.at, number, template)?;
         if made == number {
             return Ok(());
         }
         // The caller has no record of that number, so nobody would ever destroy it.
         if made != EVERY_PARTITION {
-            self.driver.dcmi.destroy_partition(self.at, made)?;
+            self.driver.dcmi.destroy_partition(self.chip.at, made)?;
         }
         let detail = format!("the driver made number {made} in place of {number}");
         Err(Error::new(ErrorKind::Failed, CALL, detail))
@@ -107,7 +109,9 @@ impl Splitter<'_> {
 
     pub fn destroy(&self, number: u32) -> Result<(), Error> {
         self.check("destroy partition", number)?;
-        self.driver.dcmi.destroy_partition(self.at, number)
+        let _one_at_a_time = lock(&self.driver.changing_partitions);
+        self.driver.confirm(self.chip)?;
+        self.driver.dcmi.destroy_partition(self.chip.at, number)
     }
 
     pub fn sample(&self) -> Sample {
@@ -117,7 +121,7 @@ impl Splitter<'_> {
         }
         let numbers = self.numbers().map_err(|error| sample.errors.push(error));
         for number in numbers.unwrap_or_default() {
-            match self.driver.dcmi.partition(self.at, abi::INFO_VDEV_ACTIVITY, number) {
+            match self.driver.dcmi.partition(self.chip.at, abi::INFO_VDEV_ACTIVITY, number) {
                 Ok(abi::VdevQuery { computing: now, .. }) => sample.partitions.push(PartitionUse {
                     number,
                     core_percent: (now.core_percent <= 100).then_some(now.core_percent.into()),

@@ -13,6 +13,8 @@ const CELSIUS: RangeInclusive<i64> = -275..=i32::MAX as i64 - 1;
 const POSITIVE: RangeInclusive<i64> = 0..=i32::MAX as i64 - 1;
 /// How long the driver watches a link to tell its bandwidth.
 const WINDOW_MS: i32 = 200;
+/// Checking each one would double the calls that an idle chip gets for its load.
+const ZEROS_BELIEVED: u8 = 4;
 
 /// Names a call, so that one the chip refuses is not made every second.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,11 +25,39 @@ pub enum Query {
     HccsBandwidth,
 }
 
+/// What a chip's answers have shown of the calls that it has.
+#[derive(Clone, Default)]
+pub struct Support {
+    pub refused: HashMap<Query, Error>,
+    combined_load: CombinedLoad,
+}
+
+/// Firmware without the call for all loads at once lets it succeed with zeros, as on an idle chip.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum CombinedLoad {
+    #[default]
+    Unproven,
+    /// It agreed with a single call that the chip is idle, and is believed this many more times.
+    Idle(u8),
+    Works,
+    GivesZeros,
+}
+
+impl Support {
+    /// Takes over what a sample of `group` has learnt. Another group's may have run beside it.
+    pub fn update(&mut self, learnt: Self, group: Group) {
+        self.refused.extend(learnt.refused);
+        if group == Group::Utilization {
+            self.combined_load = learnt.combined_load;
+        }
+    }
+}
+
 pub struct Sampler<'a> {
     dcmi: &'a Dcmi,
     at: Address,
     family: &'a Family,
-    refused: &'a mut HashMap<Query, Error>,
+    support: &'a mut Support,
     sample: Sample,
 }
 
@@ -35,10 +65,10 @@ pub fn sample(
     dcmi: &Dcmi,
     at: Address,
     (family, board): (&Family, Option<&Board>),
-    refused: &mut HashMap<Query, Error>,
+    support: &mut Support,
     group: Group,
 ) -> Sample {
-    let mut sampler = Sampler { dcmi, at, family, refused, sample: Sample::default() };
+    let mut sampler = Sampler { dcmi, at, family, support, sample: Sample::default() };
     match group {
         Group::Utilization => sampler.utilization(),
         Group::Sensors => {
@@ -66,7 +96,7 @@ impl Sampler<'_> {
         query: Query,
         call: impl FnOnce(&Dcmi, Address) -> Result<T, Error>,
     ) -> Option<T> {
-        if let Some(refusal) = self.refused.get(&query) {
+        if let Some(refusal) = self.support.refused.get(&query) {
             self.sample.refused.push(refusal.clone());
             return None;
         }
@@ -75,7 +105,7 @@ impl Sampler<'_> {
             Err(error) => error,
         };
         if matches!(error.kind, ErrorKind::Unsupported | ErrorKind::Denied) {
-            self.refused.insert(query, error.clone());
+            self.support.refused.insert(query, error.clone());
             self.sample.refused.push(error.clone());
         }
         if error.kind != ErrorKind::Unsupported {
@@ -111,8 +141,33 @@ impl Sampler<'_> {
         }
     }
 
+    /// All loads from one call, unless it is refused or its zeros are not true.
+    fn combined_load(&mut self) -> Option<abi::MultiUtilization> {
+        if self.support.combined_load == CombinedLoad::GivesZeros {
+            return None;
+        }
+        let is_zero =
+            |all: abi::MultiUtilization| [all.core, all.vector, all.cube, all.overall] == [0; 4];
+        let all = self.ask(Query::Whole(Group::Utilization), Dcmi::multi_utilization)?;
+        let (dcmi, at) = (self.dcmi, self.at);
+        let is_busy = || {
+            dcmi.utilization(at, abi::UTILIZATION_CORE).is_ok_and(|load| (1..=100).contains(&load))
+        };
+        self.support.combined_load = match self.support.combined_load {
+            _ if !is_zero(all) => CombinedLoad::Works,
+            CombinedLoad::Works => CombinedLoad::Works,
+            CombinedLoad::Idle(left @ 1..) => CombinedLoad::Idle(left - 1),
+            // Asked again, since a job may have begun between the first two calls.
+            _ if is_busy() && dcmi.multi_utilization(at).is_ok_and(is_zero) => {
+                CombinedLoad::GivesZeros
+            }
+            _ => CombinedLoad::Idle(ZEROS_BELIEVED),
+        };
+        (self.support.combined_load != CombinedLoad::GivesZeros).then_some(all)
+    }
+
     fn utilization(&mut self) {
-        let all = self.ask(Query::Whole(Group::Utilization), Dcmi::multi_utilization);
+        let all = self.combined_load();
         for &(quantity, kind) in self.family.loads {
             match (all, quantity) {
                 (Some(all), Quantity::CorePercent) => self.put(quantity, all.core, PERCENT),
@@ -138,7 +193,7 @@ impl Sampler<'_> {
         let status = match self.ask(Query::NetworkHealth, Dcmi::network_health) {
             Some(0 | STARTING) => 1.0,
             Some(_) => 0.0,
-            None if self.refused.contains_key(&Query::NetworkHealth) => return,
+            None if self.support.refused.contains_key(&Query::NetworkHealth) => return,
             None => -1.0,
         };
         self.sample.note("network_status", None, None, status);

@@ -38,8 +38,18 @@ const CORES_20_SMALL: Table = &[
     ("vir10_3c_16g_nm", 10, 14336),
     ("vir10_4c_16g_m", 10, 14336),
 ];
-/// The driver gives these boards the small chip's templates, whatever their memory.
-const SMALL_BOARDS: [u32; 3] = [0x29, 0x41, 0x54];
+
+/// The library chooses a 910B's templates by its board id alone (`dcmi_virtual_intf.c`).
+fn of_910b_board(board_id: u32) -> Option<Table> {
+    match board_id {
+        0x13 | 0x30 | 0x31 | 0x39 | 0x3A | 0x43 | 0x50 | 0x51 => Some(CORES_24),
+        0x10 | 0x12 | 0x32 | 0x38 | 0x3B | 0x3E | 0x42 | 0x53 => Some(CORES_20),
+        0x11 | 0x28 | 0x29 | 0x33 | 0x34 | 0x37 | 0x3C | 0x3D | 0x40 | 0x41 | 0x52 | 0x54 => {
+            Some(CORES_20_SMALL)
+        }
+        _ => None,
+    }
+}
 
 impl Splitting {
     /// The kernel refuses any other number that a caller chooses.
@@ -56,8 +66,6 @@ impl Splitting {
     pub fn templates(self, chip: &Identity) -> Vec<Template> {
         let mib = chip.hbm_mib.or(chip.ddr_mib);
         let cores = chip.splittable_cores.or(chip.cores);
-        let small = mib.is_some_and(|it| it <= 32 << 10)
-            || chip.board_id.is_some_and(|id| SMALL_BOARDS.contains(&id));
         let (table, memory_percent) = match self {
             _ if cores == Some(0) => return Vec::new(),
             Self::Never => return Vec::new(),
@@ -65,9 +73,12 @@ impl Splitting {
             Self::As310P => (ASCEND_310P, 100),
             Self::As910A if mib.is_some_and(|it| it <= 16 << 10) => (ASCEND_910A, 50),
             Self::As910A => (ASCEND_910A, 100),
-            Self::As910B if cores >= Some(24) => (CORES_24, 100),
-            Self::As910B if small => (CORES_20_SMALL, 100),
-            Self::As910B => (CORES_20, 100),
+            Self::As910B => match chip.board_id.and_then(of_910b_board) {
+                Some(table) => (table, 100),
+                None if cores >= Some(24) => (CORES_24, 100),
+                None if mib.is_some_and(|it| it <= 32 << 10) => (CORES_20_SMALL, 100),
+                None => (CORES_20, 100),
+            },
         };
         let template = |&(name, cores, mib): &(&str, u32, u64)| Template {
             name: name.to_owned(),
@@ -125,6 +136,8 @@ mod tests {
             (Splitting::As310P, 8, 44250, 0x6E, "vir01", 6144),
             (Splitting::As910A, 30, 16384, 0x01, "vir02", 1024),
             (Splitting::As910B, 25, 65536, 0x30, "vir06_1c_16g", 15360),
+            (Splitting::As910B, 20, 65536, 0x30, "vir06_1c_16g", 15360),
+            (Splitting::As910B, 24, 65536, 0xB1, "vir06_1c_16g", 15360),
             (Splitting::As910B, 20, 65536, 0x32, "vir05_1c_16g", 15360),
             (Splitting::As910B, 20, 32768, 0x3C, "vir05_1c_8g", 7168),
             (Splitting::As910B, 20, 65536, 0x29, "vir05_1c_8g", 7168),

@@ -31,8 +31,8 @@ pub async fn record(settings: Settings, limit: Duration) -> Result<String> {
     });
     let recording = Recording {
         driver_version: roster.listing.driver_version.as_deref(),
-        unlisted: roster.listing.pending + roster.unidentified,
-        no_events: roster.no_events.as_deref(),
+        unlisted: roster.unnamed() + roster.unidentified,
+        no_events: roster.no_events.as_ref().map(|error| error.detail.as_str()),
         chips: chips.collect(),
     };
     let ending =

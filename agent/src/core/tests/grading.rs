@@ -3,8 +3,22 @@ use super::*;
 #[test]
 fn a_chip_is_offered_only_after_a_real_check() {
     let mut bench = Bench::new();
-    assert_eq!(bench.impact(), Some(Impact::Withhold));
-    assert_eq!(bench.well().impact(), None);
+    assert_eq!(bench.wait(9999).decide().snapshot.chips, []);
+    assert_eq!(bench.wait(1).impact(), Some(Impact::Withhold));
+    assert_eq!(Bench::new().well().impact(), None);
+}
+
+#[test]
+fn a_slow_driver_gives_its_chips_a_minute_and_a_hung_one_does_not() {
+    let slow = || Observation::Slow(BackendKind::Ascend);
+    let mut bench = Bench::new();
+    assert_eq!(bench.observe(slow()).wait(59_000).decide().snapshot.chips, []);
+    assert_eq!(bench.well().observe(slow()).wait(50_000).impact(), None);
+    assert_eq!(bench.observe(slow()).wait(9999).impact(), None);
+    assert_eq!(bench.wait(1).kinds(0), ["no-answer"]);
+
+    assert_eq!(bench.wait(60_000).well().wait(9999).impact(), None);
+    assert_eq!(bench.wait(1).kinds(0), ["no-answer"]);
 }
 
 #[test]
@@ -136,7 +150,7 @@ proptest! {
                 5 => bench.well().health(Ok(Health::Gone)),
                 _ => bench.poll(Some(Severity::Critical), &[]),
             };
-            prop_assert_ne!(bench.wait(pause).impact(), Some(Impact::Evict));
+            prop_assert!(!bench.wait(pause).decide().snapshot.chips.iter().any(ChipView::must_leave));
         }
         prop_assert_eq!(bench.well().wait(5000).impact(), None);
     }

@@ -1,0 +1,61 @@
+//! Asking a chip how it is.
+
+use std::sync::atomic::Ordering;
+
+use super::{Ascend, Chip, abi, events};
+use crate::{Error, ErrorKind, FaultCode, Health, Severity};
+
+/// A list of codes is padded with 0.
+fn fault_codes(raw: impl IntoIterator<Item = u32>) -> Vec<FaultCode> {
+    raw.into_iter().filter(|code| *code != 0).map(|code| FaultCode(code.into())).collect()
+}
+
+impl Ascend {
+    /// On a 950 each of its two calls also asks the card's MCU, and fails if that does.
+    pub(super) fn full_health(&self, chip: &Chip) -> Result<Health, Error> {
+        chip.health_unanswered.store(true, Ordering::Relaxed);
+        let alarm = match self.dcmi.health(chip.at) {
+            Ok(0) => None,
+            Ok(level @ 1..=3) => Some(events::severity(level)),
+            Ok(abi::HEALTH_ABSENT) => return Ok(Health::Gone),
+            Ok(other) => {
+                return Err(Error::new(
+                    ErrorKind::Failed,
+                    "health",
+                    format!("{other} is no level"),
+                ));
+            }
+            Err(error) if error.kind == ErrorKind::Gone => return Ok(Health::Gone),
+            Err(error) => return Err(error),
+        };
+        chip.health_unanswered.store(false, Ordering::Relaxed);
+        Ok(Health::Present { alarm, codes: self.dcmi.fault_codes(chip.at).map(fault_codes) })
+    }
+
+    /// A 950's health by the calls that leave its MCU alone.
+    pub(super) fn own_health(&self, chip: &Chip) -> Result<Health, Error> {
+        // The health call says that a chip is gone before it would ask the MCU.
+        if self.dcmi.boot_status(chip.at) != Ok(abi::BOOT_READY) {
+            return self.full_health(chip);
+        }
+        let active = match self.dcmi.current_events(chip.at) {
+            Err(error) if error.kind == ErrorKind::Gone => return self.full_health(chip),
+            active => active,
+        };
+        let severities = active.iter().flatten().map(|event| u32::from(event.fault.severity));
+        let alarm = severities.max().filter(|worst| *worst > 0).map(events::severity);
+        // The host answers those two calls from its own records. A request to the MCU goes through
+        // the chip, so only a message to the chip can tell which of the two is silent. A chip that
+        // has lost its heartbeat has a critical fault, which says more than its silence would.
+        if alarm != Some(Severity::Critical)
+            && chip.health_unanswered.load(Ordering::Relaxed)
+            && let Err(error) = self.dcmi.die_id(chip.at)
+            && matches!(error.kind, ErrorKind::Failed | ErrorKind::Gone)
+        {
+            return Err(error);
+        }
+        let codes =
+            active.map(|active| fault_codes(active.iter().map(|event| event.fault.event_id)));
+        Ok(Health::Present { alarm, codes })
+    }
+}
