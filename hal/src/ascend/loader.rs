@@ -5,13 +5,34 @@ use std::error::Error as _;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::binding::{Dcmi, Resolver};
 use super::installation::{Installation, has_hardware, library_candidates};
-use super::{Ascend, OpenError};
+use super::{Ascend, OpenError, lock};
 use crate::Host;
+
+/// The libraries that this process has initialised. Their own state is process-wide, and a second
+/// init would rebuild it under the calls that other threads are making, so this has to be too.
+static OPEN: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+
+/// Runs `open`, unless the library is open or another thread is opening it. A failure leaves no
+/// handle through which to call the library, so it can be tried again.
+pub(super) fn open_once<T, E>(
+    library: &'static str,
+    open: impl FnOnce() -> Result<T, E>,
+) -> Option<Result<T, E>> {
+    {
+        let mut libraries = lock(&OPEN);
+        if libraries.contains(&library) {
+            return None;
+        }
+        libraries.push(library);
+    }
+    Some(open().inspect_err(|_| lock(&OPEN).retain(|name| *name != library)))
+}
 
 impl Ascend {
     /// Whether the host has an Ascend device or the driver's library. It loads and opens nothing.
@@ -21,21 +42,26 @@ impl Ascend {
 
     /// Loads `library`, or else the first that loads from the usual paths, and initialises it.
     ///
-    /// Call it once per process, with [`library_folders`](super::library_folders) in
-    /// `LD_LIBRARY_PATH`. In an unprivileged container this claims every chip that it can see.
+    /// It succeeds at most once in a process, which needs [`library_folders`](super::library_folders)
+    /// in `LD_LIBRARY_PATH`. In an unprivileged container this claims every chip that it can see.
     pub fn open(host: Host, library: Option<&Path>) -> Result<Self, OpenError> {
         let candidates =
             library.map_or_else(|| library_candidates(&host), |path| vec![path.into()]);
-        let (path, library) = load(candidates)?;
-        let find = |name: &str| address_of(&library, name);
-        // SAFETY: this is DCMI, and it is never unloaded.
-        unsafe { Self::start(host, Some(path), &find) }
+        let opened = open_once("libdcmi.so", || {
+            let (path, library) = load(candidates)?;
+            let find = |name: &str| address_of(&library, name);
+            // SAFETY: this is DCMI, it is never unloaded, and nothing else has a handle to it.
+            unsafe { Self::start(host, Some(path), &find) }
+        });
+        let refusal = "no path, because it is already open in this process";
+        opened.unwrap_or_else(|| Err(OpenError::Load(vec![refusal.to_owned()])))
     }
 
     /// Opens an implementation of DCMI that is linked into this program.
     ///
     /// # Safety
-    /// For each DCMI name, `find` must give null or a function with that name's signature.
+    /// For each DCMI name, `find` must give null or a function with that name's signature. No
+    /// other handle to that implementation may exist.
     #[doc(hidden)]
     pub unsafe fn linked(host: Host, find: Resolver) -> Result<Self, OpenError> {
         // SAFETY: the caller's promise.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::abi::Plain;
 use super::functions::{Out, Resolver, read_list};
 use super::installation::library_folders;
-use super::loader::{address_of, load};
+use super::loader::{address_of, load, open_once};
 use crate::{Error, ErrorKind, Host};
 
 pub const LIBRARY: &str = "liblingqu-dcmi.so";
@@ -64,16 +64,20 @@ impl Switches {
         beside.map(|it| it.with_file_name(LIBRARY)).into_iter().chain(usual).find(|it| it.exists())
     }
 
-    /// Call it once per process.
+    /// It succeeds at most once in a process.
     pub fn open(library: PathBuf) -> Result<Self, Error> {
-        let (_, library) = load(vec![library])
-            .map_err(|error| Error::new(ErrorKind::Failed, LIBRARY, error.to_string()))?;
-        // SAFETY: this is the switches' library, and it is never unloaded.
-        unsafe { Self::linked(&|name| address_of(&library, name)) }
+        let failed = |why: String| Error::new(ErrorKind::Failed, LIBRARY, why);
+        let opened = open_once(LIBRARY, || {
+            let (_, library) = load(vec![library]).map_err(|error| failed(error.to_string()))?;
+            // SAFETY: this is the switches' library, it is never unloaded, and it has no other handle.
+            unsafe { Self::linked(&|name| address_of(&library, name)) }
+        });
+        opened.unwrap_or_else(|| Err(failed("already open in this process".to_owned())))
     }
 
     /// # Safety
-    /// For each name, `find` must give null or a function with that name's signature.
+    /// For each name, `find` must give null or a function with that name's signature. No other
+    /// handle to that implementation may exist.
     pub unsafe fn linked(find: Resolver) -> Result<Self, Error> {
         // SAFETY: the caller's promise, and null becomes `None`.
         let init: Option<Init> = unsafe { transmute(find(INIT)) };
