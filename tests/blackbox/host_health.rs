@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
@@ -175,4 +176,21 @@ async fn a_host_with_no_bmc_of_huaweis_says_so_once_and_sends_it_nothing_of_huaw
     assert_eq!(Vec::from_iter(requests(&node)), ["[06, 01]"]);
     assert_eq!(node.log().matches("BMC").count(), 1, "{}", node.log());
     assert_eq!(node.metrics().await.node("npu_agent_bmc_up"), None);
+}
+
+#[tokio::test]
+async fn the_bmc_is_left_alone_for_60_polls_after_a_read_and_after_a_failure() {
+    let mut node = with_bmc();
+    start(&mut node, &[ON]);
+    // The time spans a whole pause, and a slow machine can only lengthen it.
+    let pause_before_next = async |request: &str| {
+        let count = || node.calls().iter().filter(|call| call.contains(request)).count();
+        let (started, before) = (Instant::now(), count());
+        eventually("two more requests", async || (count() >= before + 2).then_some(())).await;
+        started.elapsed()
+    };
+    let sixty_polls = Duration::from_secs(3);
+    assert!(pause_before_next("ipmi [30, 94").await >= sixty_polls);
+    node.mock("fail-bmc").await;
+    assert!(pause_before_next("ipmi [06, 01]").await >= sixty_polls);
 }

@@ -50,7 +50,7 @@ fn an_alarm_of_the_bmc_reaches_the_cluster_and_clears() {
     install_bmc(&node);
     install(
         &node,
-        "--set image.tag=bmc,settings.host-health=true,settings.poll-interval=100ms,settings.recovery-delay=100ms",
+        "--set image.tag=bmc,settings.host-health=true,settings.poll-interval=50ms,settings.recovery-delay=100ms",
     );
     node.until("node/lab", "a healthy host with a serial number", |it| {
         condition(it, "HostHealthy")["status"] == "True"

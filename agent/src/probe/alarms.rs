@@ -92,7 +92,9 @@ async fn supervise<W: Watched>(
 ) -> Result<()> {
     let assignment = Assignment::for_alarms(settings, W::SOURCE);
     let longest = settings.poll_interval * MOST_POLLS_BETWEEN_TRIES;
-    let (mut delays, mut told_of_absence) = (Backoff::new(settings.poll_interval, longest), false);
+    // A source that fails is asked no more often than one that answers.
+    let shortest = settings.poll_interval * W::POLLS_PER_READ;
+    let (mut delays, mut told_of_absence) = (Backoff::new(shortest, longest), false);
     loop {
         W::wanted(views).await?;
         let mut probe = None;
@@ -136,7 +138,8 @@ async fn listen<W: Watched>(
     heard: &mpsc::Sender<Observation>,
     delays: &mut Backoff,
 ) -> Ending {
-    let patience = settings.answer_timeout + settings.poll_interval * W::POLLS_PER_READ;
+    // The first report follows no pause.
+    let mut patience = settings.answer_timeout;
     loop {
         match timeout(patience, probe.next()).await {
             Ok(Some(Observation::Unavailable(why))) => return Ending::Failed(why),
@@ -150,6 +153,7 @@ async fn listen<W: Watched>(
                 ));
             }
         }
+        patience = settings.answer_timeout + settings.poll_interval * W::POLLS_PER_READ;
         views.notice(W::TOPIC, None);
         if probe.started.elapsed() >= settings.poll_interval * MOST_POLLS_BETWEEN_TRIES {
             delays.reset();

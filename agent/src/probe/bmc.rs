@@ -44,8 +44,8 @@ impl Watched for HostBmc {
     const SOURCE: Source = Source::Host;
     const TOPIC: Topic = Topic::Bmc;
     const NAME: &str = "the BMC";
-    /// It is a slow processor, and others need it too.
-    const POLLS_PER_READ: u32 = 10;
+    /// It is a slow processor that others need too. NodeD refuses to read it more than once a minute.
+    const POLLS_PER_READ: u32 = 60;
 
     async fn wanted(views: &Views) -> Result<()> {
         until_ignored_is(false, views).await
