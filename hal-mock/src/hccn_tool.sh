@@ -4,6 +4,12 @@ machine=${0%/*}/../lib64/driver/machine
 rule=+--------+
 rates() { printf 'Bandwidth TX: %s MB/sec\nBandwidth RX: %s MB/sec\n' "$1" "$2"; }
 status() { if grep -qs "^$1 $2 " "$machine/ports"; then echo DOWN; else echo UP; fi; }
+# A bond is named after its chip's slot, which in a simulated machine is the physical id.
+bond() {
+  while read -r logical physical _; do
+    if [ "$logical" = "$1" ]; then echo "bond$physical"; fi
+  done <"$machine/chips"
+}
 
 if [ "$1" = -g ]; then
   case $2 in
@@ -12,6 +18,8 @@ if [ "$1" = -g ]; then
         "| 0 | 4 | 200 | ETH | $(status "$4" 0/4) | Electrical |" \
         "| 0 | 5 | 200 | ETH | $(status "$4" 0/5) | Electrical |" \
         "| 1 | 8 | 400 | UB | $(status "$4" 1/8) | Optical |" $rule
+      printf '%s\n' $rule '| Interface Name | IP Address | Netmask | Bond Mode | Slaves |' $rule \
+        "| $(bond "$4") | NA | NA | 802.3ad | eth0 |" '| | | | | eth1 |' $rule
       ;;
     -port_info)
       if grep -qs "^$4 $6/$8 Unused" "$machine/ports"; then enabled=off; else enabled=on; fi
@@ -23,6 +31,12 @@ if [ "$1" = -g ]; then
       ;;
     -bandwidth)
       if [ "$5" = -d ]; then
+        if [ "$6" != "$(bond "$4")" ]; then
+          echo "$6 is not this chip's bond, which is $(bond "$4")" >&2
+          exit 1
+        fi
+        # By default each of the two members is measured for a second.
+        [ "$7" = -time ] || sleep 2
         echo '[dev_name: eth0] get bandwidth result' && rates 40.50 41.50
         echo '[dev_name: eth1] get bandwidth result' && rates 0.00 0.00
       else
@@ -46,6 +60,11 @@ fi
 
 if [ -e "$machine/link-down/$2" ]; then link=DOWN speed='Unknown!'; else link=UP speed=200000; fi
 case $3 in
+  -ip)
+    while read -r _ physical address; do
+      if [ "$physical" = "$2" ]; then printf 'ipaddr:%s\nnetmask:255.255.255.0\n' "$address"; fi
+    done <"$machine/chips"
+    ;;
   -link) echo "link status: $link" ;;
   -speed) echo "Speed: $speed Mb/s" ;;
   -link_stat) printf '[devid %s]link up count : 2\n[devid %s]link down count : 1\n' "$2" "$2" ;;

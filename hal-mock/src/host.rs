@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use crate::spec::Family;
-use crate::{Machine, Presence, State};
+use crate::{Machine, Presence, Spec, State};
 
 pub const LIBRARY_FOLDER: &str = "usr/local/Ascend/driver/lib64/driver";
 /// The library and the tool look for their machine under this name, in the library's folder.
@@ -42,6 +42,9 @@ pub fn lay_out(machine: &Machine) -> Result<()> {
     }
     put("usr/local/Ascend/driver/version.info", &format!("Version={}\n", spec.driver_version))?;
     put("etc/ascend_install.info", "Driver_Install_Path_Param=/usr/local/Ascend\n")?;
+    if matches!(spec.family, Family::A910b | Family::A3) {
+        put("etc/custom_process.cfg", "")?;
+    }
     if spec.roce {
         let lines = spec
             .chips
@@ -50,12 +53,21 @@ pub fn lay_out(machine: &Machine) -> Result<()> {
         put("etc/hccn.conf", &lines.collect::<String>())?;
     }
     if spec.roce || spec.family == Family::A950 {
+        write_file(&machine.dir().join("chips"), &chips_for_tool(spec))?;
         put(TOOL, include_str!("hccn_tool.sh"))?;
         fs::set_permissions(root.join(TOOL), fs::Permissions::from_mode(0o755))?;
     }
     fs::create_dir_all(root.join(LIBRARY_FOLDER))?;
     crate::fabric::lay_out(machine)?;
     Ok(symlink(machine.dir(), root.join(LIBRARY_FOLDER).join(BESIDE_LIBRARY))?)
+}
+
+/// For `hccn_tool`: each chip's logical id, physical id and address.
+fn chips_for_tool(spec: &Spec) -> String {
+    let lines = spec.chips.iter().enumerate().map(|(index, chip)| {
+        format!("{} {} {}\n", spec.logical(index), chip.physical, Ipv4Addr::from(chip.address()))
+    });
+    lines.collect()
 }
 
 /// The files that follow the machine's state.

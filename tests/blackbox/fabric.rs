@@ -131,3 +131,18 @@ async fn a_switch_fault_that_comes_with_a_chips_boot_evicts_nothing_until_the_bo
     node.mock("mend 2").await;
     worst(&node, 7, LINK_DOWN, "evict").await;
 }
+
+#[tokio::test]
+async fn a_bond_is_asked_for_by_its_slot_and_measured_briefly() {
+    let mut node = Node::new("atlas-850");
+    let tool = "/usr/local/Ascend/driver/tools/hccn_tool";
+    let (real, runs) = (node.host_path(&format!("{tool}.real")), node.path("runs"));
+    fs::rename(node.host_path(tool), &real).unwrap();
+    node.install_script(tool, &format!("echo \"$*\" >>{runs:?}; exec {real:?} \"$@\""));
+    node.start(&[]);
+    // The chip in slot 1 has logical id 5.
+    let port = [("id", "1"), ("port", "4")];
+    node.metrics_when("a rate", |it| it.find("npu_chip_info_bandwidth_tx", &port).is_some()).await;
+    let runs = fs::read_to_string(runs).unwrap();
+    assert!(runs.contains("-g -bandwidth -i 5 -d bond1 -time 100\n"), "{runs}");
+}

@@ -12,6 +12,8 @@ use super::lock;
 use crate::{ErrorKind, Group, LogicalId, Quantity};
 
 const MAX_PORTS: usize = 64;
+/// The shortest measurement of bandwidth. The default is a second for each port.
+const BRIEFLY: &str = "-time 100";
 /// The mainboards whose Ethernet ports are in use.
 const WITH_UBOE: [u32; 3] = [0x23, 0x25, 0x27];
 /// The counters after these count only on an Ethernet port.
@@ -39,6 +41,8 @@ struct Port {
     /// The I/O die, and the port's number on it.
     id: (u8, u8),
     ethernet: bool,
+    /// The number in the name of the bond that holds the chip's Ethernet ports.
+    bond: u32,
     optical: bool,
     up: Option<f64>,
 }
@@ -83,12 +87,19 @@ pub fn sample(tool: &mut Tool, dcmi: &Dcmi, at: Address, group: Group) {
     }
 }
 
+/// A bond is named after its chip's slot, and is listed among the chip's interfaces.
+fn bond(text: &str) -> Option<u32> {
+    rows(text).find_map(|cells| cells.first()?.strip_prefix("bond")?.parse().ok())
+}
+
 fn ports(text: &str, chip: LogicalId) -> Option<BTreeMap<(u8, u8), Port>> {
+    // The vendor's exporter always takes the logical id, which is often the same.
+    let bond = bond(text).unwrap_or(chip.0);
     let ports = rows(text).filter_map(|cells| {
         let [die, port, _, kind, link, rest @ ..] = cells.as_slice() else { return None };
         let id = (die.parse().ok()?, port.parse().ok()?);
         let (ethernet, optical) = (*kind == "ETH", rest.first() != Some(&"Electrical"));
-        Some((id, Port { chip, id, ethernet, optical, up: link_up(link) }))
+        Some((id, Port { chip, id, ethernet, bond, optical, up: link_up(link) }))
     });
     Some(BTreeMap::from_iter(ports.take(MAX_PORTS))).filter(|all| !all.is_empty())
 }
@@ -112,11 +123,11 @@ impl Port {
         self.note(tool, "gigabits", None, speed);
         let rates = if self.ethernet {
             // Ethernet ports are asked through their bond, which lists the even one first.
-            let line = format!("-g -bandwidth -i {0} -d bond{0}", self.chip.0);
+            let line = format!("-g -bandwidth -i {} -d bond{} {BRIEFLY}", self.chip.0, self.bond);
             let member = usize::from(self.id.1 % 2) + 1;
             tool.ask("-bandwidth", &line, |text| bandwidth(text.split("[dev_name:").nth(member)?))
         } else {
-            tool.ask("-bandwidth", &(self.line("-bandwidth") + " -time 100"), bandwidth)
+            tool.ask("-bandwidth", &format!("{} {BRIEFLY}", self.line("-bandwidth")), bandwidth)
         };
         for (field, rate) in rates.into_iter().flatten() {
             self.note(tool, field, None, Some(rate));
