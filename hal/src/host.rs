@@ -1,8 +1,10 @@
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 /// Linux's own limit on the links that one look-up may follow.
 const MAX_LINKS: usize = 40;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// The host's file system, as seen from wherever it is mounted.
 #[derive(Clone, Debug)]
@@ -61,8 +63,11 @@ impl Host {
         paths
     }
 
+    /// `None` if the file cannot be read, or is over 16 MiB.
     pub fn read(&self, path: impl AsRef<Path>) -> Option<String> {
-        fs::read(self.locate(path)?).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        let (file, mut bytes) = (File::open(self.locate(path)?).ok()?, Vec::new());
+        let count = file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).ok()?;
+        (count as u64 <= MAX_FILE_BYTES).then(|| String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// User and system time of one of the host's processes.
@@ -108,5 +113,10 @@ mod tests {
         assert_eq!(host.locate("/opt/climbing"), Some(at("opt/tool")));
         assert_eq!(host.locate("/ours-only"), None);
         assert_eq!(host.locate("/loop"), None);
+    }
+
+    #[test]
+    fn an_endless_file_is_not_read() {
+        assert_eq!(Host::new("/").read("/dev/zero"), None);
     }
 }

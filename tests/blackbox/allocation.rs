@@ -87,7 +87,13 @@ async fn i2_under_the_vendors_runtime_nodes_are_declared_beside_its_variables() 
     let variables = [("ASCEND_RUNTIME_OPTIONS", ""), ("ASCEND_VISIBLE_DEVICES", "2,10")];
     assert_eq!(response.envs, variables.map(|(name, value)| (name.into(), value.into())).into());
     assert_eq!(nodes(&response), [&CONTROL[..], &["/dev/davinci2", "/dev/davinci10"]].concat());
-    assert_eq!(mounts(&response), [""; 0]);
+    let not_in_the_runtimes_lists = [
+        "/etc/ascend_install.info",
+        "/etc/hccn.conf",
+        "/usr/local/Ascend/driver/tools/hccn_tool",
+        "/usr/local/Ascend/driver/version.info",
+    ];
+    assert_eq!(mounts(&response), not_in_the_runtimes_lists);
 }
 
 #[tokio::test]
@@ -112,6 +118,7 @@ async fn i3_a_stock_runtime_gets_nodes_and_the_driver_files_that_exist() {
         "/etc/ascend_install.info",
         "/etc/hccn.conf",
         "/usr/local/Ascend/driver/lib64",
+        "/usr/local/Ascend/driver/tools/hccn_tool",
         "/usr/local/Ascend/driver/version.info",
         "/usr/local/bin/npu-smi",
     ];

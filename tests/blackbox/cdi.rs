@@ -46,6 +46,7 @@ async fn a_container_is_given_names_that_the_spec_resolves() {
         "/etc/ascend_install.info",
         "/etc/hccn.conf",
         "/usr/local/Ascend/driver/lib64",
+        "/usr/local/Ascend/driver/tools/hccn_tool",
         "/usr/local/Ascend/driver/version.info",
     ];
     let options = ["rbind", "ro", "nosuid", "nodev"];

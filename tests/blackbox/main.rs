@@ -19,6 +19,7 @@ mod drop_in;
 mod events;
 mod fabric;
 mod health;
+mod host_files;
 mod host_health;
 mod layers;
 mod memory;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::lab::eventually;
-use crate::node::{Node, SERVER};
+use crate::node::{BINARY, Node, SERVER, built, embedded};
 
 /// The real disk may be full, so the exit code is left to the black-box tests.
 fn doctor(node: &Node, flags: &str) -> Value {
@@ -27,6 +27,8 @@ fn doctor_passes_in_the_pod_and_then_finds_a_lost_rule_and_a_full_disk() {
         }
     }
 
+    cap_sys_admin_is_not_enough_for_the_driver(&node);
+
     let mut role = node.get("clusterrole/npu-agent");
     role["rules"].as_array_mut().unwrap().retain(|rule| rule["resources"][0] != "nodes/status");
     node.apply(&role.to_string());
@@ -42,4 +44,31 @@ fn doctor_passes_in_the_pod_and_then_finds_a_lost_rule_and_a_full_disk() {
     node.sh("kubectl exec -n kube-system ds/npu-agent -- dd if=/dev/zero of=/tmp/small/f bs=1k count=960");
     let full = disk();
     assert!(full["status"] == "fail" && full["seen"].to_string().contains("93.8%"), "{full:#}");
+}
+
+/// Each of these processes has CAP_SYS_ADMIN, and would claim the chips all the same.
+fn cap_sys_admin_is_not_enough_for_the_driver(node: &Node) {
+    let read_only_cgroup =
+        r#"unshare -m sh -c 'mount -o remount,bind,ro /sys/fs/cgroup/memory; exec "$@"' sh"#;
+    for (wrapper, reason) in [
+        ("unshare -Urm", "user namespace"),
+        (read_only_cgroup, "/sys/fs/cgroup/memory is read-only"),
+        ("unshare -m setpriv --bounding-set=-sys_time", "25"),
+    ] {
+        let flags = "--json --kubelet=false --allow-unprivileged=false";
+        let report =
+            embedded(&node.sh(&format!("{wrapper} '{BINARY}' doctor {flags} || true")).into());
+        for check in &report["checks"].as_array().unwrap()[..2] {
+            assert!(
+                check["status"] == "fail" && check["seen"].to_string().contains(reason),
+                "{check}"
+            );
+        }
+
+        // The mock agrees: it shows such a process only the chips whose nodes it has.
+        let own_dev = r#"mount -t tmpfs tmpfs /dev; touch /dev/davinci3; exec "$0""#;
+        let program = built("examples/list_chips");
+        let listed = node.sh(&format!("{wrapper} sh -ec '{own_dev}' '{}'", program.display()));
+        assert_eq!(listed, "Ascend910-3 910B3", "{wrapper}");
+    }
 }

@@ -26,7 +26,7 @@ impl Deref for Node {
     }
 }
 
-fn built(path: &str) -> PathBuf {
+pub fn built(path: &str) -> PathBuf {
     let file = Path::new(BINARY).parent().unwrap().join(path);
     assert!(file.exists(), "{} is missing; run `cargo test --workspace` first", file.display());
     file
@@ -87,6 +87,9 @@ impl Node {
              for node in machine/host/dev/*; do mknod -m 666 \"/dev/${{node##*/}}\" c 1 5; done
              rm machine/host{DRIVER}/lib64/driver/machine
              cp -r machine/host/{{etc,usr}} /
+             # A pod's read-only /host does not extend to the lab's /etc, which is a mount of its own.
+             list=/etc/custom_process.cfg
+             [ ! -e $list ] || mount --bind -o ro $list $list
              cp '{}' libdcmi.new
              mv libdcmi.new libdcmi.so",
             library.display()

@@ -137,7 +137,7 @@ settings! {
     driver_library: Option<PathBuf> = "", "DRIVER_LIBRARY",
         "The libdcmi.so to load, in place of searching its usual paths";
     allow_unprivileged: bool = "false", "ALLOW_UNPRIVILEGED",
-        "Open the driver without CAP_SYS_ADMIN. In a container that locks workloads out of the chips";
+        "Open the driver without full privileges. In a container that locks workloads out of the chips";
     mock_dir: PathBuf = "npu-mock", "MOCK_DIR",
         "The folder of the simulated machine";
     hot_reset: bool = "false", "HOT_RESET",

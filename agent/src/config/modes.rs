@@ -29,6 +29,15 @@ impl Settings {
         }
     }
 
+    /// Whether Ascend Docker Runtime is asked to set containers up.
+    pub fn injects_through_runtime(&self) -> bool {
+        match self.inject {
+            Inject::Auto => !self.mixed_insert && npu_hal::ascend::runtime_detected(),
+            Inject::Devices | Inject::Cdi => false,
+            Inject::Runtime => true,
+        }
+    }
+
     pub(super) fn check_modes(&self) -> Result<()> {
         let shares = ("share-count above 1", self.share_count.0 > 1);
         let soft = ("soft-share-dir", self.soft_share_dir.is_some());

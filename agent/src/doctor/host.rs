@@ -7,39 +7,38 @@ use nix::sys::statvfs::statvfs;
 use super::{Evidence, Finding};
 use crate::config::BackendChoice;
 use crate::core::BackendKind;
-use crate::probe::{CAP_SYS_ADMIN, capabilities};
+use crate::probe::privileges::Privileges;
 
-/// Outside the host's mount namespace, the driver asks for all of capabilities 0 to 37.
-const ADMINISTRATOR: u64 = (1 << 38) - 1;
 /// Kubelet's default eviction thresholds, for the disk of the images and for its own.
 const IMAGES_PERCENT: f64 = 85.0;
 const NODE_PERCENT: f64 = 90.0;
 
 pub fn privileges(Evidence { settings, surveys, .. }: &Evidence) -> Finding {
-    const CURE: &str = "Give the agent's container `privileged: true`. On a host, run as root, or set allow-unprivileged.";
+    const CURE: &str = "Give the agent's container `privileged: true`, the host's users and no read-only cgroup mount. On a host, run as root, or set allow-unprivileged.";
     if settings.backend == BackendChoice::Mock {
         return Finding::skipped("the mock needs none");
     }
     if surveys.iter().all(|survey| survey.driver != BackendKind::Ascend) {
         return Finding::skipped("reading sysfs needs none");
     }
-    let held = match capabilities() {
-        Ok(held) => held,
+    let shortfall = match Privileges::of_this_process().map(|held| held.shortfall()) {
+        Ok(Some(shortfall)) => shortfall,
+        Ok(None) => return Finding::pass("every privilege that the driver asks for"),
         Err(error) => return Finding::fail(format!("{error:#}"), "Mount /proc."),
     };
     let namespaces = (fs::read_link("/proc/self/ns/mnt").ok())
         .zip(fs::read_link(settings.host_root.join("proc/1/ns/mnt")).ok());
-    if held & CAP_SYS_ADMIN == 0 && !settings.allow_unprivileged {
-        Finding::fail("no CAP_SYS_ADMIN, so the driver is not opened", CURE)
-    } else if held & ADMINISTRATOR == ADMINISTRATOR {
-        Finding::pass("every capability that the driver asks for")
+    if !settings.allow_unprivileged {
+        Finding::fail(format!("running {shortfall}, so the driver is not opened"), CURE)
     } else if namespaces.is_some_and(|(ours, hosts)| ours != hosts) {
-        let seen = "in a container that lacks some capabilities, where opening the driver can claim the chips and lock workloads out";
+        let seen = format!(
+            "running in a container, {shortfall}, so opening the driver can claim the chips and lock workloads out"
+        );
         Finding::warn(seen, "Give the agent's container `privileged: true`.")
-    } else if held & CAP_SYS_ADMIN == 0 {
-        Finding::pass("no CAP_SYS_ADMIN, and allow-unprivileged is set")
     } else {
-        Finding::pass("CAP_SYS_ADMIN")
+        Finding::pass(format!(
+            "running {shortfall}, with allow-unprivileged, which is safe only outside a container"
+        ))
     }
 }
 

@@ -7,6 +7,7 @@ mod cluster;
 mod device_nodes;
 mod driver;
 mod host;
+mod host_files;
 mod kubelet;
 mod pci;
 mod report;
@@ -40,13 +41,14 @@ struct Evidence {
 /// Scripts read the names.
 type Named = (&'static str, fn(&Evidence) -> Finding);
 
-const CHECKS: [Named; 16] = [
+const CHECKS: [Named; 17] = [
     ("privileges", host::privileges),
     ("driver", |it| it.of_each(|advice| advice.opening)),
     ("chips", |it| it.of_each(|_| driver::chips)),
     ("driver-calls", |it| it.of_each(|_| driver::calls)),
     ("device-nodes", device_nodes::presence),
     ("device-group", device_nodes::group),
+    ("host-files", host_files::check),
     ("agent", running_agent::check),
     ("kubelet", kubelet::registration),
     ("pod-resources", kubelet::pod_resources),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
+use npu_hal::ascend::host_files::is_mounted_by_runtime;
 use npu_hal::{Access, Device, DeviceId, Partition};
 use npu_kubelet::device_plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 use tokio::sync::watch;
@@ -34,7 +35,7 @@ impl<'a> Item<'a> {
 
 #[derive(Clone)]
 pub struct Injector {
-    /// The vendor's runtime mounts the driver itself, for the devices that it knows.
+    /// The vendor's runtime mounts most of the driver itself, for the devices that it knows.
     pub through_runtime: bool,
     mounts: bool,
     /// Present where containers get their chips through CDI.
@@ -44,11 +45,7 @@ pub struct Injector {
 impl Injector {
     /// With CDI, this adds the task that keeps the specs.
     pub fn start(settings: &Settings, views: &Views, tasks: &mut JoinSet<Infallible>) -> Self {
-        let through_runtime = match settings.inject {
-            Inject::Auto => !settings.mixed_insert && npu_hal::ascend::runtime_detected(),
-            Inject::Devices | Inject::Cdi => false,
-            Inject::Runtime => true,
-        };
+        let through_runtime = settings.injects_through_runtime();
         let mounts = settings.driver_mounts;
         let entries = (settings.inject == Inject::Cdi).then(|| {
             let (sender, entries) = watch::channel(cdi::Entries::new());
@@ -107,7 +104,8 @@ impl Injector {
             }));
             response.envs.extend(access.env.clone());
             let hook = access.runtime.as_ref().filter(|_| self.through_runtime);
-            files.extend(access.files.iter().filter(|_| self.mounts && hook.is_none()));
+            let wanted = access.files.iter().filter(|_| self.mounts);
+            files.extend(wanted.filter(|file| hook.is_none() || !is_mounted_by_runtime(file)));
             if let Some(hook) = hook {
                 response.envs.extend(hook.env.clone());
                 lists.entry(&hook.list_variable).or_default().insert(hook.number);

@@ -18,6 +18,7 @@ mod links_lane;
 mod open;
 mod orders;
 mod partitions_lane;
+pub mod privileges;
 mod process;
 mod readings_lane;
 mod reporter;
@@ -26,6 +27,7 @@ mod stopwatch;
 mod supervisor;
 pub mod survey;
 mod switches;
+mod umdk_links;
 mod wanted;
 
 use std::path::PathBuf;
@@ -34,7 +36,6 @@ pub use bmc::watch_host;
 pub use child::serve;
 pub use drivers::supervise;
 pub use fabric::watch_fabric;
-pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};
 pub use wanted::Wanted;
 

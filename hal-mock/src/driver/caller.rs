@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
+use nix::sys::statvfs::{FsFlags, statvfs};
 use npu_hal::ascend::abi;
 
 use super::Reply;
@@ -20,7 +22,17 @@ pub enum Caller {
     Container { id: i64, sees_all: bool },
 }
 
+/// The kernel driver's test of a process outside the host's mount namespace (`uda_access.c`).
 fn privileged() -> bool {
+    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+    let remapped =
+        fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() != INITIAL_USER_NAMESPACE);
+    let read_only_cgroup =
+        statvfs("/sys/fs/cgroup/memory").is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY));
+    has_capabilities() && !remapped && !read_only_cgroup
+}
+
+fn has_capabilities() -> bool {
     const CAPABILITIES_0_TO_37: u64 = (1 << 38) - 1;
     // A sandbox may keep this one from everything in it, privileged containers included.
     const CAP_SYS_RESOURCE: u64 = 1 << 24;

@@ -6,30 +6,20 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::binding::Generation;
+use super::host_files::HostFiles;
 use crate::{Access, DeviceNode, Host, PhysicalId, RuntimeHook};
 
-const LIBRARY_FOLDERS: [&str; 3] = [
+const LIBRARY_FOLDERS: [&str; 4] = [
     "/usr/local/Ascend/driver/lib64",
     "/usr/local/Ascend/driver/lib64/common",
     "/usr/local/Ascend/driver/lib64/driver",
+    // The driver's own OpenSSL, for hccn_tool.
+    "/usr/local/Ascend/driver/lib64/inner",
 ];
 const LIBRARIES: [&str; 3] = [
     "/usr/local/Ascend/driver/lib64/driver/libdcmi.so",
     "/usr/local/dcmi/libdcmi.so",
     "/usr/lib64/libdcmi.so",
-];
-const FILES: [&str; 11] = [
-    "/usr/local/Ascend/driver/lib64",
-    "/usr/local/Ascend/driver/include",
-    "/usr/local/Ascend/driver/version.info",
-    "/usr/local/Ascend/driver/topo",
-    "/usr/local/dcmi",
-    "/usr/local/bin/npu-smi",
-    "/usr/local/sbin/npu-smi",
-    "/var/queue_schedule",
-    "/etc/ascend_install.info",
-    "/etc/hccl_rootinfo.json",
-    "/etc/hccn.conf",
 ];
 const MANAGER: &str = "/dev/davinci_manager";
 const CHIP_NODE: &str = "/dev/davinci";
@@ -81,7 +71,7 @@ pub fn shows_whole(host: &Host, chip: PhysicalId, mut partitions: Range<u32>) ->
 pub struct Installation {
     chip_nodes: Vec<PathBuf>,
     control_nodes: Vec<PathBuf>,
-    files: Vec<PathBuf>,
+    files: HostFiles,
     /// The loaded file's inode and modification time.
     library: Option<(u64, i64)>,
 }
@@ -100,7 +90,7 @@ impl Installation {
         Self {
             chip_nodes,
             control_nodes,
-            files: present(&FILES),
+            files: HostFiles::survey(host),
             library: library.map(|file| (file.ino(), file.mtime())),
         }
     }
@@ -141,7 +131,7 @@ impl Installation {
         });
         Access {
             nodes: nodes.map(|host| DeviceNode { container: host.clone(), host }).collect(),
-            files: self.files.clone(),
+            files: self.files.for_container(generation),
             env: topology.into_iter().collect(),
             runtime: Some(RuntimeHook {
                 list_variable: "ASCEND_VISIBLE_DEVICES".to_owned(),

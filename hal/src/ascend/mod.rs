@@ -11,6 +11,8 @@ mod functions;
 #[cfg(test)]
 mod fuzz;
 mod hccn_tool;
+#[doc(hidden)]
+pub mod host_files;
 mod identity;
 mod installation;
 mod loader;
