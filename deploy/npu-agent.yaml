@@ -106,10 +106,14 @@ spec:
           command:
             - sh
             - -ec
-            # The library reads files of its own from there. A mount would make the folder on every host.
+            # The driver and UMDK read files of their own from two folders. Mounts would make them on every host.
+            # A reset opens custom_process.cfg for writing, and fails on the read-only one under /host.
+            # It looks in /host-etc first, and an empty file there names no process for it to kill.
             - |
-              mkdir -p /usr/local
+              mkdir -p /usr/local /usr/lib64 /host-etc
               [ -e /usr/local/Ascend ] || ln -s /host/usr/local/Ascend /usr/local/
+              [ -e /usr/lib64/urma ] || ln -s /host/usr/lib64/urma /usr/lib64/
+              [ -e /host-etc/custom_process.cfg ] || touch /host-etc/custom_process.cfg
               exec npu-agent run
           env:
             - name: NODE_NAME

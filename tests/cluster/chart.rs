@@ -87,6 +87,7 @@ fn values_shape_the_objects_and_mistakes_are_refused() {
         ("--set settings.dra=true,settings.volcano=true", "rule each other out"),
         ("--set settings.kubelet-root=/x", "kubelet-root is set by the chart"),
         ("--set settings.soft-share-dir=shares", "soft-share-dir"),
+        ("--set extraVolumeMounts[0].name=a", "mountPath"),
         ("--set tls.clientCertificates=true", "needs tls.secretName"),
     ] {
         let error = template(flags).unwrap_err();
@@ -110,6 +111,14 @@ fn values_shape_the_objects_and_mistakes_are_refused() {
     assert!(added(external).contains(&"/etc/vnpu.cfg".to_owned()));
     assert_eq!(rendered(external, "ConfigMap"), Value::Null);
     assert!(!template("--set admissionPolicy=true").unwrap().contains("resource.k8s.io"));
+
+    let extras = "--set extraEnv[0].name=A,extraEnv[0].value=b,extraVolumes[0].name=opt \
+        --set extraVolumes[0].hostPath.path=/opt,extraVolumeMounts[0].name=opt,extraVolumeMounts[0].mountPath=/o";
+    assert_eq!(added(extras), ["/opt"]);
+    let container = &rendered(extras, "DaemonSet")["spec"]["template"]["spec"]["containers"][0];
+    let last = |list: &str| container[list].as_array().unwrap().last().unwrap();
+    assert_eq!(last("env"), &json!({"name": "A", "value": "b"}));
+    assert_eq!(last("volumeMounts"), &json!({"name": "opt", "mountPath": "/o"}));
 
     let alone = template("--set settings.mindcluster=false,admissionPolicy=false").unwrap();
     assert!(!alone.contains("configmaps"), "{alone}");

@@ -9,8 +9,9 @@ const OPEN_NODES: &str =
 
 #[test]
 fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
-    let node = Node::serving(SERVER, "");
+    let node = Node::serving(SERVER, "reset-idle: 100ms\nrecovery-delay: 100ms");
     assert_eq!(node.get("node/lab")["status"]["capacity"][ASCEND910], "8");
+    a_reset_works_although_the_hosts_files_are_read_only(&node);
     node.run(&pod("first", 1));
     node.run(&pod("second", 2));
 
@@ -18,6 +19,8 @@ fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
     let expected = ["davinci1", "davinci2", "davinci_manager", "devmm_svm", "hisi_hdc"];
     assert_eq!(opened.lines().collect::<Vec<_>>(), expected);
     assert_eq!(node.exec("second", "list_chips").unwrap(), "Ascend910-1 910B3\nAscend910-2 910B3");
+    let address = node.exec("second", "/usr/local/Ascend/driver/tools/hccn_tool -i 2 -ip -g");
+    assert!(address.unwrap().starts_with("ipaddr:192.0.2.12\n"));
     let write = node.exec("second", "touch /usr/local/Ascend/driver/lib64/x").unwrap_err();
     assert!(write.contains("Read-only file system"), "{write}");
     let status = node.status_when("attribution", |it| it["chips"][2]["pods"][0]["pod"] == "second");
@@ -35,6 +38,20 @@ fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
     ]);
     node.run(&own_mounts);
     assert_eq!(node.exec("own-mounts", "list_chips").unwrap(), "Ascend910-3 910B3");
+}
+
+fn a_reset_works_although_the_hosts_files_are_read_only(node: &Node) {
+    eventually("the request to be accepted", || node.agent("reset 0").ok());
+    let machine = "/usr/local/Ascend/driver/lib64/driver/machine/state.json";
+    eventually("the reset", || {
+        let log = node.agent_log();
+        assert!(!log.contains("-8014"), "{log}");
+        node.try_sh(&format!("jq -e '.resets != []' {machine}")).ok()
+    });
+    node.status_when("every chip to be offered again", |status| {
+        status["chips"].as_array().is_some_and(|all| all.iter().all(|it| it["offered"] == true))
+    });
+    node.allocatable(8);
 }
 
 #[test]

@@ -65,6 +65,10 @@ priorityClassName: system-node-critical
 maxUnavailable: 10%
 podLabels: {}
 podAnnotations: {}
+# Added to the agent's container and pod, in Kubernetes' own format.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 resources:
   requests:
     # Far above its use, since this is also its weight against jobs that keep every core busy.

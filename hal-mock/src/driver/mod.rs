@@ -7,6 +7,7 @@ mod endpoints;
 mod events;
 mod exports;
 mod links;
+mod process_list;
 mod queries;
 mod reset;
 mod sharing;

@@ -28,6 +28,7 @@ impl Call {
     pub fn reset(&mut self, target: Target, channel: c_int) -> Reply {
         let reached = self.approach(target)?;
         let (machine, chip) = (&self.driver.machine, reached.chip);
+        super::process_list::open(machine.spec().family)?;
         let chips = match channel {
             abi::CHANNEL_IN_BAND if machine.spec().family == A310p && reached.index_on_card > 0 => {
                 return Err(abi::NOT_SUPPORTED);

@@ -67,10 +67,14 @@ spec:
               [ -e "$NPU_AGENT_MOCK_DIR/machine.yaml" ] || npu-agent mock create {{ if kindIs "string" .Values.mock }}{{ .Values.mock }}{{ end }}
               exec npu-agent run
             {{- else }}
-            # The library reads files of its own from there. A mount would make the folder on every host.
+            # The driver and UMDK read files of their own from two folders. Mounts would make them on every host.
+            # A reset opens custom_process.cfg for writing, and fails on the read-only one under /host.
+            # It looks in /host-etc first, and an empty file there names no process for it to kill.
             - |
-              mkdir -p /usr/local
+              mkdir -p /usr/local /usr/lib64 /host-etc
               [ -e /usr/local/Ascend ] || ln -s /host/usr/local/Ascend /usr/local/
+              [ -e /usr/lib64/urma ] || ln -s /host/usr/lib64/urma /usr/lib64/
+              [ -e /host-etc/custom_process.cfg ] || touch /host-etc/custom_process.cfg
               exec npu-agent run
             {{- end }}
           env:
@@ -97,6 +101,9 @@ spec:
             {{- if $tls.clientCertificates }}
             - name: NPU_AGENT_TLS_CLIENT_CA_FILE
               value: /etc/npu-agent-tls/ca.crt
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
           securityContext:
             {{- if $driver }}
@@ -186,6 +193,9 @@ spec:
               mountPath: /etc/npu-agent-tls
               readOnly: true
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         {{- if $driver }}
         - name: host
@@ -262,4 +272,7 @@ spec:
         - name: tls
           secret:
             secretName: {{ $tls.secretName | quote }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}

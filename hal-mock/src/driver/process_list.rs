@@ -1,0 +1,24 @@
+//! The file of processes that the library may kill for a reset, which it opens for writing.
+
+use std::ffi::c_int;
+use std::fs::File;
+use std::path::Path;
+
+use super::Reply;
+use crate::spec::Family;
+
+const FILE_OPERATION_FAILED: c_int = -8014;
+/// Where the library looks from inside a privileged container, in order.
+const PATHS: [&str; 2] = ["/host-etc/custom_process.cfg", "/host/etc/custom_process.cfg"];
+
+/// The library does this before an in-band reset and before a pre-reset. A missing file is no error.
+pub fn open(family: Family) -> Reply {
+    if !matches!(family, Family::A910b | Family::A3) {
+        return Ok(());
+    }
+    let Some(path) = PATHS.iter().find(|path| Path::new(path).exists()) else { return Ok(()) };
+    match File::options().read(true).write(true).open(path) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(FILE_OPERATION_FAILED),
+    }
+}
