@@ -37,3 +37,12 @@ jobs:
       - uses: docker/setup-qemu-action@v3
       - run: docker build --platform ${{ matrix.platform }} -f deploy/Containerfile -t npu-agent:ci .
       - run: docker run --rm --platform ${{ matrix.platform }} npu-agent:ci demo --for 10s
+
+  classic-builder-and-old-base:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      # AlmaLinux 8 has glibc 2.28, and yum.
+      - run: DOCKER_BUILDKIT=0 docker build --build-arg BASE_IMAGE=almalinux:8 -f deploy/Containerfile -t npu-agent:ci .
+      - run: docker run --rm npu-agent:ci demo --for 10s
