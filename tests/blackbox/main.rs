@@ -20,6 +20,7 @@ mod drop_in;
 mod events;
 mod fabric;
 mod health;
+mod host_files;
 mod host_health;
 mod layers;
 mod lost_chips;

@@ -39,11 +39,6 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn is_complete(&self) -> bool {
-        self.state == DriverState::Open
-            && self.roster.listing.pending + self.roster.unidentified == 0
-    }
-
     /// To the outputs, a driver is being opened until its chips are announced.
     fn shown_state(&self) -> DriverState {
         match self.state {

@@ -399,7 +399,9 @@ impl Core {
             self.drivers.keys().map(|driver| (*driver, self.driver_view(*driver, now))).collect();
         let leading = self.leading_driver();
         Snapshot {
-            complete: leading.is_some_and(|it| self.drivers[&it].is_complete()),
+            complete: leading.is_some_and(|it| {
+                self.drivers[&it].state == DriverState::Open && self.unaccounted(it) == 0
+            }),
             awaited: awaited.cloned().collect(),
             grants: self.ledger.grants.clone(),
             mode: self.mode,

@@ -58,7 +58,7 @@ pub enum Cause {
         meaning: String,
     },
     Lost,
-    /// Known from before, and not in the driver's list now.
+    /// Known from before or by its device node, and not in the driver's list.
     Missing,
     NoAnswer {
         last_error: Option<String>,
@@ -200,7 +200,7 @@ impl fmt::Display for Cause {
                 f.write_str("the link has recovered, and auto-stowing is off")
             }
             Self::Lost => f.write_str("the driver says the chip is gone or not ready"),
-            Self::Missing => f.write_str("the driver no longer lists the chip"),
+            Self::Missing => f.write_str("the driver does not list the chip"),
             Self::NoAnswer { last_error: None } => f.write_str("no answer from the chip"),
             Self::NoAnswer { last_error: Some(error) } => {
                 write!(f, "health cannot be read: {error}")

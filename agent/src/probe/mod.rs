@@ -22,6 +22,7 @@ mod open_probes;
 mod orders;
 mod pace;
 mod partitions_lane;
+pub mod privileges;
 mod problems;
 mod process;
 mod process_group;
@@ -33,6 +34,7 @@ mod stopwatch;
 mod supervisor;
 pub mod survey;
 mod switches;
+mod umdk_links;
 mod wanted;
 
 use std::path::PathBuf;
@@ -41,7 +43,6 @@ pub use bmc::watch_host;
 pub use child::serve;
 pub use drivers::supervise;
 pub use fabric::watch_fabric;
-pub use open::{CAP_SYS_ADMIN, capabilities};
 use serde::{Deserialize, Serialize};
 pub use wanted::Wanted;
 

@@ -45,6 +45,11 @@ impl Problems {
             Observation::Health(chip, Ok(Health::Present { codes, .. })) => {
                 self.note_reading(chip, None, codes.as_ref().err());
             }
+            // Its readings failed because it was gone, which is no news once it is back.
+            Observation::Health(chip, Ok(Health::Gone)) => {
+                self.failing.retain(|(failing, _), _| failing != chip);
+                self.update_readings_soon();
+            }
             Observation::Rescanned(_, Err(error)) => {
                 self.rescan_error = Some(error.clone());
                 self.update();
@@ -85,7 +90,7 @@ impl Problems {
             (None, None) => false,
         };
         if changed {
-            self.update_due.get_or_insert(Instant::now() + self.views.timing.poll_interval);
+            self.update_readings_soon();
         }
     }
 
@@ -96,7 +101,8 @@ impl Problems {
             None => std::future::pending().await,
         }
         self.update_due = None;
-        self.update();
+        let snapshot = self.views.current();
+        self.show(&snapshot, DriverTopic::Readings, self.failing_readings(&snapshot));
     }
 
     /// Call it after each change of the snapshot.
@@ -122,11 +128,21 @@ impl Problems {
             (DriverTopic::Events, no_events.map(|error| crate::views::events_off(&error))),
             (DriverTopic::Controllers, self.silent_controllers(&snapshot)),
             (DriverTopic::Rescan, off_bus),
-            (DriverTopic::Readings, self.failing_readings(&snapshot)),
         ] {
-            let problem = problem.map(|words| snapshot.about(self.driver, words));
-            self.views.notice(Topic::Driver(self.driver, topic), problem);
+            self.show(&snapshot, topic, problem);
         }
+        if !self.failing.is_empty() {
+            self.update_readings_soon();
+        }
+    }
+
+    fn show(&self, snapshot: &Snapshot, topic: DriverTopic, problem: Option<String>) {
+        let problem = problem.map(|words| snapshot.about(self.driver, words));
+        self.views.notice(Topic::Driver(self.driver, topic), problem);
+    }
+
+    fn update_readings_soon(&mut self) {
+        self.update_due.get_or_insert(Instant::now() + self.views.timing.poll_interval);
     }
 
     fn silent_controllers(&self, snapshot: &Snapshot) -> Option<String> {

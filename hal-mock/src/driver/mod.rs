@@ -9,6 +9,7 @@ mod events;
 mod exports;
 mod links;
 mod mcu;
+mod process_list;
 mod queries;
 mod reset;
 mod sharing;

@@ -163,7 +163,7 @@ impl Reached {
     }
 
     pub fn board(&self) -> abi::BoardInfo {
-        let slot_id = self.chip.card.unwrap_or(0).into();
+        let slot_id = self.chip.card.map_or(self.chip.physical.into(), u32::from);
         abi::BoardInfo { board_id: self.spec.board_id, slot_id, ..Plain::zeroed() }
     }
 

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use npu_hal::ascend::abi;
 
 use super::table::Target;
-use super::{Call, Reply};
+use super::{Call, Reply, process_list};
 use crate::spec::Family::{A3, A310p, A950};
 use crate::state::Presence;
 
@@ -27,6 +27,7 @@ impl Call {
 
     pub fn pre_reset(&mut self, target: Target) -> Reply {
         let chips = self.out_of_band_chips(target)?;
+        process_list::open(self.driver.machine.spec().family)?;
         if chips.iter().any(|chip| self.state.chips.get(chip).is_some_and(|it| it.off_bus)) {
             return Err(abi::TIMED_OUT);
         }
@@ -70,6 +71,7 @@ impl Call {
 
     fn reset_in_band(&mut self, target: Target) -> Reply {
         let (chip, machine) = (self.approach(target)?.chip, &self.driver.machine);
+        process_list::open(machine.spec().family)?;
         let reset = |chips| machine.reset(chips, false).map_err(|_| abi::RESET_FAILED);
         match (machine.spec().family, target) {
             (A310p, Target::Card(_, 1..)) => Err(abi::NOT_SUPPORTED),

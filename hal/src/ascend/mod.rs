@@ -16,6 +16,8 @@ mod functions;
 mod fuzz;
 mod hccn_tool;
 mod health;
+#[doc(hidden)]
+pub mod host_files;
 mod identity;
 mod installation;
 mod loader;

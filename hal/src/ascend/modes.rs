@@ -53,11 +53,6 @@ impl Ascend {
             Err(error) if error.kind == ErrorKind::Unsupported && !wanted => return Ok(()),
             other => other?,
         };
-        // It may be the healthy sibling of a die that is down, and have work.
-        if self.pending > 0 {
-            let detail = "it changes once the driver lists every chip";
-            return Err(Error::new(ErrorKind::Denied, "single-die mode", detail));
-        }
         // A chip that is gone runs nothing, and would never say so.
         let present = self.chips.iter().filter(|(slot, _)| self.health(**slot) != Ok(Health::Gone));
         for (_, chip) in present {

@@ -121,6 +121,8 @@ impl Node {
             .args([&self.memory, &self.disk, &logs, program])
             .args(arguments)
             .env_clear()
+            // A sandbox may keep a capability from the whole lab.
+            .env("NPU_AGENT_ALLOW_UNPRIVILEGED", "true")
             .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
             .env("NODE_NAME", &self.name)
             // As a pod's name, without which the vendor's plugin writes no Events.
