@@ -162,7 +162,7 @@ impl Recording<'_> {
     fn layout(&self, family: Family) -> Result<Vec<Chip>> {
         let (mut buses, mut groups) = (Vec::new(), Vec::new());
         let devices = || self.chips.iter().map(|chip| chip.device);
-        // The driver gives no logical id or card for a chip that it does not list.
+        // For a chip that it does not list the driver gives no card, and perhaps no logical id.
         let is_free = |id: &u32| devices().all(|device| device.logical != Some(LogicalId(*id)));
         let mut free_ids = (0..).filter(is_free);
         let last_card = devices().filter_map(|device| Some(device.card?.card.0)).max();

@@ -180,6 +180,12 @@ pub(crate) struct Event {
     pub assertion: npu_hal::Assertion,
 }
 
+impl ChipState {
+    pub(crate) fn is_late(&self) -> bool {
+        self.not_ready_until.is_some_and(|until| SystemTime::now() < until)
+    }
+}
+
 impl Trouble {
     pub(crate) fn applies(&self, call: &str, chip: Option<u32>) -> bool {
         (self.chip.is_none() || self.chip == chip)
@@ -195,11 +201,10 @@ impl State {
 
     pub(crate) fn presence(&self, chip: u8) -> Presence {
         let Some(now) = self.chips.get(&chip.into()) else { return Presence::Up };
-        let late = now.not_ready_until.is_some_and(|until| SystemTime::now() < until);
         // Health answers a little before the boot is over, as a trap for those who trust it.
         let booting = self.boot_left(chip) > self.boot_time / 4;
         match now.presence {
-            Presence::Up if now.off_bus || late || booting => Presence::NotReady,
+            Presence::Up if now.off_bus || now.is_late() || booting => Presence::NotReady,
             presence => presence,
         }
     }

@@ -46,6 +46,18 @@ async fn a_lost_chip_is_reset_by_the_probe_that_can_still_address_it() {
 }
 
 #[tokio::test]
+async fn a_chip_that_is_silent_before_it_is_lost_is_reset_too() {
+    let node =
+        repairing("atlas-800i-a2", &[QUICK[0], QUICK[1], RESET_LOST[2], QUICK_TIMEOUT]).await;
+    node.mock("hang 4").await;
+    node.mock("drop 4").await;
+    node.successor().await;
+    node.machine.update(|state| state.troubles.clear()).unwrap();
+    outcome(&node, 4, "succeeded").await;
+    assert_eq!(chips_reset(&node), [[4]]);
+}
+
+#[tokio::test]
 async fn the_sibling_of_a_lost_die_keeps_its_readings_and_the_old_probe_ends_once_both_are_back() {
     let node = Node::running(A3, &[]).await;
     node.mock("drop 4").await;
@@ -129,6 +141,8 @@ async fn a_dead_die_is_not_taken_for_chip_0_when_that_chips_card_is_out_too() {
 async fn a_reset_is_not_made_at_an_address_that_now_reaches_another_chip() {
     // Healthy chips answer alike, so only the periodic description would show the change.
     let node = repairing("atlas-800i-a2", &["--reset-idle=100ms", "--poll-interval=1s"]).await;
+    let described = async || (node.count_calls("dcmi_get_card_elabel_v2") == 8).then_some(());
+    eventually("each chip's full description", described).await;
     node.mock("rotate-ids 2").await;
     let accepted = async || node.output("reset 0").await.status.success().then_some(());
     eventually("the node to be known idle", accepted).await;
@@ -178,7 +192,8 @@ async fn a_chip_that_is_not_ready_at_first_start_is_missing_until_it_is_up() {
         doctor(&node, &[]).await.has("chips", "fail", &["2", "booting, resetting or off the bus"]);
         node.start(&[]);
         node.unhealthy(out).await;
-        node.reasons(2, &["missing"]).await;
+        let status = node.reasons(2, &["missing"]).await;
+        assert_eq!(status["chips"][2]["logical_id"], if machine == "atlas-850" { 6 } else { 2 });
         node.mock("late 2 200ms").await;
         node.unhealthy(&[]).await;
         node.status_when("no problem", |it| it["problems"][0] == Value::Null).await;

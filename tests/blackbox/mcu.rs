@@ -1,6 +1,7 @@
 //! The card's controller, which can be silent while its chips work.
 
 use nix::sys::signal::Signal;
+use npu_hal_mock::Presence;
 use serde_json::{Value, json};
 
 use crate::node::*;
@@ -40,6 +41,27 @@ async fn a_silent_mcu_withholds_no_950_and_hides_no_fault_of_the_chip() {
         node.status_when("its answer", |it| it["problems"][0] == Value::Null).await;
     };
     tokio::join!(silence("hang"), silence("fail"));
+}
+
+#[tokio::test]
+async fn a_950_that_is_gone_for_one_poll_is_only_withheld() {
+    let node = Node::running(A950, &["--poll-interval=2s", "--recovery-delay=1h"]).await;
+    let set_all = |presence| {
+        node.machine
+            .update(|state| state.chips.values_mut().for_each(|chip| chip.presence = presence))
+            .unwrap();
+    };
+    // The fifth poll is the one in which the full health call is made too.
+    let polls = || node.count_calls("dcmiv2_get_device_boot_status");
+    eventually("the fourth poll", async || (polls() >= 5 * 8).then_some(())).await;
+    set_all(Presence::NotReady);
+    node.unhealthy(&[0, 1, 2, 3, 4, 5, 6, 7]).await;
+    set_all(Presence::Up);
+    let back = |chip: &Value| chip["reasons"][0]["ends_in_seconds"].is_number();
+    let status = node
+        .status_when("their return", |it| it["chips"].as_array().unwrap().iter().all(back))
+        .await;
+    assert!(status["chips"].as_array().unwrap().iter().all(|chip| chip["must_leave"] == false));
 }
 
 #[tokio::test]

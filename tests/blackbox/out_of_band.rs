@@ -80,7 +80,11 @@ async fn dies_that_a_stopped_agent_left_off_the_bus_are_rescanned_by_the_next() 
     let resume = async |signal| {
         let mut node = hung_before_rescan(&QUICK).await;
         node.stop(signal).await;
+        // Its link is not up yet, so the first rescans succeed and do not find it.
+        node.mock("late 10 1h").await;
         node.start(&QUICK);
+        off_bus(&node, &[10]).await;
+        node.mock("late 10 0s").await;
         off_bus(&node, &[]).await;
         node.unhealthy(&[]).await;
         assert_eq!(resets(&node).len(), 2);
@@ -113,11 +117,11 @@ async fn an_in_band_reset_that_is_cut_short_is_rescanned_too_until_that_works() 
     node.stop(Signal::SIGKILL).await;
     node.mock("fail --call hot_reset_atomic").await;
     node.start(&QUICK);
-    node.problem("may be off the bus").await;
+    node.problem("may be off the bus since a reset, and the rescan fails").await;
     node.stop(Signal::SIGKILL).await;
 
     node.start(&QUICK);
-    node.problem("may be off the bus").await;
+    node.problem("may be off the bus since a reset, and the rescan fails").await;
     off_bus(&node, &GROUP).await;
     node.mock("mend").await;
     node.unhealthy(&[]).await;

@@ -30,10 +30,10 @@ async fn a_restart_waits_no_longer_than_the_answer_timeout() {
 
 #[tokio::test]
 async fn behind_one_slow_lock_health_goes_first_and_no_healthy_chip_is_withheld() {
-    // A fifth of the default time-out, and of calls that take 5 to 200 ms.
-    let flags = [QUICK_TIMEOUT, "--poll-interval=200ms"];
-    let mut node = Node::running("atlas-200t-a2-box16", &flags).await;
-    node.mock("slow 1ms --up-to 40ms --one-lock").await;
+    // A quarter of the default times, and of calls that take 5 to 200 ms.
+    let flags = ["--answer-timeout=2500ms", "--poll-interval=250ms"];
+    let node = Node::running("atlas-200t-a2-box16", &flags).await;
+    node.mock("slow 1ms --up-to 50ms --one-lock").await;
     node.problem("the driver is slow").await;
     node.polls(2).await;
 
@@ -47,11 +47,17 @@ async fn behind_one_slow_lock_health_goes_first_and_no_healthy_chip_is_withheld(
     node.unhealthy(&[9]).await;
     assert_eq!((node.history(), node.count_calls("dcmi_init")), (vec![vec![], vec![9]], 1));
 
-    node.stop(Signal::SIGTERM).await;
-    node.start(&flags);
-    node.unhealthy(&[9]).await;
-    assert_eq!(node.history(), [[9]]);
-
     node.mock("mend").await;
     node.status_when("the usual pace", |it| it["problems"][0] == Value::Null).await;
+}
+
+#[tokio::test]
+async fn a_restart_waits_past_the_answer_timeout_for_a_driver_that_is_only_slow() {
+    let mut node = Node::running("atlas-300t-a2", &[]).await;
+    node.stop(Signal::SIGTERM).await;
+    // A chip's first description and health take 16 calls.
+    node.mock("slow 200ms --one-lock").await;
+    node.start(&["--answer-timeout=5s"]);
+    node.unhealthy(&[]).await;
+    assert_eq!(node.history(), [NONE]);
 }

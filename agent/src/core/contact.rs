@@ -56,9 +56,9 @@ pub struct Doubts {
     unexplained: Latch,
     /// It was reset, and never reported a finished boot.
     pub unbooted: Option<Stamp>,
-    /// A reset did not report success, so it may have taken the chip off the bus and not back.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub off_bus: bool,
+    /// Since when it may be off the bus, because a reset of it did not report success.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub off_bus: Option<Moment>,
     boot: Boot,
 }
 
@@ -117,10 +117,17 @@ impl Contact {
     /// The chip is there, and nothing new is known of its alarm.
     pub fn answered(&mut self, timing: &Timing, now: Stamp) {
         self.hear(timing, now);
-        (self.gone_since, self.doubts.off_bus) = (None, false);
+        (self.gone_since, self.doubts.off_bus) = (None, None);
         self.doubts.lost.clear(timing, now);
         if self.doubts.boot == Boot::Underway {
             self.booted(timing, now.at);
+        }
+    }
+
+    /// Starts the wait for its first answer again.
+    pub fn wait_longer(&mut self, now: Stamp) {
+        if self.is_unchecked() {
+            (self.heard, self.excused) = (now, Duration::ZERO);
         }
     }
 

@@ -39,6 +39,10 @@ pub struct Session {
 }
 
 impl Session {
+    fn is_slow(&self, now: Moment) -> bool {
+        self.slow_until.is_some_and(|until| now < until)
+    }
+
     /// To the outputs, a driver is being opened until its chips are announced.
     fn shown_state(&self) -> DriverState {
         match self.state {
@@ -75,6 +79,16 @@ impl Core {
         roster.unnamed() + roster.unidentified + forgotten.count()
     }
 
+    /// Describing every chip can take a slow driver longer than a chip has to answer. While the
+    /// first descriptions keep coming, the wait goes on.
+    fn note_progress(&mut self, driver: BackendKind, now: Stamp) {
+        if self.drivers.get(&driver).is_some_and(|it| !it.announced && it.is_slow(now.at)) {
+            self.started = now.at;
+            let chips = self.chips.values_mut().filter(|chip| chip.driver() == driver);
+            chips.for_each(|chip| chip.contact.wait_longer(now));
+        }
+    }
+
     /// Chips start unchecked. Telling kubelet or the cluster so would fail waiting pods, so a
     /// driver's chips are announced together, once all have answered or the time is up.
     pub(super) fn announce_drivers(&mut self, now: Moment) {
@@ -94,6 +108,7 @@ impl Core {
     }
 
     pub(super) fn know(&mut self, device: Device, now: Stamp) {
+        self.note_progress(device.backend, now);
         // Switching mixed insert on or off renames a chip, and its record must follow.
         let renamed = |id: &_, it: &mut Chip| {
             let [old, new] = [&*it.device, &device].map(|it| it.identity.pci_address.as_ref());
@@ -130,11 +145,11 @@ impl Core {
         let repair = self.repair.as_ref().filter(|it| chips().any(|c| it.involves(&c.device.id)));
         let unbooted = chips().any(|chip| chip.contact.doubts.unbooted.is_some());
         let mid_reset = repair.is_some_and(Repair::in_mid_reset);
-        let (state, slow) = (session.shown_state(), session.slow_until.is_some_and(|at| now < at));
+        let (state, slow) = (session.shown_state(), session.is_slow(now));
         // A slow driver's readings wait on purpose, and a successor would only add to its load.
         let unread = |chip: &Chip| !slow && chip.readings_stopped(&self.timing, now);
         let (incomplete, empty) = (self.unaccounted(driver), chips().next().is_none());
-        let off_bus = chips().filter(|chip| chip.contact.doubts.off_bus);
+        let off_bus = chips().filter(|chip| chip.contact.doubts.off_bus.is_some());
         let trouble = match &session.outdated {
             _ if state != DriverState::Open || mid_reset => None,
             _ if repair.is_some_and(Repair::awaits_boot) => Some(Trouble::AfterReset),

@@ -158,7 +158,7 @@ impl Core {
             stored: 0,
             store_error: None,
         };
-        core.mark_off_bus(&cut_short);
+        core.mark_off_bus(&cut_short, now.at);
         core.resume_partitions(now.at);
         core
     }
@@ -231,7 +231,9 @@ impl Core {
             }
             Observation::Rescanned(id, outcome) => {
                 if let Some(chip) = self.chips.get_mut(&id).filter(|_| outcome.is_ok()) {
-                    chip.contact.doubts.off_bus = false;
+                    // A rescan also succeeds if it finds nothing, as before the chip's link is up.
+                    let off_bus = &mut chip.contact.doubts.off_bus;
+                    off_bus.take_if(|since| now.at.since(*since) >= timing.boot_timeout);
                 }
             }
             Observation::Event(id, event) => {

@@ -219,9 +219,9 @@ impl Core {
         self.chips_under(target.driver()).filter(hit).map(|chip| chip.device.id.clone()).collect()
     }
 
-    pub(super) fn mark_off_bus(&mut self, chips: &[DeviceId]) {
+    pub(super) fn mark_off_bus(&mut self, chips: &[DeviceId], now: Moment) {
         for (_, chip) in self.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
-            chip.contact.doubts.off_bus = true;
+            chip.contact.doubts.off_bus = Some(now);
         }
     }
 
@@ -296,7 +296,7 @@ impl Core {
             ResetReport::Refused(_) => return self.call_off(&repair, now),
             ResetReport::Failed(why) => {
                 repair.error = Some(why);
-                self.mark_off_bus(&repair.order.group);
+                self.mark_off_bus(&repair.order.group, now);
             }
             ResetReport::Issued => {}
         }
@@ -434,12 +434,15 @@ impl Core {
             }
             Phase::Resetting if elapsed > timing.boot_timeout => {
                 repair.error = Some("the driver's call did not return".to_owned());
-                self.mark_off_bus(&repair.order.group);
+                self.mark_off_bus(&repair.order.group, now);
                 repair.enter(Phase::Booting, now);
             }
             Phase::Resetting => {}
             Phase::Booting => {
-                if answering && elapsed >= timing.poll_interval * 2
+                // A probe that does not list a chip will never hear from it.
+                let unlisted =
+                    self.members(&repair.order.group).any(|chip| chip.contact.is_missing());
+                if (answering || unlisted) && elapsed >= timing.poll_interval * 2
                     || elapsed >= timing.boot_timeout / 2
                 {
                     self.booted.clear();

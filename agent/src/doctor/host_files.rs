@@ -30,10 +30,9 @@ fn umdk(Evidence { host, .. }: &Evidence) -> Option<Finding> {
 }
 
 fn root_info(evidence: &Evidence) -> Option<Finding> {
-    // Only a 950 is addressed without a card.
-    evidence
-        .chips()
-        .find(|chip| chip.device.backend == BackendKind::Ascend && chip.device.card.is_none())?;
+    // Only a 950 describes itself without a card.
+    let mut described = evidence.chips().filter(|chip| chip.described).map(|chip| &chip.device);
+    described.find(|device| device.backend == BackendKind::Ascend && device.card.is_none())?;
     let problem = root_info_problem(&evidence.host)?;
     let seen = format!("{ROOT_INFO} {problem}, which fails every job on several 950 chips");
     let cure = format!("Remove {ROOT_INFO}, or generate it again for this driver.");

@@ -106,13 +106,12 @@ impl<'a> Admission<'a> {
         };
         let mut chosen = Vec::<&ChipView>::new();
         for name in split(list) {
-            let named = |chip: &&ChipView| match chip
-                .device
-                .logical
-                .filter(|_| chip.device.identity.family == A950)
-            {
-                Some(logical) => name.eq_ignore_ascii_case(&format!("npu-{logical}")),
-                None => name.eq_ignore_ascii_case(&chip.device.id.0),
+            let named = |chip: &&ChipView| match chip.device.identity.family == A950 {
+                true => chip
+                    .device
+                    .logical
+                    .is_some_and(|id| name.eq_ignore_ascii_case(&format!("npu-{id}"))),
+                false => name.eq_ignore_ascii_case(&chip.device.id.0),
             };
             let chip = self.chips().find(named).ok_or_else(|| {
                 format!("its annotation names {:?}, which this node does not have", excerpt(name))

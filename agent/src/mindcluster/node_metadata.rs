@@ -202,7 +202,7 @@ fn reset_info(snapshot: &Snapshot, present: Option<&String>, hot_reset: bool) ->
                         "DeviceId": card.map_or(-1, |at| i64::from(at.chip)),
                         "AssociatedCardId": 0,
                         "PhyID": device.physical,
-                        "LogicID": device.logical.unwrap_or_default(),
+                        "LogicID": device.logical.map_or(-1, |id| i64::from(id.0)),
                     })
                 })
             })

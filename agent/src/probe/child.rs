@@ -18,7 +18,7 @@ use crate::core::{Observation, Roster};
 /// How long slow chips may hold up the first roster.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How many polls pass between looks at the host.
-const POLLS_PER_SURVEY: u32 = 5;
+pub const POLLS_PER_SURVEY: u32 = 5;
 
 /// Runs until killed. Standard input is the socket to the agent.
 pub fn serve() -> Result<()> {
@@ -60,9 +60,8 @@ fn keep_roster(lanes: &Arc<Lanes>, progressed: &Receiver<()>, assignment: &Assig
             lanes.reporter.send(&Observation::Roster(roster.clone()));
             sent = Some(roster);
         }
-        if let Some(batch) = lanes.stopwatch.take() {
-            lanes.reporter.post(&Observation::Timed(batch));
-        }
+        // Even if no call has returned, since it shows that the probe itself is not frozen.
+        lanes.reporter.post(&Observation::Timed(lanes.stopwatch.take()));
         let renumbered = lanes.is_renumbered().then(|| "the chips' logical ids changed".to_owned());
         if let Some(change) = renumbered.or_else(|| lanes.backend.outdated()) {
             lanes.reporter.send(&Observation::Outdated(assignment.driver, change));

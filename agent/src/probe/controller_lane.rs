@@ -32,15 +32,17 @@ impl Latest {
 }
 
 pub fn run(lanes: &Lanes, slot: Slot) {
-    let (lane, poll) = (&lanes.chips[&slot], lanes.timing.poll_interval);
+    let (lane, period) = (&lanes.chips[&slot], lanes.timing.poll_interval * POLLS_PER_CHECK);
     loop {
-        let health = lane.gate.pass(|| lanes.backend.health(slot));
-        // A chip that is gone says so before its controller is asked.
-        let period = if health == Ok(Health::Gone) { poll } else { poll * POLLS_PER_CHECK };
+        let health = ask(lanes, slot);
         *lane.controller.answer() = Some(health);
         lane.controller.answered.notify_one();
         sleep(lanes.next_tick(period).saturating_duration_since(Instant::now()));
     }
+}
+
+fn ask(lanes: &Lanes, slot: Slot) -> Result<Health, Error> {
+    lanes.chips[&slot].gate.pass(|| lanes.backend.health(slot))
 }
 
 /// The health lane's knowledge of the controller.
@@ -50,12 +52,14 @@ pub struct Controller {
     pub silent: Option<String>,
     /// Absent before the first poll.
     heard: Option<Instant>,
+    /// The full call last said that the chip is gone.
     gone: bool,
-    /// The faults that only the full health call lists, and the alarm that goes with them.
+    /// The faults that only the full call lists, and the alarm that goes with them.
     codes: Vec<FaultCode>,
     alarm: Option<Severity>,
-    /// The chip's own faults in the previous poll.
-    own_before: Vec<FaultCode>,
+    /// The chip's own faults and alarm in the previous poll.
+    own_codes: Vec<FaultCode>,
+    own_alarm: Option<Severity>,
 }
 
 impl Controller {
@@ -67,51 +71,78 @@ impl Controller {
         slot: Slot,
         own: Result<Health, Error>,
     ) -> Option<Result<Health, Error>> {
-        let Ok(Health::Present { alarm: own_alarm, codes: own_codes }) = own else {
-            // It is about this moment too, and would be out of date once the chip answers.
-            lanes.chips[&slot].controller.take(Duration::ZERO);
-            return Some(own);
-        };
+        let Ok(Health::Present { alarm, codes }) = own else { return Some(own) };
         let full = self.receive(lanes, slot);
-        if full == Some(Ok(Health::Gone)) {
-            return full;
+        match codes {
+            _ if self.gone => full,
+            Ok(codes) => Some(Ok(self.merge(alarm, codes))),
+            // An older library has only the full call. Its answer must not be repeated, or it would
+            // end a fault that an event has raised since.
+            Err(_) => full.filter(|_| self.silent.is_none()),
         }
-        // An older library has only the full call. Its answer must not be repeated, or it would
-        // end a fault that an event has raised since.
-        let Ok(own_codes) = own_codes else { return full.filter(|_| self.silent.is_none()) };
-        let had_codes = !self.codes.is_empty();
-        self.codes.retain(|code| !own_codes.contains(code) && !self.own_before.contains(code));
-        if had_codes && self.codes.is_empty() {
+    }
+
+    /// The full call's answer also covers the chip's own faults, and must not outlast them.
+    fn merge(&mut self, own_alarm: Option<Severity>, own_codes: Vec<FaultCode>) -> Health {
+        let listed = self.codes.len();
+        self.codes.retain(|code| !own_codes.contains(code) && !self.own_codes.contains(code));
+        if self.codes.len() < listed && self.alarm <= own_alarm.max(self.own_alarm) {
             self.alarm = None;
         }
         let codes = [&own_codes[..], &self.codes].concat();
-        self.own_before = own_codes;
-        Some(Ok(Health::Present { alarm: own_alarm.max(self.alarm), codes: Ok(codes) }))
+        (self.own_alarm, self.own_codes) = (own_alarm, own_codes);
+        Health::Present { alarm: own_alarm.max(self.alarm), codes: Ok(codes) }
     }
 
     /// Takes in the full call's answer, if there is a new one.
     fn receive(&mut self, lanes: &Lanes, slot: Slot) -> Option<Result<Health, Error>> {
         let timing = &lanes.timing;
-        // The first verdict should know of the controller's faults. And a chip that was gone is
-        // neither there nor gone a second time on the strength of an old answer.
-        let needs_answer = self.heard.is_none() || self.gone;
-        let patience = if needs_answer { timing.answer_timeout / 4 } else { Duration::ZERO };
-        let answer = lanes.chips[&slot].controller.take(patience);
-        let limit = timing.poll_interval * POLLS_PER_CHECK + timing.answer_timeout;
-        let overdue = needs_answer || self.heard.is_some_and(|heard| heard.elapsed() > limit);
-        match &answer {
-            None if !overdue => return None,
-            None => (self.silent, self.gone) = (Some("no answer".to_owned()), false),
-            Some(Ok(Health::Gone)) => (self.silent, self.gone) = (None, true),
-            Some(Err(error) | Ok(Health::Present { codes: Err(error), .. })) => {
-                (self.silent, self.gone) = (Some(error.to_string()), false);
-            }
-            Some(Ok(Health::Present { alarm, codes: Ok(codes) })) => {
-                (self.silent, self.gone) = (None, false);
-                (self.alarm, self.codes) = (*alarm, codes.clone());
-            }
+        // The first verdict should know of the controller's faults.
+        let patience =
+            if self.heard.is_none() { timing.answer_timeout / 4 } else { Duration::ZERO };
+        let mut answer = lanes.chips[&slot].controller.take(patience);
+        // Work must leave a chip that is gone in two polls, so each needs an answer of its own.
+        // A chip that is gone says so before its controller is asked.
+        if self.gone || answer == Some(Ok(Health::Gone)) {
+            answer = Some(ask(lanes, slot));
         }
+        self.gone = answer == Some(Ok(Health::Gone));
+        let limit = timing.poll_interval * POLLS_PER_CHECK + timing.answer_timeout;
+        self.silent = match &answer {
+            None if self.heard.is_some_and(|heard| heard.elapsed() <= limit) => return None,
+            None => Some("no answer".to_owned()),
+            Some(Err(error) | Ok(Health::Present { codes: Err(error), .. })) => {
+                Some(error.to_string())
+            }
+            Some(Ok(Health::Gone)) => None,
+            Some(Ok(Health::Present { alarm, codes: Ok(codes) })) => {
+                (self.alarm, self.codes) = (*alarm, codes.clone());
+                None
+            }
+        };
         self.heard = Some(Instant::now());
         answer
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_alarm_of_a_chips_own_fault_does_not_pass_to_the_controllers() {
+        let (own, controllers) = (FaultCode(1), FaultCode(2));
+        let after_own_fault = |full_alarm, own_alarm| {
+            let mut controller = Controller {
+                codes: vec![own, controllers],
+                alarm: Some(full_alarm),
+                ..Controller::default()
+            };
+            controller.merge(Some(own_alarm), vec![own]);
+            controller.merge(None, Vec::new())
+        };
+        let alone = |alarm| Health::Present { alarm, codes: Ok(vec![controllers]) };
+        assert_eq!(after_own_fault(Severity::Major, Severity::Major), alone(None));
+        assert_eq!(after_own_fault(Severity::Major, Severity::Minor), alone(Some(Severity::Major)));
     }
 }

@@ -106,13 +106,14 @@ impl HealthLane<'_> {
             self.told_of_controller = Some(silent.clone());
         }
         let Some(health) = health else { return reporter.post(&Observation::Answered(id)) };
+        let well = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
+        reporter.report(&Observation::Health(id, health.clone()), changed || !well);
+        // Only now, or a code's text could reach the agent before the code.
         if let Ok(Health::Present { codes: Ok(codes), .. }) = &health {
             let listed = &lanes.chips[&self.slot].codes;
             listed.lock().unwrap_or_else(PoisonError::into_inner).clone_from(codes);
         }
-        let well = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
-        self.previous = Some(health.clone());
-        reporter.report(&Observation::Health(id, health), changed || !well);
+        self.previous = Some(health);
     }
 
     /// A new answer may come from another chip, if the driver has renumbered them.

@@ -59,6 +59,8 @@ pub struct Lanes {
     pub subscription: Mutex<Option<Result<(), Error>>>,
     /// Set when the agent has had the first roster, and this probe has taken over.
     pub in_service: OnceLock<()>,
+    /// A successor serves most chips, and the driver's modes are its business.
+    pub retained: AtomicBool,
     /// Some address reaches another chip than it did, so no answer can be trusted any more.
     renumbered: AtomicBool,
     pub timing: Timing,
@@ -83,6 +85,7 @@ impl Lanes {
             driver: assignment.driver,
             subscription: Mutex::default(),
             in_service: OnceLock::new(),
+            retained: AtomicBool::new(false),
             renumbered: AtomicBool::new(false),
             started: Instant::now(),
             backend,

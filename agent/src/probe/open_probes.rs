@@ -8,9 +8,11 @@ use std::collections::BTreeSet;
 
 use npu_hal::DeviceId;
 
+use super::child::POLLS_PER_SURVEY;
 use super::orders::Order;
 use super::process::{Probe, next_of};
-use crate::core::{Cause, Observation, Roster, Snapshot, WayOut};
+use crate::core::{Observation, Roster};
+use crate::views::Views;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -28,15 +30,6 @@ pub struct OpenProbes {
 
 fn addressable(probe: &Probe) -> impl Iterator<Item = &DeviceId> {
     probe.roster.iter().flat_map(Roster::addressable)
-}
-
-/// A probe is retained so that it can reset a chip. One that hears nothing from the chip, as when it
-/// is frozen, is of no use for that.
-fn needs_old_probe(snapshot: &Snapshot, id: &DeviceId) -> bool {
-    snapshot.chip(id).filter(|chip| chip.device.reset.is_some()).is_some_and(|chip| {
-        let mut lasting = chip.reasons.iter().filter(|reason| reason.way_out == WayOut::Answers);
-        !lasting.any(|reason| matches!(reason.cause, Cause::NoAnswer { .. }))
-    })
 }
 
 impl OpenProbes {
@@ -86,13 +79,22 @@ impl OpenProbes {
 
     /// Lets a successor serve. Of the earlier probes, the one that can address the most of the chips
     /// that it lacks is retained. Returns those that are no longer needed.
-    pub async fn promote(&mut self, mut successor: Probe, snapshot: &Snapshot) -> Vec<Probe> {
+    pub async fn promote(&mut self, mut successor: Probe, views: &Views) -> Vec<Probe> {
         // A probe that has died is noticed when it is next read.
         let _ = successor.order(&Order::TakeOver).await;
         let listed: BTreeSet<_> = addressable(&successor).cloned().collect();
+        let (snapshot, timing) = (views.current(), &views.timing);
+        let resettable =
+            |id: &DeviceId| snapshot.chip(id).is_some_and(|it| it.device.reset.is_some());
+        let frozen_after = timing.poll_interval * POLLS_PER_SURVEY + timing.answer_timeout;
         let lacking = |probe: &Probe| -> BTreeSet<DeviceId> {
-            let own = addressable(probe).filter(|id| !listed.contains(id));
-            own.filter(|id| needs_old_probe(snapshot, id)).cloned().collect()
+            if probe.last_heard.elapsed() > frozen_after {
+                return BTreeSet::new();
+            }
+            addressable(probe)
+                .filter(|id| !listed.contains(id) && resettable(id))
+                .cloned()
+                .collect()
         };
         let earlier = [self.serving.replace(successor), self.take(Role::Retained)];
         let mut earlier: Vec<Probe> = earlier.into_iter().flatten().collect();

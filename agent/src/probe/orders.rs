@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use npu_hal::{Device, DeviceId, Error, ErrorKind};
@@ -47,6 +48,7 @@ pub fn start(lanes: &Arc<Lanes>, lines: impl BufRead + Send + 'static) -> io::Re
             match order {
                 Order::TakeOver => _ = lanes.in_service.set(()),
                 Order::ServeOnly(chips) => {
+                    lanes.retained.store(true, Ordering::Relaxed);
                     for (slot, lane) in &lanes.chips {
                         let serves = lanes.id(*slot).is_some_and(|id| chips.contains(&id));
                         lane.gate.set_paused(!serves || lanes.is_renumbered());

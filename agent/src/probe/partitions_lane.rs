@@ -73,7 +73,10 @@ fn carry_out(lanes: &Lanes, slot: Slot, order: &PartitionOrder) -> Result<(), Er
 
 fn prepare(lanes: &Lanes, slot: Slot, id: &DeviceId) -> bool {
     let lane = &lanes.chips[&slot];
-    let outcome = lane.gate.pass(|| lanes.backend.prepare(slot));
+    let is_ours = || !lanes.retained.load(Ordering::Relaxed);
+    let Some(outcome) = lane.gate.pass(|| is_ours().then(|| lanes.backend.prepare(slot))) else {
+        return false;
+    };
     let why = outcome.as_ref().err().map(ToString::to_string);
     lanes.reporter.send(&Observation::Unprepared(id.clone(), why));
     // Its description holds its modes.

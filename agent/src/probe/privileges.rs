@@ -21,6 +21,8 @@ const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 pub struct Privileges {
     /// The effective set, one bit for each.
     capabilities: u64,
+    /// The highest that this kernel has. The driver asks for no more on one from before Linux 3.16.
+    last_capability: u32,
     /// False also where that cannot be told.
     in_host_mount_namespace: bool,
     in_initial_user_namespace: bool,
@@ -42,7 +44,9 @@ impl Privileges {
     pub fn of_this_process() -> Result<Self> {
         let status = fs::read_to_string("/proc/self/status").context("cannot read capabilities")?;
         let held = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
+        let last = fs::read_to_string("/proc/sys/kernel/cap_last_cap").unwrap_or_default();
         Ok(Self {
+            last_capability: last.trim().parse().unwrap_or(CAP_AUDIT_READ),
             capabilities: u64::from_str_radix(held.trim(), 16)?,
             in_host_mount_namespace: in_host_mount_namespace(),
             // A kernel without user namespaces has no such file.
@@ -66,7 +70,8 @@ impl Privileges {
         if self.in_host_mount_namespace {
             return None;
         }
-        let missing = (0..=CAP_AUDIT_READ).filter(|capability| !self.has(*capability));
+        let missing = (0..=CAP_AUDIT_READ.min(self.last_capability))
+            .filter(|capability| !self.has(*capability));
         let missing: Vec<_> = missing.map(|capability| capability.to_string()).collect();
         let mut reasons = Vec::new();
         if !missing.is_empty() {
@@ -90,11 +95,15 @@ mod tests {
     fn only_the_host_or_a_fully_privileged_container_may_open_the_driver() {
         let container = || Privileges {
             capabilities: (1 << 38) - 1,
+            last_capability: 40,
             in_host_mount_namespace: false,
             in_initial_user_namespace: true,
             read_only_cgroup: false,
         };
         assert_eq!(container().shortfall(), None);
+        let old_kernel =
+            Privileges { capabilities: (1 << 37) - 1, last_capability: 36, ..container() };
+        assert_eq!(old_kernel.shortfall(), None);
         for capability in 0..=37 {
             let capabilities = u64::MAX ^ (1 << capability);
             assert!(Privileges { capabilities, ..container() }.shortfall().is_some());

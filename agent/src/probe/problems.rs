@@ -119,9 +119,13 @@ impl Problems {
             )
         });
         let no_events = view.no_events.filter(|error| error.kind != ErrorKind::Unsupported);
-        let off_bus = self.rescan_error.as_ref().map(|error| {
+        let off_bus = (!view.off_bus.is_empty()).then(|| {
             let chips = self.name(&snapshot, view.off_bus.iter().map(|device| &device.id));
-            format!("{chips} may be off the bus since a reset, and the rescan fails: {error}")
+            let state = match &self.rescan_error {
+                Some(error) => format!("the rescan fails: {error}"),
+                None => "the agent rescans".to_owned(),
+            };
+            format!("{chips} may be off the bus since a reset, and {state}")
         });
         for (topic, problem) in [
             (DriverTopic::Slow, slow),

@@ -30,6 +30,7 @@ pub struct Probe {
     /// Kept apart from `child`, which forgets its id once it has been reaped.
     group: Option<Pid>,
     pub started: Instant,
+    pub last_heard: Instant,
     /// The latest that it has sent.
     pub roster: Option<Roster>,
     /// It was ordered to reset chips, and has not reported the outcome.
@@ -68,7 +69,15 @@ impl Probe {
         let codec = LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES);
         let messages = FramedRead::new(UnixStream::from_std(ours)?, codec);
         let group = child.id().map(|id| Pid::from_raw(id.cast_signed()));
-        Ok(Self { child, messages, group, started: Instant::now(), roster: None, resetting: false })
+        Ok(Self {
+            child,
+            messages,
+            group,
+            started: Instant::now(),
+            last_heard: Instant::now(),
+            roster: None,
+            resetting: false,
+        })
     }
 
     pub fn pid(&self) -> Option<u32> {
@@ -78,6 +87,7 @@ impl Probe {
     /// `None` once the probe has ended, or makes no sense. Safe to cancel.
     pub async fn next(&mut self) -> Option<Observation> {
         let observation = serde_json::from_str(&self.messages.next().await?.ok()?).ok()?;
+        self.last_heard = Instant::now();
         match &observation {
             Observation::Roster(roster) => self.roster = Some(roster.clone()),
             Observation::Reset(_) => self.resetting = false,

@@ -21,8 +21,8 @@ impl Stopwatch {
         result
     }
 
-    /// The calls that have returned since the last take, if any.
-    pub fn take(&self) -> Option<Latencies> {
-        Some(std::mem::take(&mut *self.batch())).filter(|batch| !batch.0.is_empty())
+    /// The calls that have returned since the last take.
+    pub fn take(&self) -> Latencies {
+        std::mem::take(&mut *self.batch())
     }
 }

@@ -180,7 +180,6 @@ impl Supervisor {
         self.next_rescan = Instant::now() + self.settings.poll_interval * POLLS_PER_RESCAN;
         let chips = self.view().off_bus;
         let ids: Vec<_> = chips.iter().map(|device| device.id.clone()).collect();
-        warn!(chips = ids.len(), "rescanning chips that a reset may have left off the bus");
         let devices = chips.iter().map(|device| Device::clone(device)).collect();
         let _ = self.order(&ids, Order::Rescan(devices)).await;
     }
@@ -338,7 +337,7 @@ impl Supervisor {
             unread.retain(|observation| !matches!(observation, Observation::Roster(_)));
             self.forward(unread).await;
         }
-        for needless in self.open.promote(successor, &self.views.current()).await {
+        for needless in self.open.promote(successor, &self.views).await {
             self.close(Some(needless), REPLACED).await;
         }
         self.publish_pid();

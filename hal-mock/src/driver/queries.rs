@@ -74,8 +74,8 @@ impl Call {
         let physical = self.table()?.chip(logical, &self.state)?.physical;
         self.travel(None)?;
         match self.state.presence(physical) {
-            Presence::Up | Presence::NotReady => Ok(physical.into()),
-            Presence::Absent | Presence::Unlisted => Err(abi::NO_SUCH_DEVICE),
+            Presence::Unlisted => Err(abi::NO_SUCH_DEVICE),
+            _ => Ok(physical.into()),
         }
     }
 

@@ -126,7 +126,8 @@ impl Call {
     fn set_off_bus(&self, chips: &[u32], off_bus: bool) -> Reply {
         let changed = self.driver.machine.update(|state| {
             for (_, chip) in state.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
-                chip.off_bus = off_bus;
+                // A rescan succeeds, and finds nothing, while a chip's link is not up.
+                chip.off_bus = off_bus || chip.off_bus && chip.is_late();
             }
         });
         changed.map_err(|_| abi::INNER_ERROR)

@@ -13,6 +13,8 @@ pub struct ChipNodes {
     pub count: usize,
     /// The number in the name of each node whose chip is known.
     pub numbers: BTreeMap<PhysicalId, u32>,
+    /// Looked up only if there are more nodes than listed chips.
+    pub logical_ids: BTreeMap<PhysicalId, LogicalId>,
 }
 
 struct Node {
@@ -24,7 +26,7 @@ struct Node {
 impl ChipNodes {
     pub fn survey(host: &Host, dcmi: &Dcmi, listed: &[Address]) -> Self {
         let nodes = nodes(host);
-        let numbers = match dcmi.generation {
+        let numbers: BTreeMap<_, _> = match dcmi.generation {
             Generation::Cards => {
                 nodes.iter().map(|node| (PhysicalId(node.number), node.number)).collect()
             }
@@ -34,7 +36,10 @@ impl ChipNodes {
                 unlisted.filter_map(|id| Some((dcmi.physical_id(id).ok()?, id.0))).collect()
             }),
         };
-        Self { count: nodes.len(), numbers }
+        let chips = numbers.keys().filter(|_| nodes.len() > listed.len());
+        let logical_ids =
+            chips.filter_map(|chip| Some((*chip, dcmi.logical_id(*chip).ok()?))).collect();
+        Self { count: nodes.len(), numbers, logical_ids }
     }
 }
 

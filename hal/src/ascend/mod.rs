@@ -210,7 +210,11 @@ impl Backend for Ascend {
             return Vec::new();
         };
         let others = self.nodes.numbers.keys().filter(|physical| !listed.contains(physical));
-        others.map(|physical| self.device(&facts, None, *physical)).collect()
+        let guess = |physical: &PhysicalId| Device {
+            logical: self.nodes.logical_ids.get(physical).copied(),
+            ..self.device(&facts, None, *physical)
+        };
+        others.map(guess).collect()
     }
 
     fn health(&self, slot: Slot) -> Result<Health, Error> {

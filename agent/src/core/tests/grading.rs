@@ -13,6 +13,7 @@ fn a_slow_driver_gives_its_chips_a_minute_and_a_hung_one_does_not() {
     let slow = || Observation::Slow(BackendKind::Ascend);
     let mut bench = Bench::new();
     assert_eq!(bench.observe(slow()).wait(59_000).decide().snapshot.chips, []);
+    assert_eq!(bench.observe(slow()).open_driver().wait(59_000).decide().snapshot.chips, []);
     assert_eq!(bench.well().observe(slow()).wait(50_000).impact(), None);
     assert_eq!(bench.observe(slow()).wait(9999).impact(), None);
     assert_eq!(bench.wait(1).kinds(0), ["no-answer"]);
@@ -152,7 +153,7 @@ proptest! {
             };
             prop_assert!(!bench.wait(pause).decide().snapshot.chips.iter().any(ChipView::must_leave));
         }
-        prop_assert_eq!(bench.well().wait(5000).impact(), None);
+        prop_assert_eq!(bench.open_driver().well().wait(5000).impact(), None);
     }
 }
 
