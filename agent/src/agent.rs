@@ -11,13 +11,13 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::api::Api;
-use crate::clock::{self, Clock};
+use npu_agent_api::Api;
+use npu_agent_engine::clock::{self, Clock};
 use crate::config::{Program, Settings, metric_groups};
-use crate::core::{Memory, Moment, Rates, Snapshot};
-use crate::engine::{Engine, Inbox, Links};
-use crate::store::{Recalled, Store, handover};
-use crate::views::{Topic, Views};
+use npu_agent_model::{PersistedState, Moment, Rates, Snapshot};
+use npu_agent_engine::{Engine, EngineHandle, Links};
+use npu_agent_engine::store::{Restored, Store, handover};
+use npu_agent_engine::{ProblemKind, NodeReader};
 use crate::{admin, cluster, http, kubelet, policy, probe};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
@@ -26,8 +26,8 @@ const RESET_LIMIT: Duration = Duration::from_secs(6);
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Agent {
-    pub views: Views,
-    inbox: Inbox,
+    pub reader: NodeReader,
+    engine: EngineHandle,
     tasks: JoinSet<Result<()>>,
     stores: bool,
     _drop_in_lock: Option<File>,
@@ -50,7 +50,7 @@ impl Agent {
             anyhow::Ok(address)
         };
         let mut listening = listen();
-        let (store, recalled, _drop_in_lock) = loop {
+        let (store, restored, _drop_in_lock) = loop {
             match recall(&settings) {
                 Ok(opened) => break opened,
                 Err(why) if phase.borrow().as_ref().err() == Some(&why) => sleep(LOCK_RETRY).await,
@@ -74,41 +74,41 @@ impl Agent {
         // A mistake in the choice of metrics must not cost the node its chips.
         let chosen = metric_groups::from_file(&settings);
         settings.metric_groups = settings.metric_groups.or(chosen.clone().unwrap_or(Rates::USUAL));
-        let first_start = recalled.memory.is_empty();
-        let sources = policy::Sources::load(&settings, recalled.policy);
+        let first_start = restored.memory.is_empty();
+        let sources = policy::Sources::load(&settings, restored.policy);
         let (engine, links) =
-            Engine::new(&settings, sources.policy(), recalled.memory, recalled.clock);
-        let Links { inbox, views, memory, resets, partition_orders } = links;
-        views.notice(Topic::MetricGroups, chosen.err());
-        phase.send_modify(|phase| *phase = Ok((inbox.clone(), views.clone())));
+            Engine::new(&settings, sources.policy(), restored.memory, restored.clock);
+        let Links { engine, reader, memory, resets, partition_orders } = links;
+        reader.notice(ProblemKind::MetricGroups, chosen.err());
+        phase.send_modify(|phase| *phase = Ok((engine.clone(), reader.clone())));
         tasks.spawn(probe::supervise(
             settings.clone(),
             resets,
             partition_orders,
-            inbox.clone(),
-            views.clone(),
+            engine.clone(),
+            reader.clone(),
         ));
-        tasks.spawn(probe::watch_fabric(settings.clone(), inbox.clone(), views.clone()));
-        tasks.spawn(probe::watch_host(settings.clone(), inbox.clone(), views.clone()));
+        tasks.spawn(probe::watch_fabric(settings.clone(), engine.clone(), reader.clone()));
+        tasks.spawn(probe::watch_host(settings.clone(), engine.clone(), reader.clone()));
         tasks.spawn(engine.run());
         if let Some(store) = store {
-            tasks.spawn(store.keep(memory, sources.good.subscribe(), inbox.clone(), views.clone()));
+            tasks.spawn(store.keep(memory, sources.good.subscribe(), engine.clone(), reader.clone()));
         }
         let (documents, from_cluster) = mpsc::channel(4);
-        let api = Api::new(&views);
+        let api = Api::new(&reader);
         let link = cluster::Link {
             settings: settings.clone(),
             api: api.clone(),
-            inbox: inbox.clone(),
-            views: views.clone(),
+            engine: engine.clone(),
+            reader: reader.clone(),
         };
         tasks.spawn(link.run(documents, first_start));
-        tasks.spawn(sources.follow(from_cluster, inbox.clone(), views.clone()));
-        tasks.spawn(kubelet::serve(settings, api, inbox.clone(), views.clone()));
+        tasks.spawn(sources.follow(from_cluster, engine.clone(), reader.clone()));
+        tasks.spawn(kubelet::serve(settings, api, engine.clone(), reader.clone()));
         if let Some(admin) = admin {
-            tasks.spawn(admin.serve(inbox.clone(), views.clone()));
+            tasks.spawn(admin.serve(engine.clone(), reader.clone()));
         }
-        Ok(Self { views, inbox, tasks, stores, _drop_in_lock })
+        Ok(Self { reader, engine, tasks, stores, _drop_in_lock })
     }
 
     /// Runs until `stop` ends. No task ends of its own accord, so one that does is a failure.
@@ -120,9 +120,9 @@ impl Agent {
         info!("stopping");
         // Cut short, a reset can leave chips off the bus until the next agent rescans them.
         let idle = |it: &Arc<Snapshot>| it.drivers.values().all(|driver| !driver.reset_in_flight);
-        let _ = timeout(RESET_LIMIT, self.views.snapshot.wait_for(idle)).await;
+        let _ = timeout(RESET_LIMIT, self.reader.snapshot.wait_for(idle)).await;
         if self.stores {
-            let _ = self.inbox.stored(&self.views, FLUSH_LIMIT).await;
+            let _ = self.engine.stored(&self.reader, FLUSH_LIMIT).await;
         }
         // Dropping the tasks kills the probe and removes our sockets.
         self.tasks.shutdown().await;
@@ -131,14 +131,14 @@ impl Agent {
 }
 
 /// The store, what it held, and the lock on the drop-in's folder. The error says what to wait for.
-fn recall(settings: &Settings) -> Result<(Option<Store>, Recalled, Option<File>), String> {
+fn recall(settings: &Settings) -> Result<(Option<Store>, Restored, Option<File>), String> {
     if settings.program == Program::Exporter {
         let clock = Clock::new(Moment::default() - clock::uptime());
-        let nothing = Recalled { memory: Memory::default(), policy: Default::default(), clock };
+        let nothing = Restored { memory: PersistedState::default(), policy: Default::default(), clock };
         return Ok((None, nothing, None));
     }
     let lock = handover::inherit(settings)?;
-    Store::open(settings).map(|(store, recalled)| (Some(store), recalled, lock))
+    Store::open(settings).map(|(store, restored)| (Some(store), restored, lock))
 }
 
 /// Starts listening for SIGTERM and SIGINT at once; the future ends at the first.

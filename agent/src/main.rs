@@ -33,7 +33,7 @@ mod status;
 mod store;
 mod tally;
 mod text_file;
-mod views;
+mod reader;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

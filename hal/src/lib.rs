@@ -9,9 +9,6 @@ mod common_fault;
 mod device;
 mod error;
 mod fabric;
-#[cfg(test)]
-#[path = "../../tests/fuzz/fuzzer.rs"]
-mod fuzzer;
 mod health;
 mod host;
 mod partition;

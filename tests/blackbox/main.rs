@@ -22,7 +22,6 @@ mod fabric;
 mod health;
 mod host_files;
 mod host_health;
-mod layers;
 mod lost_chips;
 mod mcu;
 mod memory;

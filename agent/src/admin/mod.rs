@@ -12,5 +12,5 @@ pub use server::Server;
 pub enum Request {
     Status,
     Explain { code: npu_hal::FaultCode },
-    Act { chip: String, action: crate::core::Action },
+    Act { chip: String, action: npu_agent_model::Action },
 }

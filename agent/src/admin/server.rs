@@ -12,11 +12,11 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::Request;
-use crate::core::Action;
-use crate::engine::Inbox;
-use crate::policy::explain::explain;
-use crate::status::Status;
-use crate::views::Views;
+use npu_agent_model::Action;
+use npu_agent_engine::EngineHandle;
+use npu_agent_engine::policy::explain::explain;
+use npu_agent_telemetry::status::Status;
+use npu_agent_engine::NodeReader;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const STATUS_PATIENCE: Duration = Duration::from_secs(1);
@@ -44,12 +44,12 @@ impl Server {
         bind().with_context(|| format!("cannot make the admin socket {}", path.display()))
     }
 
-    pub async fn serve(self, inbox: Inbox, views: Views) -> Result<()> {
+    pub async fn serve(self, engine: EngineHandle, reader: NodeReader) -> Result<()> {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(timeout(
                     EXCHANGE_LIMIT,
-                    exchange(stream, inbox.clone(), views.clone()),
+                    exchange(stream, engine.clone(), reader.clone()),
                 ))),
                 // Out of descriptors: accepting again at once would spin.
                 Err(_) => sleep(Duration::from_millis(100)).await,
@@ -64,35 +64,35 @@ impl Drop for Server {
     }
 }
 
-async fn exchange(mut stream: UnixStream, inbox: Inbox, views: Views) -> Result<()> {
+async fn exchange(mut stream: UnixStream, engine: EngineHandle, reader: NodeReader) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
     let reply = match serde_json::from_slice(&line) {
         Ok(Request::Status) => {
             // What an operator has been shown should survive a crash, but a bad disk hides nothing.
-            let status = Status::gather(&views);
-            let _ = inbox.stored(&views, STATUS_PATIENCE).await;
+            let status = Status::gather(&reader);
+            let _ = engine.stored(&reader, STATUS_PATIENCE).await;
             Ok(json!(status))
         }
         Ok(Request::Explain { code }) => {
-            Ok(json!(explain(code, &views.policy.borrow(), &views.current())))
+            Ok(json!(explain(code, &reader.policy.borrow(), &reader.current())))
         }
         Ok(Request::Act { chip, action }) => {
-            act(chip, action, &inbox, &views).await.map(|done| json!(done))
+            act(chip, action, &engine, &reader).await.map(|done| json!(done))
         }
         Err(error) => Err(format!("the agent does not understand the request: {error}")),
     };
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
 }
 
-async fn act(chip: String, action: Action, inbox: &Inbox, views: &Views) -> Result<String, String> {
+async fn act(chip: String, action: Action, engine: &EngineHandle, reader: &NodeReader) -> Result<String, String> {
     let consequence = match action {
         Action::Reset => "the reset is called off",
         _ => "the change holds for now, and a restart would undo it",
     };
-    let done = inbox.act(chip, action).await?;
-    inbox
-        .stored(views, COMMAND_PATIENCE)
+    let done = engine.act(chip, action).await?;
+    engine
+        .stored(reader, COMMAND_PATIENCE)
         .await
         .map_err(|why| format!("not stored, so {consequence}: {why}"))?;
     Ok(done)

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::is_kind;
-use crate::cluster::job_files;
+use npu_agent_cluster::job_files;
 use crate::config::Settings;
 use crate::kubelet::quota_files;
-use crate::store::{Leftovers, STATE};
+use npu_agent_engine::store::{Leftovers, STATE};
 use crate::{dra, socket_name};
 
 /// The entries of a folder, which need not exist, whose names are `wanted`.

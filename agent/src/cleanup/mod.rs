@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::config::Settings;
 use crate::dra;
 use crate::kubelet::pod_resources::Lister;
-use crate::store::Leftovers;
+use npu_agent_engine::store::Leftovers;
 
 const VENDOR: &str = "huawei.com/";
 /// The names of our resources after the vendor's prefix, which also begin our sockets' names.

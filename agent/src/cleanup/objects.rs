@@ -13,13 +13,13 @@ use serde_json::{Value, json};
 
 use super::is_ours;
 use crate::api;
-use crate::cluster::node_plan::{CONDITION, MANAGER, Receipt};
-use crate::cluster::{host, node_info};
+use npu_agent_cluster::node_plan::{CONDITION, MANAGER, LastApplied};
+use npu_agent_cluster::{host, node_info};
 use crate::config::Settings;
 use crate::dra;
-use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
-use crate::mindcluster::separations;
-use crate::pod::Pod;
+use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
+use npu_agent_mindcluster::separations;
+use npu_agent_model::Pod;
 
 pub struct Objects {
     client: Client,
@@ -39,9 +39,9 @@ impl Objects {
         let client = api::client().await?;
         let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let pods = Api::<k8s::Pod>::all(client.clone()).list(&here).await?;
-        let npu_pods = (pods.into_iter().map(Pod::keyed))
+        let npu_pods = (pods.into_iter().map(reduce_pod))
             .filter(|(_, pod)| {
-                !pod.finished && pod.asks.iter().any(|ask| is_ours(&ask.resource, settings))
+                !pod.finished && pod.requests.iter().any(|ask| is_ours(&ask.resource, settings))
             })
             .map(|(name, _)| name.to_string())
             .collect();
@@ -63,7 +63,7 @@ impl Objects {
             }
         }
         if settings.host_health && settings.mindcluster {
-            let space = crate::mindcluster::node_info::NAMESPACE;
+            let space = npu_agent_mindcluster::node_info::NAMESPACE;
             if node_info::remove(&Api::namespaced(self.client.clone(), space), &self.node).await? {
                 removed.push(format!("ConfigMap {space}/{}", node_info::name(&self.node)));
             }
@@ -101,7 +101,7 @@ fn written(node: &Node, part: &str) -> BTreeMap<String, Value> {
 /// A merge patch that holds only if the node is still as seen, and what it removes.
 fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
     let (labels, annotations) = (written(node, "labels"), written(node, "annotations"));
-    let receipt = Receipt::of(node);
+    let receipt = LastApplied::of(node);
     let (ours, theirs): (Vec<_>, Vec<_>) = (node.spec.iter())
         .flat_map(|spec| spec.taints.iter().flatten())
         .partition(|it| receipt.taints.contains(&(it.key.clone(), it.effect.clone())));

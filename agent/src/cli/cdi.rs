@@ -9,8 +9,8 @@ use npu_hal::Health;
 use super::{block_on, print};
 use crate::cdi::{ALL, Spec, qualified_name};
 use crate::config::{Overrides, Settings, SettingsFile, Value};
-use crate::probe::survey::{Depth, Survey, survey_all};
-use crate::status::table::printable;
+use npu_agent_probe::survey::{Depth, Survey, survey_all};
+use npu_agent_telemetry::status::table::printable;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::print;
-use crate::cluster::fleet::{self, Member};
-use crate::status::table::columns;
+use npu_agent_cluster::fleet::{self, Member};
+use npu_agent_telemetry::status::table::columns;
 
 pub async fn run(json: bool) -> Result<()> {
     let members = fleet::gather().await?;

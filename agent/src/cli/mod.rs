@@ -18,7 +18,7 @@ use operate::{Chip, RunningAgent};
 
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
-use crate::core::Action;
+use npu_agent_model::Action;
 use crate::drop_in::{self, Plan};
 use crate::{demo, logging, probe};
 

@@ -11,10 +11,10 @@ use npu_hal::FaultCode;
 use super::print;
 use crate::admin::{self, Request};
 use crate::config::SettingsFile;
-use crate::core::{Action, Policy, Snapshot};
-use crate::policy::explain;
-use crate::status::Status;
-use crate::status::table::{self, CLEAR_SCREEN, printable};
+use npu_agent_model::{Action, Policy, Snapshot};
+use npu_agent_engine::policy::explain;
+use npu_agent_telemetry::status::Status;
+use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN, printable};
 
 #[derive(Args)]
 pub struct RunningAgent {

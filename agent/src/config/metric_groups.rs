@@ -7,15 +7,15 @@ use serde::Deserialize;
 
 use super::value::one_of;
 use super::{Settings, Value};
-use crate::core::{MetricGroup, Rate, Rates};
-use crate::text_file;
+use npu_agent_model::{MetricGroup, Rate, Rates};
+use npu_agent_engine::text_file;
 
 const FILE: &str = "metricConfiguration.json";
 const HOST_FOLDER: &str = "/user/mind-cluster/npu-exporter-config";
 const MAX_SECONDS: i64 = 86_400;
 
 fn choose(rates: &mut Rates, name: &str, rate: Rate) -> Result<(), String> {
-    match rates.set(one_of(name.trim(), &MetricGroup::ALL)?, rate) {
+    match rates.set(one_of(name.trim(), &MetricGroup::named())?, rate) {
         Some(earlier) if earlier != rate => Err(format!("{name:?} is given twice")),
         _ => Ok(()),
     }
@@ -72,7 +72,7 @@ fn parse_file(text: &str) -> Result<Rates, String> {
         };
         choose(&mut listed, name, rate)?;
     }
-    for (_, group) in MetricGroup::ALL {
+    for (_, group) in MetricGroup::named() {
         rest.set(group, Rate::Off);
     }
     Ok(listed.or(rest))

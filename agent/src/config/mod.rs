@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 pub use value::{ShareCount, Value};
 use value::{from_yaml, one_of};
 
-use crate::core::{Rates, Timing};
-use crate::text_file;
+use npu_agent_model::{Rates, Timing};
+use npu_agent_engine::text_file;
 
 const DEFAULT_FILE: &str = "/etc/npu-agent/config.yaml";
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::{BackendChoice, Inject, Settings};
-use crate::core::{BackendKind, Mode, SOFT_SHARES};
+use npu_agent_model::{BackendKind, Mode, SOFT_SHARES};
 
 impl Settings {
     /// The drivers that are asked for, in order. There is always one.

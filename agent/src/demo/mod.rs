@@ -64,12 +64,12 @@ pub async fn run(options: Options) -> Result<()> {
          Log:      {}\n",
         at("admin.sock").display(),
         at("agent.log").display(),
-        http = agent.views.http_address,
+        http = agent.reader.http_address,
         machine = machine.dir().display(),
     );
     let (narrator, lines) = mpsc::unbounded_channel();
     let screen = screen::Screen::new(&machine.spec().description, footer);
-    let show = screen.show(agent.views.clone(), lines);
+    let show = screen.show(agent.reader.clone(), lines);
     let stop = async {
         tokio::select! {
             told = story::tell(&machine, &kubelet, narrator) => told,

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::status::Status;
-use crate::status::table::{self, CLEAR_SCREEN};
-use crate::views::Views;
+use npu_agent_telemetry::status::Status;
+use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN};
+use npu_agent_engine::NodeReader;
 
 const FRAME: Duration = Duration::from_millis(250);
 const STORY_LINES: usize = 8;
@@ -24,7 +24,7 @@ impl Screen {
         Self { title: format!("npu-agent on a simulated {machine}. Ctrl-C stops.\n"), footer }
     }
 
-    pub async fn show(self, views: Views, mut lines: UnboundedReceiver<String>) -> Result<()> {
+    pub async fn show(self, reader: NodeReader, mut lines: UnboundedReceiver<String>) -> Result<()> {
         let Self { title, footer } = self;
         let (started, live) = (Instant::now(), io::stdout().is_terminal());
         let mut story = VecDeque::new();
@@ -39,7 +39,7 @@ impl Screen {
                     story.drain(..story.len().saturating_sub(STORY_LINES));
                 }
                 _ = frames.tick() => {
-                    let status = Status::gather(&views);
+                    let status = Status::gather(&reader);
                     let news = if status.ready || live { std::mem::take(&mut news) } else { String::new() };
                     let table = table::render(&status);
                     if live {

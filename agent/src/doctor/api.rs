@@ -19,11 +19,11 @@ use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 
 use super::no_answer;
-use crate::api::describe;
-use crate::clock::unix_time;
-use crate::cluster::{POLICY, host, job_files, node_info};
+use npu_agent_api::describe;
+use npu_agent_engine::clock::unix_time;
+use npu_agent_cluster::{POLICY, host, job_files, node_info};
 use crate::config::{Program, Settings};
-use crate::mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
+use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 
 #[derive(Default)]
 pub struct Visit {

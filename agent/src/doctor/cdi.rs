@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::report::Status;
 use super::{Evidence, Finding, block_on};
 use crate::config::Inject;
-use crate::text_file;
+use npu_agent_engine::text_file;
 
 const PROGRAM_FOLDERS: [&str; 4] = ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"];
 /// Each runtime's name in a node's status, and its program.

@@ -8,8 +8,8 @@ use rustls::pki_types::pem::PemObject;
 
 use super::validity::Validity;
 use super::{Evidence, Finding};
-use crate::clock::unix_time;
-use crate::text_file;
+use npu_agent_engine::clock::unix_time;
+use npu_agent_engine::text_file;
 
 const DAY: i64 = 24 * 3600;
 const NOTICE: i64 = 30 * DAY;
@@ -34,7 +34,7 @@ pub fn check(evidence: &Evidence) -> Finding {
         return Finding::skipped("none can be read");
     };
     let now = unix_time().as_secs().cast_signed();
-    all.iter().filter_map(|it| it.trouble(now)).reduce(Finding::and).unwrap_or_else(|| {
+    all.iter().filter_map(|it| it.reopen_reason(now)).reduce(Finding::and).unwrap_or_else(|| {
         let (count, name, end) = (all.len(), &first.name, first.validity.end);
         Finding::pass(format!("{count} read; the first to end is {name}, at {end}"))
     })

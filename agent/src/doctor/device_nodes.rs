@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::{Evidence, Finding};
 use crate::config::{BackendChoice, Inject};
-use crate::core::BackendKind;
+use npu_agent_model::BackendKind;
 
 /// Each node by its path on the host, or why there are none to look at.
 fn nodes(evidence: &Evidence) -> Result<BTreeMap<&Path, Option<Metadata>>, Finding> {

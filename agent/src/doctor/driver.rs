@@ -7,10 +7,10 @@ use npu_hal::{Error, ErrorKind, Health, Severity};
 use super::Finding;
 use super::report::Status;
 use crate::config::{BackendChoice, Settings};
-use crate::core::{BackendKind, Impact, Policy};
-use crate::policy::Sources;
-use crate::probe::Wanted;
-use crate::probe::survey::{Failure, Survey, SurveyedChip};
+use npu_agent_model::{BackendKind, Impact, Policy};
+use npu_agent_engine::policy::Sources;
+use npu_agent_probe::RequestedModes;
+use npu_agent_probe::survey::{Failure, Survey, SurveyedChip};
 
 const NOT_OPEN: &str = "the driver has listed no chips";
 
@@ -111,7 +111,7 @@ pub fn chips(survey: &Survey, settings: &Settings) -> Finding {
     let mut finding =
         listed.unwrap_or_else(|| Finding::fail("no chip says what it is", cures.absent));
     let (wanted, mut described) =
-        (Wanted::of(survey.driver, settings), survey.chips.iter().filter(|it| it.described));
+        (RequestedModes::of(survey.driver, settings), survey.chips.iter().filter(|it| it.described));
     if let Some(conflict) = described.find_map(|chip| wanted.conflict(&chip.device)) {
         finding = finding.and(Finding::fail(conflict, "Turn that setting off on this node."));
     }

@@ -6,8 +6,8 @@ use nix::sys::statvfs::statvfs;
 
 use super::{Evidence, Finding};
 use crate::config::BackendChoice;
-use crate::core::BackendKind;
-use crate::probe::privileges::Privileges;
+use npu_agent_model::BackendKind;
+use npu_agent_probe::privileges::Privileges;
 
 /// Kubelet's default eviction thresholds, for the disk of the images and for its own.
 const IMAGES_PERCENT: f64 = 85.0;

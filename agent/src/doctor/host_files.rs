@@ -4,7 +4,7 @@ use npu_hal::ascend::host_files::{ROOT_INFO, root_info_problem, umdk_libraries};
 
 use super::{Evidence, Finding};
 use crate::config::BackendChoice;
-use crate::core::BackendKind;
+use npu_agent_model::BackendKind;
 
 pub fn check(evidence: &Evidence) -> Finding {
     if evidence.settings.backend == BackendChoice::Mock {

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{Evidence, Finding, block_on, no_answer};
-use crate::core::CORE_RESOURCE;
+use npu_agent_model::CORE_RESOURCE;
 use crate::kubelet::pod_resources::TOO_OLD;
 use crate::{dra, socket_name};
 

@@ -23,8 +23,8 @@ use npu_hal::Host;
 use report::{Check, Finding, Report};
 
 use crate::config::{Settings, metric_groups};
-use crate::core::Rates;
-use crate::probe::survey::{Depth, Failure, Survey, SurveyedChip, survey_all};
+use npu_agent_model::Rates;
+use npu_agent_probe::survey::{Depth, Failure, Survey, SurveyedChip, survey_all};
 
 /// Lets work that has a deadline of its own say what it was waiting for.
 const GRACE: Duration = Duration::from_secs(3);
@@ -87,8 +87,8 @@ impl Evidence {
 pub fn examine(settings: Settings) -> Report {
     let limit = settings.answer_timeout;
     let (for_driver, for_api) = (settings.clone(), settings.clone());
-    let driver = Errand::start(limit, move || survey_driver(for_driver));
-    let api = Errand::start(limit, move || block_on(api::visit(&for_api)));
+    let driver = TimedTask::start(limit, move || survey_driver(for_driver));
+    let api = TimedTask::start(limit, move || block_on(api::visit(&for_api)));
     let evidence = Arc::new(Evidence {
         host: Host::new(&settings.host_root),
         surveys: driver.finish().flatten().unwrap_or_else(|why| {
@@ -101,7 +101,7 @@ pub fn examine(settings: Settings) -> Report {
     });
     let errands = CHECKS.map(|(name, check)| {
         let evidence = evidence.clone();
-        (name, Errand::start(limit, move || check(&evidence)))
+        (name, TimedTask::start(limit, move || check(&evidence)))
     });
     let cure =
         "Look for a dead mount or a stopped process: `findmnt`, `dmesg`, `ps -eo stat,comm`.";
@@ -118,13 +118,13 @@ fn survey_driver(mut settings: Settings) -> Result<Vec<Survey>, String> {
 }
 
 /// Work on a thread of its own, which is left behind if it blocks, as on a dead mount.
-struct Errand<T> {
+struct TimedTask<T> {
     result: mpsc::Receiver<T>,
     started: Instant,
     limit: Duration,
 }
 
-impl<T: Send + 'static> Errand<T> {
+impl<T: Send + 'static> TimedTask<T> {
     fn start(limit: Duration, work: impl FnOnce() -> T + Send + 'static) -> Self {
         let (done, result) = mpsc::channel();
         // If there is no thread, the channel closes.

@@ -3,7 +3,7 @@
 use super::Finding;
 use super::driver::Advice;
 use crate::config::Settings;
-use crate::probe::survey::Survey;
+use npu_agent_probe::survey::Survey;
 
 const SYSFS: &str = "Check that host-root shows the host's /sys, and read `dmesg`.";
 

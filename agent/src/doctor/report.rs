@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::status::table::printable;
+use npu_agent_telemetry::status::table::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 
 use super::{Evidence, Finding};
 use crate::admin::{Request, ask};
-use crate::core::Impact;
-use crate::status::Status;
+use npu_agent_model::Impact;
+use npu_agent_telemetry::status::Status;
 
 pub fn check(Evidence { settings, .. }: &Evidence) -> Finding {
     const CURE: &str = "Mend the other checks first, then read the agent's log.";

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
-use crate::fuzzer::{run, text};
+use npu_agent_fuzz::{run, text};
 
 /// A flag of the table, with a value that suits it or is a little off.
 fn flag(program: Program) -> impl Strategy<Value = (String, String)> {

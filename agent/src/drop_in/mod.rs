@@ -17,7 +17,7 @@ use table::{Asked, Meaning};
 use crate::config::{
     HealthPort, Overrides, Program, Settings, SettingsFile, ShareCount, metric_groups,
 };
-use crate::core::{MetricGroup, Rate, Rates};
+use npu_agent_model::{MetricGroup, Rate, Rates};
 
 const HEALTH_PORT: u16 = 11251;
 const METRICS_PORT: u16 = 8082;
@@ -141,7 +141,7 @@ fn settings(program: Program, asked: Asked) -> Result<Settings> {
 
 fn every_group(rate: impl Fn(MetricGroup) -> Rate) -> Rates {
     let mut rates = Rates::USUAL;
-    for (_, group) in MetricGroup::ALL {
+    for (_, group) in MetricGroup::named() {
         rates.set(group, rate(group));
     }
     rates

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::hccn_tool::{Tool, bandwidth, field, rows, value};
 use super::network;
-use crate::fuzzer::{run, text};
+use npu_agent_fuzz::{run, text};
 use crate::{Group, Host, PhysicalId, Quantity, Sample};
 
 const LINK: &str = "link status: DOWN\n";

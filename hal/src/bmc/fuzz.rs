@@ -4,7 +4,7 @@ use std::rc::Rc;
 use proptest::prelude::*;
 
 use super::*;
-use crate::fuzzer::{edits, mutate, run};
+use npu_agent_fuzz::{edits, mutate, run};
 
 const IDENTITY: &[u8] = &[0, 1, 1, 5, 0, 2, 0xBF, 0xDB, 0x07, 0, 0, 0];
 const SERIAL: &[u8] = b"\0\x802102313ABC10N4000123";

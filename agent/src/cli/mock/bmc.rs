@@ -5,7 +5,7 @@ use clap::Subcommand;
 use npu_hal_mock::{BmcMood, HostAlarm, Machine};
 
 use crate::config::Value;
-use crate::mindcluster::host_faults::Code;
+use npu_agent_mindcluster::host_faults::Code;
 
 #[derive(Subcommand)]
 pub enum Change {

@@ -226,7 +226,7 @@ fn code(text: &str) -> Result<u32> {
 }
 
 pub fn apply(machine: &Machine, change: Change) -> Result<()> {
-    let trouble = |Calls { chip, call }, effect| machine.trouble(Trouble { chip, call, effect });
+    let trouble = |Calls { chip, call }, effect| machine.reopen_reason(Trouble { chip, call, effect });
     match change {
         Change::Raise { chip, code, severity, no_event, once, mcu } => {
             let severity = match severity {

@@ -5,9 +5,9 @@ use clap::{Subcommand, ValueEnum};
 use npu_hal::ascend::switches::{NO_FAULT_ID, NO_PORT};
 use npu_hal_mock::{Machine, PortState, SwitchFault};
 
-use crate::clock::unix_time;
+use npu_agent_engine::clock::unix_time;
 use crate::config::Value;
-use crate::mindcluster::switch_faults::{Code, Peer};
+use npu_agent_mindcluster::switch_faults::{Code, Peer};
 
 #[derive(Subcommand)]
 pub enum Change {

@@ -16,7 +16,7 @@ use record::record;
 
 use super::{block_on, print};
 use crate::config::{Overrides, SettingsFile};
-use crate::text_file;
+use npu_agent_engine::text_file;
 
 #[derive(Args)]
 pub struct Options {

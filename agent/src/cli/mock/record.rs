@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use npu_hal_mock::{RecordedChip, Recording};
 
 use crate::config::{Settings, Value};
-use crate::core::{BackendKind, Rates};
-use crate::probe::survey::{Depth, survey};
+use npu_agent_model::{BackendKind, Rates};
+use npu_agent_probe::survey::{Depth, survey};
 
 /// These readings are slow, and a machine file cannot hold them.
 const LINKS_OFF: &str =

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::ascend::fuzz::Printer;
-use crate::fuzzer::{run, text};
+use npu_agent_fuzz::{run, text};
 
 const CHIP: LogicalId = LogicalId(0);
 const DEV_INFO: &str = "+---+\n| UdieID | PortID | Speed | PortType | Link Status | Media Type |\n\

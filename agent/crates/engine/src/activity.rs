@@ -1,0 +1,50 @@
+//! What the agent's tasks record about their own work, for readiness and metrics.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use npu_agent_model::BackendKind;
+use tokio::sync::watch;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Registration {
+    /// Kubelet is watching the resource's list of devices.
+    Registered,
+    /// It is not, for this reason.
+    Unregistered(String),
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub probe_restarts: AtomicU64,
+    /// Kubelet's Allocate calls, each counted before it is answered.
+    pub allocations: AtomicU64,
+    pub split_placements: AtomicU64,
+    pub api_writes: AtomicU64,
+    pub api_errors: AtomicU64,
+}
+
+#[derive(Clone, Default)]
+pub struct TaskActivity {
+    pub counters: Arc<Counters>,
+    pub(crate) registrations: watch::Sender<BTreeMap<String, Registration>>,
+    pub(crate) probe_pids: watch::Sender<BTreeMap<BackendKind, Option<u32>>>,
+}
+
+impl TaskActivity {
+    /// Returns whether the state of the resource has changed.
+    pub fn set_registration(&self, resource: &str, state: Registration) -> bool {
+        self.registrations.send_if_modified(|all| {
+            let before = all.insert(resource.to_owned(), state.clone());
+            before != Some(state)
+        })
+    }
+
+    /// The process that serves a driver now, if any.
+    pub fn set_probe_pid(&self, driver: BackendKind, pid: Option<u32>) {
+        self.probe_pids.send_modify(|all| {
+            all.insert(driver, pid);
+        });
+    }
+}

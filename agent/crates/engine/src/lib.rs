@@ -1,0 +1,26 @@
+//! The task that owns the core, the ways to reach it, and what feeds it: the store and the policy.
+//!
+//! This crate is internal to npu-agent, and has no stable interface.
+
+mod activity;
+pub mod atomic_file;
+mod backoff;
+pub mod clock;
+mod command_text;
+mod derived;
+mod handle;
+mod log;
+pub mod policy;
+mod problems;
+mod reader;
+pub mod store;
+mod task;
+pub mod text_file;
+
+pub use activity::{Counters, Registration, TaskActivity};
+pub use backoff::Backoff;
+pub use derived::DerivedMetrics;
+pub use handle::{EngineError, EngineHandle};
+pub use problems::{DriverProblem, ProblemKind, ProblemReporter, Problems, events_off};
+pub use reader::{IDLE, NodeReader};
+pub use task::{Engine, EngineConfig, Links};

@@ -1,0 +1,94 @@
+//! Logs the core's transitions and commands.
+//!
+//! Untrusted text goes into string fields, which both log formats escape.
+
+use npu_agent_model::{
+    Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, Timing, Transition,
+};
+use npu_hal::DeviceId;
+use tracing::{info, warn};
+
+use crate::command_text::describe_outcome;
+use crate::reader::IDLE;
+
+pub fn transition(transition: &Transition, timing: &Timing) {
+    match transition {
+        Transition::DriverOpened { driver, version, chips } => {
+            info!(version, chips, backend = driver.name(), "driver open");
+        }
+        Transition::DriverUnavailable { driver, why } => {
+            warn!(why, backend = driver.name(), "driver unavailable; retrying");
+        }
+        Transition::ReopenNeeded { driver, reason } => {
+            let why = reason.to_string();
+            warn!(why, backend = driver.name(), "the driver will be opened afresh");
+        }
+        Transition::FaultEventsOff { driver, why } => {
+            let why = why.to_string();
+            info!(why, backend = driver.name(), "no fault events; faults are found by polling");
+        }
+        Transition::NodeIdle => info!("{IDLE}"),
+        Transition::AttributionLost(why) => warn!(why, "cannot tell which pod holds which chip"),
+        Transition::AttributionRestored => info!("pods are attributed to chips"),
+        Transition::UnknownBoard(name) => {
+            warn!(name, "unknown chip or board; offering it with no assumptions about its wiring");
+        }
+        Transition::LeaseTaken(taken) => lease(taken, "lease taken"),
+        Transition::LeaseEnded(ended) => lease(ended, "lease ended"),
+        Transition::VnpuListed { chip, vnpu } => {
+            info!(chip = chip.0, vnpu = vnpu.partition.id.0, dynamic = vnpu.made, "vNPU listed");
+        }
+        Transition::VnpuGone { chip, vnpu } => {
+            info!(chip = chip.0, vnpu = vnpu.partition.id.0, dynamic = vnpu.made, "vNPU gone");
+        }
+        Transition::VnpuProblem(why) => warn!(why, "problem"),
+        Transition::ReasonBegan { chip, reason, pods } => reason_began(chip, reason, pods),
+        // The log has one line for a recovery, when the chip is offered again.
+        Transition::ReasonEnded { .. } => {}
+        Transition::VerdictChanged { chip, before } => {
+            if chip.offered() && before.is_some_and(|before| !before.is_offered()) {
+                info!(chip = chip.device.id.0, "chip offered");
+            }
+        }
+        Transition::ResetEnded { chip, outcome } => {
+            info!(chip = chip.0, outcome = <&str>::from(outcome), "reset over");
+        }
+        Transition::OperatorActed(outcome) => {
+            info!(outcome = describe_outcome(outcome, timing), "operator's command");
+        }
+    }
+}
+
+pub fn reset_command(command: &ResetCommand) {
+    let ResetCommand { target, group, channel } = command;
+    warn!(chip = target.0, chips = group.len(), ?channel, "resetting");
+}
+
+pub fn partition_command(command: &PartitionCommand) {
+    match command {
+        PartitionCommand::Create { chip, number, template } => {
+            info!(chip = chip.0, number, template, "making a vNPU");
+        }
+        PartitionCommand::Destroy { chip, number } => {
+            info!(chip = chip.0, number, "destroying a vNPU");
+        }
+    }
+}
+
+fn lease(lease: &Lease, message: &str) {
+    let parts = lease.items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    info!(owner = lease.owner.to_string(), parts, "{message}");
+}
+
+fn reason_began(chip: &DeviceId, reason: &Reason, pods: &[PodName]) {
+    let (chip, kind, meaning) = (&chip.0, reason.cause.kind(), reason.cause.to_string());
+    let (code, level) = reason.cause.coded().unzip();
+    let fault_level = level.map(|level| level.name());
+    let pods: Vec<_> = pods.iter().map(ToString::to_string).collect();
+    let pod = (!pods.is_empty()).then(|| pods.join(","));
+    if reason.impact == Impact::Report {
+        info!(chip, kind, code, fault_level, meaning, pod, "chip reports a problem");
+    } else {
+        warn!(chip, kind, code, fault_level, meaning, pod, "chip withheld");
+    }
+}

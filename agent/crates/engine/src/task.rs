@@ -1,0 +1,230 @@
+//! The one task that owns the core. It gives the core inputs and the time, and publishes its output.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use npu_agent_core::{Core, CoreConfig};
+use npu_agent_model::{
+    BackendKind, Input, Mode, Moment, Observation, PartitionCommand, Policy, Program, Readings,
+    ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition, format_duration,
+};
+use npu_agent_state::PersistedState;
+use tokio::sync::{broadcast, mpsc, watch};
+use tracing::warn;
+
+use crate::clock::Clock;
+use crate::command_text::{describe_error, describe_outcome};
+use crate::derived::DerivedMetrics;
+use crate::handle::{EngineError, EngineHandle, Message};
+use crate::log;
+use crate::reader::NodeReader;
+
+const QUEUED_MESSAGES: usize = 256;
+const QUEUED_TRANSITION_BATCHES: usize = 64;
+
+pub struct EngineConfig {
+    pub timing: Timing,
+    pub mode: Mode,
+    pub drivers: Vec<BackendKind>,
+    pub program: Program,
+    /// Whether chips are to be offered to a kubelet.
+    pub registers: bool,
+    pub http_address: SocketAddr,
+}
+
+pub struct Engine {
+    core: Core,
+    clock: Clock,
+    timing: Timing,
+    /// When the core was last told the time.
+    last_run: Moment,
+    messages: mpsc::Receiver<Message>,
+    snapshot: watch::Sender<Arc<Snapshot>>,
+    transitions: broadcast::Sender<Arc<[Transition]>>,
+    readings: watch::Sender<Readings>,
+    derived: watch::Sender<DerivedMetrics>,
+    policy: watch::Sender<Arc<Policy>>,
+    state: watch::Sender<(u64, PersistedState)>,
+    resets: mpsc::UnboundedSender<ResetCommand>,
+    partition_commands: mpsc::UnboundedSender<PartitionCommand>,
+}
+
+/// The other ends of an engine's channels.
+pub struct Links {
+    pub handle: EngineHandle,
+    pub reader: NodeReader,
+    /// The state to store, with its revision.
+    pub state: watch::Receiver<(u64, PersistedState)>,
+    pub resets: mpsc::UnboundedReceiver<ResetCommand>,
+    pub partition_commands: mpsc::UnboundedReceiver<PartitionCommand>,
+}
+
+/// What the engine needs to remember of the core's output.
+struct Decided {
+    deadline: Moment,
+    revision: u64,
+}
+
+impl Engine {
+    pub fn new(
+        config: EngineConfig,
+        policy: Arc<Policy>,
+        state: PersistedState,
+        clock: Clock,
+    ) -> (Self, Links) {
+        let EngineConfig { timing, mode, drivers, program, registers, http_address } = config;
+        let (message_sender, messages) = mpsc::channel(QUEUED_MESSAGES);
+        let (reset_sender, resets) = mpsc::unbounded_channel();
+        let (partition_sender, partition_commands) = mpsc::unbounded_channel();
+        let now = clock.now();
+        let core_config = CoreConfig { timing, mode, drivers };
+        let engine = Self {
+            core: Core::new(core_config, policy.clone(), state.clone(), now),
+            clock,
+            timing,
+            last_run: now.at,
+            messages,
+            snapshot: watch::Sender::default(),
+            transitions: broadcast::Sender::new(QUEUED_TRANSITION_BATCHES),
+            readings: watch::Sender::default(),
+            derived: watch::Sender::default(),
+            policy: watch::Sender::new(policy),
+            state: watch::Sender::new((0, state)),
+            resets: reset_sender,
+            partition_commands: partition_sender,
+        };
+        let handle = EngineHandle::new(message_sender);
+        let reader = NodeReader {
+            snapshot: engine.snapshot.subscribe(),
+            readings: engine.readings.subscribe(),
+            derived: engine.derived.subscribe(),
+            policy: engine.policy.subscribe(),
+            problems: handle.problems.subscribe(),
+            registrations: handle.activity.registrations.subscribe(),
+            probe_pids: handle.activity.probe_pids.subscribe(),
+            counters: handle.activity.counters.clone(),
+            transitions: engine.transitions.clone(),
+            program,
+            registers,
+            http_address,
+            clock,
+            timing,
+        };
+        let state = engine.state.subscribe();
+        (engine, Links { handle, reader, state, resets, partition_commands })
+    }
+
+    pub async fn run(mut self) -> Result<()> {
+        let mut batch = Vec::new();
+        loop {
+            let deadline = self.decide().deadline;
+            tokio::select! {
+                // Answers that are already waiting must be seen before any time-out.
+                biased;
+                count = self.messages.recv_many(&mut batch, QUEUED_MESSAGES) => {
+                    if count == 0 {
+                        return Ok(());
+                    }
+                }
+                () = self.clock.reach(deadline) => {}
+            }
+            for message in batch.drain(..) {
+                self.handle(message);
+            }
+        }
+    }
+
+    /// The time to give the core. If the agent has not run for a while, as on a starved or paused
+    /// host, the core is told so first, so that it does not blame the chips for the silence.
+    fn now(&mut self) -> Timestamp {
+        let (now, intervals) = (self.clock.now(), self.timing.intervals());
+        let gap = now.at.since(self.last_run);
+        self.last_run = now.at;
+        if gap > intervals.stall {
+            if gap >= self.timing.answer_timeout {
+                warn!(time = format_duration(gap), "the agent did not get to run");
+            }
+            self.core.handle(Input::Stalled(gap - intervals.stall_counted), now);
+        }
+        now
+    }
+
+    fn decide(&mut self) -> Decided {
+        let now = self.now();
+        let output = self.core.advance(now);
+        // The core returns the same `Arc` for as long as nothing changes.
+        if !Arc::ptr_eq(&output.snapshot, &self.snapshot.borrow()) {
+            self.snapshot.send_replace(output.snapshot);
+        }
+        for transition in &output.transitions {
+            log::transition(transition, &self.timing);
+        }
+        if !output.transitions.is_empty() {
+            // This fails if nothing is subscribed, as without an API server.
+            let _ = self.transitions.send(output.transitions.into());
+        }
+        if let Some(state) = output.state {
+            self.state.send_replace((output.revision, state));
+        }
+        // The probe's supervisor receives these until the agent stops.
+        if let Some(command) = output.reset {
+            log::reset_command(&command);
+            let _ = self.resets.send(command);
+        }
+        for command in output.partitions {
+            log::partition_command(&command);
+            let _ = self.partition_commands.send(command);
+        }
+        Decided { deadline: output.deadline, revision: output.revision }
+    }
+
+    /// A reply is dropped if its caller has stopped waiting.
+    fn handle(&mut self, message: Message) {
+        let now = self.now();
+        match message {
+            Message::Ping(reply) => {
+                let _ = reply.send(self.decide().revision);
+            }
+            Message::Lease(lease, reply) => {
+                let outcome = self.core.lease(*lease, now.at);
+                self.decide();
+                let _ = reply.send(outcome);
+            }
+            Message::Act(chip, action, reply) => {
+                let _ = reply.send(match self.core.act(&chip, action, now) {
+                    Ok(outcome) => Ok(describe_outcome(&outcome, &self.timing)),
+                    Err(error) => Err(EngineError::Refused(describe_error(&error))),
+                });
+            }
+            Message::Inputs(inputs) => {
+                let snapshot = self.snapshot.borrow().clone();
+                for input in inputs {
+                    self.record(&input, &snapshot, now.at);
+                    self.core.handle(input, now);
+                }
+            }
+        }
+    }
+
+    /// Publishes the parts of an input that do not go through the core.
+    fn record(&self, input: &Input, snapshot: &Snapshot, now: Moment) {
+        let measured = match input {
+            Input::Driver(Observation::Sample(.., uptime)) => self.clock.at(*uptime).min(now),
+            _ => now,
+        };
+        match input {
+            Input::Policy(policy) => {
+                self.policy.send_replace(policy.clone());
+            }
+            Input::Driver(Observation::Reset(
+                ResetReport::Refused(why) | ResetReport::Failed(why),
+            )) => warn!(why, "the reset was not made as asked"),
+            Input::Driver(observation) => {
+                self.readings.send_modify(|readings| readings.record(observation, measured));
+            }
+            _ => {}
+        }
+        self.derived.send_modify(|derived| derived.record(input, snapshot, &self.timing, measured));
+    }
+}

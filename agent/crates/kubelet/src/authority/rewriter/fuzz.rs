@@ -1,0 +1,130 @@
+use loona_hpack::Encoder;
+use proptest::prelude::*;
+
+use super::*;
+use npu_agent_fuzz::{Edit, edits, mutate, run};
+
+const DATA: u8 = 0x0;
+const SETTINGS: u8 = 0x4;
+
+type Headers = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// What a server makes of a connection.
+#[derive(Debug, PartialEq)]
+enum Heard {
+    Headers { stream: Vec<u8>, ends_stream: bool, headers: Headers },
+    Frame(Vec<u8>),
+}
+
+fn frame(kind: u8, flags: u8, stream: u8, payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, stream], payload].concat()
+}
+
+/// Header blocks with every kind of field. Later ones refer to the table that earlier ones fill.
+fn blocks() -> [Vec<u8>; 3] {
+    let mut encoder = Encoder::new();
+    let headers = [
+        (":method", "POST"),
+        (":path", "/v1beta1.DevicePlugin/Allocate"),
+        (":authority", "/var/lib/kubelet/device-plugins/npu-910.sock"),
+        ("grpc-timeout", "10S"),
+    ];
+    let mut request = || encoder.encode(headers.map(|it| (it.0.as_bytes(), it.1.as_bytes())));
+    let (first, second) = (request(), request());
+    let table_of_4096 = [0x3f, 0xe1, 0x1f];
+    let authority_in_huffman_code = [0x41, 0x82, 0x00, 0x45];
+    let never_indexed = [0x10, 1, b'k', 1, b'v'];
+    let newest_entry = [0x80 | 62];
+    let third = [&table_of_4096[..], &authority_in_huffman_code, &never_indexed, &newest_entry];
+    [first, second, third.concat()]
+}
+
+/// Edits to a block leave its frames whole, so that they reach the HPACK decoder.
+fn connection() -> impl Strategy<Value = Vec<u8>> {
+    let rare = || prop_oneof![2 => Just(Vec::<Edit>::new()), 1 => edits(1..3)];
+    let request = (rare(), any::<[bool; 3]>(), 0..9u8, 0..80usize);
+    (prop::array::uniform3(request), rare()).prop_map(|(requests, of_frames)| {
+        let mut frames = frame(SETTINGS, 0, 0, &[]);
+        for (stream, (block, request)) in (1..).step_by(2).zip(blocks().into_iter().zip(requests)) {
+            let (edits, [padded, priority, ends], padding, cut) = request;
+            let block = mutate(block, &edits);
+            let (first, rest) = block.split_at(cut.min(block.len()));
+            let (mut flags, mut payload) = (if ends { END_STREAM } else { 0 }, first.to_vec());
+            if priority {
+                (flags, payload) = (flags | PRIORITY, [&[0; 5], first].concat());
+            }
+            if padded {
+                flags |= PADDED;
+                payload = [vec![padding], payload, vec![0; padding.into()]].concat();
+            }
+            if rest.is_empty() {
+                frames.extend(frame(HEADERS, flags | END_HEADERS, stream, &payload));
+            } else {
+                frames.extend(frame(HEADERS, flags, stream, &payload));
+                frames.extend(frame(CONTINUATION, END_HEADERS, stream, rest));
+            }
+            frames.extend(frame(DATA, END_STREAM, stream, b"\0\0\0\0\x03npu"));
+        }
+        [vec![b'P'; PREFACE], mutate(frames, &of_frames)].concat()
+    })
+}
+
+/// Reads a connection all at once, and panics on a header block that is not sound.
+fn hear(connection: &[u8], table_size: usize) -> Vec<Heard> {
+    let (mut decoder, mut heard) = (Decoder::new(), Vec::new());
+    decoder.set_max_table_size(table_size);
+    let (mut rest, mut block, mut ends_stream) = (&connection[PREFACE..], Vec::new(), false);
+    while let [high, middle, low, kind, flags, ..] = *rest {
+        let length = u32::from_be_bytes([0, high, middle, low]) as usize;
+        let Some((frame, after)) = rest.split_at_checked(FRAME_HEAD + length) else { break };
+        assert!(length <= MAX_FRAME);
+        rest = after;
+        let has = |flag| flags & flag != 0;
+        match kind {
+            HEADERS => {
+                let start = FRAME_HEAD + usize::from(has(PADDED)) + 5 * usize::from(has(PRIORITY));
+                let padding = if has(PADDED) { frame[FRAME_HEAD].into() } else { 0 };
+                (block, ends_stream) =
+                    (frame[start..frame.len() - padding].into(), has(END_STREAM));
+            }
+            CONTINUATION => block.extend(&frame[FRAME_HEAD..]),
+            _ => heard.push(Heard::Frame(frame.into())),
+        }
+        if matches!(kind, HEADERS | CONTINUATION) && has(END_HEADERS) {
+            let (stream, headers) = (frame[5..FRAME_HEAD].into(), decoder.decode(&block).unwrap());
+            heard.push(Heard::Headers { stream, ends_stream, headers });
+        }
+    }
+    heard
+}
+
+fn rewrite_in_pieces(input: &[u8], size: usize) -> (Result<(), Error>, Vec<u8>) {
+    let (mut rewriter, mut out) = (Rewriter::new(), Vec::new());
+    let result = input.chunks(size).try_for_each(|piece| {
+        rewriter.feed(piece, &mut out)?;
+        assert!(rewriter.unparsed.len() < FRAME_HEAD + MAX_FRAME);
+        assert!(rewriter.block.as_ref().is_none_or(|it| it.encoded.len() <= MAX_BLOCK));
+        Ok(())
+    });
+    (result, out)
+}
+
+#[test]
+fn a_server_hears_what_was_sent_but_for_the_authority_however_it_arrives() {
+    run(600, (connection(), 1..40usize), |(input, piece)| {
+        let whole = rewrite_in_pieces(&input, input.len());
+        assert_eq!(rewrite_in_pieces(&input, piece), whole);
+        let (result, out) = whole;
+        let heard = hear(&out, 0);
+        if result.is_ok() {
+            let mut sent = hear(&input, MAX_TABLE);
+            for it in &mut sent {
+                let Heard::Headers { headers, .. } = it else { continue };
+                let authorities = headers.iter_mut().filter(|(name, _)| name == b":authority");
+                authorities.for_each(|(_, value)| *value = b"localhost".into());
+            }
+            assert_eq!(heard, sent);
+        }
+        result.is_ok()
+    });
+}

@@ -1,0 +1,44 @@
+//! Kubelet's gRPC protocols over Unix sockets, and a simulated kubelet.
+//!
+//! These items serve npu-agent and its tests, and are not a stable interface.
+#![doc(hidden)]
+
+mod authority;
+pub mod simulator;
+mod socket;
+
+pub use socket::{Server, SocketIdentity, connect};
+
+pub mod device_plugin {
+    tonic::include_proto!("v1beta1");
+
+    pub const VERSION: &str = "v1beta1";
+    pub const KUBELET_SOCKET: &str = "kubelet.sock";
+    pub const HEALTHY: &str = "Healthy";
+    pub const UNHEALTHY: &str = "Unhealthy";
+}
+
+pub mod dra {
+    tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+
+    /// As a registration lists it.
+    pub const SERVICE: &str = "v1.DRAPlugin";
+}
+
+pub mod dra_health {
+    tonic::include_proto!("v1alpha1");
+
+    pub const SERVICE: &str = "v1alpha1.DRAResourceHealth";
+}
+
+pub mod plugin_registration {
+    tonic::include_proto!("pluginregistration");
+
+    /// Under kubelet's root.
+    pub const FOLDER: &str = "plugins_registry";
+    pub const DRA_PLUGIN: &str = "DRAPlugin";
+}
+
+pub mod pod_resources {
+    tonic::include_proto!("v1");
+}

@@ -1,0 +1,136 @@
+//! Every period that scales with the `poll-interval` setting.
+
+use std::time::Duration;
+
+/// Each field says what it is for; [`Intervals::new`] says how many polls it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Intervals {
+    // The core.
+    /// The longest that the engine sleeps. It is just over a poll, so a poll usually comes first.
+    pub longest_sleep: Duration,
+    /// A longer gap between two runs of the engine means that the agent itself was not running.
+    pub stall: Duration,
+    /// This much of a stall still counts, so that a hung chip is found on a starved host too.
+    pub stall_counted: Duration,
+    /// Two reports that a chip is gone must be this far apart to count as two.
+    pub confirm_lost: Duration,
+    /// The shortest round of hang detection. A shorter one would prove nothing.
+    pub hang_round: Duration,
+    /// A new process is matched to the chip's pods for this long, since both lists lag.
+    pub match_process: Duration,
+    /// Between two attempts to create or destroy one vNPU.
+    pub vnpu_retry: Duration,
+    /// The time for polls to show the effect of a reset.
+    pub reset_settle: Duration,
+    /// The last switch alarms stay in force for this long while the switches cannot be read.
+    pub keep_switch_alarms: Duration,
+    /// The same for the BMC, which takes minutes to restart.
+    pub keep_host_alarms: Duration,
+
+    // Readings.
+    /// Sensors, memory and processes.
+    pub frequent_readings: Duration,
+    /// ECC counts, the network and the link groups.
+    pub slow_readings: Duration,
+    /// A link that has just changed is read again this soon.
+    pub link_recheck: Duration,
+    /// The link groups start this long after a poll, so that they do not delay it.
+    pub link_readings_offset: Duration,
+
+    // The probe and its supervisor.
+    /// The probe batches readings and unchanged health results for up to this long.
+    pub report_batch: Duration,
+    /// How long a worker sleeps before it looks again at a condition that it waits for.
+    pub worker_wait: Duration,
+    /// The probe lists the driver's chips again.
+    pub discovery: Duration,
+    /// The probe reads each chip's description again.
+    pub description: Duration,
+    pub vnpu_listing: Duration,
+    /// The faults of a card's controller are read.
+    pub controller_check: Duration,
+    /// The first delay before the driver is opened again, or asked again for fault events.
+    pub driver_retry_first: Duration,
+    /// The longest such delay, and the longest before a source of alarms is tried again.
+    pub driver_retry_longest: Duration,
+    /// A host without devices is checked for new ones.
+    pub absent_driver_check: Duration,
+    /// Between two rescans for chips that a reset left off the bus.
+    pub rescan: Duration,
+    /// A failed reading is shown as a problem for this long.
+    pub keep_reading_failure: Duration,
+    pub switch_read: Duration,
+    pub bmc_read: Duration,
+    pub host_links_read: Duration,
+
+    // Files.
+    pub policy_files_check: Duration,
+    /// After a failed write of the state file.
+    pub store_retry: Duration,
+    pub cdi_specs_check: Duration,
+    pub quota_files_sweep: Duration,
+    /// A job's files are kept for this long after its last pod has left the node.
+    pub keep_job_files: Duration,
+
+    // Kubelet and the API server.
+    pub kubelet_socket_check: Duration,
+    pub pod_resources_listing: Duration,
+    /// Prepared claims are compared with the API server's.
+    pub claims_sweep: Duration,
+    /// The node is read at this interval where the agent may not watch it.
+    pub node_get: Duration,
+    /// Kubelet is asked again about a pod that it does not list yet.
+    pub pod_annotation_retry: Duration,
+    /// After the API server forbids an Event.
+    pub event_retry: Duration,
+}
+
+impl Intervals {
+    pub fn new(poll: Duration) -> Self {
+        Self {
+            longest_sleep: poll * 11 / 10,
+            stall: poll * 2,
+            stall_counted: poll / 2,
+            confirm_lost: poll / 2,
+            hang_round: poll * 50,
+            match_process: poll * 15,
+            vnpu_retry: poll * 5,
+            reset_settle: poll * 2,
+            keep_switch_alarms: poll * 120,
+            keep_host_alarms: poll * 600,
+
+            frequent_readings: poll * 5,
+            slow_readings: poll * 60,
+            link_recheck: poll * 5,
+            link_readings_offset: poll / 10,
+
+            report_batch: poll / 40,
+            worker_wait: poll / 20,
+            discovery: poll * 5,
+            description: poll * 60,
+            vnpu_listing: poll * 5,
+            controller_check: poll * 5,
+            driver_retry_first: poll * 2,
+            driver_retry_longest: poll * 60,
+            absent_driver_check: poll * 5,
+            rescan: poll * 10,
+            keep_reading_failure: poll * 10,
+            switch_read: poll,
+            bmc_read: poll * 60,
+            host_links_read: poll * 10,
+
+            policy_files_check: poll * 5,
+            store_retry: poll * 5,
+            cdi_specs_check: poll * 5,
+            quota_files_sweep: poll * 5,
+            keep_job_files: poll * 30,
+
+            kubelet_socket_check: poll * 5,
+            pod_resources_listing: poll * 5,
+            claims_sweep: poll * 60,
+            node_get: poll * 5,
+            pod_annotation_retry: poll / 2,
+            event_retry: poll * 3,
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The plain data that every part of npu-agent shares. Nothing here does I/O or reads a clock.
+//!
+//! This crate is internal to npu-agent, and has no stable interface.
+
+mod alarm;
+mod codes;
+mod command;
+mod condition;
+mod excerpt;
+mod host_link;
+mod ids;
+mod input;
+mod intervals;
+mod inventory;
+mod label;
+mod latency;
+mod lease;
+mod level;
+mod metric_groups;
+mod mode;
+mod observation;
+mod partition_command;
+mod pod;
+mod policy;
+mod policy_values;
+mod program;
+mod readings;
+mod reason;
+mod reset;
+mod snapshot;
+mod time;
+mod timing;
+mod transition;
+mod units;
+mod value;
+
+pub use alarm::{Alarm, AlarmPolicy, Origin, Origins, Source};
+pub use codes::{
+    BOOT_FINISHED, BOTH_NETWORK_PORTS_DOWN, CHIP_LOST, FABRIC_CUT_OFF, FABRIC_PORT_DOWN,
+    FABRIC_REROUTED, JOB_HUNG, LINK_DOWN, NETWORK_CODES, NO_CODE, ONE_NETWORK_PORT_DOWN,
+    counts_as_repeat,
+};
+pub use command::{
+    Action, CommandError, CommandOutcome, MAX_NOTE_CHARACTERS, ReleaseEffect, is_called,
+};
+pub use condition::{Activity, ChipCondition, ReportedHealth, StorageStatus};
+pub use excerpt::{abridged, excerpt};
+pub use host_link::{HostLink, HostLinks};
+pub use ids::{KubeletId, ShareId, VnpuId};
+pub use input::{IdMapping, IdMappings, Input, OperatorEdit, PodFacts};
+pub use intervals::Intervals;
+pub use inventory::{DriverState, InventoryChange, ReopenReason};
+pub use label::{Labels, Taint, check_label};
+pub use latency::{Latencies, Latency};
+pub use lease::{
+    Extent, Lease, LeaseError, LeaseItem, LeaseRefusal, LeasedDevice, Leases, Owner, PodEnd,
+};
+pub use level::{Impact, Level};
+pub use metric_groups::{MetricGroup, Rate, Rates};
+pub use mode::{
+    BackendCapabilities, CORE_RESOURCE, DRA_DRIVER, Mode, SOFT_SHARES, splittable_cores,
+};
+pub use npu_hal::BackendKind;
+pub use observation::{Discovery, Observation};
+pub use partition_command::{NUMBER_TAKEN, PartitionCommand};
+pub use pod::{ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, ResourceRequest, pods};
+pub use policy::{Check, DurationRule, FrequencyRule, HangRule, Policy, RepeatRule};
+pub use policy_values::{FreeHours, Threshold, WindowHours};
+pub use program::Program;
+pub use readings::{ChipReadings, Fresh, Readings};
+pub use reason::{Cause, EndCondition, Properties, Reason, Rule, sort_worst_first};
+pub use reset::{ActiveReset, ResetBlocker, ResetCommand, ResetCounts, ResetOutcome, ResetReport};
+pub use snapshot::{AlarmView, AlarmViews, ChipView, DriverView, PartitionView, Snapshot, Verdict};
+pub use time::{HOUR, Moment, Timestamp, Uptime, format_duration};
+pub use timing::Timing;
+pub use transition::Transition;
+pub use units::Unit;
+pub use value::{Value, from_yaml, one_of};

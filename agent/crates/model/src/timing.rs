@@ -1,0 +1,95 @@
+//! The settings that are times, and how often each group of readings is taken.
+
+use std::time::Duration;
+
+use npu_hal::Group;
+use serde::{Deserialize, Serialize};
+
+use crate::intervals::Intervals;
+use crate::metric_groups::{MetricGroup, Rate, Rates};
+use crate::time::Moment;
+
+/// Each field is the setting of the same name.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    pub poll_interval: Duration,
+    pub answer_timeout: Duration,
+    pub recovery_delay: Duration,
+    /// `None` on a host without pods, where any process may use a chip.
+    pub process_grace: Option<Duration>,
+    pub boot_grace: Duration,
+    pub boot_timeout: Duration,
+    pub reset_idle: Duration,
+    /// The `metric-groups` setting.
+    pub rates: Rates,
+}
+
+impl Timing {
+    pub fn intervals(&self) -> Intervals {
+        Intervals::new(self.poll_interval)
+    }
+
+    /// How long a chip has to answer while the driver is slow. The driver also counts as slow for
+    /// this long after its last slow answer.
+    pub fn slow_timeout(&self) -> Duration {
+        self.answer_timeout * 6
+    }
+
+    /// When a wait for an answer that began at `since` ends, if the driver counts as slow until
+    /// `slow_until`.
+    pub fn answer_deadline(&self, since: Moment, slow_until: Option<Moment>) -> Moment {
+        let (usual, longest) = (since + self.answer_timeout, since + self.slow_timeout());
+        slow_until.map_or(usual, |until| until.clamp(usual, longest))
+    }
+
+    /// The groups that verdicts and `status` need. The choice of metrics can make them more
+    /// frequent, and cannot make them rarer or switch them off.
+    pub fn schedule(&self) -> [(Group, Duration); 6] {
+        let Intervals { frequent_readings, slow_readings, .. } = self.intervals();
+        let groups: [(_, _, &[_]); 6] = [
+            (Group::Utilization, self.poll_interval, &[MetricGroup::Utilization]),
+            (Group::Sensors, frequent_readings, &[MetricGroup::Npu]),
+            (Group::Memory, frequent_readings, &[MetricGroup::Hbm, MetricGroup::Ddr]),
+            (Group::Processes, frequent_readings, &[MetricGroup::Npu]),
+            (Group::Ecc, slow_readings, &[MetricGroup::Hbm]),
+            (Group::Network, slow_readings, &[]),
+        ];
+        groups.map(|(group, mut interval, shown_in)| {
+            for metric_group in shown_in {
+                if let Rate::Every(chosen) = self.rates.of(*metric_group) {
+                    interval = interval.min(chosen.max(self.poll_interval));
+                }
+            }
+            (group, interval)
+        })
+    }
+
+    /// The slow groups, which only metrics need. Those that are off are not read.
+    pub fn link_schedule(&self) -> impl Iterator<Item = (Group, Duration)> {
+        let usual = self.intervals().slow_readings;
+        let groups = [
+            (Group::Partitions, MetricGroup::Vnpu),
+            (Group::Traffic, MetricGroup::Network),
+            (Group::Roce, MetricGroup::Roce),
+            (Group::Optical, MetricGroup::Optical),
+            (Group::Ub, MetricGroup::Ub),
+            (Group::Sio, MetricGroup::Sio),
+            (Group::Hccs, MetricGroup::Hccs),
+            (Group::Pcie, MetricGroup::Pcie),
+        ];
+        groups.into_iter().filter_map(move |(group, shown_in)| match self.rates.of(shown_in) {
+            Rate::Off => None,
+            Rate::Usual => Some((group, usual)),
+            Rate::Every(interval) => Some((group, interval)),
+        })
+    }
+
+    /// The age past which a reading is no longer shown.
+    pub fn max_age(&self, group: Group) -> Duration {
+        // The slow groups share one thread, so each may have to wait for the others.
+        let slow = self.link_schedule().map(|(group, interval)| (group, interval * 2));
+        let mut all = self.schedule().into_iter().chain(slow);
+        let interval = all.find(|(known, _)| *known == group);
+        interval.map_or(Duration::ZERO, |(_, interval)| interval) + self.answer_timeout
+    }
+}

@@ -1,0 +1,28 @@
+//! Times driver calls. A message for each would double what the agent has to read.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use npu_agent_model::Latencies;
+
+#[derive(Default)]
+pub struct Stopwatch(Mutex<Latencies>);
+
+impl Stopwatch {
+    fn batch(&self) -> MutexGuard<'_, Latencies> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn time<T>(&self, operation: &str, call: impl FnOnce() -> T) -> T {
+        let started = Instant::now();
+        let result = call();
+        let took = started.elapsed();
+        self.batch().observe(operation, took);
+        result
+    }
+
+    /// The calls that have returned since the last take.
+    pub fn take(&self) -> Latencies {
+        std::mem::take(&mut *self.batch())
+    }
+}

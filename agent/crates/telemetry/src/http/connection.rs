@@ -1,0 +1,87 @@
+//! Serves one connection, from its handshake to its last answer.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::Router;
+use axum::http::{HeaderValue, Request, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio::task::yield_now;
+
+use super::crowd::Seat;
+use super::tls::Tls;
+
+const MAX_HEAD_BYTES: usize = 32 << 10;
+/// Kubelet calls these, with no client certificate and little patience.
+const PROBES: [&str; 2] = ["/healthz", "/readyz"];
+
+/// What all connections share.
+#[derive(Clone)]
+pub struct HttpService {
+    routes: TowerToHyperService<Router>,
+    tls: Option<Arc<Tls>>,
+    queue: Arc<Mutex<()>>,
+}
+
+impl HttpService {
+    pub fn new(routes: Router, tls: Option<Tls>) -> Self {
+        let routes = TowerToHyperService::new(routes);
+        Self { routes, tls: tls.map(Arc::new), queue: Arc::default() }
+    }
+
+    pub async fn serve(self, stream: TcpStream, seat: Seat) -> Result<()> {
+        stream.set_nodelay(true)?;
+        let Some(tls) = &self.tls else {
+            return self.converse(stream, &seat, true).await;
+        };
+        let stream = tls.acceptor().accept(stream).await?;
+        // A certificate that does not verify has already failed the handshake.
+        let trusted = !tls.checks_clients() || stream.get_ref().1.peer_certificates().is_some();
+        self.converse(stream, &seat, trusted).await
+    }
+
+    async fn converse(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        seat: &Seat,
+        trusted: bool,
+    ) -> Result<()> {
+        let service = service_fn(|request| async move {
+            let mut response = seat.working(self.answer(request, trusted)).await;
+            // A client that never pauses is never evicted, so it leaves this way.
+            if seat.is_wanted() {
+                let close = HeaderValue::from_static("close");
+                response.headers_mut().insert(header::CONNECTION, close);
+            }
+            Ok::<_, Infallible>(response)
+        });
+        let connection = http1::Builder::new()
+            .max_header_size(MAX_HEAD_BYTES)
+            .max_buf_size(MAX_HEAD_BYTES)
+            // For `nc` and the like, which close their side once the request is sent.
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), service);
+        Ok(connection.await?)
+    }
+
+    async fn answer(&self, request: Request<Incoming>, trusted: bool) -> Response {
+        if !PROBES.contains(&request.uri().path()) {
+            if !trusted {
+                return (StatusCode::FORBIDDEN, "a client certificate is needed\n").into_response();
+            }
+            // One page per round of the scheduler, so that health and probes run between any two.
+            let _turn = self.queue.lock().await;
+            yield_now().await;
+        }
+        self.routes.call(request).await.into_response()
+    }
+}

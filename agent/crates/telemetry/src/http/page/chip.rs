@@ -1,0 +1,122 @@
+//! One chip on the page: its card, and the reasons for its verdict.
+
+use std::time::Duration;
+
+use maud::{Markup, html};
+
+use npu_agent_model::{pods, format_duration};
+use crate::status::table::state;
+use crate::status::{Chip, Reason};
+
+pub fn card(chip: &Chip) -> Markup {
+    let readings = &chip.readings;
+    let load = readings.utilization_percent.map(|it| (format!("{it:.0}%"), it / 100.0));
+    let memory = readings.memory_used_mib.zip(readings.memory_total_mib).map(|(used, total)| {
+        (format!("{:.1} / {:.0} GiB", used / 1024.0, total / 1024.0), used / total.max(1.0))
+    });
+    let celsius = readings.celsius.map(|it| format!("{it:.0} °C"));
+    let watts = readings.watts.map(|it| format!("{it:.0} W"));
+    html! {
+        article.chip id=(chip.id) data-tone=(tone(chip)) {
+            div.row {
+                h3 { (chip.id) }
+                @if chip.reasons.is_empty() {
+                    span.verdict { (verdict(chip)) }
+                } @else {
+                    a.verdict href={ "#why-" (chip.id) } { (verdict(chip)) }
+                }
+            }
+            p.model { (chip.model) @if let Some(node) = chip.numa_node { " · NUMA " (node) } }
+            (gauge("Load", load))
+            (gauge("Memory", memory))
+            (reading("Temperature", celsius))
+            (reading("Power", watts))
+            div.pods {
+                @for pod in pods(&chip.pods) { p.pod { (pod.to_string()) } }
+                @if chip.pods.is_empty() { p.quiet { "No known pod" } }
+                @for lease in &chip.leases { p.pod.quiet { (lease.describe()) } }
+            }
+            @for vnpu in &chip.vnpus {
+                div.pods {
+                    p.pod { b { (vnpu.id) } }
+                    (reading(&vnpu.template, vnpu.utilization_percent.map(|it| format!("{it:.0}%"))))
+                    @for pod in pods(&vnpu.pods) { p.pod { (pod.to_string()) } }
+                }
+            }
+        }
+    }
+}
+
+/// Goes at the top, since a large node's chips do not fit on one screen.
+pub fn shortcut(chip: &Chip) -> Markup {
+    html! {
+        @if !chip.reasons.is_empty() {
+            a.verdict href={ "#why-" (chip.id) } data-tone=(tone(chip)) {
+                (chip.id) " " (verdict(chip))
+            }
+        }
+    }
+}
+
+pub fn reasons(chip: &Chip) -> Markup {
+    html! {
+        @if !chip.reasons.is_empty() {
+            section.notice id={ "why-" (chip.id) } data-tone=(tone(chip)) {
+                h2 { (chip.id) " is " (verdict(chip)) }
+                ul { @for it in &chip.reasons { (reason(it)) } }
+                @for pod in pods(&chip.pods).iter().filter(|_| chip.must_leave) {
+                    p { "Kubelet will not evict " (pod.to_string()) "; move it yourself." }
+                }
+            }
+        }
+    }
+}
+
+fn reason(reason: &Reason) -> Markup {
+    let age = format_duration(Duration::from_secs(reason.age_seconds)).to_string();
+    html! {
+        li {
+            p {
+                b { (reason.kind) }
+                @if let Some(fault) = &reason.code { " " code { (fault) } }
+                @if let Some(level) = &reason.level { " (" (level) ")" }
+                ": " (reason.meaning)
+            }
+            p.quiet {
+                "Began " time datetime=(reason.since) title=(reason.since) { (age) " ago" } "; "
+                // Commands come in backticks.
+                @for (index, part) in reason.way_out.split('`').enumerate() {
+                    @if index % 2 == 1 { code { (part) } } @else { (part) }
+                }
+            }
+        }
+    }
+}
+
+fn verdict(chip: &Chip) -> String {
+    state(chip).to_lowercase()
+}
+
+fn tone(chip: &Chip) -> &'static str {
+    match (chip.must_leave, chip.offered, chip.reasons.is_empty()) {
+        (true, ..) => "bad",
+        (_, false, _) => "held",
+        (.., false) => "warn",
+        _ => "good",
+    }
+}
+
+/// A missing reading has a dash and no bar, so that it cannot pass for zero.
+fn gauge(name: &str, value: Option<(String, f64)>) -> Markup {
+    let (text, share) = value.unzip();
+    html! {
+        (reading(name, text))
+        div.bar {
+            @if let Some(share) = share { meter value=(format!("{share:.2}")) aria-label=(name) {} }
+        }
+    }
+}
+
+fn reading(name: &str, text: Option<String>) -> Markup {
+    html! { p.row { span.quiet { (name) } span { (text.as_deref().unwrap_or("–")) } } }
+}

@@ -1,0 +1,71 @@
+//! Accepts connections. No failure to accept one ends the server.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::Router;
+use nix::errno::Errno;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep};
+use tower_http::CompressionLevel;
+use tower_http::compression::CompressionLayer;
+use tracing::warn;
+
+use super::connection::HttpService;
+use super::crowd::ConnectionLimiter;
+use super::tls::Tls;
+
+/// Newcomers wait here at the cap. One that finds it full tries again only after a second.
+const BACKLOG: u32 = 1024;
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+pub async fn run(listener: TcpListener, tls: Option<Tls>, routes: Router) -> Result<()> {
+    // The thread that compresses also decides health.
+    let routes = routes.layer(CompressionLayer::new().quality(CompressionLevel::Fastest));
+    let accepting = accept(listener, HttpService::new(routes, tls.clone()));
+    match tls {
+        Some(tls) => tokio::select! {
+            ended = accepting => ended,
+            ended = tls.follow() => ended,
+        },
+        None => accepting.await,
+    }
+}
+
+async fn accept(listener: TcpListener, site: HttpService) -> Result<()> {
+    let mut crowd = ConnectionLimiter::within_file_limit()?;
+    let mut warned: Option<Instant> = None;
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => {
+                crowd.admit(peer.ip(), |seat| site.clone().serve(stream, seat)).await;
+                // Lets those already here be served during a burst of newcomers.
+                yield_now().await;
+            }
+            Err(error) => {
+                if warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+                    warn!(%error, "cannot accept a connection");
+                    warned = Some(Instant::now());
+                }
+                if !(out_of_files(&error) && crowd.free_a_seat().await) {
+                    sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+}
+
+fn out_of_files(error: &io::Error) -> bool {
+    matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EMFILE | Errno::ENFILE))
+}

@@ -1,0 +1,46 @@
+//! A device's link to the host, as `status` shows it.
+
+use npu_hal::{PcieError, Quantity};
+use serde::{Deserialize, Serialize};
+
+use npu_agent_model::Fresh;
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct Pcie {
+    pub gigatransfers: Option<f64>,
+    pub max_gigatransfers: Option<f64>,
+    pub lanes: Option<f64>,
+    pub max_lanes: Option<f64>,
+    pub correctable_errors: Option<f64>,
+    pub nonfatal_errors: Option<f64>,
+    pub fatal_errors: Option<f64>,
+}
+
+impl Pcie {
+    pub fn of(fresh: &Fresh) -> Option<Self> {
+        let errors = |class| fresh.get(Quantity::PcieErrors(class));
+        let link = Self {
+            gigatransfers: fresh.get(Quantity::PcieGigatransfers),
+            max_gigatransfers: fresh.get(Quantity::PcieMaxGigatransfers),
+            lanes: fresh.get(Quantity::PcieLanes),
+            max_lanes: fresh.get(Quantity::PcieMaxLanes),
+            correctable_errors: errors(PcieError::Correctable),
+            nonfatal_errors: errors(PcieError::NonFatal),
+            fatal_errors: errors(PcieError::Fatal),
+        };
+        (link != Self::default()).then_some(link)
+    }
+
+    /// Speed, lanes, and the three counts of errors.
+    pub fn cells(&self) -> [String; 5] {
+        let number = |value: Option<f64>| value.map_or("-".to_owned(), |it| it.to_string());
+        let out_of = |now, most| format!("{}/{}", number(now), number(most));
+        [
+            out_of(self.gigatransfers, self.max_gigatransfers) + " GT/s",
+            out_of(self.lanes, self.max_lanes),
+            number(self.correctable_errors),
+            number(self.nonfatal_errors),
+            number(self.fatal_errors),
+        ]
+    }
+}

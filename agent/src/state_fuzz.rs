@@ -1,0 +1,259 @@
+//! Whatever opens as a state must carry an agent through its work.
+
+use std::collections::BTreeSet;
+
+use npu_hal::ascend::switches::SwitchFault;
+use npu_hal::{
+    BackendKind, Device, DeviceId, Error, ErrorKind, FaultCode, Group, Health, Partition,
+    PhysicalId, Quantity, Sample, Severity,
+};
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::config::Overrides;
+use npu_agent_model::{
+    Action, Core, Output, IdMapping, ContainerRef, Lease, Level, Mode, Observation, Owner, LeaseItem, Policy,
+    Extent, Discovery, Snapshot, Source, Timestamp, OperatorEdit,
+};
+use npu_agent_engine::Engine;
+use npu_agent_fuzz::run;
+use npu_agent_fuzz::json;
+use npu_agent_mindcluster::{self, device_info, host_faults, node_info, switch_faults};
+use npu_agent_telemetry::status::{Status, table};
+use npu_agent_engine::NodeReader;
+
+const CHIPS: u32 = 4;
+const MODES: [Mode; 4] =
+    [Mode::Chips, Mode::SoftShares, Mode::Cores, Mode::Claims { partitions: true }];
+
+fn id(chip: u32) -> DeviceId {
+    DeviceId(format!("Ascend910-{chip}"))
+}
+
+fn device(chip: u32) -> Device {
+    let mut device: Device = serde_json::from_value(json!({
+        "resource": "huawei.com/Ascend910",
+        "identity": {"family": "Ascend910A3", "splittable_cores": 8, "hbm_mib": 1000},
+        "reset": {"group": chip, "channels": ["in-band", "out-of-band"]},
+        "fabric": {"switched": chip == 2},
+        "templates": [{"name": "vir02", "cores": 2}],
+        "partition_numbers": {"start": 100 + 16 * chip, "end": 116 + 16 * chip},
+    }))
+    .unwrap();
+    (device.id, device.physical) = (id(chip), PhysicalId(chip));
+    device
+}
+
+fn holder(pod: &str) -> ContainerRef {
+    ContainerRef { namespace: "default".into(), pod: pod.into(), container: "main".into() }
+}
+
+struct Node {
+    core: Core,
+    now: Timestamp,
+    memory: PersistedState,
+    reader: NodeReader,
+}
+
+impl Node {
+    fn start(mode: Mode, memory: PersistedState, at: Moment) -> Self {
+        let settings = Settings::resolve(Overrides::default(), Overrides::default()).unwrap();
+        let (policy, now) = (Arc::new(Policy::default()), Timestamp { at, unix_ms: 1_800_000_000_000 });
+        let reader =
+            Engine::new(&settings, policy.clone(), PersistedState::default(), Clock::new(at)).1.reader;
+        let core =
+            Core::new(reader.timing, mode, &[BackendKind::Ascend], policy, memory.clone(), now);
+        Self { core, now, memory, reader }
+    }
+
+    fn observe(&mut self, observation: Observation) {
+        self.core.handle(Input::Driver(observation), self.now);
+    }
+
+    fn after(&mut self, seconds: u64) -> Snapshot {
+        self.now.at = self.now.at + Duration::from_secs(seconds);
+        let Output { snapshot, deadline, memory, revision, .. } = self.core.advance(self.now);
+        assert!(deadline > self.now.at, "time stands still, and the engine would spin");
+        self.memory = memory.unwrap_or_else(|| self.memory.clone());
+        self.core.handle(Input::Stored(Ok(revision)), self.now);
+        snapshot
+    }
+
+    fn open_driver(&mut self, describe: bool) {
+        for chip in 0..CHIPS {
+            if describe {
+                self.observe(Observation::Described(Box::new(device(chip))));
+            }
+            self.observe(Observation::Partitions(id(chip), Ok(Vec::new())));
+            self.poll(chip, &[]);
+            let mut idle = Sample::default();
+            idle.processes = Some(Vec::new());
+            self.observe(Observation::Sample(id(chip), Group::Processes, idle));
+        }
+        let described = (0..CHIPS).map(id).collect();
+        self.observe(Observation::Discovery(Discovery { described, ..Discovery::default() }));
+        self.core.handle(Input::Holders(Ok(vec![(id(2), holder("job"))])), self.now);
+    }
+
+    fn poll(&mut self, chip: u32, codes: &[u64]) {
+        let alarm = codes.first().map(|_| Severity::Major);
+        let codes = Ok(codes.iter().copied().map(FaultCode).collect());
+        self.observe(Observation::Health(id(chip), Ok(Health::Present { alarm, codes })));
+    }
+
+    /// Asks for vNPUs of chip 0 and shares of chip 1. These may be refused.
+    fn lease(&mut self, pods: [&str; 2]) {
+        let share = Extent::Share { percent: 30, memory_mib: 100 };
+        for (chip, portion) in [(0, Extent::Partition { template: "vir02".into() }), (1, share)] {
+            for pod in pods {
+                let uid = format!("{pod}-{chip}");
+                let ids = [DeviceId(format!("npu-core-{uid}"))].into();
+                let owner = Owner::Pod { uid: uid.clone(), name: holder(&uid).pod_name(), ids };
+                let lease = Lease::new(uid, owner, vec![LeaseItem::new(id(chip), portion.clone())]);
+                let _ = self.core.lease(lease, self.now.at);
+            }
+        }
+    }
+
+    /// Gives chip 2 one of most kinds of trouble, and has chip 3 reset.
+    fn suffer(&mut self) {
+        let mut failed = Sample::default();
+        failed.errors.push(Error::new(ErrorKind::Failed, "ports", "no answer"));
+        let mut down = Sample::default();
+        down.values = vec![(Quantity::FabricPortsDown, 1.0), (Quantity::NetworkPortsDown, 1.0)];
+        for sample in [failed.clone(), down, failed] {
+            self.observe(Observation::Sample(id(2), Group::Network, sample));
+        }
+        for codes in [&[0x80E0_1801][..], &[], &[0x80E0_1801, 0x8107_8603]] {
+            self.poll(2, codes);
+        }
+        let _ = self.core.act("3", Action::Reset, self.now);
+    }
+}
+
+/// A state with something in as many of its parts as one node can have.
+fn busy_state() -> Value {
+    let mut node = Node::start(Mode::Cores, PersistedState::default(), Moment::default());
+    node.open_driver(true);
+    node.after(1);
+    node.lease(["a", "b"]);
+    node.after(0);
+    node.after(0);
+    let partition =
+        json!({"id": "Ascend910-2c-100-0", "number": 100, "template": device(0).templates[0]});
+    let partition: Partition = serde_json::from_value(partition).unwrap();
+    node.observe(Observation::Partitions(id(0), Ok(vec![partition])));
+    node.suffer();
+    node.core.act("2", Action::Cordon { note: Some("fan".into()) }, node.now).unwrap();
+    let (code, level) = (FaultCode(0x80E1_8005), Level::ManuallySeparate);
+    node.core
+        .handle(Input::Operator(OperatorEdit::Adopt { chip: id(2), code, level, unix_ms: None }), node.now);
+    let grant = IdMapping { chip: id(2), pod: holder("job").pod_name(), uid: "job".into() };
+    node.core.handle(Input::IdsMapped(vec![(id(3), Some(grant))]), node.now);
+    let fault = SwitchFault {
+        alarm_id: 0x00F1_FEF5,
+        fault_id: 155_912,
+        peer_kind: 1,
+        peer_id: 2,
+        switch: 0,
+        port: 5,
+        severity: 1,
+        assertion: 1,
+        reserved: [0; 6],
+        serials: [0; 2],
+        raised_unix_ms: 5,
+        additional: [0; 72],
+    };
+    let alarm = npu_hal::bmc::Alarm { code: 0x2C00_0031, severity: 0, part: 3, number: 1 };
+    let alarm = npu_agent_model::Alarm { level: Level::NotHandle, ..host_faults::alarm(&alarm) };
+    node.observe(Observation::Alarms(Source::Host, Some(vec![alarm])));
+    node.observe(Observation::Alarms(Source::Switch, Some(switch_faults::alarms(&[fault]))));
+    assert_eq!(node.after(1).leases.len(), 4);
+    let written = Clocks { boot_id: "boot-0".into(), uptime_ms: 1000, unix_ms: node.now.unix_ms };
+    let (memory, moment) = (node.memory, node.now.at);
+    let state =
+        json!(State { version: VERSION, written, memory, policy: Documents::new(), moment });
+    assert!(state["memory"]["repair"].is_object());
+    state
+}
+
+fn show(snapshot: Snapshot, node: &Node) {
+    let known_as = BTreeSet::from_iter(snapshot.chips.iter().map(|chip| &chip.kubelet_id));
+    assert_eq!(known_as.len(), snapshot.chips.len(), "two chips have one id");
+    for resource in snapshot.resources() {
+        let ids = Vec::from_iter(snapshot.units(resource).map(|unit| unit.id));
+        assert_eq!(BTreeSet::from_iter(&ids).len(), ids.len(), "kubelet is offered an id twice");
+    }
+    let vendors = mindcluster::view(&snapshot);
+    assert!(
+        vendors.chips.is_empty()
+            || !device_info::render(&vendors, &Default::default(), 0).is_empty()
+    );
+    vendors.alarms.values().for_each(|alarms| drop(node_info::render(alarms, false)));
+
+    let mut reader = node.reader.clone();
+    reader.snapshot = watch::channel(Arc::new(snapshot)).1;
+    reader.clock = Clock::new(node.now.at - clock::uptime());
+    let status = Status::gather(&reader);
+    let table = table::render(&status);
+    assert!(!table.contains(|it: char| it.is_control() && it != '\n'), "{table:?}");
+    crate::http::metrics::render(&reader);
+}
+
+/// Starts an agent on the state, and says whether it opened.
+fn runs_on(text: &str, mode: Mode, rebooted: bool, described: bool) -> bool {
+    let Ok(mut state) = serde_json::from_str::<State>(text) else { return false };
+    let (boot_id, uptime_ms) = if rebooted { ("boot-1", 60_000) } else { ("boot-0", 2000) };
+    let clocks = Clocks { boot_id: boot_id.into(), uptime_ms, unix_ms: 1 << 41 };
+    let at = state.resume(&clocks);
+    let mut node = Node::start(mode, state.memory, at);
+    node.after(0);
+    // What was remembered is shown even if the driver never opens.
+    show(node.after(10), &node);
+    // A chip that was silent must be well for a while before it is offered.
+    for _ in 0..3 {
+        node.open_driver(described);
+        node.after(3);
+    }
+    node.lease(["a", "c"]);
+    node.suffer();
+    show(node.after(1), &node);
+    node.after(61);
+    node.after(200_000);
+
+    let (moment, memory) = (node.now.at, node.memory);
+    let state = State { moment, memory, written: clocks, ..state };
+    let again: State = serde_json::from_slice(&serde_json::to_vec(&state).unwrap()).unwrap();
+    assert_eq!((again.memory, again.policy, again.moment), (state.memory, state.policy, moment));
+    true
+}
+
+#[test]
+fn a_state_that_opens_runs_on_and_is_stored_again_unchanged() {
+    let old = include_str!("../../../tests/blackbox/state-v1.json").parse().unwrap();
+    let states = prop_oneof![5 => json(vec![busy_state()]), 1 => json(vec![old])];
+    run(
+        200,
+        (states, select(&MODES), any::<[bool; 2]>()),
+        |(text, mode, [rebooted, described])| runs_on(&text, mode, rebooted, described),
+    );
+}
+
+#[test]
+fn the_largest_time_and_counts_stop_nothing() {
+    let (state, most) = (busy_state().to_string(), u64::from(u32::MAX));
+    for (name, usual, largest, mode) in [
+        ("moment", 2000, i64::MAX as u64, Mode::Chips),
+        ("splittable_cores", 8, most, Mode::Cores),
+        ("cores", 2, most, Mode::Cores),
+        ("percent", 30, most, Mode::SoftShares),
+        ("memory_mib", 100, u64::MAX, Mode::SoftShares),
+        ("failed_readings", 1, most, Mode::Chips),
+    ] {
+        let field = |value| format!("\"{name}\":{value}");
+        let text = state.replace(&field(usual), &field(largest));
+        assert!(text != state && runs_on(&text, mode, false, false), "{name}");
+    }
+}
