@@ -1,32 +1,42 @@
-//! Who is asking for chips under Volcano, and which they get. Annotations are checked, not trusted.
+//! Allocate under Volcano: which pod kubelet is admitting, and which chips that pod gets.
+//!
+//! Volcano names a pod's chips in an annotation, while kubelet picks ids of its own and does not say
+//! for which pod. So the agent works out the pod, and maps kubelet's ids to Volcano's chips. Anybody
+//! who can create a pod can write the annotation, so it is checked.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use npu_hal::DeviceId;
+use npu_agent_allocation::placement;
+use npu_agent_model::{
+    ChipView, IdMapping, KubeletId, Mode, Owner, PREDICATE_TIME, Pod, PodListing, PodName, Pods,
+    Snapshot, Unit,
+};
+use npu_hal::{Device, DeviceId};
 
-use super::pod_annotations::REAL;
-use super::{A950, split};
-use npu_agent_model::{ChipView, IdMapping, Mode, Owner, PodName, Snapshot, placement};
-use npu_agent_model::excerpt;
-use npu_agent_model::{PodListing, PREDICATE_TIME, Pod, Pods};
+use crate::id_list::split;
+use crate::pod_annotations::REAL;
+use crate::pod_error::PodError;
+use crate::product::is_950;
 
-/// ClusterD knows a failed admission by its first four words.
+/// The message of a failed admission. ClusterD recognises it by its first four words.
 pub fn refusal(why: &str) -> String {
     format!("not get valid pod: {why}")
 }
 
+/// What is known about the node while kubelet allocates one resource.
 pub struct Admission<'a> {
     pub snapshot: &'a Snapshot,
     pub resource: &'a str,
-    /// Fresh from kubelet.
+    /// Must have just been read from kubelet.
     pub listing: &'a PodListing,
     pub pods: &'a Pods,
 }
 
+/// The pod that kubelet is admitting could not be identified.
 #[derive(Debug, PartialEq)]
 pub struct Unsure {
     pub why: String,
-    /// The pods that the API server could settle it for.
+    /// Reading these pods from the API server may identify it.
     pub ask_about: Vec<PodName>,
 }
 
@@ -35,322 +45,390 @@ impl<'a> Admission<'a> {
         self.snapshot.chips_of(self.resource)
     }
 
-    fn granted(&self, pod: &Pod) -> BTreeMap<&'a DeviceId, &'a DeviceId> {
-        let own = self.snapshot.id_mappings.iter().filter(|(_, grant)| grant.uid == pod.uid);
-        own.map(|(id, grant)| (id, &grant.chip)).collect()
+    /// The ids that the agent has mapped for the pod, each with its chip.
+    fn mapped_ids(&self, pod: &Pod) -> BTreeMap<&'a KubeletId, &'a DeviceId> {
+        let own = self.snapshot.id_mappings.iter().filter(|(_, mapping)| mapping.uid == pod.uid);
+        own.map(|(id, mapping)| (id, &mapping.chip)).collect()
     }
 
-    /// How many ids we have given the pod.
-    fn served(&self, pod: &Pod) -> usize {
-        match self.snapshot.leases.get(&pod.uid).map(|lease| &lease.owner) {
-            Some(Owner::Pod { ids, .. }) => ids.len(),
-            _ => self.granted(pod).len(),
+    fn leased_ids(&self, pod: &Pod) -> Option<&'a BTreeSet<KubeletId>> {
+        match &self.snapshot.leases.get(&pod.uid)?.owner {
+            Owner::Pod { ids, .. } => Some(ids),
+            Owner::Claim { .. } => None,
         }
     }
 
-    fn listed(&self, pod: &Pod) -> BTreeSet<&'a DeviceId> {
-        let held = self.listing.get(&pod.name).into_iter().flatten().map(|(id, _)| id);
-        held.filter(|id| self.chips().any(|chip| chip.device.id == **id)).collect()
+    /// How many ids the agent has allocated to the pod.
+    fn allocated_count(&self, pod: &Pod) -> usize {
+        match self.leased_ids(pod) {
+            Some(ids) => ids.len(),
+            None => self.mapped_ids(pod).len(),
+        }
     }
 
+    /// The ids that kubelet lists under a pod's name, each with its container.
+    fn listed(&self, name: &PodName) -> &'a [(KubeletId, String)] {
+        self.listing.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// The whole-chip ids that kubelet lists for the pod, each with the chip that it is named after.
+    fn listed_chips(&self, pod: &Pod) -> BTreeMap<&'a KubeletId, &'a DeviceId> {
+        let mut listed = BTreeMap::new();
+        for (id, _) in self.listed(&pod.name) {
+            if let Some(chip) = self.chips().find(|chip| id.is_named_after(&chip.device.id)) {
+                listed.insert(id, &chip.device.id);
+            }
+        }
+        listed
+    }
+
+    /// Whether one of the pod's containers is still waiting for its ids.
     fn lacks_chips(&self, pod: &Pod) -> bool {
-        let held = self.listing.get(&pod.name).map_or(&[][..], Vec::as_slice);
-        let mut lasting = pod.requests_for(self.resource).filter(|ask| ask.listed).peekable();
-        // Kubelet does not list what init containers hold.
-        match lasting.peek() {
-            Some(_) => {
-                lasting.any(|ask| !held.iter().any(|(_, container)| *container == ask.container))
-            }
-            None => {
-                !pod.started && pod.requests_for(self.resource).any(|ask| ask.count > self.served(pod))
-            }
+        let requests = || pod.requests_for(self.resource);
+        if requests().any(|request| request.listed) {
+            let listed = self.listed(&pod.name);
+            let has_ids = |wanted: &str| listed.iter().any(|(_, container)| container == wanted);
+            requests().any(|request| request.listed && !has_ids(&request.container))
+        } else {
+            // Kubelet does not list what init containers hold, so go by the agent's own records.
+            !pod.started && requests().any(|request| request.count > self.allocated_count(pod))
         }
     }
 
-    /// `confirmed` says that the API server has just been asked about a name.
+    /// The pod for which kubelet is asking for `size` ids.
+    ///
+    /// `refused` says that a pod has already failed admission. `confirmed` says that the pod of that
+    /// name has just been read from the API server.
     pub fn caller(
         &self,
         size: usize,
         refused: impl Fn(&Pod) -> bool,
         confirmed: impl Fn(&PodName) -> bool,
     ) -> Result<&'a Pod, Unsure> {
-        let known = self.listing.keys().filter_map(|name| self.pods.get(name)).map(|pod| &**pod);
-        let asking = |pod: &&Pod| pod.requests_for(self.resource).any(|ask| ask.count == size);
-        let waiting = known.filter(|pod| !pod.finished && !refused(pod) && self.lacks_chips(pod));
-        let waiting: Vec<_> = waiting.filter(asking).collect();
-        // What we know under that name may be a pod that has since been replaced.
-        let stale = |pod: &Pod| {
-            let served = pod.requests_for(self.resource).count() == 1 && self.served(pod) > 0;
-            (pod.started || pod.deleting || served) && !confirmed(&pod.name)
+        let is_waiting = |pod: &Pod| {
+            !pod.finished
+                && !refused(pod)
+                && self.lacks_chips(pod)
+                && pod.requests_for(self.resource).any(|request| request.count == size)
         };
-        let (doubted, sure): (Vec<_>, Vec<_>) = waiting.into_iter().partition(|pod| stale(pod));
-        let why = match sure[..] {
+        // The watch can lag, and still show an earlier pod that had the same name.
+        let may_be_stale = |pod: &Pod| {
+            let has_one_request = pod.requests_for(self.resource).count() == 1;
+            let allocated = has_one_request && self.allocated_count(pod) > 0;
+            (pod.started || pod.deleting || allocated) && !confirmed(&pod.name)
+        };
+        let known = self.listing.keys().filter_map(|name| self.pods.get(name)).map(|pod| &**pod);
+        let (stale, candidates): (Vec<_>, Vec<_>) =
+            known.filter(|pod| is_waiting(pod)).partition(|pod| may_be_stale(pod));
+        let why = match candidates[..] {
             [pod] => return Ok(pod),
             [] => "the pod that kubelet is admitting has not been seen".to_owned(),
-            _ => format!("{} pods could be the one that kubelet is admitting", sure.len()),
+            _ => format!("{} pods could be the one that kubelet is admitting", candidates.len()),
         };
         let could_be_new = |name: &&PodName| {
             self.pods.get(*name).is_none_or(|pod| pod.finished || pod.deleting || refused(pod))
         };
-        let unknown = self.listing.keys().filter(could_be_new);
-        let ask_about =
-            (doubted.iter().chain(&sure).map(|pod| &pod.name)).chain(unknown).cloned().collect();
-        Err(Unsure { why, ask_about })
+        let waiting = stale.iter().chain(&candidates).map(|pod| &pod.name);
+        let unseen = self.listing.keys().filter(could_be_new);
+        Err(Unsure { why, ask_about: waiting.chain(unseen).cloned().collect() })
     }
 
-    /// The chips that the pod's annotation names, if it has one. On a 950 it uses logical ids.
-    pub(super) fn chosen(&self, pod: &Pod) -> Result<Option<Vec<&'a ChipView>>, String> {
-        let Some(list) = pod.annotations.get(self.resource).filter(|list| !list.trim().is_empty())
-        else {
-            return Ok(None);
+    /// The chips that Volcano's annotation names, if the pod has that annotation.
+    pub(crate) fn annotated_chips(&self, pod: &Pod) -> Result<Option<Vec<&'a ChipView>>, PodError> {
+        let list = match pod.annotations.get(self.resource) {
+            Some(list) if !list.trim().is_empty() => list,
+            _ => return Ok(None),
         };
-        let mut chosen = Vec::<&ChipView>::new();
+        let mut chips = Vec::<&ChipView>::new();
         for name in split(list) {
-            let named = |chip: &&ChipView| match chip.device.identity.family == A950 {
-                true => chip
-                    .device
-                    .logical
-                    .is_some_and(|id| name.eq_ignore_ascii_case(&format!("npu-{id}"))),
-                false => name.eq_ignore_ascii_case(&chip.device.id.0),
+            let Some(chip) = self.chips().find(|chip| is_annotated_as(&chip.device, name)) else {
+                return Err(PodError::UnknownChip(name.to_owned()));
             };
-            let chip = self.chips().find(named).ok_or_else(|| {
-                format!("its annotation names {:?}, which this node does not have", excerpt(name))
-            })?;
-            if chosen.iter().any(|other| other.device.id == chip.device.id) {
-                return Err(format!("its annotation names {} twice", chip.device.id));
+            if chips.iter().any(|other| other.device.id == chip.device.id) {
+                return Err(PodError::RepeatedChip(chip.device.id.clone()));
             }
-            chosen.push(chip);
+            chips.push(chip);
         }
-        Ok(Some(chosen))
+        Ok(Some(chips))
     }
 
-    /// Each id that a pod holds, with its chip, once the pod has all that it asked for.
-    pub fn holdings(&self, pod: &Pod) -> Option<BTreeMap<&'a DeviceId, &'a DeviceId>> {
-        let mut held: BTreeMap<_, _> = self.listed(pod).into_iter().map(|id| (id, id)).collect();
-        held.extend(self.granted(pod));
-        held.extend(self.portions(pod));
-        (self.listing.contains_key(&pod.name) && !self.lacks_chips(pod)).then_some(held)
+    /// The chips that Volcano has assigned to the pod. An invalid annotation assigns none.
+    fn assigned_by_volcano(&self, pod: &Pod) -> Vec<&'a DeviceId> {
+        let chips = self.annotated_chips(pod).ok().flatten().unwrap_or_default();
+        chips.into_iter().map(|chip| &chip.device.id).collect()
     }
 
-    /// The ids that a pod holds for less than a chip each, with their chips.
-    fn portions(&self, pod: &Pod) -> BTreeMap<&'a DeviceId, &'a DeviceId> {
-        let snapshot = self.snapshot;
-        let units = snapshot.units(self.resource).filter(|unit| match snapshot.mode {
-            _ if unit.partition.is_some() => true,
-            Mode::Shares(_) => true,
-            _ => unit.lease.is_some_and(|lease| lease.key == pod.uid),
-        });
+    /// Each id that a pod holds, with its chip. `None` until the pod has all that it asked for.
+    pub fn holdings(&self, pod: &Pod) -> Option<BTreeMap<&'a KubeletId, &'a DeviceId>> {
+        if !self.listing.contains_key(&pod.name) || self.lacks_chips(pod) {
+            return None;
+        }
+        let mut held = self.listed_chips(pod);
+        held.extend(self.mapped_ids(pod));
+        held.extend(self.partial_ids(pod));
+        Some(held)
+    }
+
+    /// The pod's ids that stand for less than a chip each, with their chips.
+    fn partial_ids(&self, pod: &Pod) -> BTreeMap<&'a KubeletId, &'a DeviceId> {
+        let is_partial = |unit: &Unit| {
+            unit.partition.is_some()
+                || matches!(self.snapshot.mode, Mode::Shares(_))
+                || unit.lease.is_some_and(|lease| lease.key == pod.uid)
+        };
+        let units = self.snapshot.units(self.resource).filter(is_partial);
         let chips: BTreeMap<_, _> = units.map(|unit| (unit.id, &unit.chip.device.id)).collect();
-        let leased = match snapshot.leases.get(&pod.uid).map(|lease| &lease.owner) {
-            Some(Owner::Pod { ids, .. }) => Some(ids),
-            _ => None,
-        };
-        let listed = self.listing.get(&pod.name).into_iter().flatten().map(|(id, _)| id);
-        let ids = listed.chain(leased.into_iter().flatten());
-        ids.filter_map(|id| Some((id, *chips.get(id)?))).collect()
+        let listed = self.listed(&pod.name).iter().map(|(id, _)| id);
+        let leased = self.leased_ids(pod).into_iter().flatten();
+        listed.chain(leased).filter_map(|id| Some((id, *chips.get(id)?))).collect()
     }
 
-    /// Whether the vendor's plugin gave a pod other chips than its ids, and we have no record of that.
+    /// Whether the vendor's plugin gave the pod other chips than its ids are named after, and the
+    /// agent has no mapping for that yet.
     pub fn unadopted(&self, pod: &Pod) -> bool {
-        let named = |list: &String| {
-            split(list).map(|name| DeviceId(name.to_owned())).collect::<BTreeSet<_>>()
-        };
-        let differs =
-            pod.annotations.get(REAL).is_some_and(|list| !named(list).iter().eq(self.listed(pod)));
-        differs && pod.annotations.contains_key(PREDICATE_TIME) && self.served(pod) == 0
+        let Some(real) = pod.annotations.get(REAL) else { return false };
+        let real: BTreeSet<_> = split(real).collect();
+        let listed: BTreeSet<_> = self.listed_chips(pod).into_keys().map(|id| &*id.0).collect();
+        real != listed
+            && pod.annotations.contains_key(PREDICATE_TIME)
+            && self.allocated_count(pod) == 0
     }
 
-    /// The records that the vendor's plugin kept only in memory, rebuilt for the pods that it admitted.
-    pub fn adoptions(&self) -> Vec<(DeviceId, IdMapping)> {
-        let mut adopted = Vec::<(DeviceId, IdMapping)>::new();
-        let running = self
-            .pods
-            .values()
-            .filter(|pod| pod.started && !pod.finished && self.granted(pod).is_empty());
-        for pod in running {
-            let ids = self.listed(pod);
-            // Then the ids are a successor's, and the watch has yet to show it.
-            if ids
-                .iter()
-                .any(|id| self.snapshot.id_mappings.get(id).is_some_and(|it| it.pod == pod.name))
-            {
+    /// Rebuilds the mappings of the pods that the vendor's plugin admitted. That plugin keeps its
+    /// own only in memory.
+    pub fn adoptions(&self) -> Vec<(KubeletId, IdMapping)> {
+        let stored = &self.snapshot.id_mappings;
+        let mut adopted = Vec::<(KubeletId, IdMapping)>::new();
+        for pod in self.pods.values() {
+            if !pod.started || pod.finished || !self.mapped_ids(pod).is_empty() {
                 continue;
             }
-            let named: Vec<_> = match pod.annotations.get(REAL) {
-                Some(list) => self
-                    .chips()
-                    .filter(|chip| split(list).any(|name| name == chip.device.id.0))
-                    .collect(),
-                None => self.chosen(pod).ok().flatten().unwrap_or_default(),
+            let ids: Vec<_> = self.listed_chips(pod).into_keys().collect();
+            // Such an id belongs to a newer pod of the same name, which the watch has yet to show.
+            if ids.iter().any(|id| stored.get(*id).is_some_and(|mapping| mapping.pod == pod.name)) {
+                continue;
+            }
+            let chips = match pod.annotations.get(REAL) {
+                Some(list) => {
+                    let all = self.chips().map(|chip| &chip.device.id);
+                    all.filter(|chip| split(list).any(|name| name == chip.0)).collect()
+                }
+                None => self.assigned_by_volcano(pod),
             };
-            let named: Vec<_> = named.into_iter().map(|chip| &chip.device.id).collect();
-            let grants = || {
-                self.snapshot
-                    .id_mappings
-                    .values()
-                    .filter(|it| self.holds(it))
-                    .chain(adopted.iter().map(|(_, it)| it))
-            };
-            if named.len() == ids.len() && !grants().any(|grant| named.contains(&&grant.chip)) {
-                adopted.extend(pair(pod, ids.into_iter().collect(), named));
+            let live = stored.values().filter(|mapping| self.pod_is_present(mapping));
+            let mut taken = live.chain(adopted.iter().map(|(_, mapping)| mapping));
+            if chips.len() == ids.len() && !taken.any(|mapping| chips.contains(&&mapping.chip)) {
+                adopted.extend(pair(pod, &ids, &chips));
             }
         }
         adopted
     }
 
-    /// Whether a grant's pod is still there.
-    fn holds(&self, grant: &IdMapping) -> bool {
-        self.listing.contains_key(&grant.pod)
-            && self.pods.get(&grant.pod).is_none_or(|pod| pod.uid == grant.uid && !pod.finished)
+    /// Whether the pod for which a mapping was made is still on the node.
+    fn pod_is_present(&self, mapping: &IdMapping) -> bool {
+        self.listing.contains_key(&mapping.pod)
+            && self.pods.get(&mapping.pod).is_none_or(|pod| pod.uid == mapping.uid && !pod.finished)
     }
 
-    /// Who holds each chip, leaving `caller` out.
-    fn busy(&self, caller: &Pod) -> BTreeMap<DeviceId, PodName> {
-        // Kubelet's word counts too: it may still run a pod whose name the API server has reused.
-        let listed_as = |id: &DeviceId, grant: &IdMapping| {
-            let finished = self.pods.get(&grant.pod).is_some_and(|pod| pod.finished);
-            !finished
-                && self
-                    .listing
-                    .get(&grant.pod)
-                    .is_some_and(|held| held.iter().any(|(it, _)| it == id))
-        };
-        let live = self
-            .snapshot
-            .id_mappings
-            .iter()
-            .filter(|(id, grant)| self.holds(grant) || listed_as(id, grant));
-        let mut grants: BTreeMap<_, _> =
-            live.map(|(id, grant)| (id.clone(), grant.clone())).collect();
-        grants.extend(self.adoptions());
-        let as_listed = self
-            .listed_for_others(caller)
-            .filter(|(id, name)| grants.get(id).is_none_or(|grant| grant.pod != **name));
-        let as_granted = grants.values().map(|grant| (&grant.chip, &grant.pod));
-        as_listed
-            .chain(as_granted.filter(|(_, pod)| **pod != caller.name))
-            .map(|(chip, pod)| (chip.clone(), pod.clone()))
-            .collect()
+    fn has_finished(&self, name: &PodName) -> bool {
+        self.pods.get(name).is_some_and(|pod| pod.finished)
+    }
+
+    /// The chips that pods other than `caller` hold, each with its pod.
+    fn chips_of_others(&self, caller: &Pod) -> BTreeMap<DeviceId, PodName> {
+        let mut mappings = BTreeMap::new();
+        for (id, mapping) in self.snapshot.id_mappings.iter() {
+            // Kubelet may still run a pod whose name the API server has given to a new one.
+            let still_listed = !self.has_finished(&mapping.pod)
+                && self.listed(&mapping.pod).iter().any(|(listed, _)| listed == id);
+            if still_listed || self.pod_is_present(mapping) {
+                mappings.insert(id.clone(), mapping.clone());
+            }
+        }
+        mappings.extend(self.adoptions());
+
+        let mut holders = BTreeMap::new();
+        for (id, name) in self.ids_of_others(caller) {
+            if mappings.get(id).is_none_or(|mapping| mapping.pod != *name) {
+                holders.insert(id.namesake(), name.clone());
+            }
+        }
+        for mapping in mappings.into_values() {
+            if mapping.pod != caller.name {
+                holders.insert(mapping.chip, mapping.pod);
+            }
+        }
+        holders
     }
 
     /// Each id that kubelet lists for an unfinished pod other than `caller`.
-    fn listed_for_others(&self, caller: &Pod) -> impl Iterator<Item = (&DeviceId, &PodName)> {
-        let others = self.listing.iter().filter(|(name, _)| {
-            **name != caller.name && self.pods.get(name).is_none_or(|pod| !pod.finished)
-        });
+    fn ids_of_others(&self, caller: &Pod) -> impl Iterator<Item = (&KubeletId, &PodName)> {
+        let others = self
+            .listing
+            .iter()
+            .filter(|(name, _)| **name != caller.name && !self.has_finished(name));
         others.flat_map(|(name, held)| held.iter().map(move |(id, _)| (id, name)))
     }
 
-    /// Kubelet can offer an id again: when a pod ends during an Allocate, it forgets that it has
-    /// reserved that call's ids.
-    pub fn truly_available(&self, pod: &Pod, available: &BTreeSet<DeviceId>) -> BTreeSet<DeviceId> {
-        let taken = BTreeMap::from_iter(self.listed_for_others(pod));
+    /// `available` without the ids that other pods hold. Kubelet can offer an id twice: when a pod
+    /// ends during an Allocate call, kubelet forgets that it has reserved that call's ids.
+    pub fn truly_available(
+        &self,
+        pod: &Pod,
+        available: &BTreeSet<KubeletId>,
+    ) -> BTreeSet<KubeletId> {
+        let taken = BTreeMap::from_iter(self.ids_of_others(pod));
         available.iter().filter(|id| !taken.contains_key(id)).cloned().collect()
     }
 
-    /// With one id for two pods we would lose track of a chip, and a restarted kubelet would end
-    /// a job. A refusal also makes kubelet count its ids afresh.
-    pub fn unshared(&self, pod: &Pod, ids: &BTreeSet<DeviceId>) -> Result<(), String> {
-        let taken = BTreeMap::from_iter(self.listed_for_others(pod));
-        match ids.iter().find_map(|id| taken.get_key_value(id)) {
-            Some((id, other)) => Err(format!("kubelet gave it the id {id}, which pod {other} has")),
-            None => Ok(()),
+    /// Fails if another pod holds one of `ids`. If two pods shared an id, the agent would lose track
+    /// of a chip, and a restarted kubelet would end one of their jobs. A refusal also makes kubelet
+    /// count its ids again.
+    pub fn unshared(&self, pod: &Pod, ids: &BTreeSet<KubeletId>) -> Result<(), String> {
+        let taken = BTreeMap::from_iter(self.ids_of_others(pod));
+        for id in ids {
+            if let Some(&holder) = taken.get(id) {
+                return Err(PodError::IdHeld { id: id.clone(), holder: holder.clone() }.to_string());
+            }
         }
+        Ok(())
     }
 
-    /// The chips that the pod may yet be given.
-    fn on_offer(&self, pod: &Pod) -> Result<Vec<&'a ChipView>, String> {
-        let (busy, own) = (self.busy(pod), self.granted(pod));
-        let already = |chip: &&ChipView| own.values().any(|id| **id == chip.device.id);
-        let Some(chosen) = self.chosen(pod)? else {
-            // Another scheduler's pod must leave alone what Volcano has promised.
-            let others = self.pods.values().filter(|other| !other.finished && !other.started);
-            let promised: Vec<_> = others
-                .flat_map(|other| self.chosen(other).ok().flatten().unwrap_or_default())
-                .map(|it| &it.device.id)
-                .collect();
-            let free = |chip: &&ChipView| {
-                chip.offered()
-                    && !chip.is_split()
-                    && !busy.contains_key(&chip.device.id)
-                    && !promised.contains(&&chip.device.id)
-            };
-            return Ok(self.chips().filter(free).filter(|chip| !already(chip)).collect());
+    /// The chips that the pod may be given, and does not have yet.
+    fn candidate_chips(&self, pod: &Pod) -> Result<Vec<&'a ChipView>, PodError> {
+        let holders = self.chips_of_others(pod);
+        let mut chips = match self.annotated_chips(pod)? {
+            Some(annotated) => {
+                self.check_annotated(pod, &annotated, &holders)?;
+                annotated
+            }
+            None => self.unassigned_chips(&holders),
         };
-        let asked = pod.requests_for(self.resource).map(|ask| ask.count).fold(0, usize::saturating_add);
-        if chosen.len() > asked {
-            return Err(format!(
-                "its annotation names {} chips, and it asks for {asked}",
-                chosen.len()
-            ));
+        let own = self.mapped_ids(pod);
+        chips.retain(|chip| !own.values().any(|id| **id == chip.device.id));
+        Ok(chips)
+    }
+
+    fn check_annotated(
+        &self,
+        pod: &Pod,
+        annotated: &[&ChipView],
+        holders: &BTreeMap<DeviceId, PodName>,
+    ) -> Result<(), PodError> {
+        let counts = pod.requests_for(self.resource).map(|request| request.count);
+        let requested = counts.fold(0, usize::saturating_add);
+        if annotated.len() > requested {
+            return Err(PodError::TooManyChips { named: annotated.len(), requested });
         }
-        for chip in &chosen {
-            if let Some(holder) = busy.get(&chip.device.id) {
-                return Err(format!("{} is held by pod {holder}", chip.device.id));
+        for chip in annotated {
+            let id = &chip.device.id;
+            if let Some(holder) = holders.get(id) {
+                return Err(PodError::ChipHeld { chip: id.clone(), holder: holder.clone() });
             }
-            chip.unfit().map_or(Ok(()), Err)?;
+            if let Some(why) = chip.unfit() {
+                return Err(PodError::ChipUnfit(why));
+            }
             if chip.is_split() {
-                return Err(format!("{} has vNPUs", chip.device.id));
+                return Err(PodError::ChipSplit(id.clone()));
             }
         }
-        Ok(chosen.into_iter().filter(|chip| !already(chip)).collect())
+        Ok(())
     }
 
-    /// Picks chips for `ids`, which the pod does not have yet, and `more` besides.
-    fn pick(&self, pod: &Pod, ids: &[&DeviceId], more: usize) -> Result<Vec<DeviceId>, String> {
-        let offered = self.on_offer(pod)?;
-        let same: Vec<_> =
-            offered.iter().copied().filter(|chip| ids.contains(&&chip.device.id)).collect();
-        let picked = placement::choose_fit(&offered, &same, ids.len() + more);
-        match ids.len() + more - picked.len() {
+    /// The chips for a pod of another scheduler. It must not take those that Volcano has assigned to
+    /// pods that have yet to start.
+    fn unassigned_chips(&self, holders: &BTreeMap<DeviceId, PodName>) -> Vec<&'a ChipView> {
+        let unstarted = self.pods.values().filter(|pod| !pod.finished && !pod.started);
+        let assigned: Vec<_> = unstarted.flat_map(|pod| self.assigned_by_volcano(pod)).collect();
+        let is_free = |chip: &&ChipView| {
+            chip.offered()
+                && !chip.is_split()
+                && !holders.contains_key(&chip.device.id)
+                && !assigned.contains(&&chip.device.id)
+        };
+        self.chips().filter(is_free).collect()
+    }
+
+    /// Picks a chip for each of `new_ids`, which the pod does not have yet, and `extra` chips more.
+    fn pick_chips(
+        &self,
+        pod: &Pod,
+        new_ids: &[&KubeletId],
+        extra: usize,
+    ) -> Result<Vec<DeviceId>, PodError> {
+        let candidates = self.candidate_chips(pod)?;
+        let mut namesakes = candidates.clone();
+        namesakes.retain(|chip| new_ids.iter().any(|id| id.is_named_after(&chip.device.id)));
+        let wanted = new_ids.len() + extra;
+        let picked = placement::choose_fit(&candidates, &namesakes, wanted);
+        match wanted - picked.len() {
             0 => Ok(picked),
-            short => Err(format!("there are {short} too few chips that it may have")),
+            missing => Err(PodError::TooFewChips { missing }),
         }
     }
 
-    /// The ids that would need no remapping, or the least.
+    /// The answer to GetPreferredAllocation: the ids that would need the least remapping.
     pub fn advise(
         &self,
         pod: &Pod,
-        available: &BTreeSet<DeviceId>,
-        required: &BTreeSet<DeviceId>,
+        available: &BTreeSet<KubeletId>,
+        required: &BTreeSet<KubeletId>,
         size: usize,
-    ) -> Vec<DeviceId> {
-        let (own, available) = (self.granted(pod), self.truly_available(pod, available));
-        let new: Vec<_> = required.iter().filter(|id| !own.contains_key(id)).collect();
-        let picked = self.pick(pod, &new, size.saturating_sub(required.len())).unwrap_or_default();
-        let id_for = |chip: DeviceId| match self.snapshot.chip(&chip) {
-            Some(view) if !available.contains(&chip) => view.kubelet_id.clone(),
-            _ => chip,
+    ) -> Vec<KubeletId> {
+        let own = self.mapped_ids(pod);
+        let available = self.truly_available(pod, available);
+        let new_ids: Vec<_> = required.iter().filter(|id| !own.contains_key(id)).collect();
+        let extra = size.saturating_sub(required.len());
+        let picked = self.pick_chips(pod, &new_ids, extra).unwrap_or_default();
+        let id_for = |chip: &DeviceId| {
+            let own_id = KubeletId::named_after(chip);
+            match self.snapshot.chip(chip) {
+                Some(view) if !available.contains(&own_id) => view.kubelet_id.clone(),
+                _ => own_id,
+            }
         };
-        let others = picked.into_iter().map(id_for).filter(|id| !required.contains(id));
+        let others = picked.iter().map(id_for).filter(|id| !required.contains(id));
         required.iter().cloned().chain(others).take(size).collect()
     }
 
-    /// An id that an init container had before keeps its chip.
+    /// Maps each of `ids` to a chip. An id that one of the pod's init containers had keeps its chip.
     pub fn assign(
         &self,
         pod: &Pod,
-        ids: &BTreeSet<DeviceId>,
-    ) -> Result<Vec<(DeviceId, IdMapping)>, String> {
-        let own = self.granted(pod);
-        let (reused, new): (Vec<_>, Vec<_>) = ids.iter().partition(|id| own.contains_key(id));
-        let picked = self.pick(pod, &new, 0)?;
+        ids: &BTreeSet<KubeletId>,
+    ) -> Result<Vec<(KubeletId, IdMapping)>, String> {
+        let own = self.mapped_ids(pod);
+        let (reused_ids, new_ids): (Vec<_>, Vec<_>) =
+            ids.iter().partition(|id| own.contains_key(id));
+        let picked = self.pick_chips(pod, &new_ids, 0).map_err(|error| error.to_string())?;
         self.unshared(pod, ids)?;
-        let kept = reused.into_iter().map(|id| grant(pod, id, own[id]));
-        Ok(kept.chain(pair(pod, new, picked.iter().collect())).collect())
+        let kept = reused_ids.into_iter().map(|id| map_id(pod, id, own[id]));
+        Ok(kept.chain(pair(pod, &new_ids, &Vec::from_iter(&picked))).collect())
     }
 }
 
-fn grant(pod: &Pod, id: &DeviceId, chip: &DeviceId) -> (DeviceId, IdMapping) {
+/// Volcano names a 950 by its logical id, and any other chip by the chip's own id.
+fn is_annotated_as(device: &Device, name: &str) -> bool {
+    if is_950(device) {
+        device.logical.is_some_and(|id| name.eq_ignore_ascii_case(&format!("npu-{id}")))
+    } else {
+        name.eq_ignore_ascii_case(&device.id.0)
+    }
+}
+
+fn map_id(pod: &Pod, id: &KubeletId, chip: &DeviceId) -> (KubeletId, IdMapping) {
     (id.clone(), IdMapping { chip: chip.clone(), pod: pod.name.clone(), uid: pod.uid.clone() })
 }
 
-/// An id stands for its own chip where it can.
-fn pair(pod: &Pod, ids: Vec<&DeviceId>, chips: Vec<&DeviceId>) -> Vec<(DeviceId, IdMapping)> {
-    let mut others = chips.iter().copied().filter(|chip| !ids.contains(chip));
-    let paired = ids.iter().filter_map(|&id| {
-        Some(grant(pod, id, if chips.contains(&id) { id } else { others.next()? }))
-    });
-    paired.collect()
+/// Maps each id to the chip that it is named after if that is in `chips`, or else to a spare one.
+fn pair(pod: &Pod, ids: &[&KubeletId], chips: &[&DeviceId]) -> Vec<(KubeletId, IdMapping)> {
+    let mut spare = chips.iter().filter(|chip| !ids.iter().any(|id| id.is_named_after(chip)));
+    let mut mappings = Vec::new();
+    for id in ids {
+        let namesake = chips.iter().find(|chip| id.is_named_after(chip));
+        if let Some(chip) = namesake.or_else(|| spare.next()) {
+            mappings.push(map_id(pod, id, chip));
+        }
+    }
+    mappings
 }

@@ -3,48 +3,56 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use npu_agent_model::{Value, excerpt};
 use serde_json::Value as Json;
 
-use npu_agent_model::Value;
-use npu_agent_model::excerpt;
+use crate::document_error::DocumentError;
 
-/// An object's fields. Their names match in any letter case, and `null` is as good as absent.
+/// An object's fields. Their names match in any letter case, and `null` counts as absent.
+/// Reading a field removes it, so the fields that remain are the unknown ones.
 pub struct Fields<'a> {
+    /// Where the object is in its document. Empty for the document itself.
     path: String,
+    /// Each field's name as written and its value, by its name in lower case.
     unread: BTreeMap<String, (&'a String, &'a Json)>,
 }
 
-fn scalar(json: &Json) -> String {
-    json.as_str().map_or_else(|| excerpt(&json.to_string()), |text| excerpt(text.trim()))
+/// A value as text, cut to a length that an error can quote.
+fn text_of(json: &Json) -> String {
+    match json.as_str() {
+        Some(text) => excerpt(text.trim()),
+        None => excerpt(&json.to_string()),
+    }
 }
 
-fn parse<T: Value>(path: &str, json: &Json) -> Result<T, String> {
-    T::parse(&scalar(json)).map_err(|why| format!("{path}: {why}"))
+fn parse<T: Value>(path: String, json: &Json) -> Result<T, DocumentError> {
+    T::parse(&text_of(json)).map_err(|why| DocumentError::InvalidField { path, why })
 }
 
 impl<'a> Fields<'a> {
-    pub fn of_document(json: &'a Json) -> Result<Self, String> {
+    pub fn of_document(json: &'a Json) -> Result<Self, DocumentError> {
         Self::new(String::new(), json)
     }
 
-    fn new(path: String, json: &'a Json) -> Result<Self, String> {
-        let what = if path.is_empty() { "the document" } else { &path };
-        let object =
-            json.as_object().ok_or_else(|| format!("{what} must be an object of named fields"))?;
+    fn new(path: String, json: &'a Json) -> Result<Self, DocumentError> {
+        let shown_path = if path.is_empty() { "the document" } else { &path };
+        let Some(object) = json.as_object() else {
+            return Err(DocumentError::NotAnObject { path: shown_path.to_owned() });
+        };
         let mut unread = BTreeMap::new();
         for (name, value) in object.iter().filter(|(_, value)| !value.is_null()) {
-            if let Some((other, _)) = unread.insert(name.to_lowercase(), (name, value)) {
-                return Err(format!(
-                    "{what} has both {:?} and {:?}",
-                    excerpt(other),
-                    excerpt(name)
-                ));
+            if let Some((earlier, _)) = unread.insert(name.to_lowercase(), (name, value)) {
+                return Err(DocumentError::RepeatedField {
+                    path: shown_path.to_owned(),
+                    first: excerpt(earlier),
+                    second: excerpt(name),
+                });
             }
         }
         Ok(Self { path, unread })
     }
 
-    fn path(&self, name: &str) -> String {
+    fn path_of(&self, name: &str) -> String {
         if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) }
     }
 
@@ -52,78 +60,75 @@ impl<'a> Fields<'a> {
         self.unread.remove(&name.to_lowercase()).map(|(_, value)| value)
     }
 
-    pub fn complain<T>(&self, name: &str, why: &str) -> Result<T, String> {
-        Err(format!("{}: {why}", self.path(name)))
+    /// An error about one of these fields.
+    pub fn invalid(&self, name: &str, why: &str) -> DocumentError {
+        DocumentError::InvalidField { path: self.path_of(name), why: why.to_owned() }
     }
 
-    pub fn value<T: Value>(&mut self, name: &str) -> Result<Option<T>, String> {
-        self.take(name).map(|json| parse(&self.path(name), json)).transpose()
+    pub fn value<T: Value>(&mut self, name: &str) -> Result<Option<T>, DocumentError> {
+        self.take(name).map(|json| parse(self.path_of(name), json)).transpose()
     }
 
-    /// `default` stands in for an absent field, and must be in range too.
+    /// `default` stands in for an absent field. A default outside `range` makes the field required.
     pub fn number(
         &mut self,
         name: &str,
         range: RangeInclusive<u64>,
         default: u64,
-    ) -> Result<u64, String> {
-        let given = self.take(name).map(scalar);
-        let number = given.as_ref().map_or(Some(default), |text| text.parse().ok());
-        let (what, low, high) = (
-            given.map_or("nothing".to_owned(), |text| format!("{text:?}")),
-            range.start(),
-            range.end(),
-        );
-        let number = number.filter(|number| range.contains(number));
-        number.map_or_else(
-            || {
-                self.complain(
-                    name,
-                    &format!("expected a whole number from {low} to {high}, and found {what}"),
-                )
-            },
-            Ok,
-        )
+    ) -> Result<u64, DocumentError> {
+        let (number, found) = match self.take(name).map(text_of) {
+            Some(text) => (text.parse().ok(), format!("{text:?}")),
+            None => (Some(default), "nothing".to_owned()),
+        };
+        if let Some(number) = number
+            && range.contains(&number)
+        {
+            return Ok(number);
+        }
+        let (low, high) = range.into_inner();
+        let why = format!("expected a whole number from {low} to {high}, and found {found}");
+        Err(self.invalid(name, &why))
     }
 
-    pub fn object(&mut self, name: &str) -> Result<Self, String> {
-        let empty = || Ok(Self { path: self.path(name), unread: BTreeMap::new() });
-        let found = self.unread.get(&name.to_lowercase()).map(|(_, json)| *json);
-        let fields = found.map_or_else(empty, |json| Self::new(self.path(name), json));
-        self.take(name);
-        fields
+    /// An absent object reads as an empty one.
+    pub fn object(&mut self, name: &str) -> Result<Self, DocumentError> {
+        let path = self.path_of(name);
+        match self.take(name) {
+            Some(json) => Self::new(path, json),
+            None => Ok(Self { path, unread: BTreeMap::new() }),
+        }
     }
 
-    fn items<T>(
+    /// `read` is given each item's path and value.
+    fn list<T>(
         &mut self,
         name: &str,
-        read: impl Fn(String, &'a Json) -> Result<T, String>,
-    ) -> Result<Option<Vec<T>>, String> {
+        read: impl Fn(String, &'a Json) -> Result<T, DocumentError>,
+    ) -> Result<Option<Vec<T>>, DocumentError> {
         let Some(json) = self.take(name) else { return Ok(None) };
-        let Some(items) = json.as_array() else { return self.complain(name, "expected a list") };
-        let path = self.path(name);
-        items
-            .iter()
-            .enumerate()
-            .map(|(at, item)| read(format!("{path}[{at}]"), item))
-            .collect::<Result<_, _>>()
-            .map(Some)
+        let items = json.as_array().ok_or_else(|| self.invalid(name, "expected a list"))?;
+        let path = self.path_of(name);
+        let mut values = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            values.push(read(format!("{path}[{index}]"), item)?);
+        }
+        Ok(Some(values))
     }
 
-    pub fn objects(&mut self, name: &str) -> Result<Option<Vec<Self>>, String> {
-        self.items(name, Self::new)
+    pub fn objects(&mut self, name: &str) -> Result<Option<Vec<Self>>, DocumentError> {
+        self.list(name, Self::new)
     }
 
-    /// Each must be a string: without quotes, a code such as 80E01801 would be read as a number.
-    pub fn strings<T: Value>(&mut self, name: &str) -> Result<Option<Vec<T>>, String> {
-        self.items(name, |path, json| match json {
-            Json::String(_) => parse(&path, json),
-            _ => Err(format!("{path}: expected text in quotes")),
+    /// Each item must be a string: without quotes, a code such as 80E01801 would be read as a number.
+    pub fn strings<T: Value>(&mut self, name: &str) -> Result<Option<Vec<T>>, DocumentError> {
+        self.list(name, |path, json| match json {
+            Json::String(_) => parse(path, json),
+            _ => Err(DocumentError::InvalidField { path, why: "expected text in quotes".into() }),
         })
     }
 
-    /// The fields that nothing has asked for.
+    /// The paths of the fields that have not been read.
     pub fn unknown(&self) -> impl Iterator<Item = String> {
-        self.unread.values().map(|(name, _)| self.path(&excerpt(name)))
+        self.unread.values().map(|(name, _)| self.path_of(&excerpt(name)))
     }
 }

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use npu_agent_model::{Alarm, Level, Value};
 use npu_hal::{FaultCode, bmc};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use npu_agent_model::Value;
-use npu_agent_model::{Alarm, Level};
-
-/// The node's label by which an administrator turns NodeD's job off.
+/// The node label with which an administrator turns off NodeD's monitoring of the host.
 pub const ENABLE_LABEL: &str = "nodeDEnable";
 
 #[rustfmt::skip]
@@ -30,7 +28,7 @@ const PRE_SEPARATE: [u32; 51] = [
 ];
 const SEPARATE: [u32; 1] = [0x2C00_0031];
 
-/// By the BMC's number for the kind of part.
+/// The names of the kinds of part, indexed by the BMC's number for each.
 #[rustfmt::skip]
 const PARTS: [&str; 0x5E] = [
     "CPU", "Memory", "Disk", "PSU", "Fan", "Disk BP", "RAID Card", "UNKNOWN", "PCIe Card", "AMC",
@@ -49,6 +47,7 @@ const PARTS: [&str; 0x5E] = [
 ];
 const PARTS_FROM_C0: [&str; 5] = ["BCU", "EXU", "SEU", "IEU", "CLU"];
 
+/// A BMC's alarm code.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Code(pub u32);
 
@@ -60,16 +59,16 @@ impl fmt::Display for Code {
 
 impl Value for Code {
     fn parse(text: &str) -> Result<Self, String> {
-        let code = text.parse::<FaultCode>().ok().and_then(|it| it.0.try_into().ok());
+        let code = text.parse::<FaultCode>().ok().and_then(|code| code.0.try_into().ok());
         code.map(Self).ok_or_else(|| {
             format!("{text:?} is not a BMC's alarm code: expected 8 hex digits, such as 2C000031")
         })
     }
 }
 
-/// An alarm's `record`.
+/// The part of the host that an alarm is about. It is stored as the alarm's `record`.
 #[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LeaseItem {
+pub struct Part {
     pub kind: String,
     pub number: u8,
 }
@@ -80,10 +79,13 @@ pub fn default_levels() -> BTreeMap<String, Level> {
         (&PRE_SEPARATE, Level::PreSeparate),
         (&SEPARATE, Level::Separate),
     ];
-    let graded = lists
-        .into_iter()
-        .flat_map(|(codes, level)| codes.iter().map(move |code| (Code(*code).to_string(), level)));
-    graded.collect()
+    let mut levels = BTreeMap::new();
+    for (codes, level) in lists {
+        for code in codes {
+            levels.insert(Code(*code).to_string(), level);
+        }
+    }
+    levels
 }
 
 pub fn alarm(alarm: &bmc::Alarm) -> Alarm {
@@ -91,7 +93,8 @@ pub fn alarm(alarm: &bmc::Alarm) -> Alarm {
         index @ 0xC0.. => PARTS_FROM_C0.get(index - 0xC0),
         index => PARTS.get(index),
     };
-    let part = LeaseItem { kind: (*kind.unwrap_or(&"UNKNOWN")).to_owned(), number: alarm.number };
+    let kind = kind.copied().unwrap_or("UNKNOWN");
+    let part = Part { kind: kind.to_owned(), number: alarm.number };
     Alarm {
         code: Code(alarm.code).to_string(),
         place: format!("{} {}", part.kind, part.number),

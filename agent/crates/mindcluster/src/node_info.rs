@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use npu_agent_model::{AlarmView, Impact, Pods, Snapshot};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::host_faults::LeaseItem;
-use super::pod_annotations::REAL;
-use npu_agent_model::{AlarmView, Impact, Snapshot};
-use npu_agent_model::Pods;
+use crate::host_faults::Part;
+use crate::pod_annotations::REAL;
 
 pub const NAMESPACE: &str = "mindx-dl";
 pub const NAME_PREFIX: &str = "mindx-dl-nodeinfo-";
@@ -40,39 +39,51 @@ struct FaultyPart<'a> {
     fault_level: &'static str,
 }
 
-/// The level's name and the node's status.
-fn published(impact: Impact) -> (&'static str, &'static str) {
+fn fault_level(impact: Impact) -> &'static str {
     match impact {
-        Impact::Report => ("NotHandleFault", "Healthy"),
-        Impact::Withhold => ("PreSeparateFault", "PreSeparate"),
-        Impact::Evict => ("SeparateFault", "UnHealthy"),
+        Impact::Report => "NotHandleFault",
+        Impact::Withhold => "PreSeparateFault",
+        Impact::Evict => "SeparateFault",
     }
 }
 
-/// Whether chips are in use though ClusterD would take the node for idle, as under DRA. It would
-/// turn PreSeparate into UnHealthy, on which Volcano ends jobs.
+fn node_status(impact: Impact) -> &'static str {
+    match impact {
+        Impact::Report => "Healthy",
+        Impact::Withhold => "PreSeparate",
+        Impact::Evict => "UnHealthy",
+    }
+}
+
+/// Whether chips are in use although ClusterD would take the node for idle, as it does under DRA.
+/// On an idle node ClusterD turns PreSeparate into UnHealthy, and Volcano then ends the node's jobs.
 pub fn has_unseen_work(snapshot: &Snapshot, pods: &Pods) -> bool {
     snapshot.chips.iter().any(|chip| !chip.holders.is_empty() || !chip.leases.is_empty())
         && !pods.values().any(|pod| !pod.finished && pod.annotations.contains_key(REAL))
 }
 
-/// Absent if there is nothing to report. As with NodeD, a code in no list is left out. With
-/// `spare`, so is a level that only withholds.
-pub fn render(alarms: &[AlarmView], spare: bool) -> Option<String> {
+/// The report, or `None` if there is nothing to report. As with NodeD, a code that the policy does
+/// not list is left out.
+///
+/// With `unseen_work` (see [`has_unseen_work`]), an alarm that only withholds is reported as harmless.
+pub fn render(alarms: &[AlarmView], unseen_work: bool) -> Option<String> {
     let mut parts = BTreeMap::new();
-    for view in alarms.iter().filter(|it| it.listed.is_some()) {
-        let Ok(part) = LeaseItem::deserialize(&view.alarm.record) else { continue };
-        let (codes, impact) = parts.entry(part).or_insert((BTreeSet::new(), Impact::Report));
+    for view in alarms.iter().filter(|view| view.listed.is_some()) {
+        let Ok(part) = Part::deserialize(&view.alarm.record) else { continue };
+        let impact = match view.level.impact() {
+            Impact::Withhold if unseen_work => Impact::Report,
+            impact => impact,
+        };
+        let (codes, worst) = parts.entry(part).or_insert((BTreeSet::new(), Impact::Report));
         codes.insert(view.alarm.code.as_str());
-        let own = Some(view.level.impact()).filter(|it| !spare || *it != Impact::Withhold);
-        *impact = own.unwrap_or(Impact::Report).max(*impact);
+        *worst = impact.max(*worst);
     }
-    let node_status = published(parts.values().map(|(_, impact)| *impact).max()?).1;
+    let node_status = node_status(parts.values().map(|(_, impact)| *impact).max()?);
     let faulty = parts.into_iter().map(|(part, (fault_code, impact))| FaultyPart {
         device_type: part.kind,
         device_id: part.number,
         fault_code,
-        fault_level: published(impact).0,
+        fault_level: fault_level(impact),
     });
     let node_info = NodeInfo { fault_dev_list: faulty.collect(), node_status };
     // No part's name has a character that Go would escape.

@@ -1,22 +1,27 @@
-//! What a pod is told of its chips. Ascend Operator builds hccl.json from it.
+//! The annotations that record a pod's chips. Ascend Operator builds hccl.json from them.
 
 use std::collections::BTreeMap;
 
+use npu_agent_model::{KubeletId, Mode, PREDICATE_TIME, Pod, Snapshot};
 use npu_hal::{Device, DeviceId};
 use serde::Serialize;
 
-use super::{A950, Place, is_duo, join, level_list, split, trains};
-use npu_agent_model::{Mode, LeaseItem, Snapshot};
-use npu_agent_model::{PREDICATE_TIME, Pod};
+use crate::id_list::{join, split};
+use crate::level_list;
+use crate::node_metadata::VNPU_ADDRESS;
+use crate::product::{is_950, is_duo, is_training_chip};
+use crate::super_pod::Position;
 
+/// Lists the chips that the pod really has.
 pub const REAL: &str = "huawei.com/AscendReal";
+/// Lists the ids that kubelet gave the pod.
 const KUBELET_IDS: &str = "huawei.com/kltDev";
 
-pub const VNPU_ADDRESS: &str = "127.0.0.1";
-
-/// Ascend Operator refuses a rank table with this in it, so it is mended once the address is known.
+/// Ascend Operator refuses a rank table that contains this, so such a configuration is written again
+/// once the address is known.
 const NO_ADDRESS: &str = r#""device_ip":"-1""#;
 
+/// A pod's part of the rank table.
 #[derive(Serialize)]
 struct Configuration<'a> {
     pod_name: &'a str,
@@ -38,32 +43,40 @@ struct Rank {
     level_list: Option<serde_json::Value>,
 }
 
+fn configuration_key(chip: &Device) -> &'static str {
+    if is_950(chip) {
+        "ascend.kubectl.kubernetes.io/ascend-npu-configuration"
+    } else {
+        "ascend.kubectl.kubernetes.io/ascend-910-configuration"
+    }
+}
+
 fn configuration(pod: &Pod, chips: &[&Device], snapshot: &Snapshot) -> String {
-    let place = Place::of(chips.iter().copied());
+    let position = Position::of(chips.iter().copied());
     let rank = |chip: &&Device| Rank {
         device_id: chip.physical.to_string(),
         device_ip: match chip.port.address {
             Some(address) => address.to_string(),
-            None if chip.identity.family == A950 => String::new(),
+            None if is_950(chip) => String::new(),
             None => "-1".to_owned(),
         },
-        super_device_id: chip.super_pod.map_or(0, |it| it.chip).to_string(),
+        super_device_id: chip.super_pod.map_or(0, |super_pod| super_pod.chip).to_string(),
         level_list: level_list::of(chip, snapshot, &pod.host_ip),
     };
     let configuration = Configuration {
         pod_name: &pod.name.name,
         server_id: &pod.uid,
         host_ip: &pod.host_ip,
-        super_pod_id: place.super_pod,
+        super_pod_id: position.super_pod,
         devices: chips.iter().map(rank).collect(),
-        rack_id: place.rack.unwrap_or(0),
-        server_index: place.server.to_string(),
+        rack_id: position.rack.unwrap_or(0),
+        server_index: position.server.to_string(),
         server_ip: &pod.host_ip,
     };
     serde_json::to_string(&configuration).unwrap_or_default()
 }
 
-/// A static vNPU has no port and no place in a super pod.
+/// Adapts a whole chip's configuration to a static vNPU, which has no port and no id in a super pod.
 fn vnpu_configuration(whole: &str, chip: &Device) -> String {
     let mut configuration: serde_json::Value = serde_json::from_str(whole).unwrap_or_default();
     configuration["devices"] =
@@ -71,61 +84,70 @@ fn vnpu_configuration(whole: &str, chip: &Device) -> String {
     configuration.to_string()
 }
 
-/// What `AscendReal` must say. Absent while the pod's vNPU is.
-fn real(pod: &Pod, held: &BTreeMap<&DeviceId, &DeviceId>, snapshot: &Snapshot) -> Option<String> {
-    let parts = snapshot.leases.get(&pod.uid).map_or(&[][..], |lease| &lease.items);
-    match (parts, snapshot.mode) {
-        ([part @ LeaseItem { chip, .. }], _) if part.partition().is_some() => {
-            let mut partitions = snapshot.chip(chip)?.partitions.iter().map(|it| &it.partition);
-            let partition = partitions.find(|it| Some(it.number) == part.number)?;
-            Some(format!("{}_{}", partition.id, partition.group))
-        }
-        (_, Mode::Shares(_)) => Some(join(held.keys().copied())),
-        _ => Some(join(held.values().copied())),
+/// The value of [`REAL`]. `None` while the pod's vNPU does not exist.
+fn real_devices(
+    pod: &Pod,
+    held: &BTreeMap<&KubeletId, &DeviceId>,
+    snapshot: &Snapshot,
+) -> Option<String> {
+    if let Some(lease) = snapshot.leases.get(&pod.uid)
+        && let [item] = &lease.items[..]
+        && let Some((number, _)) = item.partition()
+    {
+        let vnpus = &snapshot.chip(&item.chip)?.partitions;
+        let vnpu = vnpus.iter().find(|vnpu| vnpu.partition.number == number)?;
+        return Some(format!("{}_{}", vnpu.partition.id, vnpu.partition.group));
+    }
+    match snapshot.mode {
+        Mode::Shares(_) => Some(join(held.keys())),
+        _ => Some(join(held.values())),
     }
 }
 
-/// The annotations that must change, given the chip behind each of kubelet's ids.
+/// The annotations that must change. `held` has each of the pod's ids with the chip behind it.
 pub fn changes(
     pod: &Pod,
-    held: &BTreeMap<&DeviceId, &DeviceId>,
+    held: &BTreeMap<&KubeletId, &DeviceId>,
     snapshot: &Snapshot,
 ) -> BTreeMap<String, String> {
-    let chips = snapshot.chips.iter().map(|chip| &*chip.device);
-    let chips: Vec<_> = chips.filter(|chip| held.values().any(|id| **id == chip.id)).collect();
+    let devices = snapshot.chips.iter().map(|chip| &*chip.device);
+    let chips: Vec<_> = devices.filter(|chip| held.values().any(|id| **id == chip.id)).collect();
     let Some(first) = chips.first() else { return BTreeMap::new() };
-    let has = |key: &str| pod.annotations.get(key);
-    let recorded: Vec<_> = has(REAL)
-        .into_iter()
-        .flat_map(|list| split(list))
-        .map(|id| DeviceId(id.to_owned()))
-        .collect();
-    let Some(real) = real(pod, held, snapshot) else { return BTreeMap::new() };
-    // Volcano writes both beforehand for some pods, and what it wrote stands if it is true.
-    let true_already = join(&recorded) == real;
-    let mut wanted = BTreeMap::from([(KUBELET_IDS, join(held.keys().copied()))]);
-    wanted.extend((!true_already).then_some((REAL, real)));
-    wanted.extend(has(PREDICATE_TIME).map(|_| (PREDICATE_TIME, u64::MAX.to_string())));
-    let key = match first.identity.family.as_str() {
-        A950 => "ascend.kubectl.kubernetes.io/ascend-npu-configuration",
-        _ => "ascend.kubectl.kubernetes.io/ascend-910-configuration",
+    let Some(real) = real_devices(pod, held, snapshot) else { return BTreeMap::new() };
+    let present = &pod.annotations;
+
+    // For some pods Volcano writes the chips and the configuration beforehand. If it named the right
+    // chips, both are kept.
+    let real_is_right = join(split(present.get(REAL).map_or("", String::as_str))) == real;
+    let key = configuration_key(first);
+    let is_complete = |text: &String| {
+        !text.contains(NO_ADDRESS) && !level_list::lacks_levels(text, &chips, snapshot)
     };
-    if (trains(first) || snapshot.chips.iter().all(|chip| is_duo(&chip.device)))
-        && (!true_already
-            || has(key).is_none_or(|text| {
-                text.contains(NO_ADDRESS) || level_list::lacking(text, &chips, snapshot)
-            }))
-    {
-        wanted.insert(key, configuration(pod, &chips, snapshot));
+    let has_rank_table =
+        is_training_chip(first) || snapshot.chips.iter().all(|chip| is_duo(&chip.device));
+    let needs_configuration =
+        has_rank_table && !(real_is_right && present.get(key).is_some_and(is_complete));
+    let mut vnpus = snapshot.chips.iter().flat_map(|chip| &chip.partitions);
+    let has_static_vnpu =
+        vnpus.any(|vnpu| held.contains_key(&KubeletId::named_after(&vnpu.partition.id)));
+
+    let mut wanted = BTreeMap::new();
+    if has_static_vnpu {
+        if needs_configuration && is_training_chip(first) {
+            wanted.insert(key, vnpu_configuration(&configuration(pod, &chips, snapshot), first));
+        }
+    } else {
+        wanted.insert(KUBELET_IDS, join(held.keys()));
+        if !real_is_right {
+            wanted.insert(REAL, real);
+        }
+        if present.contains_key(PREDICATE_TIME) {
+            wanted.insert(PREDICATE_TIME, u64::MAX.to_string());
+        }
+        if needs_configuration {
+            wanted.insert(key, configuration(pod, &chips, snapshot));
+        }
     }
-    let mut partitions = snapshot.chips.iter().flat_map(|chip| &chip.partitions);
-    if partitions.any(|it| held.contains_key(&it.partition.id)) {
-        let whole = wanted.remove(key).filter(|_| trains(first));
-        wanted = whole.map(|it| (key, vnpu_configuration(&it, first))).into_iter().collect();
-    }
-    wanted
-        .into_iter()
-        .filter(|(key, value)| has(key) != Some(value))
-        .map(|(key, value)| (key.to_owned(), value))
-        .collect()
+    wanted.retain(|key, value| present.get(*key) != Some(value));
+    wanted.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
 }

@@ -1,20 +1,22 @@
-//! The vendor's policy files. Each replaces its whole part of the policy, as it does there.
+//! The vendor's policy files. As in the vendor's software, each replaces its whole part of the policy.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use npu_agent_model::{
+    DurationRule, FreeHours, FrequencyRule, HangRule, Level, NETWORK_CODES, Policy, RepeatRule,
+    Source, Threshold, WindowHours, abridged,
+};
 use npu_hal::FaultCode;
 use serde_json::Value as Json;
 
-use super::fields::Fields;
-use super::host_faults;
-use super::switch_faults::Code;
-use npu_agent_model::{FreeHours, Threshold, WindowHours};
-use npu_agent_model::{DurationRule, FrequencyRule, HangRule, NETWORK_CODES, RepeatRule};
-use npu_agent_model::{Level, Policy, Source};
-use npu_agent_model::abridged;
+use crate::document_error::DocumentError;
+use crate::fields::Fields;
+use crate::{host_faults, switch_faults};
 
-type Reader = fn(&mut Fields, &mut Policy, &mut Vec<String>) -> Result<(), String>;
+/// Reads a document's fields into the policy, and adds the unknown fields of nested objects to the
+/// list.
+type Reader = fn(&mut Fields, &mut Policy, &mut Vec<String>) -> Result<(), DocumentError>;
 
 pub struct Document {
     pub name: &'static str,
@@ -29,40 +31,57 @@ pub const HOST_LEVELS: &str = "NodeDConfiguration.json";
 pub const NIC_MAPPING: &str = "npu-nic-mapping.json";
 
 pub const DOCUMENTS: [Document; 7] = [
-    Document { name: LEVELS, read: levels },
-    Document { name: RULES, read: rules },
-    Document { name: REPEAT_OFFENDERS, read: repeat_offenders },
-    Document { name: "hangDetectionConfig.json", read: hang_detection },
-    Document { name: SWITCH_LEVELS, read: switch_levels },
-    Document { name: HOST_LEVELS, read: host_levels },
-    Document { name: NIC_MAPPING, read: nic_mapping },
+    Document { name: LEVELS, read: read_levels },
+    Document { name: RULES, read: read_rules },
+    Document { name: REPEAT_OFFENDERS, read: read_repeat_offenders },
+    Document { name: "hangDetectionConfig.json", read: read_hang_detection },
+    Document { name: SWITCH_LEVELS, read: read_switch_levels },
+    Document { name: HOST_LEVELS, read: read_host_levels },
+    Document { name: NIC_MAPPING, read: read_nic_mapping },
 ];
 
 impl Document {
-    /// Returns the fields that mean nothing here. After an error, `policy` is fit for nothing.
+    /// Reads the document into `policy`, and returns the paths of its unknown fields. After an error,
+    /// `policy` may be partly changed and must be discarded.
     pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, String> {
+        self.read_into(text, policy).map_err(|error| error.to_string())
+    }
+
+    fn read_into(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, DocumentError> {
         // A ConfigMap keeps the byte-order mark of the file that it was made from.
-        let text = text.trim_start_matches('\u{feff}');
-        let json: Json = match self.name.ends_with(".json") {
-            true => serde_json::from_str(text).map_err(|error| error.to_string()),
-            false => serde_saphyr::from_str(text)
-                .map_err(|error| abridged(&error.without_snippet().to_string())),
-        }?;
+        let json = self.parse(text.trim_start_matches('\u{feff}'))?;
         if json.is_null() {
-            return Err("the document is empty; remove it to use the defaults".to_owned());
+            return Err(DocumentError::Empty);
         }
-        let (mut fields, mut unknown) = (Fields::of_document(&json)?, Vec::new());
+        let mut fields = Fields::of_document(&json)?;
+        let mut unknown = Vec::new();
         (self.read)(&mut fields, policy, &mut unknown)?;
         unknown.extend(fields.unknown());
         Ok(unknown)
     }
+
+    fn parse(&self, text: &str) -> Result<Json, DocumentError> {
+        if self.name.ends_with(".json") {
+            serde_json::from_str(text).map_err(|error| DocumentError::Syntax(error.to_string()))
+        } else {
+            serde_saphyr::from_str(text).map_err(|error| {
+                DocumentError::Syntax(abridged(&error.without_snippet().to_string()))
+            })
+        }
+    }
 }
 
-fn levels(fields: &mut Fields, policy: &mut Policy, _: &mut Vec<String>) -> Result<(), String> {
+/// A code that is in several lists gets the worst of their levels.
+fn read_levels(
+    fields: &mut Fields,
+    policy: &mut Policy,
+    _: &mut Vec<String>,
+) -> Result<(), DocumentError> {
     let mut levels = BTreeMap::<FaultCode, Level>::new();
-    for (name, level) in
-        Level::named().into_iter().filter(|(_, level)| *level != Level::ManuallySeparate)
-    {
+    for (name, level) in Level::named() {
+        if level == Level::ManuallySeparate {
+            continue;
+        }
         let mut codes = fields.strings(&format!("{name}Codes"))?.unwrap_or_default();
         if !level.wants_reset() {
             let network = fields.strings(&format!("{name}NetworkCodes"))?.unwrap_or_default();
@@ -73,75 +92,72 @@ fn levels(fields: &mut Fields, policy: &mut Policy, _: &mut Vec<String>) -> Resu
         }
     }
     if levels.is_empty() {
-        return Err("no list such as SeparateNPUCodes has a code, so every fault would be unknown"
-            .to_owned());
+        return Err(DocumentError::NoChipCodes);
     }
     policy.levels = levels;
     Ok(())
 }
 
-fn rules(
+fn read_rules(
     fields: &mut Fields,
     policy: &mut Policy,
     unknown: &mut Vec<String>,
-) -> Result<(), String> {
-    const NEVER: u64 = 1 << 32;
-    // It has no effect in the vendor's plugin either.
+) -> Result<(), DocumentError> {
+    // This is read only so that it does not count as unknown. It has no effect in the vendor's
+    // plugin either.
     fields.object("GraceTolerance")?;
-    let (frequency, duration) =
-        (fields.objects("FaultFrequency")?, fields.objects("FaultDuration")?);
-    if let (None, None, Some(other)) = (&frequency, &duration, fields.unknown().next()) {
-        return Err(format!(
-            "there is no FaultFrequency or FaultDuration, and {other:?} is unknown"
-        ));
+    let frequency = fields.objects("FaultFrequency")?;
+    let duration = fields.objects("FaultDuration")?;
+    if frequency.is_none()
+        && duration.is_none()
+        && let Some(unknown) = fields.unknown().next()
+    {
+        return Err(DocumentError::NoRules { unknown });
     }
-    policy.frequency = each_rule(frequency, unknown, |rule, level| {
-        let release = match rule.number("ReleaseTimeWindow", 0..=NEVER, 0)? {
-            0 | NEVER if level == Level::ManuallySeparate => None,
-            seconds @ 60..NEVER => Some(Duration::from_secs(seconds)),
-            _ => {
-                let why = "expected 60 to 4294967295 seconds; only ManuallySeparateNPU may have 0, for never";
-                return rule.complain("ReleaseTimeWindow", why);
-            }
-        };
-        let window = Duration::from_secs(rule.number("TimeWindow", 60..=864_000, 0)?);
-        Ok(FrequencyRule {
-            window,
-            times: rule.number("Times", 1..=100, 0)? as usize,
-            level,
-            release,
-        })
-    })?;
-    policy.duration = each_rule(duration, unknown, |rule, level| {
-        if level == Level::ManuallySeparate {
-            return rule.complain(
-                "FaultHandling",
-                "a duration rule takes any level but ManuallySeparateNPU",
-            );
-        }
-        let timeout = Duration::from_secs(rule.number("FaultTimeout", 0..=600, 0)?);
-        Ok(DurationRule {
-            timeout,
-            recover: Duration::from_secs(rule.number("RecoverTimeout", 0..=86_400, 0)?),
-            level,
-        })
-    })?;
+    policy.frequency = rules_by_code(frequency, unknown, frequency_rule)?;
+    policy.duration = rules_by_code(duration, unknown, duration_rule)?;
     Ok(())
 }
 
-/// For a code that is in several rules, the first one holds.
-fn each_rule<T: Copy>(
+fn frequency_rule(fields: &mut Fields, level: Level) -> Result<FrequencyRule, DocumentError> {
+    const NEVER: u64 = 1 << 32;
+    let release = match fields.number("ReleaseTimeWindow", 0..=NEVER, 0)? {
+        0 | NEVER if level == Level::ManuallySeparate => None,
+        seconds @ 60..NEVER => Some(Duration::from_secs(seconds)),
+        _ => {
+            let why =
+                "expected 60 to 4294967295 seconds; only ManuallySeparateNPU may have 0, for never";
+            return Err(fields.invalid("ReleaseTimeWindow", why));
+        }
+    };
+    let window = Duration::from_secs(fields.number("TimeWindow", 60..=864_000, 0)?);
+    let times = fields.number("Times", 1..=100, 0)? as usize;
+    Ok(FrequencyRule { window, times, level, release })
+}
+
+fn duration_rule(fields: &mut Fields, level: Level) -> Result<DurationRule, DocumentError> {
+    if level == Level::ManuallySeparate {
+        let why = "a duration rule takes any level but ManuallySeparateNPU";
+        return Err(fields.invalid("FaultHandling", why));
+    }
+    let timeout = Duration::from_secs(fields.number("FaultTimeout", 0..=600, 0)?);
+    let recover = Duration::from_secs(fields.number("RecoverTimeout", 0..=86_400, 0)?);
+    Ok(DurationRule { timeout, recover, level })
+}
+
+/// For a code that is in several rules, the first rule applies.
+fn rules_by_code<T: Copy>(
     rules: Option<Vec<Fields>>,
     unknown: &mut Vec<String>,
-    read: impl Fn(&mut Fields, Level) -> Result<T, String>,
-) -> Result<BTreeMap<FaultCode, T>, String> {
+    read: impl Fn(&mut Fields, Level) -> Result<T, DocumentError>,
+) -> Result<BTreeMap<FaultCode, T>, DocumentError> {
     let mut by_code = BTreeMap::new();
     for mut fields in rules.into_iter().flatten() {
         let Some(codes) = fields.strings("EventId")? else {
-            return fields.complain("EventId", "expected a list of codes");
+            return Err(fields.invalid("EventId", "expected a list of codes"));
         };
         let Some(level) = fields.value("FaultHandling")? else {
-            return fields.complain("FaultHandling", "expected a level");
+            return Err(fields.invalid("FaultHandling", "expected a level"));
         };
         let rule = read(&mut fields, level)?;
         for code in codes {
@@ -152,40 +168,45 @@ fn each_rule<T: Copy>(
     Ok(by_code)
 }
 
-fn repeat_offenders(
+fn read_repeat_offenders(
     fields: &mut Fields,
     policy: &mut Policy,
     unknown: &mut Vec<String>,
-) -> Result<(), String> {
-    let (mut separate, mut release) = (fields.object("separate")?, fields.object("release")?);
-    let default = RepeatRule::default();
-    let rule = RepeatRule {
-        window: separate.value("fault_window_hours")?.map_or(default.window, |WindowHours(it)| it),
-        threshold: separate.value("fault_threshold")?.map_or(default.threshold, |Threshold(it)| it),
-        release: release.value("fault_free_hours")?.map_or(default.release, |FreeHours(it)| it),
-    };
+) -> Result<(), DocumentError> {
+    let mut separate = fields.object("separate")?;
+    let mut release = fields.object("release")?;
+    let mut rule = RepeatRule::default();
+    if let Some(WindowHours(window)) = separate.value("fault_window_hours")? {
+        rule.window = window;
+    }
+    if let Some(Threshold(threshold)) = separate.value("fault_threshold")? {
+        rule.threshold = threshold;
+    }
+    if let Some(FreeHours(after)) = release.value("fault_free_hours")? {
+        rule.release = after;
+    }
     unknown.extend(separate.unknown().chain(release.unknown()));
     let enabled = fields.value("enabled")?;
-    // Off clears every separation, which is too much to do for a slip of the hand.
-    if let (None, Some(other)) = (enabled, fields.unknown().next()) {
-        return Err(format!(
-            "there is no `enabled`, which would mean off, and {other:?} is unknown"
-        ));
+    // Turning the rule off clears every separation, which a misspelt `enabled` must not do.
+    if enabled.is_none()
+        && let Some(unknown) = fields.unknown().next()
+    {
+        return Err(DocumentError::NoEnabledField { unknown });
     }
     policy.repeat = enabled.unwrap_or(false).then_some(rule);
     Ok(())
 }
 
-fn hang_detection(
+fn read_hang_detection(
     fields: &mut Fields,
     policy: &mut Policy,
     unknown: &mut Vec<String>,
-) -> Result<(), String> {
+) -> Result<(), DocumentError> {
     let mut detection = fields.object("HangDetection")?;
     let mut limits = detection.object("Threshold")?;
     let default = HangRule::default();
-    let mut limit = |name, most, default: f64| {
-        limits.number(name, 0..=most, default as u64).map(|it| it as f64)
+    let mut limit = |name, max, default: f64| {
+        limits.number(name, 0..=max, default as u64).map(|number| number as f64)
     };
     let rule = HangRule {
         load_percent: limit("AICoreUtilization", 100, default.load_percent)?,
@@ -202,12 +223,12 @@ fn hang_detection(
     Ok(())
 }
 
-fn switch_levels(
+fn read_switch_levels(
     fields: &mut Fields,
     policy: &mut Policy,
     _: &mut Vec<String>,
-) -> Result<(), String> {
-    let mut levels = None::<BTreeMap<String, Level>>;
+) -> Result<(), DocumentError> {
+    let mut levels: Option<BTreeMap<String, Level>> = None;
     for (name, level) in [
         ("NotHandleFaultCodes", Level::NotHandle),
         ("SubHealthFaultCodes", Level::SubHealth),
@@ -216,25 +237,26 @@ fn switch_levels(
         ("SeparateFaultCodes", Level::Separate),
         ("ResetFaultCodes", Level::Separate),
     ] {
-        let Some(codes) = fields.strings::<Code>(name)? else { continue };
+        let Some(codes) = fields.strings::<switch_faults::Code>(name)? else { continue };
         let levels = levels.get_or_insert_default();
         for code in codes {
             let known = levels.entry(code.to_string()).or_insert(level);
             *known = known.worse(level);
         }
     }
-    let levels = levels.ok_or("there is no list such as SeparateFaultCodes")?;
+    let levels = levels.ok_or(DocumentError::NoSwitchCodes)?;
     policy.alarms.levels.insert(Source::Switch, levels);
     Ok(())
 }
 
 /// As with NodeD, a code may be in only one list.
-fn host_levels(
+fn read_host_levels(
     fields: &mut Fields,
     policy: &mut Policy,
     unknown: &mut Vec<String>,
-) -> Result<(), String> {
-    let (mut lists, mut levels) = (fields.object("FaultTypeCode")?, None::<BTreeMap<_, _>>);
+) -> Result<(), DocumentError> {
+    let mut lists = fields.object("FaultTypeCode")?;
+    let mut levels: Option<BTreeMap<String, Level>> = None;
     for (name, level) in [
         ("NotHandleFaultCodes", Level::NotHandle),
         ("PreSeparateFaultCodes", Level::PreSeparate),
@@ -244,31 +266,30 @@ fn host_levels(
         let levels = levels.get_or_insert_default();
         for code in codes {
             if levels.insert(code.to_string(), level).is_some_and(|other| other != level) {
-                return lists.complain(name, &format!("{code} is in another list too"));
+                return Err(lists.invalid(name, &format!("{code} is in another list too")));
             }
         }
     }
-    let levels =
-        levels.ok_or("there is no FaultTypeCode with a list such as SeparateFaultCodes")?;
+    let levels = levels.ok_or(DocumentError::NoHostCodes)?;
     policy.alarms.levels.insert(Source::Host, levels);
     unknown.extend(lists.unknown());
     Ok(())
 }
 
-/// For a chip that is listed twice, the first entry holds.
-fn nic_mapping(
+/// For a chip that is listed twice, the first entry applies.
+fn read_nic_mapping(
     fields: &mut Fields,
     policy: &mut Policy,
     unknown: &mut Vec<String>,
-) -> Result<(), String> {
+) -> Result<(), DocumentError> {
     let Some(entries) = fields.objects("npuNics")? else {
-        return fields.complain("npuNics", "expected a list");
+        return Err(fields.invalid("npuNics", "expected a list"));
     };
     policy.interfaces.clear();
     for mut entry in entries {
         let chip = entry.number("npuId", 0..=255, u64::MAX)? as u32;
         let Some(names) = entry.strings("nicNames")? else {
-            return entry.complain("nicNames", "expected a list of interfaces");
+            return Err(entry.invalid("nicNames", "expected a list of interfaces"));
         };
         policy.interfaces.entry(chip).or_insert(names);
         unknown.extend(entry.unknown());

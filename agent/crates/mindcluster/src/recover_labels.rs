@@ -1,61 +1,84 @@
-//! With auto-stowing off, a recovered chip waits in a node label until an operator deletes it.
+//! The `-Recover` and `-NetworkRecover` node labels.
+//!
+//! With auto-stowing off, a chip that has recovered is listed in one of them, and stays out of
+//! service until an operator deletes it from the label.
 
 use std::collections::BTreeMap;
 
-use super::trains;
-use npu_agent_model::{Cause, ChipView, Snapshot, OperatorEdit};
+use npu_agent_model::{Cause, OperatorEdit, Snapshot};
+use npu_hal::Device;
 
-/// For each label, when the wait of each physical id in it began. It is written beside the labels,
-/// so that a deletion can be told from a label that we have yet to write.
+use crate::product::is_training_chip;
+
+/// For each label, the physical ids in it and when each began to wait, in Unix milliseconds. This is
+/// written together with the labels, so that an id that an operator has deleted can be told from
+/// one that the agent has yet to write.
 pub type LastApplied = BTreeMap<String, BTreeMap<u32, u64>>;
 
-fn slots(snapshot: &Snapshot) -> impl Iterator<Item = (&ChipView, bool, String, Option<u64>)> {
-    snapshot.chips.iter().filter(|chip| trains(&chip.device)).flat_map(|chip| {
-        [(false, "Recover"), (true, "NetworkRecover")].map(|(network, suffix)| {
-            let waiting = chip.reasons.iter().find(|it| it.cause == Cause::Awaiting { network });
-            (
-                chip,
+/// One chip's state with regard to one of the two labels.
+struct Entry<'a> {
+    device: &'a Device,
+    network: bool,
+    label: String,
+    /// `None` if the chip is not waiting.
+    waiting_since: Option<u64>,
+}
+
+fn entries(snapshot: &Snapshot) -> Vec<Entry<'_>> {
+    let mut entries = Vec::new();
+    for chip in snapshot.chips.iter().filter(|chip| is_training_chip(&chip.device)) {
+        for (network, suffix) in [(false, "Recover"), (true, "NetworkRecover")] {
+            let cause = Cause::Awaiting { network };
+            let reason = chip.reasons.iter().find(|reason| reason.cause == cause);
+            entries.push(Entry {
+                device: &chip.device,
                 network,
-                format!("{}-{suffix}", chip.device.resource),
-                waiting.map(|it| it.since.unix_ms),
-            )
-        })
-    })
-}
-
-/// Every label is in it, the ones to delete too.
-pub fn waiting(snapshot: &Snapshot) -> LastApplied {
-    let mut receipt = LastApplied::new();
-    for (chip, _, label, since) in slots(snapshot) {
-        receipt
-            .entry(label)
-            .or_default()
-            .extend(since.map(|since| (chip.device.physical.0, since)));
+                label: format!("{}-{suffix}", chip.device.resource),
+                waiting_since: reason.map(|reason| reason.since.unix_ms),
+            });
+        }
     }
-    receipt
+    entries
 }
 
+/// The chips that are waiting. A label without any is there too, so that it gets deleted.
+pub fn waiting(snapshot: &Snapshot) -> LastApplied {
+    let mut labels = LastApplied::new();
+    for entry in entries(snapshot) {
+        let ids = labels.entry(entry.label).or_default();
+        if let Some(since) = entry.waiting_since {
+            ids.insert(entry.device.physical.0, since);
+        }
+    }
+    labels
+}
+
+/// A label's value, such as `0.3`. `None` deletes the label.
 pub fn value(ids: &BTreeMap<u32, u64>) -> Option<String> {
-    (!ids.is_empty()).then(|| ids.keys().map(u32::to_string).collect::<Vec<_>>().join("."))
+    if ids.is_empty() {
+        return None;
+    }
+    let ids: Vec<_> = ids.keys().map(u32::to_string).collect();
+    Some(ids.join("."))
 }
 
+/// The ids that somebody else has added to the labels, or deleted from them.
 pub fn edits(
     labels: &BTreeMap<String, String>,
     written: &LastApplied,
     snapshot: &Snapshot,
 ) -> Vec<OperatorEdit> {
-    let edit = |(chip, network, label, since): (&ChipView, bool, String, Option<u64>)| {
-        let physical = chip.device.physical.0;
-        let listed = labels
-            .get(&label)
-            .is_some_and(|ids| ids.split('.').any(|id| id.parse() == Ok(physical)));
-        let written = written.get(&label).and_then(|ids| ids.get(&physical)).copied();
-        let changed = if listed {
-            written.is_none() && since.is_none()
-        } else {
-            written.is_some() && written == since
-        };
-        changed.then(|| OperatorEdit::Awaiting { chip: chip.device.id.clone(), network, held: listed })
-    };
-    slots(snapshot).filter_map(edit).collect()
+    let mut edits = Vec::new();
+    for Entry { device, network, label, waiting_since } in entries(snapshot) {
+        let physical = device.physical.0;
+        let has_chip = |ids: &String| ids.split('.').any(|id| id.parse() == Ok(physical));
+        let listed = labels.get(&label).is_some_and(has_chip);
+        let written_since = written.get(&label).and_then(|ids| ids.get(&physical)).copied();
+        let added = listed && written_since.is_none() && waiting_since.is_none();
+        let deleted = !listed && written_since.is_some() && written_since == waiting_since;
+        if added || deleted {
+            edits.push(OperatorEdit::Awaiting { chip: device.id.clone(), network, held: listed });
+        }
+    }
+    edits
 }

@@ -1,23 +1,27 @@
-//! The two keys of the device-info ConfigMap that are inputs too.
+//! The two keys of the device-info ConfigMap that the agent both writes and reads.
 //!
-//! Each write also records, in an annotation, which separations it lists. So an operator's edit is
-//! told from an old or missing copy by the object alone, even if it was made while we were down.
+//! Each write also records, in an annotation, which separations it lists. With that record the
+//! ConfigMap alone shows whether an operator has edited it or it is merely out of date, even if the
+//! edit was made while the agent was down.
 
 use std::collections::BTreeMap;
 
-use npu_hal::DeviceId;
+use npu_agent_model::{Cause, Level, NO_CODE, OperatorEdit, Reason, Rule, Snapshot, Value};
+use npu_hal::{DeviceId, FaultCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::device_info::{Data, spell};
-use super::{join, split};
-use npu_agent_model::Value;
-use npu_agent_model::{Cause, ChipView, Level, NO_CODE, Rule, Snapshot, OperatorEdit};
+use crate::config_map::{Data, format_code};
+use crate::id_list::{join, split};
 
+/// The key that lists the separated chips.
 pub const LIST: &str = "ManuallySeparateNPU";
-const REASONS: &str = "UpgradeFaultReason";
+/// The key that lists each chip's escalations.
+const UPGRADES: &str = "UpgradeFaultReason";
+/// The annotation that records which separations the agent last wrote.
 pub const RECEIPT: &str = "npu-agent.io/separated";
 
+/// An escalation, which the vendor calls an upgrade.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Upgrade {
@@ -27,131 +31,148 @@ struct Upgrade {
     upgrade_type: String,
 }
 
-type Reasons = BTreeMap<DeviceId, Vec<Upgrade>>;
-
-fn parsed<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
-    serde_json::from_str(text?).ok()
-}
-
-/// When each separated chip's latest separation began.
-fn separated(snapshot: &Snapshot) -> BTreeMap<DeviceId, u64> {
-    let latest = |chip: &ChipView| {
-        let separations = chip.reasons.iter().filter(|it| {
-            matches!(it.cause, Cause::Escalation { level: Level::ManuallySeparate, .. })
-        });
-        Some((chip.device.id.clone(), separations.map(|it| it.since.unix_ms).max()?))
-    };
-    snapshot.chips.iter().filter_map(latest).collect()
-}
-
-pub fn receipt(snapshot: &Snapshot) -> String {
-    serde_json::to_string(&separated(snapshot)).unwrap_or_default()
-}
-
-pub fn render(snapshot: &Snapshot) -> Data {
-    let mut reasons = BTreeMap::<_, Vec<_>>::new();
-    for (chip, reason) in
-        snapshot.chips.iter().flat_map(|chip| chip.reasons.iter().map(move |it| (chip, it)))
-    {
-        let (fault_code, level, kind) = match reason.cause {
-            Cause::Escalation { code: NO_CODE, level, .. } => {
-                ("AutofillFaultCode".to_owned(), level, "FaultAutofill")
-            }
-            Cause::Escalation { code, level, rule: Rule::Duration, .. } => {
-                (spell(code).to_lowercase(), level, "FaultDuration")
-            }
-            Cause::Escalation { code, level, .. } => {
-                (spell(code).to_lowercase(), level, "FaultFrequency")
-            }
-            _ => continue,
+impl Upgrade {
+    fn of(reason: &Reason) -> Option<Self> {
+        let Cause::Escalation { code, level, rule, .. } = reason.cause else { return None };
+        let (fault_code, upgrade_type) = match (code, rule) {
+            (NO_CODE, _) => ("AutofillFaultCode".to_owned(), "FaultAutofill"),
+            (_, Rule::Duration) => (format_code(code).to_lowercase(), "FaultDuration"),
+            _ => (format_code(code).to_lowercase(), "FaultFrequency"),
         };
-        let upgrade = Upgrade {
+        Some(Self {
             upgrade_time: reason.since.unix_ms,
             fault_code,
             fault_level: level.to_string(),
-            upgrade_type: kind.to_owned(),
-        };
-        reasons.entry(&chip.device.id).or_default().push(upgrade);
+            upgrade_type: upgrade_type.to_owned(),
+        })
+    }
+
+    fn code_and_level(&self) -> Option<(FaultCode, Level)> {
+        Some((self.fault_code.parse().ok()?, Level::parse(&self.fault_level).ok()?))
+    }
+}
+
+type Upgrades = BTreeMap<DeviceId, Vec<Upgrade>>;
+/// When each separated chip's latest separation began, in Unix milliseconds.
+type Separations = BTreeMap<DeviceId, u64>;
+
+fn parse_json<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
+    serde_json::from_str(text?).ok()
+}
+
+fn upgrades_in(data: &Data) -> Upgrades {
+    parse_json(data.get(UPGRADES)).unwrap_or_default()
+}
+
+fn names_in(data: &Data) -> impl Iterator<Item = &str> {
+    split(data.get(LIST).map_or("", String::as_str))
+}
+
+fn separations(snapshot: &Snapshot) -> Separations {
+    let is_separation = |reason: &&Reason| {
+        matches!(reason.cause, Cause::Escalation { level: Level::ManuallySeparate, .. })
+    };
+    let mut separations = Separations::new();
+    for chip in &snapshot.chips {
+        let starts = chip.reasons.iter().filter(is_separation).map(|reason| reason.since.unix_ms);
+        if let Some(latest) = starts.max() {
+            separations.insert(chip.device.id.clone(), latest);
+        }
+    }
+    separations
+}
+
+/// The value of the [`RECEIPT`] annotation.
+pub fn receipt(snapshot: &Snapshot) -> String {
+    serde_json::to_string(&separations(snapshot)).unwrap_or_default()
+}
+
+pub fn render(snapshot: &Snapshot) -> Data {
+    let mut upgrades = Upgrades::new();
+    for chip in &snapshot.chips {
+        for upgrade in chip.reasons.iter().filter_map(Upgrade::of) {
+            upgrades.entry(chip.device.id.clone()).or_default().push(upgrade);
+        }
     }
     Data::from([
-        (LIST.to_owned(), join(separated(snapshot).keys())),
-        (REASONS.to_owned(), serde_json::to_string(&reasons).unwrap_or_default()),
+        (LIST.to_owned(), join(separations(snapshot).keys())),
+        (UPGRADES.to_owned(), serde_json::to_string(&upgrades).unwrap_or_default()),
     ])
 }
 
-/// Keeps in `data` the separations that `present` has of chips that we have never seen, such as one
-/// that was off the bus when we took over. They are adopted when it comes back.
+/// `Ascend910` for `Ascend910-7`.
+fn id_prefix(id: &DeviceId) -> Option<&str> {
+    let (prefix, number) = id.0.rsplit_once('-')?;
+    number.parse::<u8>().is_ok().then_some(prefix)
+}
+
+/// Copies from `present` to `data` the separations of chips that the agent has never seen, such as
+/// one that was off the bus when the agent took over. They are adopted when the chip comes back.
 pub fn carry_forward(
     present: &Data,
     receipt: Option<&String>,
     snapshot: &Snapshot,
     data: &mut Data,
 ) {
-    let written: BTreeMap<DeviceId, u64> = parsed(receipt).unwrap_or_default();
-    let stem = |id: &DeviceId| {
-        id.0.rsplit_once('-')
-            .filter(|(_, n)| n.parse::<u8>().is_ok())
-            .map(|(stem, _)| stem.to_owned())
+    let written: Separations = parse_json(receipt).unwrap_or_default();
+    let node_prefix = snapshot.chips.first().and_then(|chip| id_prefix(&chip.device.id));
+    let is_unseen = |id: &DeviceId| {
+        id_prefix(id) == node_prefix && snapshot.chip(id).is_none() && !written.contains_key(id)
     };
-    let ours = snapshot.chips.first().and_then(|chip| stem(&chip.device.id));
-    let listed = |data: &Data| {
-        Vec::from_iter(
-            split(data.get(LIST).map_or("", String::as_str)).map(|it| DeviceId(it.to_owned())),
-        )
-    };
-    let mut unseen = listed(present);
-    unseen
-        .retain(|id| stem(id) == ours && snapshot.chip(id).is_none() && !written.contains_key(id));
-    let mut reasons: Reasons = parsed(present.get(REASONS)).unwrap_or_default();
-    reasons.retain(|id, _| unseen.contains(id));
-    reasons.extend(parsed::<Reasons>(data.get(REASONS)).unwrap_or_default());
-    data.insert(LIST.to_owned(), join(listed(data).iter().chain(&unseen)));
-    data.insert(REASONS.to_owned(), serde_json::to_string(&reasons).unwrap_or_default());
+    let listed = names_in(present).map(|name| DeviceId(name.to_owned()));
+    let unseen: Vec<_> = listed.filter(is_unseen).collect();
+
+    let mut upgrades = upgrades_in(present);
+    upgrades.retain(|id, _| unseen.contains(id));
+    upgrades.extend(upgrades_in(data));
+    let list = join(names_in(data).chain(unseen.iter().map(|id| id.0.as_str())));
+    data.insert(LIST.to_owned(), list);
+    data.insert(UPGRADES.to_owned(), serde_json::to_string(&upgrades).unwrap_or_default());
 }
 
-/// What someone else has changed. Without a receipt, all of it is someone else's.
+/// What somebody else has changed in `data`. Without a receipt, the agent wrote none of it.
 pub fn edits(data: &Data, receipt: Option<&String>, snapshot: &Snapshot) -> Vec<OperatorEdit> {
-    let written: Option<BTreeMap<DeviceId, u64>> = parsed(receipt);
-    let mut reasons: Reasons = parsed(data.get(REASONS)).unwrap_or_default();
-    let ours = separated(snapshot);
-    let mut words = Vec::new();
+    let written: Option<Separations> = parse_json(receipt);
+    let current = separations(snapshot);
+    let mut upgrades = upgrades_in(data);
+    let mut edits = Vec::new();
     for chip in &snapshot.chips {
-        let (id, physical) = (&chip.device.id, chip.device.physical.to_string());
-        let names = |name: &str| name.eq_ignore_ascii_case(&id.0) || name == physical;
-        let listed = data.get(LIST).is_some_and(|list| split(list).any(names));
-        match written.as_ref().and_then(|written| written.get(id)) {
-            Some(since) if !listed && ours.get(id) == Some(since) => {
-                words.push(OperatorEdit::Release(id.clone()))
+        let id = &chip.device.id;
+        let physical = chip.device.physical.to_string();
+        let listed =
+            names_in(data).any(|name| name.eq_ignore_ascii_case(&id.0) || name == physical);
+        let written_since = written.as_ref().and_then(|written| written.get(id));
+        match (written_since, current.get(id)) {
+            // A deletion releases only the separation that was written, and not a later one.
+            (Some(written_since), Some(since)) if !listed && written_since == since => {
+                edits.push(OperatorEdit::Release(id.clone()));
             }
-            Some(_) => {}
-            None if ours.contains_key(id) => {}
-            None => {
-                let upgrades =
-                    reasons.remove(id).filter(|_| written.is_none() || listed).unwrap_or_default();
-                words.extend(adopt(id, listed, &upgrades));
+            (None, None) if listed || written.is_none() => {
+                edits.extend(adopt(id, listed, &upgrades.remove(id).unwrap_or_default()));
             }
+            _ => {}
         }
     }
-    words
+    edits
 }
 
-/// A duration escalation is left out, since it comes back by itself if its fault goes on.
+/// Takes over a chip's frequency escalations, and its separation if it is `listed`. A duration
+/// escalation is left out, since it comes back by itself if its fault goes on.
 fn adopt(chip: &DeviceId, listed: bool, upgrades: &[Upgrade]) -> Vec<OperatorEdit> {
-    let counted = upgrades.iter().filter(|it| it.upgrade_type == "FaultFrequency");
-    let parsed = counted.filter_map(|it| {
-        Some((
-            it.fault_code.parse().ok()?,
-            Level::parse(&it.fault_level).ok()?,
-            Some(it.upgrade_time),
-        ))
-    });
-    let mut found: Vec<_> =
-        parsed.filter(|(_, level, _)| listed || *level != Level::ManuallySeparate).collect();
-    if listed && !found.iter().any(|(_, level, _)| *level == Level::ManuallySeparate) {
-        found.push((NO_CODE, Level::ManuallySeparate, None));
+    let edit =
+        |code, level, unix_ms| OperatorEdit::Adopt { chip: chip.clone(), code, level, unix_ms };
+    let mut edits = Vec::new();
+    let mut has_separation = false;
+    for upgrade in upgrades.iter().filter(|upgrade| upgrade.upgrade_type == "FaultFrequency") {
+        let Some((code, level)) = upgrade.code_and_level() else { continue };
+        let separates = level == Level::ManuallySeparate;
+        if listed || !separates {
+            has_separation |= separates;
+            edits.push(edit(code, level, Some(upgrade.upgrade_time)));
+        }
     }
-    found
-        .into_iter()
-        .map(|(code, level, unix_ms)| OperatorEdit::Adopt { chip: chip.clone(), code, level, unix_ms })
-        .collect()
+    if listed && !has_separation {
+        edits.push(edit(NO_CODE, Level::ManuallySeparate, None));
+    }
+    edits
 }

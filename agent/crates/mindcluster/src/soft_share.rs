@@ -1,19 +1,20 @@
 //! A pod's quota under soft sharing, and the file from which the vendor's vCANN runtime reads it.
 
-use npu_agent_model::{ChipView, Extent, SOFT_SHARES};
-use npu_agent_model::excerpt;
-use npu_agent_model::Pod;
+use npu_agent_model::{ChipView, Extent, Pod, SOFT_SHARES};
 
-const PREFIX: &str = "huawei.com/scheduler.softShareDev.";
-/// The file numbers them from 1.
+use crate::pod_error::PodError;
+
+const ANNOTATION_PREFIX: &str = "huawei.com/scheduler.softShareDev.";
+/// The quota file numbers them in this order, from 1.
 const POLICIES: [&str; 3] = ["fixed-share", "elastic", "best-effort"];
 
 pub const QUOTA_FILE: &str = "npu_info.config";
-/// Where a container finds that file, and the one that its chip's pods share.
+/// Where a container finds its quota file.
 pub const QUOTA_FOLDER: &str = "/etc/enpu/vcann-rt/";
+/// Where a container finds the directory that all pods on its chip share.
 pub const SHARED_FOLDER: &str = "/dev/shm";
 
-/// It holds none of the annotations' own text, so a pod cannot add a line to its file.
+/// No text is copied into this from the annotations, so a pod cannot add a line to its quota file.
 #[derive(Clone, Copy)]
 pub struct Quota {
     pub percent: u32,
@@ -21,34 +22,37 @@ pub struct Quota {
     pub policy: &'static str,
 }
 
+fn annotation<'a>(pod: &'a Pod, name: &str) -> Result<&'a str, PodError> {
+    let key = format!("{ANNOTATION_PREFIX}{name}");
+    match pod.annotations.get(&key) {
+        Some(text) => Ok(text.trim()),
+        None => Err(PodError::MissingAnnotation(key)),
+    }
+}
+
+fn positive_number(pod: &Pod, name: &'static str) -> Result<u32, PodError> {
+    let text = annotation(pod, name)?;
+    match text.parse() {
+        Ok(number) if number > 0 => Ok(number),
+        _ => Err(PodError::InvalidQuota { name, text: text.to_owned() }),
+    }
+}
+
 impl Quota {
-    pub fn of(pod: &Pod) -> Result<Self, String> {
-        let text = |name: &str| {
-            let found = pod.annotations.get(&format!("{PREFIX}{name}"));
-            found.map(|it| it.trim()).ok_or_else(|| format!("it has no annotation {PREFIX}{name}"))
-        };
-        let number = |name: &str| {
-            let text = text(name)?;
-            let number = text.parse::<u32>().ok().filter(|it| *it > 0);
-            number.ok_or_else(|| {
-                format!("its {name} {:?} is not a whole number above 0", excerpt(text))
-            })
-        };
-        let named = text("policy")?;
-        let policy = POLICIES.into_iter().find(|it| it.eq_ignore_ascii_case(named));
-        let unknown =
-            || format!("its policy {:?} is not one of {}", excerpt(named), POLICIES.join(", "));
-        Ok(Self {
-            percent: number("aicoreQuota")?,
-            memory_mib: number("hbmQuota")?.into(),
-            policy: policy.ok_or_else(unknown)?,
-        })
+    pub fn of(pod: &Pod) -> Result<Self, PodError> {
+        let policy_name = annotation(pod, "policy")?;
+        let percent = positive_number(pod, "aicoreQuota")?;
+        let memory_mib = positive_number(pod, "hbmQuota")?.into();
+        match POLICIES.into_iter().find(|known| known.eq_ignore_ascii_case(policy_name)) {
+            Some(policy) => Ok(Self { percent, memory_mib, policy }),
+            None => Err(PodError::UnknownPolicy { text: policy_name.to_owned(), known: &POLICIES }),
+        }
     }
 
-    /// `share` tells the pod from the others on its chip.
+    /// The text of the quota file. `share` is the pod's index among the pods on its chip.
     pub fn file(&self, chip: u32, share: u32, die: &str) -> String {
         let Self { percent, memory_mib, policy } = self;
-        let policy = 1 + POLICIES.iter().take_while(|it| *it != policy).count();
+        let policy = 1 + POLICIES.iter().take_while(|known| *known != policy).count();
         format!(
             "physical-npu-id={chip}\nvirtual-npu-id={share}\naicore-quota={percent}\n\
              memory-quota={memory_mib}\nshm-id={die}\nscheduling-policy={policy}"
@@ -58,11 +62,13 @@ impl Quota {
 
 /// Whether a chip has both cores and memory left.
 pub fn has_room(chip: &ChipView) -> bool {
-    let (mut cores, mut memory) = (0, 0);
-    for part in chip.leases.iter().flat_map(|lease| lease.items_on(&chip.device.id)) {
-        if let Extent::Share { percent, memory_mib } = part.extent {
-            (cores, memory) = (percent.saturating_add(cores), memory_mib.saturating_add(memory));
+    let mut used_percent = 0;
+    let mut used_mib = 0;
+    for item in chip.leases.iter().flat_map(|lease| lease.items_on(&chip.device.id)) {
+        if let Extent::Share { percent, memory_mib } = item.extent {
+            used_percent = percent.saturating_add(used_percent);
+            used_mib = memory_mib.saturating_add(used_mib);
         }
     }
-    cores < SOFT_SHARES && chip.device.identity.hbm_mib.is_none_or(|size| memory < size)
+    used_percent < SOFT_SHARES && chip.device.identity.hbm_mib.is_none_or(|size| used_mib < size)
 }

@@ -3,22 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use npu_agent_model::{Alarm, AlarmView, Level, Snapshot, Source, Value};
 use npu_hal::ascend::switches::{NO_FAULT_ID, NO_PORT, SwitchFault};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-
-use npu_agent_model::Value;
-use npu_agent_model::{Alarm, AlarmView, Level, Snapshot, Source};
+use strum::{Display, EnumString, FromRepr, VariantArray};
 
 const LINK_DOWN: u32 = 0x0852_0003;
-/// A switch has this many ports to the next layer.
+/// The number of ports from a switch to the next layer of switches.
 const UPLINKS: usize = 16;
-/// Whatever its level, ClusterD can end a job for this code if it finds it in the map of levels.
+/// ClusterD can end a job when it finds this code in `FaultTimeAndLevelMap`, whatever its level.
 const UPLINK_DOWN: Code = Code { alarm_id: LINK_DOWN, fault_id: None, peer: Peer::L2 };
 
-/// Alarm id, fault id and meaning; then the levels with a CPU, an NPU, a switch or nothing as peer.
+/// Each row has an alarm id, a fault id, their meaning, and the default level for each [`Peer`].
 #[rustfmt::skip]
-const KNOWN: [(u32, u32, &str, [Option<Level>; 4]); 15] = {
+const KNOWN_FAULTS: [(u32, u32, &str, [Option<Level>; 4]); 15] = {
     const HARMLESS: Option<Level> = Some(Level::NotHandle);
     const SUB_HEALTH: Option<Level> = Some(Level::SubHealth);
     const RESTART: Option<Level> = Some(Level::RestartRequest);
@@ -42,18 +41,21 @@ const KNOWN: [(u32, u32, &str, [Option<Level>; 4]); 15] = {
     ]
 };
 
-/// What is at the other end of a port, in the order of the library's numbers.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What is at the other end of a port, in the order of the switch library's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Display, EnumString, FromRepr, VariantArray)]
+#[strum(ascii_case_insensitive)]
 pub enum Peer {
+    #[strum(serialize = "cpu")]
     Cpu,
+    #[strum(serialize = "npu")]
     Npu,
+    /// A switch of the next layer.
     L2,
+    #[strum(serialize = "na")]
     None,
 }
 
-const PEERS: [(&str, Peer); 4] =
-    [("cpu", Peer::Cpu), ("npu", Peer::Npu), ("L2", Peer::L2), ("na", Peer::None)];
-
+/// A switch fault's code, written like `[0x00f1fef5,155912,npu,na]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Code {
     pub alarm_id: u32,
@@ -67,32 +69,37 @@ impl Code {
     }
 
     fn of(fault: &SwitchFault) -> Self {
-        let peer = PEERS.get(usize::from(fault.peer_kind)).filter(|_| fault.port != NO_PORT);
-        Self::new(fault.alarm_id, fault.fault_id, peer.map_or(Peer::None, |(_, peer)| *peer))
+        let peer = match fault.port {
+            NO_PORT => Peer::None,
+            _ => Peer::from_repr(fault.peer_kind.into()).unwrap_or(Peer::None),
+        };
+        Self::new(fault.alarm_id, fault.fault_id, peer)
+    }
+
+    fn from_text(text: &str) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        let in_brackets = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let fields: Vec<_> = in_brackets.unwrap_or(&text).split(',').map(str::trim).collect();
+        let [alarm_id, fault_id, peer, "na"] = fields[..] else { return None };
+        let alarm_id = alarm_id.strip_prefix("0x").unwrap_or(alarm_id);
+        let fault_id = match fault_id {
+            "" | "na" => NO_FAULT_ID,
+            number => number.parse().ok()?,
+        };
+        Some(Self::new(u32::from_str_radix(alarm_id, 16).ok()?, fault_id, peer.parse().ok()?))
     }
 }
 
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fault_id = self.fault_id.map_or("na".to_owned(), |id| id.to_string());
-        write!(f, "[{:#010x},{fault_id},{},na]", self.alarm_id, PEERS[self.peer as usize].0)
+        write!(f, "[{:#010x},{fault_id},{},na]", self.alarm_id, self.peer)
     }
 }
 
 impl Value for Code {
     fn parse(text: &str) -> Result<Self, String> {
-        let lower = text.to_ascii_lowercase();
-        let inner = lower.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(&lower);
-        let read = || {
-            let parts: Vec<_> = inner.split(',').map(str::trim).collect();
-            let [alarm_id, fault_id, peer, "na"] = parts[..] else { return None };
-            Some(Self::new(
-                u32::from_str_radix(alarm_id.strip_prefix("0x").unwrap_or(alarm_id), 16).ok()?,
-                if matches!(fault_id, "" | "na") { NO_FAULT_ID } else { fault_id.parse().ok()? },
-                PEERS.iter().find(|(name, _)| name.eq_ignore_ascii_case(peer))?.1,
-            ))
-        };
-        read().ok_or_else(|| {
+        Self::from_text(text).ok_or_else(|| {
             format!(
                 "{text:?} is not a switch fault code: expected an alarm id, a fault id or na, \
                  one of cpu, npu, L2 and na, and then na, such as [0x00f1fef5,155912,npu,na]"
@@ -102,17 +109,18 @@ impl Value for Code {
 }
 
 pub fn default_levels() -> BTreeMap<String, Level> {
-    let by_peer = KNOWN.into_iter().flat_map(|(alarm_id, fault_id, _, levels)| {
-        let code = move |peer| Code::new(alarm_id, fault_id, peer).to_string();
-        PEERS
-            .into_iter()
-            .zip(levels)
-            .filter_map(move |((_, peer), level)| Some((code(peer), level?)))
-    });
-    by_peer.collect()
+    let mut levels = BTreeMap::new();
+    for (alarm_id, fault_id, _, level_by_peer) in KNOWN_FAULTS {
+        for (peer, level) in Peer::VARIANTS.iter().zip(level_by_peer) {
+            if let Some(level) = level {
+                levels.insert(Code::new(alarm_id, fault_id, *peer).to_string(), level);
+            }
+        }
+    }
+    levels
 }
 
-/// An item of `FaultCode`.
+/// An item of the report's `FaultCode` list. It is stored as the alarm's `record`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Record {
@@ -128,15 +136,18 @@ struct Record {
 }
 
 fn alarm(fault: &SwitchFault) -> Alarm {
-    let (code, SwitchFault { switch, port, .. }) = (Code::of(fault), *fault);
-    let known = KNOWN.iter().find(|it| (it.0, it.1) == (fault.alarm_id, fault.fault_id));
+    let code = Code::of(fault);
+    let SwitchFault { switch, port, .. } = *fault;
+    let known = KNOWN_FAULTS.iter().find(|(alarm_id, fault_id, ..)| {
+        *alarm_id == fault.alarm_id && *fault_id == fault.fault_id
+    });
     Alarm {
         code: code.to_string(),
         place: match port {
             NO_PORT => format!("switch {switch}"),
             _ => format!("switch {switch} port {port}"),
         },
-        meaning: known.map_or("no description is known", |it| it.2).to_owned(),
+        meaning: known.map_or("no description is known", |(_, _, meaning, _)| meaning).to_owned(),
         level: Level::NotHandle,
         record: json!(Record {
             event_type: fault.alarm_id,
@@ -147,19 +158,19 @@ fn alarm(fault: &SwitchFault) -> Alarm {
             switch_port_id: port,
             severity: fault.severity,
             assertion: fault.assertion,
-            // Go reads it as signed, and ClusterD would drop the whole report.
+            // ClusterD reads this as signed, and would drop the whole report if it overflowed.
             alarm_raised_time: fault.raised_unix_ms.min(i64::MAX as u64),
         }),
     }
 }
 
-/// One for each fault, and one for each switch that has a fault on every uplink.
+/// An alarm for each fault, and one for each switch that has a fault on every uplink.
 pub fn alarms(faults: &[SwitchFault]) -> Vec<Alarm> {
-    let mut uplinks = BTreeMap::<_, BTreeSet<_>>::new();
-    for fault in faults.iter().filter(|it| Code::of(it).peer == Peer::L2) {
-        uplinks.entry(fault.switch).or_default().insert(fault.port);
+    let mut faulty_uplinks = BTreeMap::<_, BTreeSet<_>>::new();
+    for fault in faults.iter().filter(|fault| Code::of(fault).peer == Peer::L2) {
+        faulty_uplinks.entry(fault.switch).or_default().insert(fault.port);
     }
-    let cut_off = uplinks.iter().filter(|(_, ports)| ports.len() >= UPLINKS);
+    let cut_off = faulty_uplinks.iter().filter(|(_, ports)| ports.len() >= UPLINKS);
     let cut_off = cut_off.map(|(switch, _)| Alarm {
         code: "all-uplinks".to_owned(),
         place: format!("switch {switch}"),
@@ -170,8 +181,9 @@ pub fn alarms(faults: &[SwitchFault]) -> Vec<Alarm> {
     faults.iter().map(alarm).chain(cut_off).collect()
 }
 
-/// The level's name and the node's status. A job may ask to be ended on a `SubHealthy` node.
-fn published(view: &AlarmView) -> (&'static str, &'static str) {
+/// The level's name and the node's status. A job can ask to be ended when its node is `SubHealthy`,
+/// so that status is published only for an alarm that may evict.
+fn level_and_status(view: &AlarmView) -> (&'static str, &'static str) {
     match view.level {
         Level::SubHealth if view.may_evict => ("SubHealthFault", "SubHealthy"),
         Level::NotHandle | Level::SubHealth => ("NotHandle", "Healthy"),
@@ -181,25 +193,31 @@ fn published(view: &AlarmView) -> (&'static str, &'static str) {
     }
 }
 
+/// The value of `SwitchInfoCfg`.
 pub fn render(snapshot: &Snapshot, update_time: i64) -> String {
-    let Some(reader) = snapshot.alarms.get(&Source::Switch) else {
-        // As the vendor writes it where it cannot read the switches.
+    let Some(views) = snapshot.alarms.get(&Source::Switch) else {
+        // This is what the vendor's plugin writes when it cannot read the switches.
         return r#"{"FaultCode":null,"FaultLevel":"","UpdateTime":0,"NodeStatus":"","FaultTimeAndLevelMap":null}"#.to_owned();
     };
-    let (mut records, mut levels) = (Vec::new(), BTreeMap::new());
-    for view in reader.iter().filter(|it| it.listed.is_some()) {
+    let mut records = Vec::new();
+    let mut levels = BTreeMap::new();
+    for view in views.iter().filter(|view| view.listed.is_some()) {
         let Ok(mut record) = Record::deserialize(&view.alarm.record) else { continue };
         if record.alarm_raised_time == 0 {
             record.alarm_raised_time = view.since.unix_ms;
         }
-        let (code, time) = (&view.alarm.code, record.alarm_raised_time);
+        let code = &view.alarm.code;
         if view.may_evict || *code != UPLINK_DOWN.to_string() {
             let key = format!("{code}_{}_{}", record.switch_chip_id, record.switch_port_id);
-            levels.insert(key, json!({"fault_time": time, "fault_level": published(view).0}));
+            let (level, _) = level_and_status(view);
+            let entry = json!({"fault_time": record.alarm_raised_time, "fault_level": level});
+            levels.insert(key, entry);
         }
-        records.extend(serde_json::to_string(&record));
+        if let Ok(text) = serde_json::to_string(&record) {
+            records.push(text);
+        }
     }
-    let (level, status) = reader.first().map_or(("", "Healthy"), published);
+    let (level, status) = views.first().map_or(("", "Healthy"), level_and_status);
     let report = json!({
         "FaultCode": records,
         "FaultLevel": level,
@@ -212,10 +230,10 @@ pub fn render(snapshot: &Snapshot, update_time: i64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use npu_agent_model::{EndCondition, Timestamp};
     use npu_hal::ascend::abi::Plain;
 
     use super::*;
-    use npu_agent_model::{Timestamp, EndCondition};
 
     #[test]
     fn a_code_reads_the_same_however_it_is_typed() {
@@ -243,22 +261,22 @@ mod tests {
             let fault =
                 |(switch, port)| SwitchFault { peer_kind: 2, switch, port, ..Plain::zeroed() };
             let faults: Vec<_> = (0..16).map(place).map(fault).collect();
-            alarms(&faults).iter().any(|it| it.level == Level::Separate)
+            alarms(&faults).iter().any(|alarm| alarm.level == Level::Separate)
         };
         assert!(cut_off(|number| (3, number)));
         assert!(!cut_off(|number| (3, number % 15)));
         assert!(!cut_off(|number| (number % 2, number)));
     }
 
-    /// With one known fault at this level, and an unknown one.
+    /// The report for one known fault at this level, and one unknown fault.
     fn report(code: &str, level: Level, may_evict: bool) -> serde_json::Value {
         let view = |code, level| {
             let Code { alarm_id, fault_id, peer } = Code::parse(code).unwrap();
             let fault_id = fault_id.unwrap_or(NO_FAULT_ID);
             let fault =
                 SwitchFault { alarm_id, fault_id, peer_kind: peer as u16, ..Plain::zeroed() };
-            let (listed, since) =
-                (default_levels().get(code).copied(), Timestamp { unix_ms: 7, ..Timestamp::default() });
+            let listed = default_levels().get(code).copied();
+            let since = Timestamp { unix_ms: 7, ..Timestamp::default() };
             AlarmView {
                 alarm: alarm(&fault),
                 level,
@@ -268,8 +286,8 @@ mod tests {
                 end_condition: EndCondition::Clears,
             }
         };
-        let reader = vec![view(code, level), view("[0x1,1,cpu,na]", Level::NotHandle)];
-        let snapshot = Snapshot { alarms: [(Source::Switch, reader)].into(), ..Snapshot::default() };
+        let views = vec![view(code, level), view("[0x1,1,cpu,na]", Level::NotHandle)];
+        let snapshot = Snapshot { alarms: [(Source::Switch, views)].into(), ..Snapshot::default() };
         serde_json::from_str(&render(&snapshot, 1)).unwrap()
     }
 

@@ -4,18 +4,19 @@ mod fuzz_policy;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use npu_agent_model::{
+    Alarm, AlarmView, Cause, ChipView, ContainerRef, EndCondition, Impact, KubeletId, Level,
+    OperatorEdit, Pod, PodListing, PodName, Pods, Reason, ReportedHealth, ResourceRequest,
+    Snapshot, Timestamp,
+};
 use npu_hal::{Device, DeviceId, FaultCode, LogicalId, PhysicalId, SuperPod};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::admission::Admission;
-use super::device_info::{DeviceInfo, Report};
-use super::*;
-use npu_agent_model::{
-    Alarm, AlarmView, ReportedHealth, Cause, ChipView, ContainerRef, Impact, Level, PodName, Reason, Snapshot,
-    Timestamp, EndCondition, OperatorEdit,
-};
-use npu_agent_model::{ResourceRequest, PodListing, Pod, Pods};
+use crate::admission::Admission;
+use crate::device_info::{self, DeviceInfo, Report};
+use crate::id_list::{join, split};
+use crate::{node_info, node_metadata, pod_annotations, policy_documents, separations};
 
 const RESOURCE: &str = "huawei.com/Ascend910";
 
@@ -26,14 +27,15 @@ fn id(number: u32) -> DeviceId {
 fn server(chips: u32, change: impl Fn(&mut Device)) -> Snapshot {
     let chip = |number| {
         let mut device = Device::default();
-        (device.id, device.resource, device.physical) =
-            (id(number), RESOURCE.into(), PhysicalId(number));
+        device.id = id(number);
+        device.resource = RESOURCE.into();
+        device.physical = PhysicalId(number);
         device.identity.family = "Ascend910B".into();
         change(&mut device);
         ChipView {
-            kubelet_id: device.id.clone(),
+            kubelet_id: KubeletId::named_after(&device.id),
             device: Arc::new(device),
-            answer: ReportedHealth::Well,
+            reported: ReportedHealth::Well,
             ..ChipView::default()
         }
     };
@@ -41,7 +43,12 @@ fn server(chips: u32, change: impl Fn(&mut Device)) -> Snapshot {
 }
 
 fn reason(cause: Cause, impact: Impact, unix_ms: u64) -> Reason {
-    Reason { cause, impact, since: Timestamp { unix_ms, ..Timestamp::default() }, end_condition: EndCondition::Clears }
+    Reason {
+        cause,
+        impact,
+        since: Timestamp { unix_ms, ..Timestamp::default() },
+        end_condition: EndCondition::Clears,
+    }
 }
 
 fn fault(code: u64, level: Level) -> Cause {
@@ -106,7 +113,7 @@ fn a_chip_that_is_only_held_is_never_published_as_a_reason_to_evict() {
     let faults: Vec<Value> = serde_json::from_str(list("-Fault")).unwrap();
     let faults: Vec<_> = faults
         .iter()
-        .map(|it| json!([it["npu_name"], it["fault_code"], it["fault_level"]]))
+        .map(|fault| json!([fault["npu_name"], fault["fault_code"], fault["fault_level"]]))
         .collect();
     assert_eq!(
         faults,
@@ -119,8 +126,9 @@ fn a_chip_that_is_only_held_is_never_published_as_a_reason_to_evict() {
 
 #[test]
 fn a_310_has_only_keys_of_its_own_family() {
-    let snapshot = server(1, |it| {
-        (it.resource, it.identity.family) = ("huawei.com/Ascend310".into(), "Ascend310".into())
+    let snapshot = server(1, |device| {
+        device.resource = "huawei.com/Ascend310".into();
+        device.identity.family = "Ascend310".into();
     });
     let keys = Vec::from_iter(lists(&snapshot).into_keys());
     assert_eq!(
@@ -132,13 +140,19 @@ fn a_310_has_only_keys_of_its_own_family() {
 fn super_pod_of_950s() -> Snapshot {
     server(2, |device| {
         let mut pod = SuperPod::default();
-        (pod.id, pod.server_index, pod.rack, pod.kind, pod.chip) = (3, 1, 7, 1, 99);
-        (device.id, device.resource) =
-            (DeviceId(format!("npu-{}", device.physical)), "huawei.com/npu".into());
-        (device.super_pod, device.logical) = (Some(pod), Some(LogicalId(1 - device.physical.0)));
+        pod.id = 3;
+        pod.server_index = 1;
+        pod.rack = 7;
+        pod.kind = 1;
+        pod.chip = 99;
+        device.id = DeviceId(format!("npu-{}", device.physical));
+        device.resource = "huawei.com/npu".into();
+        device.super_pod = Some(pod);
+        device.logical = Some(LogicalId(1 - device.physical.0));
         let identity = &mut device.identity;
-        (identity.family, identity.name, identity.splittable_cores) =
-            ("Ascend950".into(), "Ascend950DT".into(), Some(0));
+        identity.family = "Ascend950".into();
+        identity.name = "Ascend950DT".into();
+        identity.splittable_cores = Some(0);
         identity.board = Some("Atlas 950 SuperPoD".into());
     })
 }
@@ -188,22 +202,21 @@ fn a_partial_list_of_chips_is_never_published() {
 
 /// A node on which pods are admitted one at a time.
 #[derive(Default)]
-struct Floor {
+struct Node {
     snapshot: Snapshot,
     listing: PodListing,
     pods: Pods,
 }
 
-impl Floor {
+impl Node {
+    /// Creates a pod that asks for `count` chips, with Volcano's annotation.
     fn bind(&mut self, name: &str, count: usize, annotation: &str) -> PodName {
-        let (name, resource) = (
-            PodName { namespace: "default".into(), name: name.into() },
-            &self.snapshot.chips[0].device.resource,
-        );
+        let name = PodName { namespace: "default".into(), name: name.into() };
+        let resource = &self.snapshot.chips[0].device.resource;
         let pod = Pod {
             name: name.clone(),
             uid: name.name.clone(),
-            asks: vec![ResourceRequest {
+            requests: vec![ResourceRequest {
                 container: "main".into(),
                 resource: resource.clone(),
                 count,
@@ -216,46 +229,48 @@ impl Floor {
         name
     }
 
+    /// Allocates the ids that are named after `namesakes`, and returns the chips that the pod gets.
     fn admit(
         &mut self,
         name: &PodName,
-        ids: BTreeSet<DeviceId>,
+        namesakes: BTreeSet<DeviceId>,
     ) -> Result<BTreeSet<DeviceId>, String> {
+        let ids: BTreeSet<_> = namesakes.iter().map(KubeletId::named_after).collect();
         self.listing.insert(name.clone(), Vec::new());
-        let (snapshot, listing, pods) = (&self.snapshot, &self.listing, &self.pods);
+        let Self { snapshot, listing, pods } = &*self;
         let admission =
             Admission { snapshot, resource: &snapshot.chips[0].device.resource, listing, pods };
         let caller =
             admission.caller(ids.len(), |_| false, |_| false).map_err(|unsure| unsure.why)?;
-        let grants = admission.assign(caller, &ids)?;
+        let mappings = admission.assign(caller, &ids).map_err(|error| error.to_string())?;
         self.listing.insert(name.clone(), ids.into_iter().map(|id| (id, "main".into())).collect());
-        Arc::make_mut(&mut self.snapshot.id_mappings).extend(grants.clone());
-        Ok(grants.into_iter().map(|(_, grant)| grant.chip).collect())
+        Arc::make_mut(&mut self.snapshot.id_mappings).extend(mappings.clone());
+        Ok(mappings.into_iter().map(|(_, mapping)| mapping.chip).collect())
     }
 }
 
-fn floor() -> Floor {
-    Floor { snapshot: server(8, |_| {}), ..Floor::default() }
+fn node_of_eight() -> Node {
+    Node { snapshot: server(8, |_| {}), ..Node::default() }
 }
 
 #[test]
 fn a_950s_annotation_is_in_logical_ids() {
-    let mut floor = Floor { snapshot: super_pod_of_950s(), ..Floor::default() };
-    let (pod, named) =
-        (floor.bind("job", 1, "npu-0"), |id: &str| BTreeSet::from([DeviceId(id.into())]));
-    assert_eq!(floor.admit(&pod, named("npu-0")), Ok(named("npu-1")));
+    let mut node = Node { snapshot: super_pod_of_950s(), ..Node::default() };
+    let pod = node.bind("job", 1, "npu-0");
+    let named = |id: &str| BTreeSet::from([DeviceId(id.into())]);
+    assert_eq!(node.admit(&pod, named("npu-0")), Ok(named("npu-1")));
 }
 
 #[test]
 fn nothing_is_guessed() {
-    let mut two_waiting = floor();
-    let (first, second) =
-        (two_waiting.bind("a", 1, "Ascend910-1"), two_waiting.bind("b", 1, "Ascend910-2"));
+    let mut two_waiting = node_of_eight();
+    let first = two_waiting.bind("a", 1, "Ascend910-1");
+    let second = two_waiting.bind("b", 1, "Ascend910-2");
     two_waiting.listing.insert(first, Vec::new());
     assert!(two_waiting.admit(&second, [id(0)].into()).unwrap_err().starts_with("2 pods could be"));
 
     // The watch still shows the pod that had this name before.
-    let mut replaced = floor();
+    let mut replaced = node_of_eight();
     let name = replaced.bind("w-0", 1, "Ascend910-1");
     replaced.admit(&name, [id(1)].into()).unwrap();
     assert!(replaced.admit(&name, [id(0)].into()).unwrap_err().ends_with("has not been seen"));
@@ -268,10 +283,10 @@ fn an_annotation_of_the_wrong_size_is_refused() {
         ("Ascend910-1,Ascend910-1", "names Ascend910-1 twice"),
         ("Ascend910-1,Ascend910-2,Ascend910-3", "names 3 chips, and it asks for 2"),
     ] {
-        let mut floor = floor();
-        let pod = floor.bind("job", 2, annotation);
+        let mut node = node_of_eight();
+        let pod = node.bind("job", 2, annotation);
         assert!(
-            floor.admit(&pod, [id(4), id(5)].into()).unwrap_err().contains(words),
+            node.admit(&pod, [id(4), id(5)].into()).unwrap_err().contains(words),
             "{annotation}"
         );
     }
@@ -287,13 +302,13 @@ proptest! {
         foreign: [bool; 4],
         order in Just(vec![0usize, 1, 2, 3]).prop_shuffle(),
     ) {
-        let mut floor = floor();
+        let mut node = node_of_eight();
         let two = |from: &[u32], at: usize| BTreeSet::from([id(from[at * 2]), id(from[at * 2 + 1])]);
-        let annotation = |at: usize| if foreign[at] { String::new() } else { join(&two(&volcano, at)) };
-        let pods: Vec<_> = (0..4).map(|at| floor.bind(&format!("pod-{at}"), 2, &annotation(at))).collect();
+        let annotation = |at: usize| if foreign[at] { String::new() } else { join(two(&volcano, at)) };
+        let pods: Vec<_> = (0..4).map(|at| node.bind(&format!("pod-{at}"), 2, &annotation(at))).collect();
         let mut given = BTreeSet::new();
         for at in order {
-            let chips = floor.admit(&pods[at], two(&kubelet, at)).unwrap();
+            let chips = node.admit(&pods[at], two(&kubelet, at)).unwrap();
             prop_assert!(foreign[at] || chips == two(&volcano, at));
             given.extend(chips);
         }
@@ -319,27 +334,30 @@ fn a_separated_chip_that_is_away_at_takeover_is_adopted_when_it_returns() {
 
 #[test]
 fn only_a_pod_of_the_vendors_is_adopted_and_its_record_is_never_overwritten() {
-    let mut floor = floor();
-    let name = floor.bind("w-0", 1, "Ascend910-4");
-    floor.admit(&name, [id(1)].into()).unwrap();
+    let mut node = node_of_eight();
+    let name = node.bind("w-0", 1, "Ascend910-4");
+    node.admit(&name, [id(1)].into()).unwrap();
     // The watch still shows the predecessor of the pod that was just admitted.
-    let old = Arc::make_mut(floor.pods.get_mut(&name).unwrap());
-    (old.uid, old.started) = ("old".into(), true);
+    let old = Arc::make_mut(node.pods.get_mut(&name).unwrap());
+    old.uid = "old".into();
+    old.started = true;
     old.annotations.extend(
         [("huawei.com/AscendReal", "Ascend910-6"), ("predicate-time", "1")]
-            .map(|(k, v)| (k.into(), v.into())),
+            .map(|(key, value)| (key.into(), value.into())),
     );
-    let seen = |floor: &Floor| {
-        let Floor { snapshot, listing, pods } = floor;
+    let seen = |node: &Node| {
+        let Node { snapshot, listing, pods } = node;
         let admission = Admission { snapshot, resource: RESOURCE, listing, pods };
         (
-            Vec::from_iter(admission.adoptions().into_iter().map(|(id, it)| (id, it.chip))),
+            Vec::from_iter(
+                admission.adoptions().into_iter().map(|(id, mapping)| (id, mapping.chip)),
+            ),
             admission.unadopted(&pods[&name]),
         )
     };
-    assert_eq!(seen(&floor), (vec![], true));
-    floor.snapshot.id_mappings = Default::default();
-    assert_eq!(seen(&floor), (vec![(id(1), id(6))], true));
+    assert_eq!(seen(&node), (vec![], true));
+    node.snapshot.id_mappings = Default::default();
+    assert_eq!(seen(&node), (vec![(KubeletId::named_after(&id(1)), id(6))], true));
 }
 
 #[test]
@@ -360,7 +378,8 @@ fn a_host_alarm_is_published_as_harmless_while_clusterd_would_take_a_busy_node_f
         serde_json::from_str::<Value>(&report.unwrap()).unwrap()["NodeInfo"]["NodeStatus"].take()
     };
     assert_eq!(status(&snapshot, &Pods::new(), Level::PreSeparate), "PreSeparate");
-    let holder = ContainerRef { namespace: "a".into(), pod: "job".into(), container: "main".into() };
+    let holder =
+        ContainerRef { namespace: "a".into(), pod: "job".into(), container: "main".into() };
     let annotations = [(pod_annotations::REAL.to_owned(), id(0).0)].into();
     let seen = [(holder.pod_name(), Arc::new(Pod { annotations, ..Pod::default() }))].into();
     snapshot.chips[0].holders = [holder].into();
@@ -371,26 +390,28 @@ fn a_host_alarm_is_published_as_harmless_while_clusterd_would_take_a_busy_node_f
 
 #[test]
 fn a_refusal_quotes_only_the_start_of_a_long_annotation() {
-    let mut floor = floor();
-    let pod = floor.bind("job", 1, &"é".repeat(100_000));
+    let mut node = node_of_eight();
+    let pod = node.bind("job", 1, &"é".repeat(100_000));
     let expected =
         format!("its annotation names \"{}…\", which this node does not have", "é".repeat(64));
-    assert_eq!(floor.admit(&pod, [id(0)].into()), Err(expected));
+    assert_eq!(node.admit(&pod, [id(0)].into()), Err(expected));
 }
 
 #[test]
 fn the_largest_requests_do_not_overflow() {
-    let mut floor = floor();
-    let name = floor.bind("job", 1, "Ascend910-1");
-    let asks = &mut Arc::make_mut(floor.pods.get_mut(&name).unwrap()).requests;
-    asks.push(ResourceRequest { count: usize::MAX, listed: false, ..requests[0].clone() });
-    assert_eq!(floor.admit(&name, [id(0)].into()), Ok([id(1)].into()));
+    let mut node = node_of_eight();
+    let name = node.bind("job", 1, "Ascend910-1");
+    let requests = &mut Arc::make_mut(node.pods.get_mut(&name).unwrap()).requests;
+    requests.push(ResourceRequest { count: usize::MAX, listed: false, ..requests[0].clone() });
+    assert_eq!(node.admit(&name, [id(0)].into()), Ok([id(1)].into()));
 }
 
 #[test]
 fn a_document_may_have_a_byte_order_mark_and_no_value_is_read_in_part() {
-    let levels =
-        policy_documents::DOCUMENTS.iter().find(|it| it.name == policy_documents::LEVELS).unwrap();
+    let levels = policy_documents::DOCUMENTS
+        .iter()
+        .find(|document| document.name == policy_documents::LEVELS)
+        .unwrap();
     let read = |start: &str, code: &str| {
         levels.apply(
             &format!("{start}{}", json!({"SeparateNPUCodes": [code]})),
@@ -404,18 +425,19 @@ fn a_document_may_have_a_byte_order_mark_and_no_value_is_read_in_part() {
 #[test]
 fn a_yaml_error_is_short_and_still_names_its_line() {
     let mut documents = policy_documents::DOCUMENTS.iter();
-    let yaml = documents.find(|it| it.name == policy_documents::REPEAT_OFFENDERS).unwrap();
+    let yaml =
+        documents.find(|document| document.name == policy_documents::REPEAT_OFFENDERS).unwrap();
     let text = format!("enabled: true\nseparate: {}\n", "9".repeat(5000));
-    let why = yaml.apply(&text, &mut Default::default()).unwrap_err();
+    let why = yaml.apply(&text, &mut Default::default()).unwrap_err().to_string();
     assert!(why.len() < 300 && why.contains("line 2"), "{why}");
 }
 
 #[test]
 fn an_id_that_kubelet_offers_a_second_time_is_neither_advised_nor_accepted() {
-    let mut floor = floor();
-    let first = floor.bind("first", 1, "Ascend910-2");
-    assert_eq!(floor.admit(&first, [id(1)].into()), Ok([id(2)].into()));
-    let second = floor.bind("second", 1, "Ascend910-1");
+    let mut node = node_of_eight();
+    let first = node.bind("first", 1, "Ascend910-2");
+    assert_eq!(node.admit(&first, [id(1)].into()), Ok([id(2)].into()));
+    let second = node.bind("second", 1, "Ascend910-1");
     let why = "kubelet gave it the id Ascend910-1, which pod default/first has";
-    assert_eq!(floor.admit(&second, [id(1)].into()), Err(why.to_owned()));
+    assert_eq!(node.admit(&second, [id(1)].into()), Err(why.to_owned()));
 }

@@ -1,11 +1,10 @@
 //! What others write on pods and in the device-info ConfigMap.
 
+use npu_agent_fuzz::{json, run, text};
+use npu_agent_model::{CORE_RESOURCE, Extent, Mode, Rule};
 use proptest::sample::select;
 
 use super::*;
-use npu_agent_model::{CORE_RESOURCE, Mode, Extent, Rule};
-use npu_agent_fuzz::{run, text};
-use npu_agent_fuzz::json;
 
 type Strings = BTreeMap<String, String>;
 
@@ -28,30 +27,36 @@ fn a_pod_gets_only_fit_free_chips_that_it_names_and_is_then_told_so_once() {
         500,
         (chosen, [written.boxed(), text(&["1"]).boxed()], more),
         |(chosen, [written, time], more)| {
-            let mut floor = floor();
-            floor.snapshot.chips[2].reasons.push(reason(Cause::Lost, Impact::Evict, 0));
-            let neighbour = floor.bind("neighbour", 1, "Ascend910-3");
-            floor.admit(&neighbour, [id(3)].into()).unwrap();
-            let name = floor.bind("job", 2, &chosen);
-            let pod = Arc::make_mut(floor.pods.get_mut(&name).unwrap());
-            let init = ResourceRequest { container: "init".into(), listed: false, ..pod.requests[0].clone() };
-            pod.requests.extend(more.into_iter().map(|count| ResourceRequest { count, ..init.clone() }));
+            let mut node = node_of_eight();
+            node.snapshot.chips[2].reasons.push(reason(Cause::Lost, Impact::Evict, 0));
+            let neighbour = node.bind("neighbour", 1, "Ascend910-3");
+            node.admit(&neighbour, [id(3)].into()).unwrap();
+            let name = node.bind("job", 2, &chosen);
+            let pod = Arc::make_mut(node.pods.get_mut(&name).unwrap());
+            let init = ResourceRequest {
+                container: "init".into(),
+                listed: false,
+                ..pod.requests[0].clone()
+            };
+            pod.requests
+                .extend(more.into_iter().map(|count| ResourceRequest { count, ..init.clone() }));
             let configuration = "ascend.kubectl.kubernetes.io/ascend-910-configuration";
             let keys = [pod_annotations::REAL, configuration, npu_agent_model::PREDICATE_TIME];
             pod.annotations.extend(strings(keys, [written.clone(), written, time]));
 
-            let admitted = floor.admit(&name, [id(6), id(7)].into());
+            let admitted = node.admit(&name, [id(6), id(7)].into());
             let Ok(chips) = admitted.inspect_err(|why| check_message(why)) else { return false };
             assert!(chips.len() == 2 && !chips.contains(&id(2)) && !chips.contains(&id(3)));
             let named = |chip: &DeviceId| chosen.to_lowercase().contains(&chip.0.to_lowercase());
             assert!(chosen.trim().is_empty() || chips.iter().all(named));
 
-            let Floor { snapshot, listing, pods } = &floor;
+            let Node { snapshot, listing, pods } = &node;
             let mut pod = Pod::clone(&pods[&name]);
             let held =
                 Admission { snapshot, resource: RESOURCE, listing, pods }.holdings(&pod).unwrap();
             pod.annotations.extend(pod_annotations::changes(&pod, &held, snapshot));
-            let real = split(&pod.annotations[pod_annotations::REAL]).map(|it| DeviceId(it.into()));
+            let real =
+                split(&pod.annotations[pod_annotations::REAL]).map(|name| DeviceId(name.into()));
             assert_eq!(BTreeSet::from_iter(real), chips);
             assert_eq!(pod_annotations::changes(&pod, &held, snapshot), Strings::new());
             true
@@ -66,26 +71,28 @@ fn a_lease_is_for_what_the_pod_pays_for() {
     let quota = ["Ascend910-1", "4", "1024", "elastic"].map(rare);
     let cores = text(&["0-vir04", "1-vir04_3c_ndvpp", "0,1"]);
     run(800, (select(&[Mode::Cores, Mode::SoftShares]), cores, quota), |(mode, cores, quota)| {
-        let mut snapshot = server(3, |it| it.identity.splittable_cores = Some(2));
+        let mut snapshot = server(3, |device| device.identity.splittable_cores = Some(2));
         snapshot.mode = mode;
         let keys = ["aicoreQuota", "hbmQuota", "policy"];
         let [percent, memory, policy] =
-            keys.map(|it| format!("huawei.com/scheduler.softShareDev.{it}"));
+            keys.map(|key| format!("huawei.com/scheduler.softShareDev.{key}"));
         let mut annotations = strings([RESOURCE, &percent, &memory, &policy], quota);
         annotations.insert(CORE_RESOURCE.to_owned(), cores);
         let pod = Pod { annotations, ..Pod::default() };
         let (listing, pods) = &Default::default();
         let admission = Admission { snapshot: &snapshot, resource: RESOURCE, listing, pods };
         let leased = admission.lease_for(&pod, &BTreeSet::new(), 4);
-        let Ok((lease, quota)) = leased.inspect_err(|it| check_message(&it.words(mode, &pod)))
+        let Ok((lease, quota)) =
+            leased.inspect_err(|refusal| check_message(&refusal.words(mode, &pod)))
         else {
             return false;
         };
-        let chips = BTreeSet::from_iter(lease.items.iter().map(|part| &part.chip));
+        let chips = BTreeSet::from_iter(lease.items.iter().map(|item| &item.chip));
         assert!(
-            chips.len() == lease.items.len() && chips.iter().all(|it| snapshot.chip(it).is_some())
+            chips.len() == lease.items.len()
+                && chips.iter().all(|chip| snapshot.chip(chip).is_some())
         );
-        match &Vec::from_iter(lease.items.iter().map(|part| &part.extent))[..] {
+        match &Vec::from_iter(lease.items.iter().map(|item| &item.extent))[..] {
             [Extent::Whole, Extent::Whole] => {}
             [Extent::Partition { template }] => {
                 assert!(template.split('_').next().unwrap().ends_with('4'));
@@ -99,7 +106,7 @@ fn a_lease_is_for_what_the_pod_pays_for() {
     });
 }
 
-/// Chip 0 is separated.
+/// Separates chip 0.
 fn with_a_separation(mut snapshot: Snapshot) -> Snapshot {
     let (code, level) = (FaultCode(0x80E0_1801), Level::ManuallySeparate);
     let cause = Cause::Escalation { code, level, rule: Rule::Frequency, why: String::new() };
@@ -133,12 +140,13 @@ fn a_chip_is_released_only_by_its_deletion_and_our_own_write_is_no_edit() {
             }
         }
         let write = |present: &Strings, receipt: &String| {
-            let time = Report::read(present).map_or(0, |it| it.device_info.update_time);
+            let time = Report::read(present).map_or(0, |report| report.device_info.update_time);
             let mut data = device_info::render(&snapshot, &Pods::new(), time);
             separations::carry_forward(present, Some(receipt), &snapshot, &mut data);
             data
         };
-        let (written, receipt) = (write(&present, &receipt), separations::receipt(&snapshot));
+        let written = write(&present, &receipt);
+        let receipt = separations::receipt(&snapshot);
         assert_eq!(separations::edits(&written, Some(&receipt), &snapshot), []);
         assert_eq!(write(&written, &receipt), written);
         !edits.is_empty()

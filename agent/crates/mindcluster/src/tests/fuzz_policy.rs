@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
+use npu_agent_fuzz::{json, run, text};
+use npu_agent_model::{HOUR, Level, Policy};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use npu_agent_model::HOUR;
-use npu_agent_model::{Level, Policy};
-use npu_agent_fuzz::{run, text};
-use npu_agent_fuzz::json;
 use crate::policy_documents::*;
 
 const YAML: &str = "enabled: true\nseparate:\n  fault_window_hours: 24\n  fault_threshold: 3\n\
@@ -46,13 +44,15 @@ fn sample(name: &str) -> Value {
     }
 }
 
-/// Outside these a rule would fire at once, or never let go.
+/// Outside these ranges a rule would fire at once, or never release its chip.
 fn check_ranges(policy: &Policy) {
     let minute = Duration::from_secs(60);
     assert!(policy.levels.values().all(|level| *level != Level::ManuallySeparate));
     for rule in policy.frequency.values() {
         assert!((1..=100).contains(&rule.times) && rule.window >= minute);
-        assert!(rule.release.map_or(rule.level == Level::ManuallySeparate, |it| it >= minute));
+        assert!(
+            rule.release.map_or(rule.level == Level::ManuallySeparate, |after| after >= minute)
+        );
     }
     for rule in policy.duration.values() {
         assert!(rule.level != Level::ManuallySeparate && rule.recover <= 24 * HOUR);
@@ -69,15 +69,16 @@ fn a_document_gives_sane_rules_however_it_was_saved_or_a_short_message() {
     let each = DOCUMENTS
         .iter()
         .enumerate()
-        .map(|(at, it)| (Just(at), json(vec![sample(it.name)])).boxed());
-    let yaml = DOCUMENTS.iter().position(|it| it.name == REPEAT_OFFENDERS).unwrap();
+        .map(|(index, document)| (Just(index), json(vec![sample(document.name)])).boxed());
+    let yaml = DOCUMENTS.iter().position(|document| document.name == REPEAT_OFFENDERS).unwrap();
     let documents = prop::strategy::Union::new(each.chain([(Just(yaml), text(&[YAML])).boxed()]));
     let mut empty = Policy::default();
-    (empty.levels, empty.frequency) = Default::default();
-    run(1000, documents, |(at, text)| {
+    empty.levels.clear();
+    empty.frequency.clear();
+    run(1000, documents, |(index, text)| {
         let read = |text: &str| {
             let mut policy = empty.clone();
-            DOCUMENTS[at].apply(text, &mut policy).map(|_| policy)
+            DOCUMENTS[index].apply(text, &mut policy).map(|_| policy)
         };
         let result = read(&text);
         if !text.contains(['\r', '\u{feff}']) {
@@ -86,7 +87,7 @@ fn a_document_gives_sane_rules_however_it_was_saved_or_a_short_message() {
         }
         match &result {
             Ok(policy) => check_ranges(policy),
-            Err(why) => assert!((1..2000).contains(&why.chars().count()), "{why}"),
+            Err(why) => assert!((1..2000).contains(&why.to_string().chars().count()), "{why}"),
         }
         result.is_ok()
     });
