@@ -17,18 +17,19 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::task::yield_now;
 
-use super::crowd::Seat;
+use super::limiter::Slot;
 use super::tls::Tls;
 
 const MAX_HEAD_BYTES: usize = 32 << 10;
-/// Kubelet calls these, with no client certificate and little patience.
-const PROBES: [&str; 2] = ["/healthz", "/readyz"];
+/// Kubelet calls these without a client certificate, and with a short timeout.
+const PROBE_PATHS: [&str; 2] = ["/healthz", "/readyz"];
 
 /// What all connections share.
 #[derive(Clone)]
 pub struct HttpService {
     routes: TowerToHyperService<Router>,
     tls: Option<Arc<Tls>>,
+    /// Requests other than probes pass through this lock one by one.
     queue: Arc<Mutex<()>>,
 }
 
@@ -38,27 +39,29 @@ impl HttpService {
         Self { routes, tls: tls.map(Arc::new), queue: Arc::default() }
     }
 
-    pub async fn serve(self, stream: TcpStream, seat: Seat) -> Result<()> {
+    pub async fn serve(self, stream: TcpStream, slot: Slot) -> Result<()> {
         stream.set_nodelay(true)?;
         let Some(tls) = &self.tls else {
-            return self.converse(stream, &seat, true).await;
+            return self.serve_requests(stream, &slot, true).await;
         };
         let stream = tls.acceptor().accept(stream).await?;
         // A certificate that does not verify has already failed the handshake.
         let trusted = !tls.checks_clients() || stream.get_ref().1.peer_certificates().is_some();
-        self.converse(stream, &seat, trusted).await
+        self.serve_requests(stream, &slot, trusted).await
     }
 
-    async fn converse(
+    /// A client that is not `trusted` may only call the probes.
+    async fn serve_requests(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin,
-        seat: &Seat,
+        slot: &Slot,
         trusted: bool,
     ) -> Result<()> {
         let service = service_fn(|request| async move {
-            let mut response = seat.working(self.answer(request, trusted)).await;
-            // A client that never pauses is never evicted, so it leaves this way.
-            if seat.is_wanted() {
+            let mut response = slot.while_answering(self.answer(request, trusted)).await;
+            // Only a connection that waits for its client can be evicted. A client that sends
+            // request after request is asked to close instead.
+            if slot.is_needed() {
                 let close = HeaderValue::from_static("close");
                 response.headers_mut().insert(header::CONNECTION, close);
             }
@@ -74,11 +77,12 @@ impl HttpService {
     }
 
     async fn answer(&self, request: Request<Incoming>, trusted: bool) -> Response {
-        if !PROBES.contains(&request.uri().path()) {
+        if !PROBE_PATHS.contains(&request.uri().path()) {
             if !trusted {
                 return (StatusCode::FORBIDDEN, "a client certificate is needed\n").into_response();
             }
-            // One page per round of the scheduler, so that health and probes run between any two.
+            // Admit one such request in each round of the scheduler, so that the engine and the
+            // probes get to run between any two of them.
             let _turn = self.queue.lock().await;
             yield_now().await;
         }

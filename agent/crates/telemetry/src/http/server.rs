@@ -15,10 +15,11 @@ use tower_http::compression::CompressionLayer;
 use tracing::warn;
 
 use super::connection::HttpService;
-use super::crowd::ConnectionLimiter;
+use super::limiter::ConnectionLimiter;
 use super::tls::Tls;
 
-/// Newcomers wait here at the cap. One that finds it full tries again only after a second.
+/// New connections wait in the kernel's queue while the limiter is full. A client that finds the
+/// queue full too tries again only after a second.
 const BACKLOG: u32 = 1024;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
@@ -31,34 +32,35 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub async fn run(listener: TcpListener, tls: Option<Tls>, routes: Router) -> Result<()> {
-    // The thread that compresses also decides health.
+    // Use the fastest level, since the thread that compresses also decides health.
     let routes = routes.layer(CompressionLayer::new().quality(CompressionLevel::Fastest));
     let accepting = accept(listener, HttpService::new(routes, tls.clone()));
     match tls {
         Some(tls) => tokio::select! {
             ended = accepting => ended,
-            ended = tls.follow() => ended,
+            ended = tls.watch_files() => ended,
         },
         None => accepting.await,
     }
 }
 
-async fn accept(listener: TcpListener, site: HttpService) -> Result<()> {
-    let mut crowd = ConnectionLimiter::within_file_limit()?;
-    let mut warned: Option<Instant> = None;
+async fn accept(listener: TcpListener, service: HttpService) -> Result<()> {
+    let mut limiter = ConnectionLimiter::within_file_limit()?;
+    let mut last_warning: Option<Instant> = None;
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
-                crowd.admit(peer.ip(), |seat| site.clone().serve(stream, seat)).await;
-                // Lets those already here be served during a burst of newcomers.
+                limiter.admit(peer.ip(), |slot| service.clone().serve(stream, slot)).await;
+                // Lets open connections be served during a burst of new ones.
                 yield_now().await;
             }
             Err(error) => {
-                if warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+                if last_warning.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
                     warn!(%error, "cannot accept a connection");
-                    warned = Some(Instant::now());
+                    last_warning = Some(Instant::now());
                 }
-                if !(out_of_files(&error) && crowd.free_a_seat().await) {
+                let made_room = out_of_files(&error) && limiter.close_one().await;
+                if !made_room {
                     sleep(ACCEPT_RETRY).await;
                 }
             }

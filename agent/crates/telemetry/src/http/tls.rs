@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use npu_agent_engine::text_file;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -15,21 +16,29 @@ use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
-use crate::config::Settings;
-use npu_agent_engine::text_file;
+/// Without any file, the server speaks plain HTTP.
+#[derive(Clone, Debug)]
+pub struct TlsConfig {
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    /// With this, all paths but the probes need a client certificate that it has signed.
+    pub client_ca_file: Option<PathBuf>,
+    /// How often the files are read again.
+    pub reload_interval: Duration,
+}
 
 #[derive(Clone)]
 pub struct Tls {
     files: Files,
-    interval: Duration,
-    config: watch::Sender<Arc<ServerConfig>>,
+    reload_interval: Duration,
+    server_config: watch::Sender<Arc<ServerConfig>>,
 }
 
 impl Tls {
-    /// `None` if the settings ask for plain HTTP.
-    pub fn load(settings: &Settings) -> Result<Option<Self>> {
-        let client_ca = settings.tls_client_ca_file.as_deref();
-        let (cert, key) = match (&settings.tls_cert_file, &settings.tls_key_file) {
+    /// Returns `None` if the configuration asks for plain HTTP.
+    pub fn load(config: &TlsConfig) -> Result<Option<Self>> {
+        let client_ca = config.client_ca_file.as_deref();
+        let (cert, key) = match (&config.cert_file, &config.key_file) {
             (Some(cert), Some(key)) => (cert, key),
             (Some(_), None) => bail!("tls-cert-file needs tls-key-file"),
             (None, Some(_)) => bail!("tls-key-file needs tls-cert-file"),
@@ -41,35 +50,38 @@ impl Tls {
             key: File::read("tls-key-file", key),
             client_ca: client_ca.map(|path| File::read("tls-client-ca-file", path)),
         };
-        let config = watch::Sender::new(files.config()?);
-        Ok(Some(Self { files, interval: settings.poll_interval, config }))
+        let server_config = watch::Sender::new(files.server_config()?);
+        Ok(Some(Self { files, reload_interval: config.reload_interval, server_config }))
     }
 
     pub(super) fn acceptor(&self) -> TlsAcceptor {
-        self.config.borrow().clone().into()
+        self.server_config.borrow().clone().into()
     }
 
     pub(super) fn checks_clients(&self) -> bool {
         self.files.client_ca.is_some()
     }
 
-    /// Compares contents, which notices every way of replacing a file, a swapped symlink included.
-    pub(super) async fn follow(&self) -> Result<()> {
-        let (mut tried, mut previous) = (self.files.clone(), self.files.clone());
+    /// Reloads the files when their contents change. Comparing contents notices every way of
+    /// replacing a file, a swapped symlink included.
+    pub(super) async fn watch_files(&self) -> Result<()> {
+        let mut last_tried = self.files.clone();
+        let mut previous = self.files.clone();
         loop {
-            sleep(self.interval).await;
+            sleep(self.reload_interval).await;
             let files = previous.clone();
             let files = spawn_blocking(move || files.read_again()).await?;
-            // Two equal readings, so that a renewal caught between its files raises no alarm.
-            if files == previous && files != tried {
-                match files.config() {
+            // Wait for two equal readings. A renewal that has replaced only one of its files so
+            // far would otherwise cause a warning.
+            if files == previous && files != last_tried {
+                match files.server_config() {
                     Ok(config) => {
-                        self.config.send_replace(config);
+                        self.server_config.send_replace(config);
                         info!("reloaded the TLS files");
                     }
                     Err(why) => warn!(why = format!("{why:#}"), "keeping the last good TLS files"),
                 }
-                tried = files.clone();
+                last_tried = files.clone();
             }
             previous = files;
         }
@@ -93,14 +105,15 @@ impl Files {
         }
     }
 
-    fn config(&self) -> Result<Arc<ServerConfig>> {
+    fn server_config(&self) -> Result<Arc<ServerConfig>> {
         #[expect(
             deprecated,
             reason = "ring has no post-quantum key exchange, but kube uses it too"
         )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let clients = match &self.client_ca {
-            // Kubelet's probes have no certificate, so a missing one is refused route by route.
+        let client_verifier = match &self.client_ca {
+            // Kubelet's probes have no certificate, so the handshake must succeed without one.
+            // `HttpService` then refuses all other paths.
             Some(file) => {
                 let roots = file.parse(authorities)?;
                 WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
@@ -111,7 +124,7 @@ impl Files {
         };
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(clients)
+            .with_client_cert_verifier(client_verifier)
             .with_single_cert(self.cert.parse(certificates)?, self.key.parse(private_key)?)
             .with_context(|| {
                 format!("{} and {} are not a usable pair", self.cert.name(), self.key.name())
@@ -122,6 +135,7 @@ impl Files {
 
 #[derive(Clone, PartialEq)]
 struct File {
+    /// The name of the setting that gave the path, for error messages.
     setting: &'static str,
     path: PathBuf,
     contents: text_file::Contents,
@@ -166,7 +180,7 @@ fn private_key(text: &[u8]) -> Result<PrivateKeyDer<'static>> {
     first.context("it holds no unencrypted PEM private key")?.map_err(damaged)
 }
 
-/// The parser's own error may quote the file, and so put a key in the log.
+/// Replaces the parser's own error, which may quote the file and so put a key in the log.
 fn damaged(_: pem::Error) -> anyhow::Error {
     anyhow!("its PEM is damaged or cut short")
 }

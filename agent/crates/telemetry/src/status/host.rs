@@ -1,9 +1,9 @@
 //! The host's part of a status.
 
+use npu_agent_model::{Moment, Origin, Snapshot, Source};
 use serde::{Deserialize, Serialize};
 
-use super::Reason;
-use npu_agent_model::{Moment, Origin, Snapshot, Source};
+use super::reason::Reason;
 
 #[derive(Serialize, Deserialize)]
 pub struct Host {
@@ -15,36 +15,41 @@ pub struct Host {
 }
 
 impl Host {
-    /// Absent until something is known of the BMC.
+    /// Returns `None` until something is known of the BMC.
     pub fn new(snapshot: &Snapshot, now: Moment) -> Option<Self> {
         let origin = snapshot.origins.get(&Source::Host);
         let reasons = snapshot.alarms.get(&Source::Host).map(|alarms| {
-            alarms.iter().map(|it| Reason::new(&it.reason(Source::Host, 0), now)).collect()
+            alarms.iter().map(|alarm| Reason::new(&alarm.reason(Source::Host, 0), now)).collect()
         });
-        (origin.is_some() || reasons.is_some()).then(|| Self {
-            no_bmc: match origin {
-                Some(Origin::Absent(why)) => Some(why.clone()),
-                _ => None,
-            },
-            serial_number: origin.and_then(Origin::serial_number).cloned(),
-            reasons,
-        })
+        if origin.is_none() && reasons.is_none() {
+            return None;
+        }
+        let no_bmc = match origin {
+            Some(Origin::Absent(why)) => Some(why.clone()),
+            _ => None,
+        };
+        let serial_number = origin.and_then(Origin::serial_number).cloned();
+        Some(Self { no_bmc, serial_number, reasons })
     }
 
     pub fn has_alarms(&self) -> bool {
-        self.reasons.as_ref().is_some_and(|all| !all.is_empty())
+        self.reasons.as_ref().is_some_and(|reasons| !reasons.is_empty())
     }
 
-    /// For people.
+    /// The text for the terminal and the web page.
     pub fn lines(&self) -> Vec<String> {
-        let serial = self.serial_number.as_ref().map(|it| format!(" {it}")).unwrap_or_default();
+        let serial = match &self.serial_number {
+            Some(number) => format!(" {number}"),
+            None => String::new(),
+        };
         match (&self.no_bmc, self.reasons.as_deref()) {
             (Some(why), None) => vec![format!("Note: {why}")],
             (_, None) => Vec::new(),
             (_, Some([])) => vec![format!("The host{serial} has no alarms.")],
             (_, Some(reasons)) => {
-                let each = reasons.iter().flat_map(super::table::explain);
-                std::iter::once(format!("The host{serial} has alarms:")).chain(each).collect()
+                let mut lines = vec![format!("The host{serial} has alarms:")];
+                lines.extend(reasons.iter().flat_map(Reason::lines));
+                lines
             }
         }
     }

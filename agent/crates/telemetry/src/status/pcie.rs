@@ -1,9 +1,8 @@
 //! A device's link to the host, as `status` shows it.
 
+use npu_agent_model::Fresh;
 use npu_hal::{PcieError, Quantity};
 use serde::{Deserialize, Serialize};
-
-use npu_agent_model::Fresh;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct Pcie {
@@ -17,6 +16,7 @@ pub struct Pcie {
 }
 
 impl Pcie {
+    /// Returns `None` if nothing is known of the link.
     pub fn of(fresh: &Fresh) -> Option<Self> {
         let errors = |class| fresh.get(Quantity::PcieErrors(class));
         let link = Self {
@@ -33,8 +33,8 @@ impl Pcie {
 
     /// Speed, lanes, and the three counts of errors.
     pub fn cells(&self) -> [String; 5] {
-        let number = |value: Option<f64>| value.map_or("-".to_owned(), |it| it.to_string());
-        let out_of = |now, most| format!("{}/{}", number(now), number(most));
+        let number = |value: Option<f64>| value.map_or("-".to_owned(), |value| value.to_string());
+        let out_of = |current, max| format!("{}/{}", number(current), number(max));
         [
             out_of(self.gigatransfers, self.max_gigatransfers) + " GT/s",
             out_of(self.lanes, self.max_lanes),

@@ -1,20 +1,22 @@
-//! A status, for people.
-
-use std::time::Duration;
+//! A status as text for a terminal.
 
 use comfy_table::{Table, presets};
+use npu_agent_engine::IDLE;
+use npu_agent_model::{ContainerRef, PodName, pods};
 
-use super::sharing::Vnpu;
-use super::{Chip, Reason, Status};
-use npu_agent_model::{ContainerRef, Impact, PodName, pods, format_duration};
+use super::chip::{Chip, ChipState};
+use super::node::Status;
+use super::reason::Reason;
 
 pub const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
-/// Names come from outside, and must not reach a terminal as escape sequences.
+/// Replaces control characters. Names come from outside, and must not reach a terminal as escape
+/// sequences.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// The lines of a table without borders.
 pub fn columns<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
@@ -22,135 +24,151 @@ pub fn columns<const N: usize>(
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.lines().map(|line| line.trim_end().to_owned()).collect()
 }
 
 pub fn render(status: &Status) -> String {
-    let offered = status.chips.iter().filter(|chip| chip.offered).count();
-    let mut lines = vec![match &status.driver_version {
-        _ if status.chips.is_empty() => "No chips are known.".to_owned(),
-        Some(version) => {
-            format!("{offered} of {} chips offered, driver {version}", status.chips.len())
-        }
-        None => format!("{offered} of {} chips offered", status.chips.len()),
-    }];
-    lines.extend((!status.ready).then(|| "The agent is not ready.".to_owned()));
-    lines.extend(status.idle.then(|| format!("Note: {}", npu_agent_engine::IDLE)));
-    lines.extend(status.notes.iter().map(|note| format!("Note: {note}")));
-    lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
-    lines.extend(status.host.iter().flat_map(|host| host.lines()));
+    let mut lines = summary(status);
     if !status.chips.is_empty() {
         let header = ["CHIP", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "POD"];
         lines.push(String::new());
-        lines.extend(columns(header, status.chips.iter().flat_map(rows)));
+        lines.extend(columns(header, status.chips.iter().flat_map(chip_rows)));
     }
-    let links: Vec<_> = status.chips.iter().filter_map(link).collect();
+    let links: Vec<_> = status.chips.iter().filter_map(link_row).collect();
     if !links.is_empty() {
         let header = ["PCIE LINK", "SPEED", "LANES", "CORRECTABLE", "NONFATAL", "FATAL"];
         lines.push(String::new());
         lines.extend(columns(header, links.into_iter()));
     }
     for chip in &status.chips {
-        let tenants = tenants(chip);
-        if !tenants.is_empty() {
+        let users = users_not_in_table(chip);
+        if !users.is_empty() {
             lines.extend([String::new(), format!("On {}:", chip.id)]);
-            lines.extend(tenants.iter().map(|line| format!("  {line}")));
+            lines.extend(users.iter().map(|line| format!("  {line}")));
         }
     }
     for chip in status.chips.iter().filter(|chip| !chip.reasons.is_empty()) {
         lines.extend([String::new(), format!("{} is {}:", chip.id, state(chip))]);
-        lines.extend(chip.reasons.iter().flat_map(explain));
-        for pod in pods(&chip.pods).iter().filter(|_| chip.must_leave) {
-            lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
+        lines.extend(chip.reasons.iter().flat_map(Reason::lines));
+        if chip.must_leave {
+            for pod in pods(&chip.pods) {
+                lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
+            }
         }
     }
     lines.iter().map(|line| printable(line).trim_end().to_owned() + "\n").collect()
 }
 
+/// The word in the STATE column. It is in capitals if the chip is not offered.
 pub fn state(chip: &Chip) -> &'static str {
-    let only = |kind| chip.reasons.iter().all(|it| it.impact == Impact::Report || it.kind == kind);
-    match (chip.must_leave, chip.offered, chip.reasons.is_empty()) {
-        (true, ..) if chip.reasons.iter().any(|it| it.kind == "separation") => "SEPARATED",
-        (true, ..) => "FAULTY",
-        (_, false, _) if only("cordon") => "CORDONED",
-        (_, false, _) if only("resetting") => "RESETTING",
-        (_, false, _) => "WITHHELD",
-        (.., false) => "degraded",
-        _ => "healthy",
+    match chip.state() {
+        ChipState::Healthy => "healthy",
+        ChipState::Degraded => "degraded",
+        ChipState::Cordoned => "CORDONED",
+        ChipState::Resetting => "RESETTING",
+        ChipState::Withheld => "WITHHELD",
+        ChipState::Faulty => "FAULTY",
+        ChipState::Separated => "SEPARATED",
     }
 }
 
-/// What the table's one cell cannot say of a chip's users.
-fn tenants(chip: &Chip) -> Vec<String> {
-    let mut pods = pods(&chip.pods);
-    let leased = |pod: &PodName| {
-        let mut own = chip.leases.iter().filter(|it| it.kind == "pod");
-        own.any(|it| it.namespace == pod.namespace && it.name == pod.name)
+/// The lines above the table.
+fn summary(status: &Status) -> Vec<String> {
+    let total = status.chips.len();
+    let offered = status.chips.iter().filter(|chip| chip.offered).count();
+    let headline = match &status.driver_version {
+        _ if total == 0 => "No chips are known.".to_owned(),
+        Some(version) => format!("{offered} of {total} chips offered, driver {version}"),
+        None => format!("{offered} of {total} chips offered"),
     };
-    let in_table =
-        pods.len() <= 1 || !chip.vnpus.is_empty() && chip.vnpus.iter().all(|it| it.pods.len() <= 1);
-    pods.retain(|pod| !in_table && !leased(pod));
-    let leases = chip.leases.iter().map(|lease| lease.describe());
-    leases.chain(pods.iter().map(|pod| format!("pod {pod}"))).collect()
+    let mut lines = vec![headline];
+    if !status.ready {
+        lines.push("The agent is not ready.".to_owned());
+    }
+    if status.idle {
+        lines.push(format!("Note: {IDLE}"));
+    }
+    lines.extend(status.notes.iter().map(|note| format!("Note: {note}")));
+    lines.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
+    if let Some(host) = &status.host {
+        lines.extend(host.lines());
+    }
+    lines
 }
 
-fn measured(value: Option<f64>, unit: &str) -> String {
-    value.map_or_else(|| "-".to_owned(), |it| format!("{it:.0}{unit}"))
+/// A line for each lease, and for each other pod if the POD column cannot name them all.
+fn users_not_in_table(chip: &Chip) -> Vec<String> {
+    let mut lines: Vec<_> = chip.leases.iter().map(|lease| lease.describe()).collect();
+    let pods = pods(&chip.pods);
+    let named_by_vnpu_rows =
+        !chip.vnpus.is_empty() && chip.vnpus.iter().all(|vnpu| vnpu.pods.len() <= 1);
+    if pods.len() > 1 && !named_by_vnpu_rows {
+        let without_lease = pods.iter().filter(|pod| !has_lease(chip, pod));
+        lines.extend(without_lease.map(|pod| format!("pod {pod}")));
+    }
+    lines
 }
 
-fn memory(used_mib: Option<f64>, total_mib: Option<f64>) -> String {
-    let text =
-        |(used, total): (f64, f64)| format!("{:.1}/{:.0} GiB", used / 1024.0, total / 1024.0);
-    used_mib.zip(total_mib).map_or_else(|| "-".to_owned(), text)
+fn has_lease(chip: &Chip, pod: &PodName) -> bool {
+    chip.leases.iter().any(|lease| {
+        lease.kind == "pod" && lease.namespace == pod.namespace && lease.name == pod.name
+    })
 }
 
-fn users(holders: &[ContainerRef]) -> String {
+/// The chip's row, followed by one for each of its vNPUs.
+fn chip_rows(chip: &Chip) -> Vec<[String; 8]> {
+    let readings = &chip.readings;
+    let mut rows = vec![[
+        chip.id.clone(),
+        chip.model.clone(),
+        state(chip).to_owned(),
+        reading_cell(readings.utilization_percent, "%"),
+        memory_cell(readings.memory_used_mib, readings.memory_total_mib),
+        reading_cell(readings.celsius, " C"),
+        reading_cell(readings.watts, " W"),
+        pod_cell(&chip.pods),
+    ]];
+    for vnpu in &chip.vnpus {
+        rows.push([
+            format!("  {}", vnpu.id),
+            vnpu.template.clone(),
+            state(chip).to_owned(),
+            reading_cell(vnpu.utilization_percent, "%"),
+            memory_cell(vnpu.memory_used_mib, Some(vnpu.memory_mib as f64)),
+            String::new(),
+            String::new(),
+            pod_cell(&vnpu.pods),
+        ]);
+    }
+    rows
+}
+
+fn link_row(chip: &Chip) -> Option<[String; 6]> {
+    let [speed, lanes, correctable, nonfatal, fatal] = chip.readings.pcie.as_ref()?.cells();
+    Some([chip.id.clone(), speed, lanes, correctable, nonfatal, fatal])
+}
+
+fn reading_cell(value: Option<f64>, unit: &str) -> String {
+    match value {
+        Some(value) => format!("{value:.0}{unit}"),
+        None => "-".to_owned(),
+    }
+}
+
+fn memory_cell(used_mib: Option<f64>, total_mib: Option<f64>) -> String {
+    match (used_mib, total_mib) {
+        (Some(used), Some(total)) => format!("{:.1}/{:.0} GiB", used / 1024.0, total / 1024.0),
+        _ => "-".to_owned(),
+    }
+}
+
+fn pod_cell(holders: &[ContainerRef]) -> String {
     match &pods(holders)[..] {
         [] => "-".to_owned(),
         [pod] => pod.to_string(),
         several => format!("{} pods", several.len()),
     }
-}
-
-/// The chip's, and under it one for each vNPU.
-fn rows(chip: &Chip) -> impl Iterator<Item = [String; 8]> {
-    let readings = &chip.readings;
-    let own = [
-        chip.id.clone(),
-        chip.model.clone(),
-        state(chip).to_owned(),
-        measured(readings.utilization_percent, "%"),
-        memory(readings.memory_used_mib, readings.memory_total_mib),
-        measured(readings.celsius, " C"),
-        measured(readings.watts, " W"),
-        users(&chip.pods),
-    ];
-    let vnpu = |vnpu: &Vnpu| {
-        [
-            format!("  {}", vnpu.id),
-            vnpu.template.clone(),
-            state(chip).to_owned(),
-            measured(vnpu.utilization_percent, "%"),
-            memory(vnpu.memory_used_mib, Some(vnpu.memory_mib as f64)),
-            String::new(),
-            String::new(),
-            users(&vnpu.pods),
-        ]
-    };
-    std::iter::once(own).chain(chip.vnpus.iter().map(vnpu))
-}
-
-fn link(chip: &Chip) -> Option<[String; 6]> {
-    let [speed, lanes, correctable, nonfatal, fatal] = chip.readings.pcie.as_ref()?.cells();
-    Some([chip.id.clone(), speed, lanes, correctable, nonfatal, fatal])
-}
-
-pub(super) fn explain(reason: &Reason) -> [String; 2] {
-    let what = match (&reason.code, &reason.level) {
-        (Some(code), Some(level)) => format!("{} {code} ({level})", reason.kind),
-        _ => reason.kind.clone(),
-    };
-    let age = format_duration(Duration::from_secs(reason.age_seconds));
-    [format!("  {what}: {}", reason.meaning), format!("    began {age} ago; {}", reason.way_out)]
 }

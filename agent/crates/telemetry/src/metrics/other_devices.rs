@@ -2,11 +2,11 @@
 
 use npu_hal::{PcieError, Quantity};
 
-use super::page::Page;
-use npu_agent_model::ChipView;
-use npu_agent_model::Fresh;
+use super::families::Families;
+use super::scrape::ScrapedChip;
+use super::vendor::holder_names;
 
-/// With the factor that gives the name's unit.
+/// The name, the reading, the factor that converts it to the name's unit, and the help text.
 #[rustfmt::skip]
 const GAUGES: [(&str, Quantity, f64, &str); 8] = [
     ("npu_agent_chip_temperature_celsius", Quantity::Celsius, 1.0, "Temperature of the hottest sensor"),
@@ -24,33 +24,31 @@ const ERRORS: [(&str, PcieError); 3] = [
     ("fatal", PcieError::Fatal),
 ];
 
-pub fn chip(page: &mut Page, chip: &ChipView, fresh: &Fresh) {
-    let (device, physical) = (&chip.device, chip.device.physical.to_string());
-    let (name, id) = (("chip", device.id.0.as_str()), ("id", physical.as_str()));
-    let [container, namespace, pod] = super::vendor::names(&chip.holders);
-    let facts = [
-        name,
-        id,
+pub fn chip(families: &mut Families, chip: &ScrapedChip) {
+    let device = &chip.view.device;
+    let [container, namespace, pod] = holder_names(&chip.view.holders);
+    let facts = chip.labels(&[
         ("resource", &device.resource),
         ("model", &device.identity.name),
         ("pci_address", device.identity.pci_address.as_deref().unwrap_or_default()),
         ("namespace", namespace),
         ("pod_name", pod),
         ("container_name", container),
-    ];
-    page.gauge("npu_agent_chip_info", "What a device is, and who has it", &facts, 1.0);
-    for (series, quantity, factor, help) in GAUGES {
-        if let Some(value) = fresh.get(quantity) {
-            page.gauge(series, help, &[name, id], value * factor);
+    ]);
+    families.gauge("npu_agent_chip_info", "What a device is, and who has it", &facts, 1.0);
+    for (name, quantity, factor, help) in GAUGES {
+        if let Some(value) = chip.fresh.get(quantity) {
+            families.gauge(name, help, &chip.labels(&[]), value * factor);
         }
     }
     for (severity, class) in ERRORS {
-        if let Some(count) = fresh.get(Quantity::PcieErrors(class)) {
-            let (help, labels) = (
+        if let Some(count) = chip.fresh.get(Quantity::PcieErrors(class)) {
+            families.counter(
+                "npu_agent_chip_pcie_errors_total",
                 "AER errors since the kernel found the device",
-                [name, id, ("severity", severity)],
+                &chip.labels(&[("severity", severity)]),
+                count,
             );
-            page.counter("npu_agent_chip_pcie_errors_total", help, &labels, count);
         }
     }
 }

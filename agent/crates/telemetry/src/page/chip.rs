@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use maud::{Markup, html};
+use npu_agent_model::{format_duration, pods};
 
-use npu_agent_model::{pods, format_duration};
 use crate::status::table::state;
-use crate::status::{Chip, Reason};
+use crate::status::{Chip, ChipState, Reason};
 
 pub fn card(chip: &Chip) -> Markup {
     let readings = &chip.readings;
-    let load = readings.utilization_percent.map(|it| (format!("{it:.0}%"), it / 100.0));
+    let load =
+        readings.utilization_percent.map(|percent| (format!("{percent:.0}%"), percent / 100.0));
     let memory = readings.memory_used_mib.zip(readings.memory_total_mib).map(|(used, total)| {
         (format!("{:.1} / {:.0} GiB", used / 1024.0, total / 1024.0), used / total.max(1.0))
     });
-    let celsius = readings.celsius.map(|it| format!("{it:.0} °C"));
-    let watts = readings.watts.map(|it| format!("{it:.0} W"));
+    let celsius = readings.celsius.map(|degrees| format!("{degrees:.0} °C"));
+    let watts = readings.watts.map(|watts| format!("{watts:.0} W"));
     html! {
         article.chip id=(chip.id) data-tone=(tone(chip)) {
             div.row {
@@ -37,9 +38,10 @@ pub fn card(chip: &Chip) -> Markup {
                 @for lease in &chip.leases { p.pod.quiet { (lease.describe()) } }
             }
             @for vnpu in &chip.vnpus {
+                @let load = vnpu.utilization_percent.map(|percent| format!("{percent:.0}%"));
                 div.pods {
                     p.pod { b { (vnpu.id) } }
-                    (reading(&vnpu.template, vnpu.utilization_percent.map(|it| format!("{it:.0}%"))))
+                    (reading(&vnpu.template, load))
                     @for pod in pods(&vnpu.pods) { p.pod { (pod.to_string()) } }
                 }
             }
@@ -47,7 +49,8 @@ pub fn card(chip: &Chip) -> Markup {
     }
 }
 
-/// Goes at the top, since a large node's chips do not fit on one screen.
+/// A link to the chip's reasons. It goes at the top of the page, since a large node's chips do not
+/// fit on one screen.
 pub fn shortcut(chip: &Chip) -> Markup {
     html! {
         @if !chip.reasons.is_empty() {
@@ -63,16 +66,18 @@ pub fn reasons(chip: &Chip) -> Markup {
         @if !chip.reasons.is_empty() {
             section.notice id={ "why-" (chip.id) } data-tone=(tone(chip)) {
                 h2 { (chip.id) " is " (verdict(chip)) }
-                ul { @for it in &chip.reasons { (reason(it)) } }
-                @for pod in pods(&chip.pods).iter().filter(|_| chip.must_leave) {
-                    p { "Kubelet will not evict " (pod.to_string()) "; move it yourself." }
+                ul { @for reason in &chip.reasons { (reason_item(reason)) } }
+                @if chip.must_leave {
+                    @for pod in pods(&chip.pods) {
+                        p { "Kubelet will not evict " (pod.to_string()) "; move it yourself." }
+                    }
                 }
             }
         }
     }
 }
 
-fn reason(reason: &Reason) -> Markup {
+fn reason_item(reason: &Reason) -> Markup {
     let age = format_duration(Duration::from_secs(reason.age_seconds)).to_string();
     html! {
         li {
@@ -84,7 +89,7 @@ fn reason(reason: &Reason) -> Markup {
             }
             p.quiet {
                 "Began " time datetime=(reason.since) title=(reason.since) { (age) " ago" } "; "
-                // Commands come in backticks.
+                // Commands stand between backticks, so every second part is one.
                 @for (index, part) in reason.way_out.split('`').enumerate() {
                     @if index % 2 == 1 { code { (part) } } @else { (part) }
                 }
@@ -97,15 +102,17 @@ fn verdict(chip: &Chip) -> String {
     state(chip).to_lowercase()
 }
 
+/// The `data-tone` attribute, by which the style picks a colour.
 fn tone(chip: &Chip) -> &'static str {
-    match (chip.must_leave, chip.offered, chip.reasons.is_empty()) {
-        (true, ..) => "bad",
-        (_, false, _) => "held",
-        (.., false) => "warn",
-        _ => "good",
+    match chip.state() {
+        ChipState::Healthy => "good",
+        ChipState::Degraded => "warn",
+        ChipState::Cordoned | ChipState::Resetting | ChipState::Withheld => "held",
+        ChipState::Faulty | ChipState::Separated => "bad",
     }
 }
 
+/// `value` is the text, and how full the bar is from 0 to 1.
 /// A missing reading has a dash and no bar, so that it cannot pass for zero.
 fn gauge(name: &str, value: Option<(String, f64)>) -> Markup {
     let (text, share) = value.unzip();

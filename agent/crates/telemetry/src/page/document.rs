@@ -1,21 +1,20 @@
-//! The page around the chips. `html!` escapes all but `PreEscaped`, which only our own files get.
+//! The page around the chips. `html!` escapes everything but `PreEscaped`, which is used only for
+//! the embedded style and script.
 
 use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::assets::{SCRIPT, STYLE};
 use super::chip;
 use crate::status::{Chip, Status};
-
-pub const STYLE: &str = include_str!("style.css");
-pub const SCRIPT: &str = include_str!("refresh.js");
 
 pub fn running(status: &Status) -> Markup {
     let offered = status.chips.iter().filter(|chip| chip.offered).count();
     let headline = match status.chips.len() {
         0 => "No chips are known".to_owned(),
         1 => format!("{offered} of 1 chip offered"),
-        all => format!("{offered} of {all} chips offered"),
+        total => format!("{offered} of {total} chips offered"),
     };
     let board = status.chips.iter().find_map(|chip| chip.board.clone());
     let driver = status.driver_version.as_ref().map(|version| format!("driver {version}"));
@@ -29,7 +28,7 @@ pub fn running(status: &Status) -> Markup {
         nav { @for chip in &status.chips { (chip::shortcut(chip)) } }
         (problems(status.ready, &status.problems))
         div {
-            @if let Some(host) = status.host.as_ref().filter(|it| it.has_alarms()) {
+            @if let Some(host) = status.host.as_ref().filter(|host| host.has_alarms()) {
                 section.notice data-tone="warn" { @for line in host.lines() { p { (line) } } }
             }
         }

@@ -1,0 +1,65 @@
+//! The collectors of one scrape.
+
+use npu_agent_mindcluster as mindcluster;
+use npu_agent_model::Program;
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
+
+use super::families::Families;
+use super::scrape::{Scrape, ScrapedChip};
+use super::vendor::{self, Row, VendorChip};
+use super::{derived, host, other_devices, own, process};
+
+/// Collects a part of the metrics. No family has series in two sections.
+pub enum Section<'a> {
+    /// The vendor's series about the whole node.
+    VendorNode(&'a Scrape),
+    /// Some rows of the vendor's catalogue, for every chip that it describes.
+    VendorChips(&'a [&'static Row], &'a [VendorChip<'a>]),
+    /// Everything that is not in the vendor's catalogue.
+    Agent(&'a Scrape, &'a [ScrapedChip<'a>]),
+}
+
+impl Collector for Section<'_> {
+    /// Only a `Registry` reads descriptions. The families depend on the hardware and its faults.
+    fn desc(&self) -> Vec<&Desc> {
+        Vec::new()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let mut families = Families::default();
+        match *self {
+            Self::VendorNode(scrape) => {
+                let snapshot = mindcluster::view(&scrape.snapshot);
+                vendor::node(&mut families, &snapshot, &scrape.timing.rates);
+            }
+            Self::VendorChips(rows, chips) => {
+                for row in rows {
+                    for chip in chips {
+                        chip.add_series(&mut families, row);
+                    }
+                }
+            }
+            Self::Agent(scrape, chips) => agent_series(&mut families, scrape, chips),
+        }
+        families.into_vec()
+    }
+}
+
+fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip]) {
+    for chip in chips.iter().filter(|chip| !mindcluster::covers(&chip.view.device)) {
+        other_devices::chip(families, chip);
+    }
+    process::agent(families);
+    process::probes(families, scrape);
+    derived::node(families, scrape);
+    own::node(families, scrape);
+    host::node(families, scrape);
+    for chip in chips {
+        // The exporter does not know of cordons or separations, so its verdicts could be wrong.
+        if scrape.program != Program::Exporter {
+            own::chip(families, scrape, chip);
+        }
+        derived::chip(families, scrape, chip);
+    }
+}

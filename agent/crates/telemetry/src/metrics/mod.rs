@@ -1,0 +1,21 @@
+//! The text of `/metrics`.
+//!
+//! A scrape copies what it needs from the engine ([`scrape`]), builds the metric families in
+//! collectors ([`collector`]), and encodes them with the `prometheus` crate ([`encode`]). No series
+//! is kept between scrapes, so none can go stale.
+//!
+//! To add a metric of the agent's own, add one call to `node` or `chip` in [`own`].
+
+mod collector;
+mod derived;
+mod encode;
+mod families;
+mod host;
+mod other_devices;
+mod own;
+mod process;
+mod scrape;
+mod vendor;
+
+pub(crate) use encode::prepare;
+pub use encode::render;

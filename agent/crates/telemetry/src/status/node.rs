@@ -1,0 +1,105 @@
+//! The top of the status document.
+
+use std::net::SocketAddr;
+
+use npu_agent_engine::{NodeReader, events_off};
+use npu_agent_model::{Mode, ReopenReason, Snapshot};
+use npu_hal::ErrorKind;
+use serde::{Deserialize, Serialize};
+
+use super::chip::Chip;
+use super::host::Host;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub ready: bool,
+    /// The host has no device to serve.
+    #[serde(default)]
+    pub idle: bool,
+    /// What keeps the agent from being ready, or limits it.
+    pub problems: Vec<String>,
+    /// Limits of this hardware, which an operator cannot fix.
+    #[serde(default)]
+    pub notes: Vec<String>,
+    pub driver_version: Option<String>,
+    pub http_address: SocketAddr,
+    /// How chips are given out.
+    #[serde(default)]
+    pub mode: String,
+    pub chips: Vec<Chip>,
+    /// Present only with the `host-health` setting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<Host>,
+}
+
+impl Status {
+    pub fn gather(reader: &NodeReader) -> Self {
+        let snapshot = reader.current();
+        let readings = reader.readings.borrow();
+        let now = reader.clock.now().at;
+
+        let mut problems = reader.not_ready();
+        let ready = problems.is_empty();
+        add_snapshot_problems(&mut problems, &snapshot);
+        problems.extend(reader.problems.borrow().values().cloned());
+
+        let chips = snapshot.chips.iter().map(|chip| {
+            let fresh = readings.fresh(&chip.device.id, &reader.timing, now);
+            Chip::new(chip, &fresh, now)
+        });
+        Self {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            ready,
+            idle: snapshot.idle(),
+            problems,
+            notes: notes(&snapshot),
+            driver_version: snapshot.driver_version.clone(),
+            http_address: reader.http_address,
+            mode: mode_name(snapshot.mode).to_owned(),
+            chips: chips.collect(),
+            host: Host::new(&snapshot, now),
+        }
+    }
+}
+
+fn add_snapshot_problems(problems: &mut Vec<String>, snapshot: &Snapshot) {
+    for (&driver, view) in &snapshot.drivers {
+        if let Some(reason @ ReopenReason::Incomplete(_)) = &view.reopen_reason {
+            // If the driver lists no chip at all, this is already a reason for not being ready.
+            let problem = snapshot.about(driver, reason);
+            if !problems.contains(&problem) {
+                problems.push(problem);
+            }
+        }
+    }
+    if let Some(why) = &snapshot.no_attribution
+        && !snapshot.chips.is_empty()
+    {
+        problems.push(format!("pods are not shown: {why}"));
+    }
+    problems.extend(snapshot.partition_problems.iter().cloned());
+}
+
+fn notes(snapshot: &Snapshot) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (&driver, view) in &snapshot.drivers {
+        if let Some(error) = &view.no_events
+            && error.kind == ErrorKind::Unsupported
+        {
+            notes.push(snapshot.about(driver, events_off(error)));
+        }
+    }
+    notes
+}
+
+fn mode_name(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Chips => "chips",
+        Mode::Shares(_) => "shares",
+        Mode::SoftShares => "soft-shares",
+        Mode::Cores => "npu-core",
+        Mode::Claims { .. } => "dra",
+        Mode::Observed => "none",
+    }
+}

@@ -1,0 +1,65 @@
+//! A reason, as a status shows it.
+
+use std::time::Duration;
+
+use npu_agent_engine::clock::rfc3339;
+use npu_agent_model::{self as model, EndCondition, Impact, Moment, format_duration};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Reason {
+    pub kind: String,
+    pub impact: Impact,
+    pub code: Option<String>,
+    pub level: Option<String>,
+    pub meaning: String,
+    /// RFC 3339.
+    pub since: String,
+    pub age_seconds: u64,
+    /// What ends the reason, in words.
+    pub way_out: String,
+    /// Present if the reason ends at a known time.
+    pub ends_in_seconds: Option<u64>,
+}
+
+impl Reason {
+    pub(super) fn new(reason: &model::Reason, now: Moment) -> Self {
+        let (code, level) = reason.cause.coded().unzip();
+        let deadline = reason.end_condition.deadline();
+        Self {
+            kind: reason.cause.kind().to_owned(),
+            impact: reason.impact,
+            code,
+            level: level.map(|level| level.to_string()),
+            meaning: reason.cause.to_string(),
+            since: rfc3339(reason.since),
+            age_seconds: now.since(reason.since.at).as_secs(),
+            way_out: describe_end(reason.end_condition, now),
+            ends_in_seconds: deadline.map(|deadline| deadline.since(now).as_secs()),
+        }
+    }
+
+    /// Two indented lines for a terminal.
+    pub(super) fn lines(&self) -> [String; 2] {
+        let what = match (&self.code, &self.level) {
+            (Some(code), Some(level)) => format!("{} {code} ({level})", self.kind),
+            _ => self.kind.clone(),
+        };
+        let age = format_duration(Duration::from_secs(self.age_seconds));
+        [format!("  {what}: {}", self.meaning), format!("    began {age} ago; {}", self.way_out)]
+    }
+}
+
+fn describe_end(end_condition: EndCondition, now: Moment) -> String {
+    // Rounded up to a whole second.
+    let time_until = |end: Moment| format_duration(end.since(now) + Duration::from_millis(999));
+    match end_condition {
+        EndCondition::Clears => "ends when the driver clears it".to_owned(),
+        EndCondition::Answers => "ends when the chip answers and is well".to_owned(),
+        EndCondition::Described(text) => text.to_owned(),
+        EndCondition::Released(end) => {
+            format!("ends in {}, or with `npu-agent release`", time_until(end))
+        }
+        EndCondition::Settles(end) => format!("over; ends in {} if it stays so", time_until(end)),
+    }
+}
