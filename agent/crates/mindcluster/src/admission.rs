@@ -284,11 +284,11 @@ impl<'a> Admission<'a> {
     /// Fails if another pod holds one of `ids`. If two pods shared an id, the agent would lose track
     /// of a chip, and a restarted kubelet would end one of their jobs. A refusal also makes kubelet
     /// count its ids again.
-    pub fn unshared(&self, pod: &Pod, ids: &BTreeSet<KubeletId>) -> Result<(), String> {
+    pub fn unshared(&self, pod: &Pod, ids: &BTreeSet<KubeletId>) -> Result<(), PodError> {
         let taken = BTreeMap::from_iter(self.ids_of_others(pod));
         for id in ids {
             if let Some(&holder) = taken.get(id) {
-                return Err(PodError::IdHeld { id: id.clone(), holder: holder.clone() }.to_string());
+                return Err(PodError::IdHeld { id: id.clone(), holder: holder.clone() });
             }
         }
         Ok(())
@@ -396,11 +396,11 @@ impl<'a> Admission<'a> {
         &self,
         pod: &Pod,
         ids: &BTreeSet<KubeletId>,
-    ) -> Result<Vec<(KubeletId, IdMapping)>, String> {
+    ) -> Result<Vec<(KubeletId, IdMapping)>, PodError> {
         let own = self.mapped_ids(pod);
         let (reused_ids, new_ids): (Vec<_>, Vec<_>) =
             ids.iter().partition(|id| own.contains_key(id));
-        let picked = self.pick_chips(pod, &new_ids, 0).map_err(|error| error.to_string())?;
+        let picked = self.pick_chips(pod, &new_ids, 0)?;
         self.unshared(pod, ids)?;
         let kept = reused_ids.into_iter().map(|id| map_id(pod, id, own[id]));
         Ok(kept.chain(pair(pod, &new_ids, &Vec::from_iter(&picked))).collect())
