@@ -1,91 +1,191 @@
-//! Keeps the specs on disk in step with the chips. They stay when the agent stops, since kubelet
-//! asks for the same names whenever it restarts a container.
+//! Keeps the CDI specs on disk in step with the snapshot, for the device plugin and for DRA.
+//!
+//! The files stay when the agent stops, since kubelet asks for the same names whenever it restarts
+//! a container.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use npu_hal::DeviceId;
-use tokio::sync::watch;
+use anyhow::{Context, Result};
+use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind, ProblemReporter};
+use npu_agent_model::Snapshot;
+use thiserror::Error;
+use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
-use super::Spec;
-use npu_agent_model::{ReportedHealth, ChipView, Snapshot};
-use npu_agent_engine::{ProblemKind, NodeReader};
+use super::spec::Spec;
+use crate::channel::send_if_changed;
+use crate::config::PluginConfig;
 
-/// How many polls pass between looks at the files.
-pub const POLLS_PER_CHECK: u32 = 5;
+/// Why a runtime would not find a device.
+#[derive(Clone, Debug, PartialEq, Error)]
+pub enum SpecError {
+    #[error("{0}")]
+    WriteFailed(String),
+    #[error("{device} of {owner} is missing")]
+    DeviceMissing { device: String, owner: String },
+    #[error("{0} is not in the CDI spec yet")]
+    NotListed(String),
+}
 
-/// Whether a runtime would find each chip, or else why not. A chip is absent until the first try.
-pub type Entries = BTreeMap<DeviceId, Result<(), String>>;
+/// Whether a runtime would find each of [`SpecFile::keys`]. A key is absent until it has been tried.
+pub type Availability = BTreeMap<String, Result<(), SpecError>>;
 
-/// The last spec that was written for each resource.
-type Written = BTreeMap<String, Spec>;
+/// One file that should exist.
+#[derive(Clone, PartialEq)]
+pub struct SpecFile {
+    pub path: PathBuf,
+    pub spec: Result<Spec, SpecError>,
+    /// What the file serves: the ids of its devices, or the UID of its claim.
+    pub keys: Vec<String>,
+    pub fallback: Fallback,
+}
 
-pub async fn keep(
-    dir: PathBuf,
-    mounts: bool,
+/// Whether the file that is already on disk will do, if the new spec cannot be built or written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fallback {
+    Never,
+    /// It will do for the devices that it names, if it is still what this process last wrote.
+    LastWritten,
+    /// It will do, whoever wrote it.
+    AnyFile,
+}
+
+/// Says which files a snapshot calls for.
+type WantedFiles = fn(&Snapshot, &PluginConfig) -> Vec<SpecFile>;
+
+/// The spec that was last written to each file whose fallback is [`Fallback::LastWritten`].
+type Written = BTreeMap<PathBuf, Spec>;
+
+#[derive(Clone)]
+pub struct SpecKeeper {
+    wanted_files: WantedFiles,
+    config: Arc<PluginConfig>,
     reader: NodeReader,
-    entries: watch::Sender<Entries>,
-) -> Infallible {
-    let mut snapshots = reader.snapshot.clone();
-    let (mut tried, mut written, mut due) = (Vec::new(), Written::new(), Instant::now());
-    loop {
-        let snapshot = snapshots.borrow_and_update().clone();
-        let wanted = specs(&snapshot, mounts);
-        if wanted != tried || due <= Instant::now() {
-            let (dir, specs, before) = (dir.clone(), wanted.clone(), written.clone());
-            if let Ok(outcome) = spawn_blocking(move || write_all(&dir, specs, before)).await {
-                written = outcome.written;
-                reader.notice(ProblemKind::Cdi, outcome.problem);
-                entries
-                    .send_if_modified(|known| std::mem::replace(known, outcome.entries) != *known);
+    problem: ProblemReporter,
+    /// Locked from taking a snapshot until its files are written, so that an older snapshot cannot
+    /// undo the work of a newer one.
+    written: Arc<Mutex<Written>>,
+    availability: watch::Sender<Availability>,
+}
+
+/// The result of one attempt to write every file.
+#[derive(Default)]
+struct Pass {
+    files: Vec<SpecFile>,
+    availability: Availability,
+    last_write_error: Option<String>,
+}
+
+impl SpecKeeper {
+    pub fn new(
+        wanted_files: WantedFiles,
+        config: Arc<PluginConfig>,
+        engine: &EngineHandle,
+        reader: &NodeReader,
+    ) -> Self {
+        Self {
+            wanted_files,
+            config,
+            reader: reader.clone(),
+            problem: engine.problems.reporter(ProblemKind::Cdi),
+            written: Arc::default(),
+            availability: watch::Sender::default(),
+        }
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Availability> {
+        self.availability.subscribe()
+    }
+
+    /// Writes the files when the wanted specs change. It also checks them at an interval, since
+    /// another program may remove or change one.
+    pub async fn reconcile_specs(self) -> Infallible {
+        let interval = self.reader.timing.intervals().cdi_specs_check;
+        let mut snapshots = self.reader.snapshot.clone();
+        let mut tried = Vec::new();
+        let mut next_check = Instant::now();
+        loop {
+            let snapshot = snapshots.borrow_and_update().clone();
+            let changed = (self.wanted_files)(&snapshot, &self.config) != tried;
+            if changed || next_check <= Instant::now() {
+                tried = self.write_files().await.files;
+                next_check = Instant::now() + interval;
             }
-            (tried, due) = (wanted, Instant::now() + reader.timing.poll_interval * POLLS_PER_CHECK);
+            tokio::select! {
+                Ok(()) = snapshots.changed() => {}
+                () = sleep_until(next_check) => {}
+            }
         }
-        tokio::select! {
-            Ok(()) = snapshots.changed() => {}
-            () = sleep_until(due) => {}
-        }
+    }
+
+    /// Writes the files of the current snapshot now.
+    pub async fn sync(&self) -> Availability {
+        self.write_files().await.availability
+    }
+
+    /// The keeper never removes a file by itself. A pod may still use one that the snapshot does
+    /// not call for, as after the state file is lost.
+    pub async fn remove(&self, path: PathBuf) -> Result<()> {
+        let _no_pass_under_way = self.written.lock().await;
+        let remove_file = move || match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+        };
+        spawn_blocking(remove_file).await?
+    }
+
+    async fn write_files(&self) -> Pass {
+        let mut written = self.written.clone().lock_owned().await;
+        let files = (self.wanted_files)(&self.reader.current(), &self.config);
+        let Ok(pass) = spawn_blocking(move || write_all(files, &mut written)).await else {
+            return Pass::default();
+        };
+        self.problem.report(pass.last_write_error.clone());
+        send_if_changed(&self.availability, pass.availability.clone());
+        pass
     }
 }
 
-/// A partition is in its chip's spec, and takes that chip out of `all`.
-fn specs(snapshot: &Snapshot, mounts: bool) -> Vec<Spec> {
-    let in_all = |chip: &ChipView| chip.reported != ReportedHealth::Unknown && !chip.is_split();
-    let chips = snapshot.chips.iter().map(|chip| (&*chip.device, in_all(chip)));
-    let mut specs = Spec::of_chips(chips, mounts);
-    for spec in &mut specs {
-        let kind = spec.kind().to_owned();
-        for view in snapshot.chips_of(&kind).flat_map(|chip| &chip.partitions) {
-            spec.add(&view.partition.id.0, &view.partition.access, mounts);
+fn write_all(files: Vec<SpecFile>, written: &mut Written) -> Pass {
+    let mut availability = Availability::new();
+    let mut last_write_error = None;
+    for file in &files {
+        let result = write_one(file, written);
+        if let Err(SpecError::WriteFailed(why)) = &result {
+            last_write_error = Some(why.clone());
+        }
+        let still_served = if result.is_err() { served_by_old_file(file, written) } else { vec![] };
+        for key in &file.keys {
+            let found = if still_served.contains(&key.as_str()) { Ok(()) } else { result.clone() };
+            availability.insert(key.clone(), found);
         }
     }
-    specs
+    Pass { files, availability, last_write_error }
 }
 
-struct Outcome {
-    written: Written,
-    entries: Entries,
-    problem: Option<String>,
-}
-
-fn write_all(dir: &Path, specs: Vec<Spec>, mut written: Written) -> Outcome {
-    let (mut entries, mut problem) = (Entries::new(), None);
-    for spec in specs {
-        let path = spec.path_in(dir);
-        let result = spec.write(&path).map_err(|error| format!("{error:#}"));
-        // After a failure the older file may still be there, and serves the chips that it names.
-        let older = written.get(spec.kind()).filter(|it| result.is_err() && it.is_at(&path));
-        for name in spec.names() {
-            let served = older.is_some_and(|it| it.names().any(|known| known == name));
-            entries.insert(DeviceId(name.to_owned()), if served { Ok(()) } else { result.clone() });
-        }
-        match result {
-            Ok(()) => drop(written.insert(spec.kind().to_owned(), spec)),
-            Err(why) => problem = Some(why),
-        }
+fn write_one(file: &SpecFile, written: &mut Written) -> Result<(), SpecError> {
+    let spec = file.spec.as_ref().map_err(SpecError::clone)?;
+    spec.write(&file.path).map_err(|error| SpecError::WriteFailed(format!("{error:#}")))?;
+    if file.fallback == Fallback::LastWritten {
+        written.insert(file.path.clone(), spec.clone());
     }
-    Outcome { written, entries, problem }
+    Ok(())
+}
+
+/// The keys that the file on disk serves, though it could not be brought up to date.
+fn served_by_old_file<'a>(file: &'a SpecFile, written: &'a Written) -> Vec<&'a str> {
+    match file.fallback {
+        Fallback::LastWritten => match written.get(&file.path) {
+            Some(old) if old.is_at(&file.path) => old.names().collect(),
+            _ => Vec::new(),
+        },
+        Fallback::AnyFile if file.path.is_file() => file.keys.iter().map(String::as_str).collect(),
+        Fallback::AnyFile | Fallback::Never => Vec::new(),
+    }
 }

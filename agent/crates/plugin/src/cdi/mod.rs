@@ -3,5 +3,5 @@
 mod keeper;
 mod spec;
 
-pub use keeper::{Entries, POLLS_PER_CHECK, keep};
+pub(crate) use keeper::{Availability, Fallback, SpecError, SpecFile, SpecKeeper};
 pub use spec::{ALL, Spec, qualified_name};

@@ -1,21 +1,22 @@
 //! A spec, and its file. It is built from [`Access`] alone, and so suits any backend's devices.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
+use npu_agent_engine::atomic_file;
 use npu_hal::{Access, Device};
 use serde::Serialize;
 
-/// The first with `hostPath`. A runtime ignores a spec that is newer than it knows.
+/// The first version with `hostPath`. A runtime ignores a spec that is newer than it knows.
 const VERSION: &str = "0.5.0";
-/// The first that allows a dot in a kind's name.
+/// The first version that allows a dot in a kind's name.
 const VERSION_WITH_DOTS: &str = "0.6.0";
 /// The name that stands for every chip that answers.
 pub const ALL: &str = "all";
+/// `cleanup` removes the files whose names begin with this.
+const FILE_PREFIX: &str = "npu-agent";
 
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,7 +33,8 @@ struct Entry {
     container_edits: Edits,
 }
 
-/// Each entry is whole in itself, so what is remembered of a lost chip cannot spoil the others.
+/// Each entry has all of its own edits, and the spec has no common ones. So the stored description
+/// of a lost chip cannot break a container that uses other chips.
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Edits {
@@ -43,8 +45,9 @@ struct Edits {
     env: Vec<String>,
 }
 
-/// It has no device numbers, which can change at a boot. It has no owner either: the runtime then
-/// gives the node to the container's user, who so needs neither root nor the driver's group.
+/// A device node. Its major and minor numbers are left out, since they can change at a boot. Its
+/// owner is left out too, which makes the runtime give the node to the container's user. That user
+/// then needs neither root nor the driver's group.
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Node {
@@ -66,14 +69,22 @@ pub fn qualified_name(kind: &str, name: &str) -> String {
     format!("{kind}={name}")
 }
 
-impl Edits {
-    fn new(parts: &[&Access], mounts: bool) -> Self {
-        let nodes = parts.iter().flat_map(|it| &it.nodes).map(|it| (&it.container, &it.host));
-        let files = parts.iter().flat_map(|it| &it.files).filter(|_| mounts);
-        let env = BTreeMap::from_iter(parts.iter().flat_map(|it| &it.env));
-        let node = |(path, host): (&PathBuf, &PathBuf)| Node {
+impl Entry {
+    /// The entry gives everything in `accesses`, sorted and without repeats.
+    fn new(name: &str, accesses: &[&Access], driver_mounts: bool) -> Self {
+        let mut host_paths = BTreeMap::new();
+        let mut files = BTreeSet::new();
+        let mut variables = BTreeMap::new();
+        for access in accesses {
+            host_paths.extend(access.nodes.iter().map(|node| (&node.container, &node.host)));
+            variables.extend(&access.env);
+            if driver_mounts {
+                files.extend(&access.files);
+            }
+        }
+        let node = |(path, host_path): (&PathBuf, &PathBuf)| Node {
             path: path.clone(),
-            host_path: host.clone(),
+            host_path: host_path.clone(),
             permissions: "rw",
         };
         let mount = |file: &PathBuf| Mount {
@@ -81,53 +92,54 @@ impl Edits {
             container_path: file.clone(),
             options: ["rbind", "ro", "nosuid", "nodev"],
         };
-        Self {
-            device_nodes: BTreeMap::from_iter(nodes).into_iter().map(node).collect(),
-            mounts: BTreeSet::from_iter(files).into_iter().map(mount).collect(),
-            env: env.into_iter().map(|(name, value)| format!("{name}={value}")).collect(),
-        }
+        let container_edits = Edits {
+            device_nodes: host_paths.into_iter().map(node).collect(),
+            mounts: files.into_iter().map(mount).collect(),
+            env: variables.into_iter().map(|(name, value)| format!("{name}={value}")).collect(),
+        };
+        Self { name: name.to_owned(), container_edits }
     }
 }
 
 impl Spec {
-    /// Each name stands for all of its parts.
-    pub fn new<'a>(
-        kind: &str,
-        entries: impl IntoIterator<Item = (&'a str, Vec<&'a Access>)>,
-        mounts: bool,
-    ) -> Self {
-        // One empty entry would make the runtime reject the whole spec.
-        let entries = entries.into_iter().filter(|(_, parts)| !parts.is_empty());
-        let entry = |(name, parts): (&str, Vec<_>)| Entry {
-            name: name.to_owned(),
-            container_edits: Edits::new(&parts, mounts),
-        };
-        let dotted = kind.rsplit('/').next().is_some_and(|name| name.contains('.'));
-        let cdi_version = if dotted { VERSION_WITH_DOTS } else { VERSION };
-        Self { cdi_version, kind: kind.to_owned(), devices: entries.map(entry).collect() }
+    /// A spec without devices.
+    pub(crate) fn new(kind: &str) -> Self {
+        let has_dot = kind.rsplit('/').next().is_some_and(|name| name.contains('.'));
+        let cdi_version = if has_dot { VERSION_WITH_DOTS } else { VERSION };
+        Self { cdi_version, kind: kind.to_owned(), devices: Vec::new() }
     }
 
-    /// One spec for each resource, from each chip and whether it answers. One that does not stays
-    /// out of [`ALL`], since a missing node would keep the container from starting.
+    /// One spec for each resource. Each chip comes with whether it belongs in [`ALL`]. A chip that
+    /// does not answer must stay out, since a missing node keeps a container from starting.
     pub fn of_chips<'a>(
         chips: impl IntoIterator<Item = (&'a Device, bool)>,
-        mounts: bool,
+        driver_mounts: bool,
     ) -> Vec<Self> {
-        let mut resources = BTreeMap::<&str, Vec<_>>::new();
-        for (device, answers) in chips {
-            resources.entry(&device.resource).or_default().push((device, answers));
+        let mut by_resource = BTreeMap::<&str, Vec<_>>::new();
+        for (device, in_all) in chips {
+            by_resource.entry(&device.resource).or_default().push((device, in_all));
         }
-        let spec = |(resource, chips): (&str, Vec<(&Device, bool)>)| {
-            let each = chips.iter().map(|(it, _)| (it.id.0.as_str(), vec![&it.access]));
-            let all = chips.iter().filter(|(_, answers)| *answers).map(|(it, _)| &it.access);
-            Self::new(resource, each.chain([(ALL, all.collect())]), mounts)
-        };
-        resources.into_iter().map(spec).collect()
+        let mut specs = Vec::new();
+        for (resource, chips) in by_resource {
+            let mut spec = Self::new(resource);
+            let mut all = Vec::new();
+            for (device, in_all) in chips {
+                spec.add(&device.id.0, &device.access, driver_mounts);
+                if in_all {
+                    all.push(&device.access);
+                }
+            }
+            // One empty entry would make the runtime reject the whole spec.
+            if !all.is_empty() {
+                spec.devices.push(Entry::new(ALL, &all, driver_mounts));
+            }
+            specs.push(spec);
+        }
+        specs
     }
 
-    pub fn add(&mut self, name: &str, access: &Access, mounts: bool) {
-        self.devices
-            .push(Entry { name: name.to_owned(), container_edits: Edits::new(&[access], mounts) });
+    pub(crate) fn add(&mut self, name: &str, access: &Access, driver_mounts: bool) {
+        self.devices.push(Entry::new(name, &[access], driver_mounts));
     }
 
     pub fn kind(&self) -> &str {
@@ -139,15 +151,16 @@ impl Spec {
     }
 
     /// Where the spec of a whole resource lives.
-    pub fn path_in(&self, dir: &Path) -> PathBuf {
-        dir.join(format!("npu-agent-{}.json", self.kind.replace('/', "-")))
+    pub fn path_in(&self, directory: &Path) -> PathBuf {
+        directory.join(format!("{FILE_PREFIX}-{}.json", self.kind.replace('/', "-")))
     }
 
     pub fn json(&self) -> Result<String> {
         Ok(serde_json::to_string_pretty(self)? + "\n")
     }
 
-    pub fn is_at(&self, path: &Path) -> bool {
+    /// Whether the file at `path` has exactly this spec.
+    pub(crate) fn is_at(&self, path: &Path) -> bool {
         self.json().is_ok_and(|json| fs::read(path).is_ok_and(|found| found == json.as_bytes()))
     }
 
@@ -161,16 +174,8 @@ impl Spec {
     }
 }
 
-/// The error does not name the staged file, so that the same failure always reads the same.
+/// Runtimes read only `.json` and `.yaml` files, so they ignore the temporary file.
 fn replace(path: &Path, contents: &str) -> io::Result<()> {
-    let dir = path.parent().unwrap_or(path);
-    fs::create_dir_all(dir)?;
-    // Runtimes read only `.json` and `.yaml`.
-    let staged = tempfile::Builder::new().prefix("npu-agent").suffix(".new").tempfile_in(dir);
-    let staged = staged.map_err(|error| error.kind())?;
-    let mut file = staged.as_file();
-    file.set_permissions(Permissions::from_mode(0o644))?;
-    file.write_all(contents.as_bytes())?;
-    file.sync_all()?;
-    Ok(staged.persist(path).map(drop)?)
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    atomic_file::replace_synced(path, contents.as_bytes(), 0o644, FILE_PREFIX)
 }

@@ -4,86 +4,129 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1::{self as api, DeviceAttribute, DeviceCapacity};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use npu_hal::Host;
-
-use super::claim::excerpt;
-use super::unit::Unit;
 use npu_agent_model::BackendCapabilities;
+use npu_hal::{Device, Host};
 
-/// Kubernetes allows 32 attributes and capacities in all, and 32 characters in a name.
+use super::device::ClaimableDevice;
+use super::truncate::truncated;
+
+/// Kubernetes allows a device 32 attributes and capacities in all.
 const MAX_TEMPLATES: usize = 12;
-const MAX_NAME: usize = 32;
+/// Kubernetes' limit for an attribute's name.
+const MAX_NAME_BYTES: usize = 32;
 
-pub fn describe(unit: Unit, pcie_root: Option<&str>, makes_partitions: bool) -> api::Device {
-    let (device, template) = (&unit.chip.device, unit.template());
-    let identity = &device.identity;
-    let traits = BackendCapabilities::of(device.backend);
-    let texts = [
-        ("type", Some(if unit.partition.is_some() { "vnpu" } else { traits.claim_type })),
-        // Its rule's name for it, where no vendor's attribute tells one kind from another.
-        ("resource", (!traits.in_mindcluster).then_some(device.resource.as_str())),
-        ("model", Some(identity.name.as_str())),
-        ("deviceType", Some(identity.family.as_str())),
-        ("board", identity.board.as_deref()),
-        ("uuid", identity.uuid.as_deref()),
-        ("template", template.map(|it| it.name.as_str())),
-        ("resource.kubernetes.io/pcieRoot", pcie_root),
-    ];
-    let numbers = [
-        ("physicId", Some(device.physical.0)),
-        ("numaNode", device.numa_node),
-        ("hccsGroup", device.wiring.map(|it| it.domain)),
-        ("module", device.card.map(|it| it.card.0)),
-        // The driver says -1 for a server that is in none.
-        ("superPod", device.super_pod.map(|it| it.id).filter(|id| id.cast_signed() >= 0)),
-    ];
-    let texts = texts.into_iter().filter_map(|(name, text)| {
-        let string = Some(excerpt(text.filter(|it| !it.is_empty())?).to_owned());
-        Some((name.to_owned(), DeviceAttribute { string, ..Default::default() }))
-    });
-    let numbers = numbers.into_iter().filter_map(|(name, number)| {
-        Some((name.to_owned(), DeviceAttribute { int: Some(number?.into()), ..Default::default() }))
-    });
-    let makes = (device.templates.iter().take(MAX_TEMPLATES))
-        .filter(|_| makes_partitions && unit.partition.is_none())
-        .map(|it| format!("makes_{}", it.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")))
-        .filter(|name| name.len() <= MAX_NAME)
-        .map(|name| (name, DeviceAttribute { bool: Some(true), ..Default::default() }));
+type Attributes = BTreeMap<String, DeviceAttribute>;
 
-    let (cores, memory_mib) = match template {
-        Some(template) => (Some(template.cores), Some(template.memory_mib)),
-        None if unit.partition.is_some() => (None, None),
-        None => (
-            identity.cores.or(identity.splittable_cores).filter(|it| *it > 0),
-            identity.ddr_mib.or(identity.hbm_mib),
-        ),
-    };
-    let amounts = [
-        ("cores", cores.map(|it| canonical(it.into(), 1000, ["", "k"]))),
-        ("memory", memory_mib.filter(|it| *it > 0).map(|it| canonical(it, 1024, ["Mi", "Gi"]))),
-    ];
-    let capacity = BTreeMap::from_iter(amounts.into_iter().filter_map(|(name, value)| {
-        Some((name.to_owned(), DeviceCapacity { value: value?, ..Default::default() }))
-    }));
+pub fn describe(device: ClaimableDevice, host: &Host, dynamic_vnpu: bool) -> api::Device {
+    let mut attributes = text_attributes(device, host);
+    attributes.extend(number_attributes(&device.chip.device));
+    if dynamic_vnpu && device.partition.is_none() {
+        attributes.extend(template_attributes(&device.chip.device));
+    }
+    let capacity = capacity(device);
     api::Device {
-        name: unit.name(),
-        attributes: Some(texts.chain(numbers).chain(makes).collect()),
-        capacity: Some(capacity).filter(|it| !it.is_empty()),
+        name: device.name(),
+        attributes: Some(attributes),
+        capacity: if capacity.is_empty() { None } else { Some(capacity) },
         ..api::Device::default()
     }
 }
 
-/// As the API server gives it back, so that a slice compares equal to what was written.
-fn canonical(amount: u64, step: u64, [unit, next]: [&str; 2]) -> Quantity {
-    Quantity(match amount > 0 && amount.is_multiple_of(step) {
-        true => format!("{}{next}", amount / step),
-        false => format!("{amount}{unit}"),
-    })
+fn text_attributes(device: ClaimableDevice, host: &Host) -> Attributes {
+    let chip = &device.chip.device;
+    let identity = &chip.identity;
+    let backend = BackendCapabilities::of(chip.backend);
+    let pcie_root = identity.pci_address.as_deref().and_then(|address| pcie_root(host, address));
+    let texts = [
+        ("type", Some(if device.partition.is_some() { "vnpu" } else { backend.claim_type })),
+        // Devices that are not Ascend chips have no vendor's attribute that tells one kind from
+        // another, so they get the resource name from their rule in the settings.
+        ("resource", (!backend.in_mindcluster).then_some(chip.resource.as_str())),
+        ("model", Some(identity.name.as_str())),
+        ("deviceType", Some(identity.family.as_str())),
+        ("board", identity.board.as_deref()),
+        ("uuid", identity.uuid.as_deref()),
+        ("template", device.template().map(|template| template.name.as_str())),
+        ("resource.kubernetes.io/pcieRoot", pcie_root.as_deref()),
+    ];
+    let mut attributes = Attributes::new();
+    for (name, text) in texts {
+        if let Some(text) = text.filter(|text| !text.is_empty()) {
+            let string = Some(truncated(text).to_owned());
+            attributes.insert(name.to_owned(), DeviceAttribute { string, ..Default::default() });
+        }
+    }
+    attributes
 }
 
-/// Such as `pci0000:c0`: the first folder of the path that sysfs gives the device.
-pub fn pcie_root(host: &Host, address: &str) -> Option<String> {
+fn number_attributes(chip: &Device) -> Attributes {
+    let numbers = [
+        ("physicId", Some(chip.physical.0)),
+        ("numaNode", chip.numa_node),
+        ("hccsGroup", chip.wiring.map(|wiring| wiring.domain)),
+        ("module", chip.card.map(|address| address.card.0)),
+        // The driver says -1 for a server that is in no super pod.
+        ("superPod", chip.super_pod.map(|place| place.id).filter(|id| id.cast_signed() >= 0)),
+    ];
+    let mut attributes = Attributes::new();
+    for (name, number) in numbers {
+        if let Some(number) = number {
+            let int = Some(number.into());
+            attributes.insert(name.to_owned(), DeviceAttribute { int, ..Default::default() });
+        }
+    }
+    attributes
+}
+
+/// `makes_<template>` for each kind of vNPU that can be created on the chip.
+fn template_attributes(chip: &Device) -> Attributes {
+    let mut attributes = Attributes::new();
+    for template in chip.templates.iter().take(MAX_TEMPLATES) {
+        let suffix =
+            template.name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
+        let name = format!("makes_{suffix}");
+        if name.len() <= MAX_NAME_BYTES {
+            attributes.insert(name, DeviceAttribute { bool: Some(true), ..Default::default() });
+        }
+    }
+    attributes
+}
+
+fn capacity(device: ClaimableDevice) -> BTreeMap<String, DeviceCapacity> {
+    let identity = &device.chip.device.identity;
+    let (cores, memory_mib) = match device.template() {
+        Some(template) => (Some(template.cores), Some(template.memory_mib)),
+        None => (
+            identity.cores.or(identity.splittable_cores).filter(|cores| *cores > 0),
+            identity.ddr_mib.or(identity.hbm_mib),
+        ),
+    };
+    let mut capacity = BTreeMap::new();
+    if let Some(cores) = cores {
+        let value = canonical_quantity(cores.into(), 1000, ["", "k"]);
+        capacity.insert("cores".to_owned(), DeviceCapacity { value, ..Default::default() });
+    }
+    if let Some(mib) = memory_mib.filter(|mib| *mib > 0) {
+        let value = canonical_quantity(mib, 1024, ["Mi", "Gi"]);
+        capacity.insert("memory".to_owned(), DeviceCapacity { value, ..Default::default() });
+    }
+    capacity
+}
+
+/// The form in which the API server returns a quantity, so that a slice that is read back equals
+/// the one that was written. One `larger_unit` is `step` times one `unit`.
+fn canonical_quantity(amount: u64, step: u64, [unit, larger_unit]: [&str; 2]) -> Quantity {
+    if amount > 0 && amount.is_multiple_of(step) {
+        Quantity(format!("{}{larger_unit}", amount / step))
+    } else {
+        Quantity(format!("{amount}{unit}"))
+    }
+}
+
+/// The first directory of the device's path under `/sys/devices`, such as `pci0000:c0`.
+fn pcie_root(host: &Host, address: &str) -> Option<String> {
     let path = host.locate(format!("/sys/bus/pci/devices/{address}"))?;
-    let first = path.strip_prefix(host.locate("/sys/devices")?).ok()?.iter().next()?;
-    first.to_str().filter(|it| it.starts_with("pci")).map(str::to_owned)
+    let relative = path.strip_prefix(host.locate("/sys/devices")?).ok()?;
+    let first = relative.iter().next()?.to_str()?;
+    first.starts_with("pci").then(|| first.to_owned())
 }

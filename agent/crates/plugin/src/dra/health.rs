@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use npu_agent_engine::clock::unix_time;
+use npu_agent_model::{ReportedHealth, Snapshot};
 use npu_kubelet::dra_health::dra_resource_health_server::DraResourceHealth;
 use npu_kubelet::dra_health::{DeviceHealth, DeviceIdentifier, HealthStatus, Report, WatchRequest};
 use tokio::sync::mpsc;
@@ -9,54 +11,63 @@ use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use super::Driver;
-use super::unit::{self, Unit};
-use npu_agent_engine::clock::unix_time;
-use npu_agent_model::{ReportedHealth, Snapshot};
+use super::device::ClaimableDevice;
+use super::driver::Driver;
 
-/// Kubelet takes health that is 30 s old for unknown.
-const RESEND: Duration = Duration::from_secs(10);
+/// Kubelet treats a report that is 30 s old as unknown health.
+const RESEND_INTERVAL: Duration = Duration::from_secs(10);
 /// Kubelet allows 1024 bytes.
-const MAX_MESSAGE: usize = 1000;
+const MAX_MESSAGE_BYTES: usize = 1000;
 
-/// Controllers end a pod whose device is unhealthy, so a claimed chip that is merely withheld from
-/// new work is not.
-fn status(unit: Unit, snapshot: &Snapshot) -> HealthStatus {
-    match unit.chip {
-        chip if chip.offered() => HealthStatus::Healthy,
-        chip if chip.must_leave() || unit.claim(snapshot).is_none() => HealthStatus::Unhealthy,
-        chip if chip.reported == ReportedHealth::Unknown => HealthStatus::Unknown,
-        _ => HealthStatus::Healthy,
+/// Controllers end a pod whose device is unhealthy. So a claimed chip that is only withheld from
+/// new work is not reported as unhealthy.
+fn status(device: ClaimableDevice, snapshot: &Snapshot) -> HealthStatus {
+    let chip = device.chip;
+    if chip.offered() {
+        HealthStatus::Healthy
+    } else if chip.must_leave() || device.claim(snapshot).is_none() {
+        HealthStatus::Unhealthy
+    } else if chip.reported == ReportedHealth::Unknown {
+        HealthStatus::Unknown
+    } else {
+        HealthStatus::Healthy
     }
 }
 
-fn devices(snapshot: &Snapshot, pool: &str) -> Vec<DeviceHealth> {
-    let health = |unit: Unit| {
-        let mut message = unit.chip.unfit().unwrap_or_default();
-        message.truncate(message.floor_char_boundary(MAX_MESSAGE));
+/// The times are left at zero, so that two lists can be compared.
+fn health_of_devices(snapshot: &Snapshot, pool: &str) -> Vec<DeviceHealth> {
+    let health = |device: ClaimableDevice| {
+        let mut message = device.chip.unfit().unwrap_or_default();
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        let identifier =
+            DeviceIdentifier { pool_name: pool.to_owned(), device_name: device.name() };
         DeviceHealth {
-            device: Some(DeviceIdentifier { pool_name: pool.to_owned(), device_name: unit.name() }),
-            health: status(unit, snapshot).into(),
+            device: Some(identifier),
+            health: status(device, snapshot).into(),
             last_updated_time: 0,
             message,
         }
     };
-    unit::all(snapshot).map(health).collect()
+    ClaimableDevice::all(snapshot).map(health).collect()
 }
 
 impl Driver {
-    async fn stream(self, reports: &mpsc::Sender<Result<Report, Status>>) {
+    async fn stream_health(self, reports: &mpsc::Sender<Result<Report, Status>>) {
         let mut snapshots = self.reader.snapshot.clone();
-        let (mut sent, mut due) = (Vec::new(), Instant::now());
-        while let Ok(room) = reports.reserve().await {
-            let mut devices = devices(&snapshots.borrow_and_update(), &self.node);
-            if devices != sent || due <= Instant::now() {
-                (sent, due) = (devices.clone(), Instant::now() + RESEND);
+        let mut sent = Vec::new();
+        let mut resend_at = Instant::now();
+        while let Ok(permit) = reports.reserve().await {
+            let mut devices = health_of_devices(&snapshots.borrow_and_update(), &self.node);
+            if devices != sent || resend_at <= Instant::now() {
+                sent = devices.clone();
+                resend_at = Instant::now() + RESEND_INTERVAL;
                 let now = unix_time().as_secs().cast_signed();
-                devices.iter_mut().for_each(|device| device.last_updated_time = now);
-                room.send(Ok(Report { devices }));
+                for device in &mut devices {
+                    device.last_updated_time = now;
+                }
+                permit.send(Ok(Report { devices }));
             }
-            if let Ok(Err(_)) = timeout_at(due, snapshots.changed()).await {
+            if let Ok(Err(_engine_stopped)) = timeout_at(resend_at, snapshots.changed()).await {
                 break;
             }
         }
@@ -75,7 +86,7 @@ impl DraResourceHealth for Driver {
         let driver = self.clone();
         tokio::spawn(async move {
             tokio::select! {
-                () = driver.stream(&reports) => {}
+                () = driver.stream_health(&reports) => {}
                 () = reports.closed() => {}
             }
         });

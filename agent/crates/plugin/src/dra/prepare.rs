@@ -1,144 +1,174 @@
-//! Prepares and unprepares claims. Kubelet repeats both calls, and after its own restart prepares
-//! even the claims of running pods again.
+//! Prepares and unprepares claims. Kubelet may repeat either call, and after its own restart it
+//! prepares even the claims of running pods again.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
+use npu_agent_model::{Extent, Lease, LeaseItem, Owner, Snapshot};
 use npu_kubelet::dra::dra_plugin_server::DraPlugin;
 use npu_kubelet::dra::{
     Claim, Claims, Device, Prepared, PreparedClaims, Unprepared, UnpreparedClaims,
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
-use super::claim::{self, ClaimedDevice, excerpt};
-use super::{Driver, READ_LIMIT, ask, specs, unit};
-use npu_agent_model::{Lease, Owner, LeaseItem, Extent};
+use super::api_read::{READ_LIMIT, read};
+use super::claim::{ClaimedDevice, check_name, check_uid, claimed_devices, lease_notes};
+use super::device::ClaimableDevice;
+use super::driver::Driver;
+use super::specs;
+use super::truncate::truncated;
 
-/// With the read of the claim, within kubelet's 45 s.
+/// This and the read of the claim together stay within the 45 s that kubelet allows.
 const LEASE_LIMIT: Duration = Duration::from_secs(25);
 const STORE_LIMIT: Duration = Duration::from_secs(10);
-const POLLS_PER_SWEEP: u32 = 60;
 
-fn key(uid: &str) -> String {
+fn lease_key(uid: &str) -> String {
     format!("claim/{uid}")
 }
 
-fn notes(wishes: &[ClaimedDevice]) -> BTreeMap<String, String> {
-    wishes.iter().map(|it| (it.device.clone(), it.request.clone())).collect()
-}
-
 impl Driver {
-    /// `None` if it is deleted, or another has taken its name.
-    async fn fetch(&self, claim: &Claim) -> Result<Option<ResourceClaim>> {
-        claim::check_name(&claim.namespace, &claim.name)?;
+    /// `None` if the claim is deleted, or another claim has taken its name.
+    pub async fn fetch_claim(&self, claim: &Claim) -> Result<Option<ResourceClaim>> {
+        check_name(&claim.namespace, &claim.name)?;
         let client = timeout(READ_LIMIT, self.api.connected()).await;
-        let claims = kube::Api::<ResourceClaim>::namespaced(
-            client.context("no cluster access")??,
-            &claim.namespace,
-        );
-        let found = ask(claims.get_opt(&claim.name)).await?;
-        Ok(found.filter(|it| it.metadata.uid.as_ref() == Some(&claim.uid)))
+        let client = client.context("no cluster access")??;
+        let claims = kube::Api::<ResourceClaim>::namespaced(client, &claim.namespace);
+        let found = read(claims.get_opt(&claim.name)).await?;
+        Ok(found.filter(|found| found.metadata.uid.as_ref() == Some(&claim.uid)))
     }
 
-    async fn wishes(&self, claim: &Claim) -> Result<Vec<ClaimedDevice>> {
-        let found = self.fetch(claim).await?.context("the API server has no such claim")?;
-        claim::wishes(found, &self.node)
+    async fn fetch_devices(&self, claim: &Claim) -> Result<Vec<ClaimedDevice>> {
+        let found = self.fetch_claim(claim).await?.context("the API server has no such claim")?;
+        claimed_devices(found, &self.node)
     }
 
     async fn prepare(&self, claim: &Claim) -> Result<Vec<Device>> {
-        claim::check_uid(&claim.uid)?;
-        let wishes = self.wishes(claim).await;
-        let known = self.reader.current().leases.get(&key(&claim.uid)).cloned();
-        let (notes, leased) = match (known, wishes) {
-            // Kubelet has lost track of an earlier allocation, which has no pods any more.
-            (Some(known), Ok(wishes)) if known.notes != notes(&wishes) => {
-                self.end(&claim.uid).await?;
-                (self.take(claim, &wishes).await?, Ok(()))
+        check_uid(&claim.uid)?;
+        let claimed = self.fetch_devices(claim).await;
+        let existing = self.reader.current().leases.get(&lease_key(&claim.uid)).cloned();
+        let mut renewal_error = None;
+        let notes = match (existing, claimed) {
+            // The claim has been allocated anew. Kubelet has lost track of the earlier allocation,
+            // which has no pods any more.
+            (Some(lease), Ok(claimed)) if lease.notes != lease_notes(&claimed) => {
+                self.unprepare(&claim.uid).await?;
+                self.take_new_lease(claim, &claimed).await?;
+                lease_notes(&claimed)
             }
-            // After a reboot its partitions have to be made again.
-            (Some(known), _) => (known.notes.clone(), self.lease((*known).clone()).await),
-            (None, wishes) => (self.take(claim, &wishes?).await?, Ok(())),
+            // After a reboot the lease's vNPUs have to be created again. A failure here counts only
+            // if it leaves the claim without a spec.
+            (Some(lease), _) => {
+                renewal_error = self.engine.lease(Lease::clone(&lease), LEASE_LIMIT).await.err();
+                lease.notes.clone()
+            }
+            (None, claimed) => {
+                let claimed = claimed?;
+                self.take_new_lease(claim, &claimed).await?;
+                lease_notes(&claimed)
+            }
         };
-        let written = self.specs.sync().await.remove(&claim.uid);
-        if let Err(why) = written.unwrap_or_else(|| Err("it has been unprepared".to_owned())) {
-            return Err(leased.err().unwrap_or_else(|| anyhow!(why)));
-        }
+        let spec_error = match self.specs.sync().await.remove(&claim.uid) {
+            Some(Ok(())) => return Ok(self.prepared_devices(&claim.uid, notes)),
+            Some(Err(error)) => error.into(),
+            None => anyhow!("it has been unprepared"),
+        };
+        Err(renewal_error.map_or(spec_error, anyhow::Error::from))
+    }
+
+    fn prepared_devices(&self, uid: &str, notes: BTreeMap<String, String>) -> Vec<Device> {
         let device = |(device_name, request): (String, String)| Device {
             request_names: vec![request],
             pool_name: self.node.clone(),
-            cdi_device_ids: vec![specs::name(&claim.uid, &device_name)],
+            cdi_device_ids: vec![specs::cdi_name(uid, &device_name)],
             device_name,
         };
-        Ok(notes.into_iter().map(device).collect())
+        notes.into_iter().map(device).collect()
     }
 
-    async fn lease(&self, lease: Lease) -> Result<()> {
-        Ok(self.engine.lease(lease, &self.reader, LEASE_LIMIT).await.map(drop)?)
-    }
-
-    /// Takes a new lease, and gives its notes.
-    async fn take(&self, claim: &Claim, wishes: &[ClaimedDevice]) -> Result<BTreeMap<String, String>> {
-        let turn = self.static_turn.lock().await;
-        let (snapshot, mut parts) = (self.reader.current(), Vec::new());
+    async fn take_new_lease(&self, claim: &Claim, devices: &[ClaimedDevice]) -> Result<()> {
+        let guard = self.static_vnpu_lock.lock().await;
+        let snapshot = self.reader.current();
         if let Some(why) = &snapshot.no_attribution {
             bail!("it is not known which chips pods hold: {why}");
         }
-        for ClaimedDevice { device, template, .. } in wishes {
-            let unit = unit::find(&snapshot, device);
-            let unit =
-                unit.with_context(|| format!("this node has no device {:?}", excerpt(device)))?;
-            if let Some(why) = unit.obstacle(&self.from_plugin.borrow()) {
-                bail!(why);
-            }
-            if let Some(other) = unit.claim(&snapshot) {
-                bail!("{} has {}", other.owner, unit.id());
-            }
-            match (unit.template(), template.clone()) {
-                (Some(own), asked) => ensure!(
-                    asked.is_none_or(|asked| asked == own.name),
-                    "{device} is a {} already, and cannot be split",
-                    own.name
-                ),
-                (None, asked) => {
-                    let portion =
-                        asked.map_or(Extent::Whole, |template| Extent::Partition { template });
-                    parts.push(LeaseItem::new(unit.id().clone(), portion));
-                }
-            }
+        let mut items = Vec::new();
+        for claimed in devices {
+            items.extend(self.lease_item(claimed, &snapshot)?);
         }
-        // The core keeps other claims off the chips, so only static partitions need the turn.
-        let _turn = (parts.len() < wishes.len()).then_some(turn);
+        // The core keeps other claims off the chips in `items`, so only static vNPUs need the lock.
+        let has_static_vnpus = items.len() < devices.len();
+        if !has_static_vnpus {
+            drop(guard);
+        }
         let Claim { namespace, uid, name } = claim.clone();
-        let lease = Lease::new(key(&uid), Owner::Claim { uid, namespace, name }, parts);
-        self.lease(Lease { notes: notes(wishes), ..lease }).await?;
-        Ok(notes(wishes))
+        let lease = Lease {
+            key: lease_key(&uid),
+            owner: Owner::Claim { uid, namespace, name },
+            items,
+            notes: lease_notes(devices),
+        };
+        self.engine.lease(lease, LEASE_LIMIT).await?;
+        Ok(())
     }
 
-    /// A lease that came back after a crash would hold its chips, so this waits for the disk.
-    async fn end(&self, uid: &str) -> Result<()> {
-        claim::check_uid(uid)?;
-        self.engine.end_lease(&key(uid)).await.map_err(anyhow::Error::msg)?;
-        self.specs.remove(uid).await?;
-        self.reader.pods_changed.notify_one();
-        let stored = self.engine.stored(&self.reader, STORE_LIMIT).await;
+    /// Checks that a device can be given. A static vNPU has no item, and is only in the notes.
+    fn lease_item(
+        &self,
+        claimed: &ClaimedDevice,
+        snapshot: &Snapshot,
+    ) -> Result<Option<LeaseItem>> {
+        let name = &claimed.device;
+        let device = ClaimableDevice::find(snapshot, name)
+            .with_context(|| format!("this node has no device {:?}", truncated(name)))?;
+        device.check_claimable(&self.device_plugin_pods.borrow())?;
+        if let Some(other) = device.claim(snapshot) {
+            bail!("{} has {}", other.owner, device.id());
+        }
+        if let Some(actual) = device.template() {
+            ensure!(
+                claimed.template.as_ref().is_none_or(|asked| *asked == actual.name),
+                "{name} is a {} already, and cannot be split",
+                actual.name
+            );
+            return Ok(None);
+        }
+        let extent = match claimed.template.clone() {
+            Some(template) => Extent::Partition { template },
+            None => Extent::Whole,
+        };
+        Ok(Some(LeaseItem::new(device.id().clone(), extent)))
+    }
+
+    /// Waits for the disk, since a lease that came back after a crash would keep its chips.
+    pub async fn unprepare(&self, uid: &str) -> Result<()> {
+        check_uid(uid)?;
+        self.engine.end_lease(&lease_key(uid)).await?;
+        self.specs.remove(specs::path(&self.config.cdi_dir, uid)).await?;
+        self.engine.request_pod_listing();
+        let stored = self.engine.stored(STORE_LIMIT).await;
         stored.map_err(|why| anyhow!("it cannot be recorded: {why}"))
     }
 }
 
-/// Logs how it went, and gives kubelet's `error`.
-fn told<T>(claim: &Claim, step: &str, outcome: &Result<T>) -> String {
-    let claim = format!("{}/{}", excerpt(&claim.namespace), excerpt(&claim.name));
-    let why = outcome.as_ref().err().map(|error| format!("{error:#}"));
-    match &why {
-        Some(why) => warn!(claim, why, "claim not {step}"),
-        None => info!(claim, "claim {step}"),
+/// `step` is what was to happen to the claim, such as `prepared`.
+pub fn log_outcome<T>(claim: &Claim, step: &str, outcome: &Result<T>) {
+    let claim = format!("{}/{}", truncated(&claim.namespace), truncated(&claim.name));
+    match outcome {
+        Ok(_) => info!(claim, "claim {step}"),
+        Err(error) => warn!(claim, why = format!("{error:#}"), "claim not {step}"),
     }
-    why.unwrap_or_default()
+}
+
+/// Kubelet takes an empty text for success.
+fn error_text<T>(outcome: &Result<T>) -> String {
+    match outcome {
+        Ok(_) => String::new(),
+        Err(error) => format!("{error:#}"),
+    }
 }
 
 #[tonic::async_trait]
@@ -150,7 +180,8 @@ impl DraPlugin for Driver {
         let mut claims = BTreeMap::new();
         for claim in request.into_inner().claims {
             let outcome = self.prepare(&claim).await;
-            let error = told(&claim, "prepared", &outcome);
+            log_outcome(&claim, "prepared", &outcome);
+            let error = error_text(&outcome);
             claims.insert(claim.uid, Prepared { devices: outcome.unwrap_or_default(), error });
         }
         Ok(Response::new(PreparedClaims { claims }))
@@ -162,35 +193,10 @@ impl DraPlugin for Driver {
     ) -> Result<Response<UnpreparedClaims>, Status> {
         let mut claims = BTreeMap::new();
         for claim in request.into_inner().claims {
-            let error = told(&claim, "unprepared", &self.end(&claim.uid).await);
-            claims.insert(claim.uid, Unprepared { error });
+            let outcome = self.unprepare(&claim.uid).await;
+            log_outcome(&claim, "unprepared", &outcome);
+            claims.insert(claim.uid, Unprepared { error: error_text(&outcome) });
         }
         Ok(Response::new(UnpreparedClaims { claims }))
-    }
-}
-
-/// A kubelet that loses its checkpoint never unprepares what was in it. Such a claim ends once two
-/// sweeps running have found no pod on its devices, and the claim deleted or allocated anew.
-pub(super) async fn end_forgotten(driver: Driver) -> Result<Infallible> {
-    let mut suspects = BTreeSet::new();
-    loop {
-        sleep(driver.settings.poll_interval * POLLS_PER_SWEEP).await;
-        let (snapshot, before) = (driver.reader.current(), std::mem::take(&mut suspects));
-        let in_use =
-            |name: &String| unit::find(&snapshot, name).is_some_and(|it| !it.holders().is_empty());
-        for lease in unit::claims(&snapshot).filter(|_| snapshot.no_attribution.is_none()) {
-            let Owner::Claim { uid, namespace, name } = lease.owner.clone() else { continue };
-            let claim = Claim { namespace, uid, name };
-            let over = |found: Option<ResourceClaim>| {
-                let wishes = found.and_then(|it| claim::wishes(it, &driver.node).ok());
-                wishes.is_none_or(|wishes| notes(&wishes) != lease.notes)
-            };
-            if lease.notes.keys().any(in_use) || !driver.fetch(&claim).await.is_ok_and(over) {
-                continue;
-            } else if before.contains(&claim.uid) {
-                told(&claim, "ended without kubelet", &driver.end(&claim.uid).await);
-            }
-            suspects.insert(claim.uid);
-        }
     }
 }

@@ -1,15 +1,17 @@
 //! Keeps one socket where kubelet's plugin watcher finds it. It carries all three services, so no
 //! path has to be the same in our container and on the host.
 //!
-//! Kubelet dials whatever it finds there when it starts, so its restarts need nothing of us. Each
-//! socket has a fresh name, since kubelet refuses an endpoint that it still knows.
+//! Kubelet connects to every socket that it finds there when it starts, so the agent need not act
+//! on its restarts. Each socket has a new name, since kubelet refuses an endpoint that it still knows.
 
 use std::convert::Infallible;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use npu_agent_engine::Backoff;
+use npu_agent_model::DRA_DRIVER;
 use npu_kubelet::Server;
 use npu_kubelet::dra::dra_plugin_server::DraPluginServer;
 use npu_kubelet::dra_health::dra_resource_health_server::DraResourceHealthServer;
@@ -17,40 +19,52 @@ use npu_kubelet::plugin_registration::registration_server::{Registration, Regist
 use npu_kubelet::plugin_registration::{
     self as api, InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
 };
+use thiserror::Error;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::{DRIVER, Driver};
-use npu_agent_engine::Backoff;
-use crate::config::Settings;
+use super::driver::Driver;
 use crate::socket_name;
 
-pub fn folder(settings: &Settings) -> PathBuf {
-    settings.kubelet_root.join(api::FOLDER)
+/// Why a socket is of no more use.
+#[derive(Debug, Error)]
+enum SocketError {
+    #[error("cannot make a socket in {}: {error}", directory.display())]
+    Bind { directory: PathBuf, error: io::Error },
+    #[error("kubelet refused: {0:.300}")]
+    Refused(String),
+    #[error("our socket was removed")]
+    Removed,
+}
+
+/// The directory that kubelet's plugin watcher watches.
+pub fn registry_directory(kubelet_root: &Path) -> PathBuf {
+    kubelet_root.join(api::FOLDER)
 }
 
 /// Such as `npu.huawei.com-0badcafe.sock`.
 pub fn is_our_socket(name: &str) -> bool {
-    socket_name::stem_of(name) == Some(DRIVER)
+    socket_name::stem_of(name) == Some(DRA_DRIVER)
 }
 
-pub(super) async fn maintain(driver: Driver) -> anyhow::Result<Infallible> {
-    let folder = folder(&driver.settings);
-    let mut delays = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+pub async fn stay_registered(driver: Driver) -> anyhow::Result<Infallible> {
+    let directory = registry_directory(&driver.config.kubelet_root);
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
     loop {
-        remove_dead_sockets(&folder).await;
-        let why = offer(&driver, &folder, &mut delays).await;
-        driver.progress.send_modify(|it| it.registered = Err(why));
-        sleep(delays.next_delay()).await;
+        remove_dead_sockets(&directory).await;
+        let why = serve_socket(&driver, &directory, &mut backoff).await.to_string();
+        driver.readiness.send_modify(|readiness| readiness.why_unregistered = Some(why));
+        sleep(backoff.next_delay()).await;
     }
 }
 
-/// Kubelet would dial a killed agent's socket for ever.
-async fn remove_dead_sockets(folder: &Path) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+/// Kubelet would try for ever to connect to the socket of an agent that was killed.
+async fn remove_dead_sockets(directory: &Path) {
+    let Ok(entries) = fs::read_dir(directory) else { return };
+    for entry in entries.flatten() {
         if entry.file_name().to_str().is_some_and(is_our_socket)
             && let Err(error) = UnixStream::connect(entry.path()).await
             && error.kind() == ErrorKind::ConnectionRefused
@@ -60,42 +74,43 @@ async fn remove_dead_sockets(folder: &Path) {
     }
 }
 
-/// Serves for as long as that is of use, and says why it no longer is.
-async fn offer(driver: &Driver, folder: &Path, delays: &mut Backoff) -> String {
-    let (told, mut statuses) = mpsc::channel(1);
-    let routes = Routes::new(RegistrationServer::new(Registrar(told)))
+/// Serves on a new socket until that fails. A successful registration resets `backoff`.
+async fn serve_socket(driver: &Driver, directory: &Path, backoff: &mut Backoff) -> SocketError {
+    let (status_sender, mut statuses) = mpsc::channel(1);
+    let routes = Routes::new(RegistrationServer::new(RegistrationService(status_sender)))
         .add_service(DraPluginServer::new(driver.clone()))
         .add_service(DraResourceHealthServer::new(driver.clone()));
-    let path = folder.join(socket_name::fresh(DRIVER));
+    let path = directory.join(socket_name::fresh(DRA_DRIVER));
     let server = match Server::bind(path, routes) {
         Ok(server) => server,
-        Err(error) => return format!("cannot make a socket in {}: {error}", folder.display()),
+        Err(error) => return SocketError::Bind { directory: directory.to_owned(), error },
     };
     while server.is_reachable() {
-        match timeout(driver.settings.poll_interval, statuses.recv()).await {
+        match timeout(driver.reader.timing.poll_interval, statuses.recv()).await {
             Ok(Some(RegistrationStatus { plugin_registered: true, .. })) => {
-                delays.reset();
-                driver.progress.send_modify(|it| it.registered = Ok(()));
-                driver.reader.pods_changed.notify_one();
+                backoff.reset();
+                driver.readiness.send_modify(|readiness| readiness.why_unregistered = None);
+                driver.engine.request_pod_listing();
             }
-            Ok(Some(refusal)) => return format!("kubelet refused: {:.300}", refusal.error),
+            Ok(Some(refusal)) => return SocketError::Refused(refusal.error),
             Ok(None) => break,
-            Err(_) => {}
+            Err(_elapsed) => {}
         }
     }
-    "our socket was removed".to_owned()
+    SocketError::Removed
 }
 
-struct Registrar(mpsc::Sender<RegistrationStatus>);
+/// Passes on what kubelet says about the registration.
+struct RegistrationService(mpsc::Sender<RegistrationStatus>);
 
 #[tonic::async_trait]
-impl Registration for Registrar {
+impl Registration for RegistrationService {
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>, Status> {
         let services = [npu_kubelet::dra::SERVICE, npu_kubelet::dra_health::SERVICE];
         Ok(Response::new(PluginInfo {
             r#type: api::DRA_PLUGIN.to_owned(),
-            name: DRIVER.to_owned(),
-            // The socket that it has dialled.
+            name: DRA_DRIVER.to_owned(),
+            // Empty means the socket that kubelet has just connected to.
             endpoint: String::new(),
             supported_versions: services.map(str::to_owned).into(),
         }))

@@ -1,0 +1,83 @@
+//! Starts the device plugin's tasks.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use npu_agent_api::Api;
+use npu_agent_engine::{EngineHandle, NodeReader};
+use npu_agent_mindcluster::covers;
+use tokio::sync::{Mutex, watch};
+use tokio::task::JoinSet;
+
+use super::chip_specs::chip_files;
+use super::inject::Injector;
+use super::plugin::ResourcePlugin;
+use super::registration::stay_registered;
+use super::resource::Resource;
+use super::volcano::VolcanoAllocator;
+use crate::cdi::SpecKeeper;
+use crate::config::PluginConfig;
+use crate::holders::watch_holders;
+use crate::no_kubelet::report_no_pods;
+use crate::quota_files;
+
+/// Runs one plugin for each resource that appears. If a resource disappears, its plugin stays
+/// registered with an empty list.
+pub async fn serve(
+    config: PluginConfig,
+    api: Api,
+    engine: EngineHandle,
+    reader: NodeReader,
+) -> Result<()> {
+    let config = Arc::new(config);
+    let mut tasks = JoinSet::new();
+    // The specs are kept on a host without kubelet too, for podman or Docker.
+    let mut cdi = None;
+    if config.inject_through_cdi {
+        let keeper = SpecKeeper::new(chip_files, config.clone(), &engine, &reader);
+        cdi = Some(keeper.subscribe());
+        tasks.spawn(keeper.reconcile_specs());
+    }
+    if !config.kubelet {
+        let interval = reader.timing.poll_interval;
+        match report_no_pods(&config.device_plugin_dir, interval, engine).await {}
+    }
+
+    let mut snapshots = reader.snapshot.clone();
+    snapshots.wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
+    // Only DRA reads which pods hold chips without a claim.
+    let unread = watch::Sender::default();
+    let socket = config.pod_resources_socket.clone();
+    tasks.spawn(watch_holders(socket, Some(api.clone()), engine.clone(), reader.clone(), unread));
+    if let Some(root) = config.soft_share_dir.clone() {
+        tasks.spawn(quota_files::sweep(root, api.clone(), reader.clone()));
+    }
+
+    let injector = Injector::new(&config, cdi);
+    let volcano = config.volcano.then(|| Arc::new(Mutex::new(VolcanoAllocator::new(&config, api))));
+    let mut served = BTreeSet::new();
+    loop {
+        let snapshot = reader.current();
+        for name in snapshot.resources() {
+            if !config.registers || !served.insert(name.to_owned()) {
+                continue;
+            }
+            let known_to_volcano = snapshot.chips_of(name).all(|chip| covers(&chip.device));
+            let plugin = ResourcePlugin {
+                resource: Resource {
+                    name: name.to_owned(),
+                    engine: engine.clone(),
+                    reader: reader.clone(),
+                    injector: injector.clone(),
+                },
+                volcano: if known_to_volcano { volcano.clone() } else { None },
+            };
+            tasks.spawn(stay_registered(config.device_plugin_dir.clone(), plugin));
+        }
+        tokio::select! {
+            changed = snapshots.changed() => changed?,
+            Some(ended) = tasks.join_next() => bail!("a kubelet task ended: {ended:?}"),
+        }
+    }
+}
