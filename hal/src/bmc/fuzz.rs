@@ -1,10 +1,10 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use npu_agent_fuzz::{edits, mutate, run};
 use proptest::prelude::*;
 
 use super::*;
-use npu_agent_fuzz::{edits, mutate, run};
 
 const IDENTITY: &[u8] = &[0, 1, 1, 5, 0, 2, 0xBF, 0xDB, 0x07, 0, 0, 0];
 const SERIAL: &[u8] = b"\0\x802102313ABC10N4000123";
@@ -14,14 +14,15 @@ const ALARM: [u8; ALARM_BYTES] = [0x31, 0, 0, 0x2C, 1, 2, 3, 4, 2, 0x2C, 7, 0, 0
 fn replies() -> impl Strategy<Value = [Vec<u8>; 4]> {
     let page =
         |count: u8| [vec![0, 0xDB, 7, 0, 3, 0, count, 0], ALARM.repeat(count.into())].concat();
-    let reply = |sample: Vec<u8>| edits(0..2).prop_map(move |it| mutate(sample.clone(), &it));
+    let reply = |sample: Vec<u8>| edits(0..2).prop_map(move |edits| mutate(sample.clone(), &edits));
     [IDENTITY.into(), SERIAL.into(), page(2), page(1)].map(reply)
 }
 
 #[test]
 fn no_reply_hides_an_alarm_or_has_another_makers_bmc_asked_further() {
     run(3000, replies(), |[identity, serial, first, later]| {
-        let total = first.get(4..6).map(|it| usize::from(u16::from_le_bytes([it[0], it[1]])));
+        let total =
+            first.get(4..6).map(|bytes| usize::from(u16::from_le_bytes([bytes[0], bytes[1]])));
         let huawei =
             matches!(identity[..], [0, _, _, _, _, _, _, 0xDB, 7, top, ..] if top % 16 == 0);
         let pages = Rc::new(Cell::new(0));
@@ -40,7 +41,10 @@ fn no_reply_hides_an_alarm_or_has_another_makers_bmc_asked_further() {
         assert_eq!(bmc.is_ok(), huawei);
         let Ok(mut bmc) = bmc else { return false };
         if let Ok(Some(serial)) = bmc.serial_number() {
-            assert!(!serial.is_empty() && serial.chars().all(|it| (' '..='~').contains(&it)));
+            assert!(
+                !serial.is_empty()
+                    && serial.chars().all(|character| (' '..='~').contains(&character))
+            );
         }
         let alarms = bmc.alarms();
         assert!(pages.get() <= MAX_PAGES);

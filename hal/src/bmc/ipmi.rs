@@ -1,12 +1,15 @@
 //! Linux's IPMI device, as `linux/ipmi.h` declares it.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_long, c_short, c_uint, c_ulong, c_void};
+use std::ffi::{c_int, c_long, c_short, c_uint};
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 const SYSTEM_INTERFACE: c_int = 0x0c;
 const BMC_CHANNEL: c_short = 0xf;
@@ -15,7 +18,10 @@ const RESPONSE: c_int = 1;
 const MAX_MESSAGE_BYTES: usize = 272;
 /// `sizeof(struct ipmi_addr)`, which has room for any kind of sender.
 const MAX_ADDRESS_BYTES: usize = 40;
-const POLLIN: c_short = 1;
+/// `IPMI_IOC_MAGIC`.
+const IOCTL_GROUP: u8 = b'i';
+const SEND_COMMAND: u8 = 13;
+const RECEIVE_MESSAGE: u8 = 12;
 
 #[doc(alias = "ipmi_system_interface_addr")]
 #[repr(C)]
@@ -53,44 +59,29 @@ struct Received {
     message: Message,
 }
 
-#[doc(alias = "pollfd")]
-#[repr(C)]
-struct Wait {
-    file: c_int,
-    wanted: c_short,
-    happened: c_short,
-}
+// The header declares this one with `_IOR`, although the kernel writes nothing back.
+nix::ioctl_read!(send_command, IOCTL_GROUP, SEND_COMMAND, Request);
+nix::ioctl_readwrite!(receive_message, IOCTL_GROUP, RECEIVE_MESSAGE, Received);
 
-/// `_IOC` of `asm-generic/ioctl.h`, which amd64 and arm64 both use.
-const fn operation<T>(direction: c_ulong, number: c_ulong) -> c_ulong {
-    direction << 30 | (size_of::<T>() as c_ulong) << 16 | (b'i' as c_ulong) << 8 | number
-}
-
-const SEND_COMMAND: c_ulong = operation::<Request>(2, 13);
-const RECEIVE_MSG: c_ulong = operation::<Received>(3, 12);
-
-// tests/ipmi_device.c holds the header to the same numbers.
+// tests/ipmi_device.c checks the same numbers against the header.
 #[cfg(target_pointer_width = "64")]
 const _: () = {
-    assert!(SEND_COMMAND == 0x8028_690d && RECEIVE_MSG == 0xc030_690c);
+    let send = nix::request_code_read!(IOCTL_GROUP, SEND_COMMAND, size_of::<Request>());
+    let receive = nix::request_code_readwrite!(IOCTL_GROUP, RECEIVE_MESSAGE, size_of::<Received>());
+    assert!(send as u32 == 0x8028_690d && receive as u32 == 0xc030_690c);
     assert!(size_of::<Address>() == 8 && offset_of!(Message, data) == 8);
     assert!(offset_of!(Request, id) == 16 && offset_of!(Request, message) == 24);
     assert!(offset_of!(Received, id) == 24 && offset_of!(Received, message) == 32);
 };
 
-unsafe extern "C" {
-    fn ioctl(file: c_int, operation: c_ulong, ...) -> c_int;
-    fn poll(waits: *mut Wait, count: c_ulong, milliseconds: c_int) -> c_int;
-}
-
-fn retried(mut call: impl FnMut() -> c_int) -> io::Result<()> {
-    while call() < 0 {
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
+fn retry_if_interrupted(mut call: impl FnMut() -> nix::Result<c_int>) -> io::Result<()> {
+    loop {
+        match call() {
+            Ok(_) => return Ok(()),
+            Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
         }
     }
-    Ok(())
 }
 
 pub struct Interface {
@@ -110,7 +101,7 @@ impl Interface {
         };
         self.last_id = self.last_id.wrapping_add(1);
         let address = Address { kind: SYSTEM_INTERFACE, channel: BMC_CHANNEL, lun: 0 };
-        let request = Request {
+        let mut request = Request {
             address: &raw const address,
             address_length: size_of::<Address>() as c_uint,
             id: self.last_id,
@@ -123,7 +114,7 @@ impl Interface {
         };
         let file = self.file.as_raw_fd();
         // SAFETY: the kernel only copies the request, its address and its data, which outlive the call.
-        retried(|| unsafe { ioctl(file, SEND_COMMAND, (&raw const request).cast::<c_void>()) })?;
+        retry_if_interrupted(|| unsafe { send_command(file, &raw mut request) })?;
         loop {
             if let Some(response) = self.receive()? {
                 return Ok(response);
@@ -133,11 +124,10 @@ impl Interface {
 
     /// The next message, unless it answers something other than the last request.
     fn receive(&self) -> io::Result<Option<Vec<u8>>> {
-        let file = self.file.as_raw_fd();
-        let mut wait = Wait { file, wanted: POLLIN, happened: 0 };
-        // SAFETY: there is one entry.
-        retried(|| unsafe { poll(&raw mut wait, 1, -1) })?;
-        let (mut sender, mut data) = ([0; MAX_ADDRESS_BYTES], vec![0; MAX_MESSAGE_BYTES]);
+        let mut readable = [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)];
+        retry_if_interrupted(|| poll(&mut readable, PollTimeout::NONE))?;
+        let mut sender = [0; MAX_ADDRESS_BYTES];
+        let mut data = vec![0; MAX_MESSAGE_BYTES];
         let length = MAX_MESSAGE_BYTES as u16;
         let mut received = Received {
             kind: 0,
@@ -146,8 +136,9 @@ impl Interface {
             id: 0,
             message: Message { function: 0, command: 0, length, data: data.as_mut_ptr() },
         };
+        let file = self.file.as_raw_fd();
         // SAFETY: both buffers have the stated lengths, and the kernel keeps neither.
-        retried(|| unsafe { ioctl(file, RECEIVE_MSG, (&raw mut received).cast::<c_void>()) })?;
+        retry_if_interrupted(|| unsafe { receive_message(file, &raw mut received) })?;
         data.truncate(received.message.length.into());
         Ok((received.kind == RESPONSE && received.id == self.last_id).then_some(data))
     }

@@ -1,4 +1,4 @@
-//! A Huawei server's BMC, over IPMI. Every request is here, and each only reads.
+//! A Huawei server's BMC, over IPMI. Every request that is sent is in this file, and all are reads.
 
 #[cfg(test)]
 mod fuzz;
@@ -14,7 +14,7 @@ const HUAWEI: u32 = 2011;
 const GET_DEVICE_ID: [u8; 2] = [0x06, 0x01];
 const HEADER_BYTES: usize = 8;
 const ALARM_BYTES: usize = 15;
-/// Any later alarms are not read.
+/// Alarms beyond this many pages are not read.
 const MAX_PAGES: usize = 100;
 /// Fields of the FRU's product area.
 const MANUFACTURER: u8 = 0;
@@ -30,7 +30,8 @@ pub struct Alarm {
     pub number: u8,
 }
 
-/// Takes a network function, a command and its data, and gives a completion code and its data.
+/// Sends a request (network function, command, data) and returns the response (completion code,
+/// data).
 type Exchange = Box<dyn FnMut(&[u8]) -> io::Result<Vec<u8>>>;
 
 /// Any call may block for ever.
@@ -48,11 +49,12 @@ impl Bmc {
         Self::over(Box::new(move |request| interface.exchange(request)))
     }
 
-    /// Each maker gives network function 0x30 its own meanings, so elsewhere ours might write.
+    /// Uses `exchange` as the transport. Another maker's BMC is refused: each maker defines network
+    /// function 0x30 for itself, so a request that reads on Huawei's might write there.
     pub fn over(exchange: Exchange) -> Result<Self, Error> {
         const CALL: &str = "identify the BMC";
         let mut bmc = Self(exchange);
-        let identity = bmc.ask(CALL, &GET_DEVICE_ID, 10)?;
+        let identity = bmc.request(CALL, &GET_DEVICE_ID, 10)?;
         match u32::from_le_bytes([identity[7], identity[8], identity[9] & 0xf, 0]) {
             HUAWEI => Ok(bmc),
             other => {
@@ -63,11 +65,11 @@ impl Bmc {
         }
     }
 
-    fn ask(&mut self, call: &str, request: &[u8], least_bytes: usize) -> Result<Vec<u8>, Error> {
+    fn request(&mut self, call: &str, request: &[u8], min_bytes: usize) -> Result<Vec<u8>, Error> {
         let response = (self.0)(request).map_err(|error| failed(call, error))?;
         match response[..] {
             [code @ 1..=u8::MAX, ..] => Err(failed(call, format!("completion code {code:#04x}"))),
-            _ if response.len() < least_bytes => Err(failed(call, "the answer is too short")),
+            _ if response.len() < min_bytes => Err(failed(call, "the answer is too short")),
             _ => Ok(response),
         }
     }
@@ -75,22 +77,24 @@ impl Bmc {
     /// The active alarms. A garbled list is an error, since a short one would clear alarms.
     pub fn alarms(&mut self) -> Result<Vec<Alarm>, Error> {
         const CALL: &str = "list the alarms";
-        let (mut alarms, mut next, mut total) = (Vec::new(), 0u16, None);
+        let mut alarms = Vec::new();
+        let mut next = 0u16;
+        let mut total = None;
         for _ in 0..MAX_PAGES {
             let [low, high] = next.to_le_bytes();
             let request = [0x30, 0x94, 0xDB, 0x07, 0x00, 0x40, 0x00, low, high, 0x0E, 0xFF];
-            let page = self.ask(CALL, &request, HEADER_BYTES)?;
+            let page = self.request(CALL, &request, HEADER_BYTES)?;
             let total = *total.get_or_insert(u16::from_le_bytes([page[4], page[5]]));
             let (records, rest) = page[HEADER_BYTES..].as_chunks::<ALARM_BYTES>();
             let count = page[6];
             if !rest.is_empty() || records.len() < count.into() || count == 0 && next < total {
                 return Err(failed(CALL, "the answer lacks alarms that it counts"));
             }
-            alarms.extend(records.iter().map(|it| Alarm {
-                code: u32::from_le_bytes([it[0], it[1], it[2], it[3]]),
-                severity: it[8],
-                part: it[9],
-                number: it[10],
+            alarms.extend(records.iter().map(|record| Alarm {
+                code: u32::from_le_bytes([record[0], record[1], record[2], record[3]]),
+                severity: record[8],
+                part: record[9],
+                number: record[10],
             }));
             next = next.saturating_add(count.into());
             if next >= total {
@@ -100,11 +104,11 @@ impl Bmc {
         Ok(alarms)
     }
 
-    /// The product's, or else its maker's name, as Huawei's NodeD gives it.
+    /// The product's serial number. If that is empty, the maker's name, as Huawei's NodeD reports.
     pub fn serial_number(&mut self) -> Result<Option<String>, Error> {
         for field in [SERIAL_NUMBER, MANUFACTURER] {
             let request = [0x30, 0x90, 0x05, 0x00, 0x03, field, 0x00, 0xFF];
-            let response = self.ask("read the serial number", &request, 1)?;
+            let response = self.request("read the serial number", &request, 1)?;
             let printable = response.iter().skip(2).filter(|byte| (b' '..=b'~').contains(byte));
             let text: String = printable.map(|byte| char::from(*byte)).collect();
             if !text.trim().is_empty() {
@@ -152,7 +156,7 @@ mod tests {
     #[test]
     fn a_serial_number_is_printable_and_falls_back_to_the_maker() {
         let read = |responses: &[&[u8]]| {
-            answering(responses.iter().map(|it| it.to_vec()).collect()).serial_number()
+            answering(responses.iter().map(|response| response.to_vec()).collect()).serial_number()
         };
         assert_eq!(read(&[b"\0\x80 21\x1b02\n\0\xff"]), Ok(Some("2102".to_owned())));
         assert_eq!(read(&[b"\0\x80", b"\0\x80Huawei"]), Ok(Some("Huawei".to_owned())));
