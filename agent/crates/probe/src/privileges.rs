@@ -21,9 +21,10 @@ const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 pub struct Privileges {
     /// The effective set, one bit for each.
     capabilities: u64,
-    /// The highest that this kernel has. The driver asks for no more on one from before Linux 3.16.
+    /// This kernel's highest capability. Before Linux 3.16 it is below 37, and the driver then
+    /// requires only those that exist.
     last_capability: u32,
-    /// False also where that cannot be told.
+    /// Also false if it cannot be determined.
     in_host_mount_namespace: bool,
     in_initial_user_namespace: bool,
     read_only_cgroup: bool,
@@ -37,17 +38,17 @@ fn namespace(process: &str, kind: &str) -> Option<u64> {
 /// initial PID namespace.
 fn in_host_mount_namespace() -> bool {
     namespace("self", "pid") == Some(INITIAL_PID_NAMESPACE)
-        && namespace("2", "mnt").is_some_and(|hosts| namespace("self", "mnt") == Some(hosts))
+        && namespace("2", "mnt").is_some_and(|host| namespace("self", "mnt") == Some(host))
 }
 
 impl Privileges {
     pub fn of_this_process() -> Result<Self> {
         let status = fs::read_to_string("/proc/self/status").context("cannot read capabilities")?;
-        let held = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
+        let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or("0");
         let last = fs::read_to_string("/proc/sys/kernel/cap_last_cap").unwrap_or_default();
         Ok(Self {
             last_capability: last.trim().parse().unwrap_or(CAP_AUDIT_READ),
-            capabilities: u64::from_str_radix(held.trim(), 16)?,
+            capabilities: u64::from_str_radix(effective.trim(), 16)?,
             in_host_mount_namespace: in_host_mount_namespace(),
             // A kernel without user namespaces has no such file.
             in_initial_user_namespace: namespace("self", "user")

@@ -1,5 +1,6 @@
 //! A probe leads a process group, which also holds the tools that it and the driver start.
-//! Whenever the probe ends, the whole group must: nothing else would time those tools out.
+//! Whenever the probe ends, the whole group must be killed, since nothing else would time those
+//! tools out.
 
 use std::thread;
 
@@ -11,13 +12,14 @@ pub fn kill(leader: Pid) {
     let _ = killpg(leader, Signal::SIGKILL);
 }
 
-/// In the probe. Not `exit`, which would run the driver's destructors while its calls are in flight.
+/// Ends the calling probe and its group. `exit` would run the driver's destructors while its calls
+/// are still in flight.
 pub fn kill_own() {
     kill(getpid());
     let _ = raise(Signal::SIGKILL);
 }
 
-/// In the probe, before it starts any other thread: ends the group when the agent dies.
+/// Makes the calling probe end its group when the agent dies. Call it before starting any thread.
 pub fn end_with_parent() -> Result<()> {
     // SIGKILL would leave the probe no time to kill its tools.
     let parent_died = SigSet::from(Signal::SIGHUP);

@@ -1,0 +1,54 @@
+//! The driver's fault events, for all chips.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::sleep;
+
+use npu_agent_engine::Backoff;
+use npu_agent_model::Observation;
+use npu_hal::{ErrorKind, FaultEvent, Slot};
+
+use crate::child::context::WorkerContext;
+
+/// Events beyond this are dropped, and polling finds their faults.
+const MAX_QUEUED_EVENTS: usize = 1024;
+
+pub fn run(context: &WorkerContext) {
+    let (queue, events) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
+    subscribe(context, queue);
+    for (slot, event) in events {
+        // A chip can come and go between two polls, so each event's address is confirmed. If that
+        // fails, the event is dropped, because it might end a job on a healthy chip.
+        if let Ok(slot) = context.resolve(slot)
+            && let Some(id) = context.id(slot)
+        {
+            context.chips[&slot].had_event.store(true, Ordering::Relaxed);
+            context.reporter.send(&Observation::Event(id, event));
+        }
+    }
+}
+
+/// Tries until it works, unless the driver has no events.
+fn subscribe(context: &WorkerContext, queue: SyncSender<(Slot, FaultEvent)>) {
+    let intervals = &context.intervals;
+    let mut backoff = Backoff::new(intervals.driver_retry_first, intervals.driver_retry_longest);
+    loop {
+        let queue = queue.clone();
+        let outcome = context.backend.subscribe(Box::new(move |slot, event| {
+            let _ = queue.try_send((slot, event));
+        }));
+        let retry = outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Unsupported);
+        let mut recorded = context.subscription.lock().unwrap_or_else(PoisonError::into_inner);
+        // The first error is kept. A later one may only say that the driver allows one attempt.
+        if recorded.is_none() || outcome.is_ok() {
+            *recorded = Some(outcome);
+            context.discovery_changed();
+        }
+        drop(recorded);
+        if !retry {
+            return;
+        }
+        sleep(backoff.next_delay());
+    }
+}

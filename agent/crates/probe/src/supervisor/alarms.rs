@@ -1,0 +1,169 @@
+//! Reads each source of node-wide alarms through a probe of its own, so that the source can
+//! neither delay nor crash the probes that watch the chips.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use npu_agent_engine::{Backoff, EngineHandle, NodeReader, ProblemKind, ProblemReporter};
+use npu_agent_model::{Input, Intervals, Observation, Origin, Source, Timing, format_duration};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::info;
+
+use super::process::Probe;
+use crate::config::DriverConfig;
+use crate::protocol::ProbeConfig;
+
+pub trait AlarmSource {
+    const SOURCE: Source;
+    const PROBLEM: ProblemKind;
+    /// The source's name in a sentence, such as "the BMC".
+    const NAME: &str;
+
+    /// The probe's pause between two reports.
+    fn read_interval(intervals: &Intervals) -> Duration;
+
+    /// Returns once the source should be read.
+    async fn wait_until_needed(reader: &NodeReader) -> Result<()>;
+
+    /// Returns once a probe that was started just before this call should be ended.
+    async fn wait_until_obsolete(reader: &NodeReader) -> Result<()>;
+
+    /// Why the host has no such source, if that can be seen without a probe.
+    fn why_absent(config: &ProbeConfig) -> Option<String>;
+}
+
+/// Why a source is no longer being read.
+enum Ending {
+    Obsolete,
+    Absent(String),
+    Failed(String),
+}
+
+pub async fn watch<S: AlarmSource>(
+    config: &DriverConfig,
+    engine: &EngineHandle,
+    reader: &NodeReader,
+) -> Result<()> {
+    let (report_sender, reports) = mpsc::channel(1);
+    let problem = engine.problems.reporter(S::PROBLEM);
+    // The relay runs beside the supervision, which may wait for ever for a killed probe that is
+    // stuck in the kernel.
+    tokio::select! {
+        ended = supervise::<S>(config, reader, &problem, report_sender) => ended,
+        ended = relay(S::SOURCE, &config.timing, engine, reports) => ended,
+    }
+}
+
+/// Passes reports to the core, and tells it when the source's last alarms have expired.
+async fn relay(
+    source: Source,
+    timing: &Timing,
+    engine: &EngineHandle,
+    mut reports: mpsc::Receiver<Observation>,
+) -> Result<()> {
+    let keep_alarms_for = source.keep_alarms_for(&timing.intervals());
+    let mut expiry = Instant::now() + keep_alarms_for;
+    loop {
+        let report = match timeout_at(expiry, reports.recv()).await {
+            Ok(Some(report)) => report,
+            Ok(None) | Err(_) => Observation::Alarms(source, None),
+        };
+        if matches!(report, Observation::Alarms(..)) {
+            expiry = Instant::now() + keep_alarms_for;
+        }
+        engine.send([Input::Driver(report)]).await;
+    }
+}
+
+/// Keeps a probe running for as long as the source is needed.
+async fn supervise<S: AlarmSource>(
+    config: &DriverConfig,
+    reader: &NodeReader,
+    problem: &ProblemReporter,
+    reports: mpsc::Sender<Observation>,
+) -> Result<()> {
+    let probe_config = ProbeConfig::for_alarms(S::SOURCE, config);
+    let timing = &config.timing;
+    let intervals = timing.intervals();
+    // A source that fails is asked no more often than one that answers.
+    let mut backoff = Backoff::new(S::read_interval(&intervals), intervals.driver_retry_longest);
+    let mut absence_logged = false;
+    loop {
+        S::wait_until_needed(reader).await?;
+        let mut running = None;
+        let ending = match S::why_absent(&probe_config) {
+            Some(why) => Ending::Absent(why),
+            None => match Probe::spawn(&probe_config) {
+                Ok(probe) => {
+                    let probe = running.insert(probe);
+                    let reading = read_reports::<S>(probe, timing, problem, &reports, &mut backoff);
+                    tokio::select! {
+                        ending = reading => ending,
+                        obsolete = S::wait_until_obsolete(reader) => {
+                            obsolete?;
+                            Ending::Obsolete
+                        }
+                    }
+                }
+                Err(error) => Ending::Failed(format!("{error:#}")),
+            },
+        };
+        let failure = match ending {
+            Ending::Obsolete => None,
+            Ending::Failed(why) => Some(format!("{} cannot be read: {why}", S::NAME)),
+            Ending::Absent(why) => {
+                if !absence_logged {
+                    info!("{why}, so {} faults are not read", S::SOURCE.name());
+                    absence_logged = true;
+                }
+                reports.send(Observation::Origin(S::SOURCE, Origin::Absent(why))).await?;
+                None
+            }
+        };
+        problem.report(failure);
+        if let Some(probe) = running {
+            probe.kill().await;
+        }
+        tokio::select! {
+            () = sleep(backoff.next_delay()) => {}
+            obsolete = S::wait_until_obsolete(reader) => {
+                obsolete?;
+                // A failure must not stay in `status` once the source is no longer read.
+                problem.report(None);
+            }
+        }
+    }
+}
+
+/// Passes on one probe's reports, until it fails or finds that the source is absent.
+async fn read_reports<S: AlarmSource>(
+    probe: &mut Probe,
+    timing: &Timing,
+    problem: &ProblemReporter,
+    reports: &mpsc::Sender<Observation>,
+    backoff: &mut Backoff,
+) -> Ending {
+    let intervals = timing.intervals();
+    // The probe does not pause before its first report.
+    let mut limit = timing.answer_timeout;
+    loop {
+        match timeout(limit, probe.next()).await {
+            Ok(Some(Observation::Unavailable(why))) => return Ending::Failed(why),
+            Ok(Some(Observation::Origin(_, Origin::Absent(why)))) => return Ending::Absent(why),
+            Ok(Some(report)) => {
+                let _ = reports.send(report).await;
+            }
+            Ok(None) => return Ending::Failed(probe.exit_reason().await),
+            Err(_) => {
+                let answer_timeout = format_duration(timing.answer_timeout);
+                return Ending::Failed(format!("no answer within {answer_timeout}"));
+            }
+        }
+        limit = timing.answer_timeout + S::read_interval(&intervals);
+        problem.report(None);
+        if probe.started.elapsed() >= intervals.driver_retry_longest {
+            backoff.reset();
+        }
+    }
+}
