@@ -1,128 +1,150 @@
 //! Wires the agent's tasks together.
 
 use std::fs::File;
+use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use npu_agent_api::Api;
+use npu_agent_engine::clock::{self, Clock};
+use npu_agent_engine::policy::Sources;
+use npu_agent_engine::store::{Restored, Store, StoreBusy, handover};
+use npu_agent_engine::{Engine, EngineHandle, Links, NodeReader, ProblemKind};
+use npu_agent_model::{Moment, Program, Rates, Snapshot};
+use npu_agent_telemetry::{AgentPhase, Tls};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use npu_agent_api::Api;
-use npu_agent_engine::clock::{self, Clock};
-use crate::config::{Program, Settings, metric_groups};
-use npu_agent_model::{PersistedState, Moment, Rates, Snapshot};
-use npu_agent_engine::{Engine, EngineHandle, Links};
-use npu_agent_engine::store::{Restored, Store, handover};
-use npu_agent_engine::{ProblemKind, NodeReader};
-use crate::{admin, cluster, http, kubelet, policy, probe};
+use crate::admin;
+use crate::config::{BackendChoice, Settings, metrics_file};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
-/// Together these two fit in the 10 s that the chart gives a pod to end.
+/// When it stops, the agent waits this long for a reset, and then for the disk. Together they fit
+/// in the 10 s that the chart gives a pod to end.
 const RESET_LIMIT: Duration = Duration::from_secs(6);
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
+const QUEUED_POLICY_DOCUMENTS: usize = 4;
+
+type Tasks = JoinSet<Result<()>>;
 
 pub struct Agent {
     pub reader: NodeReader,
     engine: EngineHandle,
-    tasks: JoinSet<Result<()>>,
-    stores: bool,
+    tasks: Tasks,
+    has_store: bool,
     _drop_in_lock: Option<File>,
 }
 
 impl Agent {
-    /// Waits for as long as another agent has the state folder.
+    /// Waits for as long as another agent holds the state directory.
     pub async fn start(mut settings: Settings) -> Result<Self> {
-        let mut tasks = JoinSet::new();
-        let phase = watch::Sender::new(Err(String::new()));
-        let tls = http::Tls::load(&settings)?;
+        let mut tasks = Tasks::new();
+
+        // The HTTP servers come first, so that they answer kubelet's probes during the wait.
+        let phase = watch::Sender::new(AgentPhase::Waiting(String::new()));
+        let tls_config = settings.tls_config();
+        let tls = Tls::load(&tls_config)?;
         if let Some(port) = &settings.health_port {
-            tasks.spawn(http::health_port(port, &settings, phase.subscribe())?);
+            tasks.spawn(npu_agent_telemetry::health_port(
+                port,
+                tls_config.reload_interval,
+                phase.subscribe(),
+            )?);
         }
-        let mut listen = || {
-            let listener = http::bind(settings.listen)?;
-            let address = listener.local_addr()?;
-            info!(version = env!("CARGO_PKG_VERSION"), http = %address, "starting");
-            tasks.spawn(http::serve(listener, tls.clone(), phase.subscribe()));
-            anyhow::Ok(address)
-        };
-        let mut listening = listen();
-        let (store, restored, _drop_in_lock) = loop {
-            match recall(&settings) {
-                Ok(opened) => break opened,
-                Err(why) if phase.borrow().as_ref().err() == Some(&why) => sleep(LOCK_RETRY).await,
-                Err(why) => {
-                    warn!(why, "another agent is running");
-                    phase.send_modify(|phase| *phase = Err(why));
-                }
-            }
-        };
-        // The other agent may have had the port too.
-        if listening.is_err() {
-            listening = listen();
-        }
-        // From here on it has the real port, where the setting says 0.
+        let first_attempt = serve_http(settings.listen, &tls, &phase, &mut tasks);
+        let Storage { store, restored, drop_in_lock } = Storage::wait_for(&settings, &phase).await;
+        // The agent that we waited for may have held the port too.
+        let address =
+            first_attempt.or_else(|_| serve_http(settings.listen, &tls, &phase, &mut tasks));
+        // If the setting has port 0, this replaces it with the real port.
         settings.listen =
-            listening.with_context(|| format!("cannot listen on {}", settings.listen))?;
-        // The exporter takes no commands, so nobody can make it reset a chip.
-        let stores = store.is_some();
-        let admin = stores.then(|| admin::Server::bind(&settings.admin_socket)).transpose()?;
+            address.with_context(|| format!("cannot listen on {}", settings.listen))?;
+
+        // The exporter has no store and no admin socket, so nobody can make it reset a chip.
+        let has_store = store.is_some();
+        let admin = has_store.then(|| admin::Server::bind(&settings.admin_socket)).transpose()?;
 
         // A mistake in the choice of metrics must not cost the node its chips.
-        let chosen = metric_groups::from_file(&settings);
-        settings.metric_groups = settings.metric_groups.or(chosen.clone().unwrap_or(Rates::USUAL));
-        let first_start = restored.memory.is_empty();
-        let sources = policy::Sources::load(&settings, restored.policy);
-        let (engine, links) =
-            Engine::new(&settings, sources.policy(), restored.memory, restored.clock);
-        let Links { engine, reader, memory, resets, partition_orders } = links;
-        reader.notice(ProblemKind::MetricGroups, chosen.err());
-        phase.send_modify(|phase| *phase = Ok((engine.clone(), reader.clone())));
-        tasks.spawn(probe::supervise(
-            settings.clone(),
+        let (rates_from_file, metrics_problem) = match metrics_file::read(&settings) {
+            Ok(rates) => (rates, None),
+            Err(error) => (Rates::USUAL, Some(error.to_string())),
+        };
+        settings.metric_groups = settings.metric_groups.or(rates_from_file);
+
+        let first_start = restored.state.is_empty();
+        let sources = Sources::load(settings.policy_config(), restored.policy);
+        let (engine_task, links) =
+            Engine::new(settings.engine_config(), sources.policy(), restored.state, restored.clock);
+        let Links { handle: engine, reader, state, resets, partition_commands } = links;
+        engine.problems.reporter(ProblemKind::MetricGroups).report(metrics_problem);
+        phase.send_replace(AgentPhase::Running(engine.clone(), reader.clone()));
+
+        tasks.spawn(npu_agent_probe::supervise(
+            settings.driver_config(),
             resets,
-            partition_orders,
+            partition_commands,
             engine.clone(),
             reader.clone(),
         ));
-        tasks.spawn(probe::watch_fabric(settings.clone(), engine.clone(), reader.clone()));
-        tasks.spawn(probe::watch_host(settings.clone(), engine.clone(), reader.clone()));
-        tasks.spawn(engine.run());
+        tasks.spawn(npu_agent_probe::watch_fabric(
+            settings.driver_config(),
+            engine.clone(),
+            reader.clone(),
+        ));
+        tasks.spawn(npu_agent_probe::watch_host(
+            settings.driver_config(),
+            engine.clone(),
+            reader.clone(),
+        ));
+        tasks.spawn(engine_task.run());
         if let Some(store) = store {
-            tasks.spawn(store.keep(memory, sources.good.subscribe(), engine.clone(), reader.clone()));
+            tasks.spawn(store.run(state, sources.good.subscribe(), engine.clone(), reader.clone()));
         }
-        let (documents, from_cluster) = mpsc::channel(4);
-        let api = Api::new(&reader);
-        let link = cluster::Link {
-            settings: settings.clone(),
-            api: api.clone(),
-            engine: engine.clone(),
-            reader: reader.clone(),
-        };
-        tasks.spawn(link.run(documents, first_start));
-        tasks.spawn(sources.follow(from_cluster, engine.clone(), reader.clone()));
-        tasks.spawn(kubelet::serve(settings, api, engine.clone(), reader.clone()));
+        let (policy_documents, from_cluster) = mpsc::channel(QUEUED_POLICY_DOCUMENTS);
+        let api = Api::new(&engine, &reader);
+        tasks.spawn(npu_agent_cluster::run(
+            settings.cluster_config(),
+            api.clone(),
+            engine.clone(),
+            reader.clone(),
+            policy_documents,
+            first_start,
+        ));
+        tasks.spawn(sources.watch(from_cluster, engine.clone()));
+        tasks.spawn(npu_agent_plugin::serve(
+            settings.plugin_config(),
+            api,
+            engine.clone(),
+            reader.clone(),
+        ));
         if let Some(admin) = admin {
             tasks.spawn(admin.serve(engine.clone(), reader.clone()));
         }
-        Ok(Self { reader, engine, tasks, stores, _drop_in_lock })
+        Ok(Self { reader, engine, tasks, has_store, _drop_in_lock: drop_in_lock })
     }
 
     /// Runs until `stop` ends. No task ends of its own accord, so one that does is a failure.
     pub async fn run_until(mut self, stop: impl Future<Output = Result<()>>) -> Result<()> {
         let outcome = tokio::select! {
             stopped = stop => stopped,
-            Some(ended) = self.tasks.join_next() => ended?.and(Err(anyhow!("a task ended"))),
+            Some(joined) = self.tasks.join_next() => match joined? {
+                Ok(()) => Err(anyhow!("a task ended")),
+                Err(error) => Err(error),
+            },
         };
         info!("stopping");
-        // Cut short, a reset can leave chips off the bus until the next agent rescans them.
-        let idle = |it: &Arc<Snapshot>| it.drivers.values().all(|driver| !driver.reset_in_flight);
-        let _ = timeout(RESET_LIMIT, self.reader.snapshot.wait_for(idle)).await;
-        if self.stores {
-            let _ = self.engine.stored(&self.reader, FLUSH_LIMIT).await;
+        // A reset that is cut short can leave chips off the bus until the next agent rescans them.
+        let no_reset = |snapshot: &Arc<Snapshot>| {
+            snapshot.drivers.values().all(|driver| !driver.reset_in_flight)
+        };
+        let _ = timeout(RESET_LIMIT, self.reader.snapshot.wait_for(no_reset)).await;
+        if self.has_store {
+            let _ = self.engine.stored(FLUSH_LIMIT).await;
         }
         // Dropping the tasks kills the probe and removes our sockets.
         self.tasks.shutdown().await;
@@ -130,15 +152,63 @@ impl Agent {
     }
 }
 
-/// The store, what it held, and the lock on the drop-in's folder. The error says what to wait for.
-fn recall(settings: &Settings) -> Result<(Option<Store>, Restored, Option<File>), String> {
-    if settings.program == Program::Exporter {
-        let clock = Clock::new(Moment::default() - clock::uptime());
-        let nothing = Restored { memory: PersistedState::default(), policy: Default::default(), clock };
-        return Ok((None, nothing, None));
+/// Starts the HTTP server, and returns the address that it got.
+fn serve_http(
+    address: SocketAddr,
+    tls: &Option<Tls>,
+    phase: &watch::Sender<AgentPhase>,
+    tasks: &mut Tasks,
+) -> io::Result<SocketAddr> {
+    let listener = npu_agent_telemetry::bind(address)?;
+    let address = listener.local_addr()?;
+    info!(version = env!("CARGO_PKG_VERSION"), http = %address, "starting");
+    tasks.spawn(npu_agent_telemetry::serve(listener, tls.clone(), phase.subscribe()));
+    Ok(address)
+}
+
+struct Storage {
+    /// `None` for the exporter, which keeps no state.
+    store: Option<Store>,
+    restored: Restored,
+    /// Keeps an agent in drop-in mode from running beside this one.
+    drop_in_lock: Option<File>,
+}
+
+impl Storage {
+    /// Retries until no other agent holds the state. Meanwhile `phase` has the reason for the wait.
+    async fn wait_for(settings: &Settings, phase: &watch::Sender<AgentPhase>) -> Self {
+        let mut reported = String::new();
+        loop {
+            let why = match Self::open(settings) {
+                Ok(storage) => return storage,
+                Err(busy) => busy.to_string(),
+            };
+            if why == reported {
+                sleep(LOCK_RETRY).await;
+            } else {
+                warn!(why, "another agent is running");
+                phase.send_replace(AgentPhase::Waiting(why.clone()));
+                reported = why;
+            }
+        }
     }
-    let lock = handover::inherit(settings)?;
-    Store::open(settings).map(|(store, restored)| (Some(store), restored, lock))
+
+    fn open(settings: &Settings) -> Result<Self, StoreBusy> {
+        if settings.program == Program::Exporter {
+            let clock = Clock::new(Moment::default() - clock::uptime());
+            let restored =
+                Restored { state: Default::default(), policy: Default::default(), clock };
+            return Ok(Self { store: None, restored, drop_in_lock: None });
+        }
+        // Only an agent that takes over the real chips from a drop-in may take its state.
+        let drop_in_lock = if settings.registers() && settings.backend != BackendChoice::Mock {
+            handover::inherit(&settings.drop_in_dir(), &settings.state_dir)?
+        } else {
+            None
+        };
+        let (store, restored) = Store::open(&settings.state_dir, &settings.host_root)?;
+        Ok(Self { store: Some(store), restored, drop_in_lock })
+    }
 }
 
 /// Starts listening for SIGTERM and SIGINT at once; the future ends at the first.

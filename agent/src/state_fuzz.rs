@@ -1,7 +1,22 @@
-//! Whatever opens as a state must carry an agent through its work.
+//! Fuzzes the state file. Any file that parses must let the core run, be shown, and be stored again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
+use npu_agent_core::{Core, CoreConfig, Output};
+use npu_agent_engine::clock::{self, Clock};
+use npu_agent_engine::{Engine, NodeReader};
+use npu_agent_fuzz::{json, run};
+use npu_agent_mindcluster::{device_info, host_faults, node_info, switch_faults};
+use npu_agent_model::{
+    Action, Alarm, ContainerRef, Discovery, Extent, IdMapping, Input, KubeletId, Lease, LeaseItem,
+    Level, Mode, Moment, Observation, OperatorEdit, Owner, Policy, Snapshot, Source, Timestamp,
+    Uptime,
+};
+use npu_agent_state::{Clocks, PersistedState, StateFile, VERSION};
+use npu_agent_telemetry::metrics;
+use npu_agent_telemetry::status::{Status, table};
 use npu_hal::ascend::switches::SwitchFault;
 use npu_hal::{
     BackendKind, Device, DeviceId, Error, ErrorKind, FaultCode, Group, Health, Partition,
@@ -10,19 +25,9 @@ use npu_hal::{
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
-use super::*;
-use crate::config::Overrides;
-use npu_agent_model::{
-    Action, Core, Output, IdMapping, ContainerRef, Lease, Level, Mode, Observation, Owner, LeaseItem, Policy,
-    Extent, Discovery, Snapshot, Source, Timestamp, OperatorEdit,
-};
-use npu_agent_engine::Engine;
-use npu_agent_fuzz::run;
-use npu_agent_fuzz::json;
-use npu_agent_mindcluster::{self, device_info, host_faults, node_info, switch_faults};
-use npu_agent_telemetry::status::{Status, table};
-use npu_agent_engine::NodeReader;
+use crate::config::{Overrides, Settings};
 
 const CHIPS: u32 = 4;
 const MODES: [Mode; 4] =
@@ -42,7 +47,8 @@ fn device(chip: u32) -> Device {
         "partition_numbers": {"start": 100 + 16 * chip, "end": 116 + 16 * chip},
     }))
     .unwrap();
-    (device.id, device.physical) = (id(chip), PhysicalId(chip));
+    device.id = id(chip);
+    device.physical = PhysicalId(chip);
     device
 }
 
@@ -53,30 +59,45 @@ fn holder(pod: &str) -> ContainerRef {
 struct Node {
     core: Core,
     now: Timestamp,
-    memory: PersistedState,
+    state: PersistedState,
     reader: NodeReader,
 }
 
 impl Node {
-    fn start(mode: Mode, memory: PersistedState, at: Moment) -> Self {
+    fn start(mode: Mode, state: PersistedState, at: Moment) -> Self {
         let settings = Settings::resolve(Overrides::default(), Overrides::default()).unwrap();
-        let (policy, now) = (Arc::new(Policy::default()), Timestamp { at, unix_ms: 1_800_000_000_000 });
-        let reader =
-            Engine::new(&settings, policy.clone(), PersistedState::default(), Clock::new(at)).1.reader;
-        let core =
-            Core::new(reader.timing, mode, &[BackendKind::Ascend], policy, memory.clone(), now);
-        Self { core, now, memory, reader }
+        let policy = Arc::new(Policy::default());
+        let now = Timestamp { at, unix_ms: 1_800_000_000_000 };
+        // The engine never runs. It only provides a reader, for `show` to put snapshots in.
+        let (_, links) = Engine::new(
+            settings.engine_config(),
+            policy.clone(),
+            PersistedState::default(),
+            Clock::new(at),
+        );
+        let config =
+            CoreConfig { timing: settings.timing(), mode, drivers: vec![BackendKind::Ascend] };
+        let core = Core::new(config, policy, state.clone(), now);
+        Self { core, now, state, reader: links.reader }
+    }
+
+    /// The sample counts as measured now.
+    fn sample(&mut self, chip: u32, group: Group, sample: Sample) {
+        let measured = Uptime(self.now.at.since(Moment::default()));
+        self.observe(Observation::Sample(id(chip), group, sample, measured));
     }
 
     fn observe(&mut self, observation: Observation) {
         self.core.handle(Input::Driver(observation), self.now);
     }
 
-    fn after(&mut self, seconds: u64) -> Snapshot {
+    fn after(&mut self, seconds: u64) -> Arc<Snapshot> {
         self.now.at = self.now.at + Duration::from_secs(seconds);
-        let Output { snapshot, deadline, memory, revision, .. } = self.core.advance(self.now);
+        let Output { snapshot, deadline, state, revision, .. } = self.core.advance(self.now);
         assert!(deadline > self.now.at, "time stands still, and the engine would spin");
-        self.memory = memory.unwrap_or_else(|| self.memory.clone());
+        if let Some(state) = state {
+            self.state = state;
+        }
         self.core.handle(Input::Stored(Ok(revision)), self.now);
         snapshot
     }
@@ -90,11 +111,14 @@ impl Node {
             self.poll(chip, &[]);
             let mut idle = Sample::default();
             idle.processes = Some(Vec::new());
-            self.observe(Observation::Sample(id(chip), Group::Processes, idle));
+            self.sample(chip, Group::Processes, idle);
         }
         let described = (0..CHIPS).map(id).collect();
         self.observe(Observation::Discovery(Discovery { described, ..Discovery::default() }));
-        self.core.handle(Input::Holders(Ok(vec![(id(2), holder("job"))])), self.now);
+        self.core.handle(
+            Input::Holders(Ok(vec![(KubeletId::named_after(&id(2)), holder("job"))])),
+            self.now,
+        );
     }
 
     fn poll(&mut self, chip: u32, codes: &[u64]) {
@@ -106,25 +130,25 @@ impl Node {
     /// Asks for vNPUs of chip 0 and shares of chip 1. These may be refused.
     fn lease(&mut self, pods: [&str; 2]) {
         let share = Extent::Share { percent: 30, memory_mib: 100 };
-        for (chip, portion) in [(0, Extent::Partition { template: "vir02".into() }), (1, share)] {
+        for (chip, extent) in [(0, Extent::Partition { template: "vir02".into() }), (1, share)] {
             for pod in pods {
                 let uid = format!("{pod}-{chip}");
-                let ids = [DeviceId(format!("npu-core-{uid}"))].into();
+                let ids = [KubeletId(format!("npu-core-{uid}"))].into();
                 let owner = Owner::Pod { uid: uid.clone(), name: holder(&uid).pod_name(), ids };
-                let lease = Lease::new(uid, owner, vec![LeaseItem::new(id(chip), portion.clone())]);
+                let lease = Lease::new(uid, owner, vec![LeaseItem::new(id(chip), extent.clone())]);
                 let _ = self.core.lease(lease, self.now.at);
             }
         }
     }
 
-    /// Gives chip 2 one of most kinds of trouble, and has chip 3 reset.
-    fn suffer(&mut self) {
+    /// Gives chip 2 most kinds of fault, and asks for a reset of chip 3.
+    fn inject_faults(&mut self) {
         let mut failed = Sample::default();
         failed.errors.push(Error::new(ErrorKind::Failed, "ports", "no answer"));
         let mut down = Sample::default();
         down.values = vec![(Quantity::FabricPortsDown, 1.0), (Quantity::NetworkPortsDown, 1.0)];
         for sample in [failed.clone(), down, failed] {
-            self.observe(Observation::Sample(id(2), Group::Network, sample));
+            self.sample(2, Group::Network, sample);
         }
         for codes in [&[0x80E0_1801][..], &[], &[0x80E0_1801, 0x8107_8603]] {
             self.poll(2, codes);
@@ -145,13 +169,16 @@ fn busy_state() -> Value {
         json!({"id": "Ascend910-2c-100-0", "number": 100, "template": device(0).templates[0]});
     let partition: Partition = serde_json::from_value(partition).unwrap();
     node.observe(Observation::Partitions(id(0), Ok(vec![partition])));
-    node.suffer();
+    node.inject_faults();
     node.core.act("2", Action::Cordon { note: Some("fan".into()) }, node.now).unwrap();
     let (code, level) = (FaultCode(0x80E1_8005), Level::ManuallySeparate);
+    node.core.handle(
+        Input::Operator(OperatorEdit::Adopt { chip: id(2), code, level, unix_ms: None }),
+        node.now,
+    );
+    let mapping = IdMapping { chip: id(2), pod: holder("job").pod_name(), uid: "job".into() };
     node.core
-        .handle(Input::Operator(OperatorEdit::Adopt { chip: id(2), code, level, unix_ms: None }), node.now);
-    let grant = IdMapping { chip: id(2), pod: holder("job").pod_name(), uid: "job".into() };
-    node.core.handle(Input::IdsMapped(vec![(id(3), Some(grant))]), node.now);
+        .handle(Input::IdsMapped(vec![(KubeletId::named_after(&id(3)), Some(mapping))]), node.now);
     let fault = SwitchFault {
         alarm_id: 0x00F1_FEF5,
         fault_id: 155_912,
@@ -167,72 +194,79 @@ fn busy_state() -> Value {
         additional: [0; 72],
     };
     let alarm = npu_hal::bmc::Alarm { code: 0x2C00_0031, severity: 0, part: 3, number: 1 };
-    let alarm = npu_agent_model::Alarm { level: Level::NotHandle, ..host_faults::alarm(&alarm) };
+    let alarm = Alarm { level: Level::NotHandle, ..host_faults::alarm(&alarm) };
     node.observe(Observation::Alarms(Source::Host, Some(vec![alarm])));
     node.observe(Observation::Alarms(Source::Switch, Some(switch_faults::alarms(&[fault]))));
     assert_eq!(node.after(1).leases.len(), 4);
     let written = Clocks { boot_id: "boot-0".into(), uptime_ms: 1000, unix_ms: node.now.unix_ms };
-    let (memory, moment) = (node.memory, node.now.at);
-    let state =
-        json!(State { version: VERSION, written, memory, policy: Documents::new(), moment });
-    assert!(state["memory"]["repair"].is_object());
-    state
+    let file = StateFile {
+        version: VERSION,
+        written,
+        state: node.state,
+        policy: BTreeMap::new(),
+        moment: node.now.at,
+    };
+    let file = json!(file);
+    assert!(file["memory"]["repair"].is_object());
+    file
 }
 
-fn show(snapshot: Snapshot, node: &Node) {
+/// Renders a snapshot in every format.
+fn show(snapshot: Arc<Snapshot>, node: &Node) {
     let known_as = BTreeSet::from_iter(snapshot.chips.iter().map(|chip| &chip.kubelet_id));
     assert_eq!(known_as.len(), snapshot.chips.len(), "two chips have one id");
     for resource in snapshot.resources() {
         let ids = Vec::from_iter(snapshot.units(resource).map(|unit| unit.id));
         assert_eq!(BTreeSet::from_iter(&ids).len(), ids.len(), "kubelet is offered an id twice");
     }
-    let vendors = mindcluster::view(&snapshot);
+    let vendors = npu_agent_mindcluster::view(&snapshot);
     assert!(
         vendors.chips.is_empty()
             || !device_info::render(&vendors, &Default::default(), 0).is_empty()
     );
-    vendors.alarms.values().for_each(|alarms| drop(node_info::render(alarms, false)));
+    for alarms in vendors.alarms.values() {
+        node_info::render(alarms, false);
+    }
 
     let mut reader = node.reader.clone();
-    reader.snapshot = watch::channel(Arc::new(snapshot)).1;
+    reader.snapshot = watch::channel(snapshot).1;
     reader.clock = Clock::new(node.now.at - clock::uptime());
     let status = Status::gather(&reader);
     let table = table::render(&status);
-    assert!(!table.contains(|it: char| it.is_control() && it != '\n'), "{table:?}");
-    crate::http::metrics::render(&reader);
+    assert!(!table.contains(|c: char| c.is_control() && c != '\n'), "{table:?}");
+    metrics::render(&reader);
 }
 
-/// Starts an agent on the state, and says whether it opened.
+/// Starts an agent on the state, and returns whether the state parsed.
 fn runs_on(text: &str, mode: Mode, rebooted: bool, described: bool) -> bool {
-    let Ok(mut state) = serde_json::from_str::<State>(text) else { return false };
+    let Ok(mut file) = serde_json::from_str::<StateFile>(text) else { return false };
     let (boot_id, uptime_ms) = if rebooted { ("boot-1", 60_000) } else { ("boot-0", 2000) };
     let clocks = Clocks { boot_id: boot_id.into(), uptime_ms, unix_ms: 1 << 41 };
-    let at = state.resume(&clocks);
-    let mut node = Node::start(mode, state.memory, at);
+    let at = file.resume(&clocks);
+    let mut node = Node::start(mode, file.state, at);
     node.after(0);
-    // What was remembered is shown even if the driver never opens.
+    // What was restored is shown even if the driver never opens.
     show(node.after(10), &node);
-    // A chip that was silent must be well for a while before it is offered.
+    // A chip that was silent must be healthy for a while before it is offered.
     for _ in 0..3 {
         node.open_driver(described);
         node.after(3);
     }
     node.lease(["a", "c"]);
-    node.suffer();
+    node.inject_faults();
     show(node.after(1), &node);
     node.after(61);
     node.after(200_000);
 
-    let (moment, memory) = (node.now.at, node.memory);
-    let state = State { moment, memory, written: clocks, ..state };
-    let again: State = serde_json::from_slice(&serde_json::to_vec(&state).unwrap()).unwrap();
-    assert_eq!((again.memory, again.policy, again.moment), (state.memory, state.policy, moment));
+    let file = StateFile { moment: node.now.at, state: node.state, written: clocks, ..file };
+    let again: StateFile = serde_json::from_slice(&serde_json::to_vec(&file).unwrap()).unwrap();
+    assert_eq!((again.state, again.policy, again.moment), (file.state, file.policy, file.moment));
     true
 }
 
 #[test]
 fn a_state_that_opens_runs_on_and_is_stored_again_unchanged() {
-    let old = include_str!("../../../tests/blackbox/state-v1.json").parse().unwrap();
+    let old = include_str!("../testdata/state-v1.json").parse().unwrap();
     let states = prop_oneof![5 => json(vec![busy_state()]), 1 => json(vec![old])];
     run(
         200,

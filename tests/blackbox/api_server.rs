@@ -28,6 +28,8 @@ pub struct Flaws {
     pub seconds_ahead: i64,
     /// The verbs and resources that an access review denies.
     pub denied: &'static [(&'static str, &'static str)],
+    /// An access review denies every request.
+    pub denies_all: bool,
     pub unauthorized: bool,
     /// That its certificate and the client's have left; 300 if absent.
     pub days: Option<i64>,
@@ -175,7 +177,8 @@ impl ApiServer {
         let need = &review["spec"]["resourceAttributes"];
         let matches =
             |(verb, what): &(&str, &str)| need["verb"] == *verb && need["resource"] == *what;
-        review["status"] = json!({"allowed": !self.flaws.denied.iter().any(matches)});
+        let denied = self.flaws.denies_all || self.flaws.denied.iter().any(matches);
+        review["status"] = json!({"allowed": !denied});
         review
     }
 }

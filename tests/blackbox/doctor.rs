@@ -3,6 +3,7 @@
 mod cluster;
 mod driver;
 mod host;
+mod permissions;
 
 use std::fs;
 

@@ -175,7 +175,8 @@ async fn a_state_of_version_1_opens_whole() {
     let mut node = Node::bare(&machine_file("atlas-300t-a2").replace("0x12", "0x11"));
     node.kubelet.start().unwrap();
     fs::create_dir(node.path("state")).unwrap();
-    fs::write(node.path("state/state.json"), include_str!("state-v1.json")).unwrap();
+    fs::write(node.path("state/state.json"), include_str!("../../agent/testdata/state-v1.json"))
+        .unwrap();
     node.mock("boot-time 0s").await;
     node.mock("reboot").await;
     // Repeat offenders are off under Volcano but for the stored document, whose file is now bad.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::Request;
+use super::request::Request;
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 

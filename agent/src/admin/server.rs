@@ -6,22 +6,34 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use npu_agent_engine::policy::explain::explain;
+use npu_agent_engine::{EngineError, EngineHandle, NodeReader};
+use npu_agent_model::Action;
+use npu_agent_telemetry::status::Status;
+use serde_json::{Value, json};
+use thiserror::Error;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
-use super::Request;
-use npu_agent_model::Action;
-use npu_agent_engine::EngineHandle;
-use npu_agent_engine::policy::explain::explain;
-use npu_agent_telemetry::status::Status;
-use npu_agent_engine::NodeReader;
+use super::request::Request;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
-const STATUS_PATIENCE: Duration = Duration::from_secs(1);
-const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a reply waits for the state to reach the disk.
+const STATUS_STORE_LIMIT: Duration = Duration::from_secs(1);
+const COMMAND_STORE_LIMIT: Duration = Duration::from_secs(10);
 const EXCHANGE_LIMIT: Duration = Duration::from_secs(15);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Error)]
+enum RequestError {
+    #[error("the agent does not understand the request: {0}")]
+    Malformed(serde_json::Error),
+    #[error(transparent)]
+    Engine(EngineError),
+    #[error("not stored, so {consequence}: {why}")]
+    NotStored { consequence: &'static str, why: EngineError },
+}
 
 pub struct Server {
     listener: UnixListener,
@@ -47,12 +59,12 @@ impl Server {
     pub async fn serve(self, engine: EngineHandle, reader: NodeReader) -> Result<()> {
         loop {
             match self.listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(timeout(
-                    EXCHANGE_LIMIT,
-                    exchange(stream, engine.clone(), reader.clone()),
-                ))),
-                // Out of descriptors: accepting again at once would spin.
-                Err(_) => sleep(Duration::from_millis(100)).await,
+                Ok((stream, _)) => {
+                    let exchange = exchange(stream, engine.clone(), reader.clone());
+                    tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
+                }
+                // The process is out of file descriptors, so accepting again at once would spin.
+                Err(_) => sleep(ACCEPT_RETRY).await,
             }
         }
     }
@@ -67,33 +79,38 @@ impl Drop for Server {
 async fn exchange(mut stream: UnixStream, engine: EngineHandle, reader: NodeReader) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
-    let reply = match serde_json::from_slice(&line) {
-        Ok(Request::Status) => {
-            // What an operator has been shown should survive a crash, but a bad disk hides nothing.
-            let status = Status::gather(&reader);
-            let _ = engine.stored(&reader, STATUS_PATIENCE).await;
-            Ok(json!(status))
-        }
-        Ok(Request::Explain { code }) => {
-            Ok(json!(explain(code, &reader.policy.borrow(), &reader.current())))
-        }
-        Ok(Request::Act { chip, action }) => {
-            act(chip, action, &engine, &reader).await.map(|done| json!(done))
-        }
-        Err(error) => Err(format!("the agent does not understand the request: {error}")),
-    };
+    let reply = answer(&line, &engine, &reader).await.map_err(|error| error.to_string());
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
 }
 
-async fn act(chip: String, action: Action, engine: &EngineHandle, reader: &NodeReader) -> Result<String, String> {
+async fn answer(
+    line: &[u8],
+    engine: &EngineHandle,
+    reader: &NodeReader,
+) -> Result<Value, RequestError> {
+    match serde_json::from_slice(line).map_err(RequestError::Malformed)? {
+        Request::Status => {
+            let status = Status::gather(reader);
+            // What an operator is shown should survive a crash, so wait for the disk. If the disk
+            // fails, the status is still shown.
+            let _ = engine.stored(STATUS_STORE_LIMIT).await;
+            Ok(json!(status))
+        }
+        Request::Explain { code } => {
+            Ok(json!(explain(code, &reader.policy.borrow(), &reader.current())))
+        }
+        Request::Act { chip, action } => Ok(json!(act(chip, action, engine).await?)),
+    }
+}
+
+/// Executes an operator's command, and returns the text to show once its effect is on disk.
+async fn act(chip: String, action: Action, engine: &EngineHandle) -> Result<String, RequestError> {
     let consequence = match action {
         Action::Reset => "the reset is called off",
         _ => "the change holds for now, and a restart would undo it",
     };
-    let done = engine.act(chip, action).await?;
-    engine
-        .stored(reader, COMMAND_PATIENCE)
-        .await
-        .map_err(|why| format!("not stored, so {consequence}: {why}"))?;
-    Ok(done)
+    let outcome = engine.act(chip, action).await.map_err(RequestError::Engine)?;
+    let stored = engine.stored(COMMAND_STORE_LIMIT).await;
+    stored.map_err(|why| RequestError::NotStored { consequence, why })?;
+    Ok(outcome)
 }

@@ -2,87 +2,86 @@
 
 mod host;
 mod objects;
+mod resources;
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use host::StateDirectory;
+use npu_agent_api::pod_resources::Lister;
+use npu_agent_model::DRA_DRIVER;
+use npu_kubelet::pod_resources::ContainerResources;
 use objects::Objects;
+use resources::is_our_resource;
 use tokio::time::timeout;
 
 use crate::config::Settings;
-use crate::dra;
-use crate::kubelet::pod_resources::Lister;
-use npu_agent_engine::store::Leftovers;
 
-const VENDOR: &str = "huawei.com/";
-/// The names of our resources after the vendor's prefix, which also begin our sockets' names.
-const KINDS: [&str; 4] = ["Ascend310", "Ascend310P", "Ascend910", "npu"];
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 
-/// Adds to `removed` as it goes, so that a failure half way can still be accounted for.
+/// What the checks found safe to remove.
+struct Removable {
+    state_directories: Vec<StateDirectory>,
+    sockets: Vec<PathBuf>,
+    objects: Option<Objects>,
+}
+
+/// Adds to `removed` as it goes, so that the caller can report it even after a failure.
 pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
-    let checked = async {
-        // Their locks also keep an agent from starting meanwhile.
-        let mut state = Vec::new();
-        for folder in BTreeSet::from([settings.state_dir.clone(), settings.drop_in_dir()]) {
-            state.extend(Leftovers::claim(&folder)?.map(|lock| (folder, lock)));
-        }
-        let sockets = host::dead_sockets(settings)?;
-        let under_kubelet = settings.kubelet && settings.device_plugin_dir.exists();
-        let socket = &settings.pod_resources_socket;
-        ensure!(!under_kubelet || socket.exists(), "kubelet has no {}", socket.display());
-        let mut pods = answer("kubelet", holders(socket, settings)).await?;
-        let mut objects = None;
-        if let Some(node) = &settings.node_name {
-            let found = answer("the API server", Objects::find(node, settings)).await?;
-            pods.extend(found.npu_pods.iter().cloned());
-            objects = Some(found);
-        }
-        ensure!(pods.is_empty(), "pods still use NPUs here: {}", Vec::from_iter(pods).join(", "));
-        state.iter().try_for_each(|(folder, _)| host::has_no_vnpus(folder))?;
-        ensure!(
-            !under_kubelet || objects.is_some(),
-            "give node-name, or --kubelet=false to leave the cluster's objects as they are"
-        );
-        Ok((state, sockets, objects))
-    };
-    let (state, sockets, objects) = checked.await.context("nothing was removed")?;
+    let Removable { state_directories, sockets, objects } =
+        check(settings).await.context("nothing was removed")?;
     if let Some(objects) = objects {
-        answer("the API server", objects.remove(settings, removed)).await?;
+        ask("the API server", objects.remove(settings, removed)).await?;
     }
-    host::remove(settings, sockets, state, removed)
+    host::remove(settings, sockets, state_directories, removed)
 }
 
-async fn answer<T>(who: &str, request: impl Future<Output = Result<T>>) -> Result<T> {
+/// Fails if an agent, another plugin or a pod still needs what would be removed.
+async fn check(settings: &Settings) -> Result<Removable> {
+    let state_directories = host::lock_state_directories(settings)?;
+    let sockets = host::dead_sockets(settings)?;
+    let has_kubelet = settings.kubelet && settings.device_plugin_dir.exists();
+    let socket = &settings.pod_resources_socket;
+    ensure!(!has_kubelet || socket.exists(), "kubelet has no {}", socket.display());
+    let mut pods = ask("kubelet", pods_with_chips(settings)).await?;
+    let mut objects = None;
+    if let Some(node) = &settings.node_name {
+        let found = ask("the API server", Objects::find(node, settings)).await?;
+        pods.extend(found.npu_pods.iter().cloned());
+        objects = Some(found);
+    }
+    ensure!(pods.is_empty(), "pods still use NPUs here: {}", Vec::from_iter(pods).join(", "));
+    for directory in &state_directories {
+        directory.ensure_no_vnpus()?;
+    }
+    ensure!(
+        !has_kubelet || objects.is_some(),
+        "give node-name, or --kubelet=false to leave the cluster's objects as they are"
+    );
+    Ok(Removable { state_directories, sockets, objects })
+}
+
+/// Limits the time that a request takes, and names `server` in its error.
+async fn ask<T>(server: &str, request: impl Future<Output = Result<T>>) -> Result<T> {
     let answered = timeout(ANSWER_LIMIT, request).await;
-    answered.with_context(|| format!("{who} gives no answer"))?.context(who.to_owned())
+    answered.with_context(|| format!("{server} gives no answer"))?.context(server.to_owned())
 }
 
-/// Whole chips, and the vNPUs, cores and cards that are named after them.
-fn is_kind(name: &str) -> bool {
-    name.split('-').next().is_some_and(|kind| KINDS.contains(&kind))
-}
-
-fn is_ours(resource: &str, settings: &Settings) -> bool {
-    resource.strip_prefix(VENDOR).is_some_and(is_kind)
-        || settings.pci.iter().any(|rule| rule.resource == resource)
-}
-
-/// The pods that kubelet has given chips. A host without its socket has none.
-async fn holders(socket: &Path, settings: &Settings) -> Result<BTreeSet<String>> {
+/// The pods that kubelet has given chips. A host without the pod-resources socket has none.
+async fn pods_with_chips(settings: &Settings) -> Result<BTreeSet<String>> {
+    let socket = &settings.pod_resources_socket;
     if !socket.try_exists()? {
         return Ok(BTreeSet::new());
     }
-    let mut pods = Lister::new(socket.to_owned()).call().await?;
-    pods.retain(|pod| {
-        let claims = pod.containers.iter().flat_map(|it| &it.dynamic_resources);
-        pod.containers
-            .iter()
-            .flat_map(|it| &it.devices)
-            .any(|it| is_ours(&it.resource_name, settings))
-            || claims.flat_map(|it| &it.claim_resources).any(|it| it.driver_name == dra::DRIVER)
-    });
+    let mut pods = Lister::new(socket.clone()).call().await?;
+    pods.retain(|pod| pod.containers.iter().any(|container| has_chips(container, settings)));
     Ok(pods.iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect())
+}
+
+fn has_chips(container: &ContainerResources, settings: &Settings) -> bool {
+    let mut claimed = container.dynamic_resources.iter().flat_map(|claim| &claim.claim_resources);
+    container.devices.iter().any(|devices| is_our_resource(&devices.resource_name, settings))
+        || claimed.any(|device| device.driver_name == DRA_DRIVER)
 }

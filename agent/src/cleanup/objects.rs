@@ -8,40 +8,48 @@ use k8s_openapi::api::core::v1::{self as k8s, ConfigMap, Node};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
+use npu_agent_api::reduce_pod;
+use npu_agent_cluster::node_plan::{CONDITION, LastApplied, MANAGER};
+use npu_agent_cluster::{host, node_info};
+use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
+use npu_agent_mindcluster::separations;
+use npu_agent_plugin::dra;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::is_ours;
-use crate::api;
-use npu_agent_cluster::node_plan::{CONDITION, MANAGER, LastApplied};
-use npu_agent_cluster::{host, node_info};
+use super::resources::is_our_resource;
 use crate::config::Settings;
-use crate::dra;
-use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
-use npu_agent_mindcluster::separations;
-use npu_agent_model::Pod;
 
 pub struct Objects {
     client: Client,
     node: String,
-    /// With those that kubelet has yet to admit.
+    /// The unfinished pods that ask for our resources, even if kubelet has yet to admit them.
     pub npu_pods: Vec<String>,
 }
 
-/// By listing, which the agent's role allows.
-async fn named<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, name: &str) -> Result<Option<K>> {
-    let only = ListParams::default().fields(&format!("metadata.name={name}"));
-    Ok(api.list(&only).await?.items.pop())
+/// Uses `list`, since the agent's role does not allow `get`.
+async fn find_by_name<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    name: &str,
+) -> Result<Option<K>> {
+    let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+    Ok(api.list(&by_name).await?.items.pop())
 }
 
 impl Objects {
     pub async fn find(node: &str, settings: &Settings) -> Result<Self> {
-        let client = api::client().await?;
-        let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        let pods = Api::<k8s::Pod>::all(client.clone()).list(&here).await?;
-        let npu_pods = (pods.into_iter().map(reduce_pod))
+        let client = npu_agent_api::client().await?;
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        let pods = Api::<k8s::Pod>::all(client.clone()).list(&on_node).await?;
+        let npu_pods = pods
+            .into_iter()
+            .map(reduce_pod)
             .filter(|(_, pod)| {
-                !pod.finished && pod.requests.iter().any(|ask| is_ours(&ask.resource, settings))
+                !pod.finished
+                    && pod
+                        .requests
+                        .iter()
+                        .any(|request| is_our_resource(&request.resource, settings))
             })
             .map(|(name, _)| name.to_string())
             .collect();
@@ -49,39 +57,59 @@ impl Objects {
     }
 
     pub async fn remove(self, settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
-        let (nodes, options) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
-        if let Some(node) = named(&nodes, &self.node).await? {
-            let (patch, what) = metadata_patch(&node);
-            if !what.is_empty() {
-                nodes.patch(&self.node, &options, &Patch::Merge(patch)).await?;
-                removed.extend(what);
-            }
-            let (patch, what) = status_patch(&node, settings);
-            if !what.is_empty() {
-                nodes.patch_status(&self.node, &options, &Patch::Strategic(patch)).await?;
-                removed.extend(what);
-            }
-        }
+        self.clean_node(settings, removed).await?;
         if settings.host_health && settings.mindcluster {
-            let space = npu_agent_mindcluster::node_info::NAMESPACE;
-            if node_info::remove(&Api::namespaced(self.client.clone(), space), &self.node).await? {
-                removed.push(format!("ConfigMap {space}/{}", node_info::name(&self.node)));
-            }
+            self.remove_node_info(removed).await?;
         }
         if settings.dra {
-            let slices = Api::<ResourceSlice>::all(self.client.clone());
-            let found =
-                slices.list(&ListParams::default().fields(&dra::selector(&self.node))).await?;
-            let names = found.iter().map(ResourceExt::name_any);
-            for name in names.filter(|name| dra::is_our_slice(&self.node, name)) {
-                slices.delete(&name, &DeleteParams::default()).await?;
-                removed.push(format!("ResourceSlice {name}"));
-            }
+            self.remove_slices(removed).await?;
         }
-        let maps = Api::<ConfigMap>::namespaced(self.client, NAMESPACE);
+        self.remove_device_info(removed).await
+    }
+
+    async fn clean_node(&self, settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let Some(node) = find_by_name(&nodes, &self.node).await? else { return Ok(()) };
+        let options = PatchParams::default();
+        let (patch, removes) = metadata_patch(&node);
+        if !removes.is_empty() {
+            nodes.patch(&self.node, &options, &Patch::Merge(patch)).await?;
+            removed.extend(removes);
+        }
+        let (patch, removes) = status_patch(&node, settings);
+        if !removes.is_empty() {
+            nodes.patch_status(&self.node, &options, &Patch::Strategic(patch)).await?;
+            removed.extend(removes);
+        }
+        Ok(())
+    }
+
+    async fn remove_node_info(&self, removed: &mut Vec<String>) -> Result<()> {
+        let namespace = npu_agent_mindcluster::node_info::NAMESPACE;
+        let maps = Api::namespaced(self.client.clone(), namespace);
+        if node_info::remove(&maps, &self.node).await? {
+            removed.push(format!("ConfigMap {namespace}/{}", node_info::name(&self.node)));
+        }
+        Ok(())
+    }
+
+    async fn remove_slices(&self, removed: &mut Vec<String>) -> Result<()> {
+        let slices = Api::<ResourceSlice>::all(self.client.clone());
+        let found = slices.list(&ListParams::default().fields(&dra::selector(&self.node))).await?;
+        let names = found.iter().map(ResourceExt::name_any);
+        for name in names.filter(|name| dra::is_our_slice(&self.node, name)) {
+            slices.delete(&name, &DeleteParams::default()).await?;
+            removed.push(format!("ResourceSlice {name}"));
+        }
+        Ok(())
+    }
+
+    /// The vendor's plugin writes a ConfigMap of the same name, but without our annotation.
+    async fn remove_device_info(&self, removed: &mut Vec<String>) -> Result<()> {
+        let maps = Api::<ConfigMap>::namespaced(self.client.clone(), NAMESPACE);
         let name = format!("{NAME_PREFIX}{}", self.node);
-        let ours = |map: &ConfigMap| map.annotations().contains_key(separations::RECEIPT);
-        if named(&maps, &name).await?.as_ref().is_some_and(ours) {
+        let found = find_by_name(&maps, &name).await?;
+        if found.is_some_and(|map| map.annotations().contains_key(separations::RECEIPT)) {
             maps.delete(&name, &DeleteParams::default()).await?;
             removed.push(format!("ConfigMap {NAMESPACE}/{name}"));
         }
@@ -89,45 +117,56 @@ impl Objects {
     }
 }
 
-/// The `labels` or `annotations` that the API server records the agent as the last to change.
-fn written(node: &Node, part: &str) -> BTreeMap<String, Value> {
-    let ours = node.managed_fields().iter().filter(|it| it.manager.as_deref() == Some(MANAGER));
-    ours.filter_map(|it| it.fields_v1.as_ref()?.0["f:metadata"][format!("f:{part}")].as_object())
+/// The `labels` or `annotations` that the agent was the last to change, according to the node's
+/// managed fields. Each is `null`, which a merge patch reads as "remove".
+fn our_keys(node: &Node, section: &str) -> BTreeMap<String, Value> {
+    node.managed_fields()
+        .iter()
+        .filter(|entry| entry.manager.as_deref() == Some(MANAGER))
+        .filter_map(|entry| entry.fields_v1.as_ref())
+        .filter_map(|fields| fields.0["f:metadata"][format!("f:{section}")].as_object())
         .flat_map(|fields| fields.keys())
         .filter_map(|field| Some((field.strip_prefix("f:")?.to_owned(), Value::Null)))
         .collect()
 }
 
-/// A merge patch that holds only if the node is still as seen, and what it removes.
+/// A merge patch that fails if the node has changed since it was read, and what it removes.
 fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
-    let (labels, annotations) = (written(node, "labels"), written(node, "annotations"));
-    let receipt = LastApplied::of(node);
-    let (ours, theirs): (Vec<_>, Vec<_>) = (node.spec.iter())
-        .flat_map(|spec| spec.taints.iter().flatten())
-        .partition(|it| receipt.taints.contains(&(it.key.clone(), it.effect.clone())));
-    let what = (labels.keys().map(|key| format!("label {key}")))
-        .chain(annotations.keys().map(|key| format!("annotation {key}")))
-        .chain(ours.iter().map(|taint| format!("taint {}", taint.key)))
-        .collect();
+    let labels = our_keys(node, "labels");
+    let annotations = our_keys(node, "annotations");
+    let last_applied = LastApplied::of(node);
+    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let (our_taints, other_taints): (Vec<_>, Vec<_>) = taints.partition(|taint| {
+        last_applied.taints.contains(&(taint.key.clone(), taint.effect.clone()))
+    });
+    let mut removes = Vec::new();
+    removes.extend(labels.keys().map(|key| format!("label {key}")));
+    removes.extend(annotations.keys().map(|key| format!("annotation {key}")));
+    removes.extend(our_taints.iter().map(|taint| format!("taint {}", taint.key)));
     let version = node.resource_version();
     let metadata =
         json!({"resourceVersion": version, "labels": labels, "annotations": annotations});
-    (json!({"metadata": metadata, "spec": {"taints": theirs}}), what)
+    (json!({"metadata": metadata, "spec": {"taints": other_taints}}), removes)
 }
 
 /// A strategic patch, and what it removes.
 fn status_patch(node: &Node, settings: &Settings) -> (Value, Vec<String>) {
     let status = node.status.clone().unwrap_or_default();
-    let resources: BTreeMap<_, _> = (status.capacity.iter().flat_map(BTreeMap::keys))
-        .filter(|name| is_ours(name, settings))
+    let resources: BTreeMap<_, _> = status
+        .capacity
+        .iter()
+        .flat_map(BTreeMap::keys)
+        .filter(|name| is_our_resource(name, settings))
         .map(|name| (name, Value::Null))
         .collect();
-    let mut what: Vec<_> = resources.keys().map(|name| format!("resource {name}")).collect();
-    if status.conditions.iter().flatten().any(|it| it.type_ == CONDITION) {
-        what.push(format!("condition {CONDITION}"));
+    let mut removes: Vec<_> = resources.keys().map(|name| format!("resource {name}")).collect();
+    if status.conditions.iter().flatten().any(|condition| condition.type_ == CONDITION) {
+        removes.push(format!("condition {CONDITION}"));
     }
-    what.extend(host::has_condition(node).then(|| format!("condition {}", host::CONDITION)));
+    if host::has_condition(node) {
+        removes.push(format!("condition {}", host::CONDITION));
+    }
     let conditions = json!([{"type": CONDITION, "$patch": "delete"}, host::without_condition()]);
     let status = json!({"capacity": resources, "allocatable": resources, "conditions": conditions});
-    (json!({"status": status}), what)
+    (json!({"status": status}), removes)
 }

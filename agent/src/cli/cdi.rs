@@ -4,13 +4,15 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use npu_hal::Health;
-
-use super::{block_on, print};
-use crate::cdi::{ALL, Spec, qualified_name};
-use crate::config::{Overrides, Settings, SettingsFile, Value};
+use npu_agent_model::Value;
+use npu_agent_plugin::cdi::{ALL, Spec, qualified_name};
 use npu_agent_probe::survey::{Depth, Survey, survey_all};
 use npu_agent_telemetry::status::table::printable;
+use npu_hal::Health;
+
+use super::output::print;
+use super::runtime::block_on;
+use crate::config::{Overrides, Settings, SettingsFile};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,52 +29,67 @@ pub struct Options {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let settings = options.file.beneath(*options.flags)?;
+    let settings = options.file.resolve(*options.flags)?;
     block_on(async {
-        // One driver's failure costs only its own specs.
-        let mut outcome = Ok(());
-        for survey in survey_all(&settings, Depth::Chips, options.timeout).await {
+        // A driver that fails does not keep the other drivers' specs from being written.
+        let mut first_error = None;
+        for survey in survey_all(&settings.driver_config(), Depth::Chips, options.timeout).await {
             match specs(survey, &settings) {
-                Ok(specs) => specs.iter().try_for_each(|spec| {
-                    print(&if options.print { spec.json()? } else { install(spec, &settings)? })
-                })?,
-                Err(error) => outcome = outcome.and(Err(error)),
+                Ok(specs) => {
+                    for spec in &specs {
+                        let text =
+                            if options.print { spec.json()? } else { install(spec, &settings)? };
+                        print(&text)?;
+                    }
+                }
+                Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        outcome
+        first_error.map_or(Ok(()), Err)
     })
 }
 
+fn warn(text: &str) {
+    let _ = writeln!(io::stderr(), "npu-agent: {}", printable(text));
+}
+
 fn specs(survey: Survey, settings: &Settings) -> Result<Vec<Spec>> {
-    let (Some(roster), true) = (&survey.roster, survey.chips.iter().any(|it| it.described)) else {
-        let why = survey.failure.map_or("no chip answers".to_owned(), |it| it.to_string());
-        bail!("{why}; no spec was written for the {} backend", survey.driver.name());
+    let discovery = match &survey.discovery {
+        Some(discovery) if survey.chips.iter().any(|chip| chip.described) => discovery,
+        _ => {
+            let why =
+                survey.failure.map_or("no chip answers".to_owned(), |failure| failure.to_string());
+            bail!("{why}; no spec was written for the {} backend", survey.driver.name());
+        }
     };
-    let warn = |text: String| drop(writeln!(io::stderr(), "npu-agent: {}", printable(&text)));
-    let unknown = roster.unnamed() + roster.unidentified;
+    let unknown = discovery.unnamed() + discovery.unidentified;
     if unknown > 0 {
-        warn(format!("{unknown} of the driver's cards or chips are not up, and are left out"));
+        warn(&format!("{unknown} of the driver's cards or chips are not up, and are left out"));
     }
     let chips = survey.chips.iter().map(|chip| {
         let answers = matches!(chip.health, Some(Ok(Health::Present { .. })));
         if !answers {
-            warn(format!("{} does not answer, and is left out of `{ALL}`", chip.device.id));
+            warn(&format!("{} does not answer, and is left out of `{ALL}`", chip.device.id));
         }
         (&chip.device, answers)
     });
     Ok(Spec::of_chips(chips, settings.driver_mounts))
 }
 
-/// Returns what to print.
+/// Writes the spec, and returns the text that tells the user how to use it.
 fn install(spec: &Spec, settings: &Settings) -> Result<String> {
     let path = spec.path_in(&settings.cdi_dir);
     spec.write(&path)?;
     let names: Vec<_> = spec.names().map(|name| qualified_name(spec.kind(), name)).collect();
     let mut text = format!("Wrote {}, with these devices:\n", path.display());
-    text.extend(names.iter().map(|name| format!("  {name}\n")));
-    text.extend(names.first().map(|name| {
-        format!("Use one with podman, Docker or nerdctl:\n  podman run --device {name} IMAGE\n")
-    }));
+    for name in &names {
+        text += &format!("  {name}\n");
+    }
+    if let Some(name) = names.first() {
+        text += &format!(
+            "Use one with podman, Docker or nerdctl:\n  podman run --device {name} IMAGE\n"
+        );
+    }
     if ["/run", "/var/run"].iter().any(|volatile| path.starts_with(volatile)) {
         text += "This folder is emptied at boot. To keep the spec, add `--cdi-dir /etc/cdi`.\n";
     }

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::{block_on, print};
+use super::output::print;
+use super::runtime::block_on;
 use crate::cleanup;
 use crate::config::{Overrides, SettingsFile};
 
@@ -16,7 +17,7 @@ pub struct Options {
 }
 
 pub fn run(Options { file, flags }: Options) -> Result<()> {
-    let settings = file.beneath(*flags)?;
+    let settings = file.resolve(*flags)?;
     block_on(async {
         let mut removed = Vec::new();
         let outcome = cleanup::run(&settings, &mut removed).await;
@@ -24,6 +25,9 @@ pub fn run(Options { file, flags }: Options) -> Result<()> {
             return print("Nothing to remove\n");
         }
         let lines: String = removed.iter().map(|what| format!("Removed {what}\n")).collect();
-        outcome.and(print(&lines))
+        // What was removed is printed even after a failure.
+        let printed = print(&lines);
+        outcome?;
+        printed
     })
 }

@@ -1,7 +1,8 @@
-//! `doctor`.
+//! `npu-agent doctor`.
 
 use anyhow::{Result, ensure};
 
+use super::output::{print, print_json};
 use crate::config::{Overrides, SettingsFile};
 use crate::doctor;
 
@@ -17,10 +18,9 @@ pub struct Options {
 }
 
 pub fn run(Options { json, file, flags }: Options) -> Result<()> {
-    let report = doctor::examine(file.beneath(*flags)?.or_drop_in());
-    let text = if json { serde_json::to_string_pretty(&report)? + "\n" } else { report.text() };
-    // A reader that leaves early must not turn a failure into success.
-    let printed = super::print(&text);
+    let report = doctor::examine(file.resolve(*flags)?.detect_drop_in());
+    let printed = if json { print_json(&report) } else { print(&report.text()) };
+    // A closed pipe counts as success, so a failed check must be reported first.
     ensure!(report.ok, "failed: {}", report.failures().join(", "));
     printed
 }

@@ -1,20 +1,21 @@
 //! The commands that talk to a running agent.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use npu_hal::FaultCode;
-
-use super::print;
-use crate::admin::{self, Request};
-use crate::config::SettingsFile;
-use npu_agent_model::{Action, Policy, Snapshot};
 use npu_agent_engine::policy::explain;
+use npu_agent_model::{Action, Policy, Snapshot};
 use npu_agent_telemetry::status::Status;
 use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN, printable};
+use npu_hal::FaultCode;
+use serde_json::json;
+
+use super::output::{print, print_json};
+use crate::admin::{self, Request};
+use crate::config::SettingsFile;
 
 #[derive(Args)]
 pub struct RunningAgent {
@@ -47,39 +48,41 @@ pub struct Chip {
 
 impl RunningAgent {
     fn socket(self) -> Result<PathBuf> {
-        self.admin_socket.map_or_else(|| self.file.admin_socket(), Ok)
+        match self.admin_socket {
+            Some(socket) => Ok(socket),
+            None => self.file.admin_socket(),
+        }
     }
 }
 
 impl Chip {
     pub fn act(self, action: Action) -> Result<()> {
-        let done: String =
+        let outcome: String =
             admin::ask(&self.agent.socket()?, &Request::Act { chip: self.chip, action })?;
-        print(&(printable(&done) + "\n"))
+        print(&(printable(&outcome) + "\n"))
     }
 }
 
 pub fn status(StatusOptions { json, watch, agent }: StatusOptions) -> Result<()> {
     let socket = agent.socket()?;
-    let ask = || admin::ask::<Status>(&socket, &Request::Status);
-    if !watch {
-        return print(&if json {
-            serde_json::to_string_pretty(&ask()?)? + "\n"
-        } else {
-            table::render(&ask()?)
-        });
+    if watch {
+        return watch_status(&socket, json);
     }
-    let between = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
-    // It carries on through a restart of the agent.
+    let status: Status = admin::ask(&socket, &Request::Status)?;
+    if json { print_json(&status) } else { print(&table::render(&status)) }
+}
+
+/// An agent that does not answer is shown as such, so that this outlasts a restart of the agent.
+fn watch_status(socket: &Path, json: bool) -> Result<()> {
+    let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
     loop {
-        print(&match (ask(), json) {
-            (Ok(status), true) => serde_json::to_string(&status)? + "\n",
-            (Ok(status), false) => between.to_owned() + &table::render(&status),
-            (Err(error), true) => {
-                serde_json::json!({"error": format!("{error:#}")}).to_string() + "\n"
-            }
-            (Err(error), false) => format!("{between}{error:#}\n"),
-        })?;
+        let text = match admin::ask::<Status>(socket, &Request::Status) {
+            Ok(status) if json => serde_json::to_string(&status)? + "\n",
+            Ok(status) => separator.to_owned() + &table::render(&status),
+            Err(error) if json => json!({"error": format!("{error:#}")}).to_string() + "\n",
+            Err(error) => format!("{separator}{error:#}\n"),
+        };
+        print(&text)?;
         std::thread::sleep(Duration::from_secs(1));
     }
 }

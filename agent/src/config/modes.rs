@@ -1,9 +1,11 @@
 //! Which drivers the settings ask for, how their chips are given out, and which choices conflict.
 
 use anyhow::{Result, bail};
+use npu_agent_model::{BackendKind, Mode, Program, SOFT_SHARES};
+use npu_agent_probe::BackendChoice;
 
-use super::{BackendChoice, Inject, Settings};
-use npu_agent_model::{BackendKind, Mode, SOFT_SHARES};
+use super::settings::Settings;
+use super::values::Inject;
 
 impl Settings {
     /// The drivers that are asked for, in order. There is always one.
@@ -11,21 +13,33 @@ impl Settings {
         match self.backend {
             BackendChoice::Pci => vec![BackendKind::Pci],
             BackendChoice::Ascend => vec![BackendKind::Ascend],
-            _ if self.pci.is_empty() => vec![BackendKind::Ascend],
+            BackendChoice::Auto | BackendChoice::Mock if self.pci.is_empty() => {
+                vec![BackendKind::Ascend]
+            }
             BackendChoice::Auto | BackendChoice::Mock => {
                 vec![BackendKind::Ascend, BackendKind::Pci]
             }
         }
     }
 
+    /// Whether chips are offered to a kubelet.
+    pub fn registers(&self) -> bool {
+        self.kubelet && self.program != Program::Exporter
+    }
+
     pub fn mode(&self) -> Mode {
-        match self.share_count.0 {
-            _ if !self.registers() => Mode::Observed,
-            _ if self.dra => Mode::Claims { partitions: self.dynamic_vnpu },
-            _ if self.dynamic_vnpu => Mode::Cores,
-            _ if self.soft_share_dir.is_some() => Mode::SoftShares,
-            ..=1 => Mode::Chips,
-            count => Mode::Shares(count),
+        if !self.registers() {
+            Mode::Observed
+        } else if self.dra {
+            Mode::Claims { partitions: self.dynamic_vnpu }
+        } else if self.dynamic_vnpu {
+            Mode::Cores
+        } else if self.soft_share_dir.is_some() {
+            Mode::SoftShares
+        } else if self.share_count.0 > 1 {
+            Mode::Shares(self.share_count.0)
+        } else {
+            Mode::Chips
         }
     }
 
@@ -39,6 +53,7 @@ impl Settings {
     }
 
     pub(super) fn check_modes(&self) -> Result<()> {
+        // Each is a name for messages, and whether it is on.
         let shares = ("share-count above 1", self.share_count.0 > 1);
         let soft = ("soft-share-dir", self.soft_share_dir.is_some());
         let dra = ("dra", self.dra);
@@ -66,7 +81,7 @@ impl Settings {
                 bail!("{one} conflicts with {other}: {why}");
             }
         }
-        let absolute = self.soft_share_dir.as_ref().is_some_and(|it| it.is_absolute());
+        let absolute = self.soft_share_dir.as_ref().is_some_and(|path| path.is_absolute());
         let needs = [
             (dra, self.kubelet, "kubelet on"),
             (dra, self.node_name.is_some(), "the node's name in node-name or NODE_NAME"),
@@ -76,13 +91,15 @@ impl Settings {
             (soft, absolute, "an absolute path"),
             (
                 shares,
-                !self.volcano || soft.1,
+                !self.volcano || self.soft_share_dir.is_some(),
                 "soft-share-dir, or volcano off: it places no shares",
             ),
         ];
-        match needs.iter().find(|((_, on), met, _)| *on && !met) {
-            Some(((mode, _), _, what)) => bail!("{mode} needs {what}"),
-            None => Ok(()),
+        for ((mode, on), met, requirement) in needs {
+            if on && !met {
+                bail!("{mode} needs {requirement}");
+            }
         }
+        Ok(())
     }
 }

@@ -1,74 +1,112 @@
 //! The `pci` section of the settings file, checked at start.
 
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
-use npu_hal::pci::Rule;
-
-use super::node::check_label;
+use npu_agent_model::check_label;
+use npu_hal::pci::{Id, Rule};
+use thiserror::Error;
 
 const MAX_RULES: usize = 256;
 /// For each of a rule's lists.
 const MAX_ENTRIES: usize = 64;
 
-pub fn check(rules: &[Rule]) -> Result<(), String> {
+/// Rules are numbered from 1.
+#[derive(Debug, Error)]
+pub enum PciError {
+    #[error("pci has over {MAX_RULES} rules")]
+    TooManyRules,
+    #[error("pci rule {number} ({vendor}:{device}): {why}")]
+    BadRule { number: usize, vendor: Id, device: Id, why: RuleError },
+    #[error(
+        "pci rule {number} ({vendor}:{device}) overlaps rule {earlier}; tell them apart by \
+         subsystem-vendor or subsystem-device"
+    )]
+    Overlap { number: usize, vendor: Id, device: Id, earlier: usize },
+}
+
+#[derive(Debug, Error)]
+pub enum RuleError {
+    #[error("a list has over {MAX_ENTRIES} entries")]
+    TooManyEntries,
+    #[error("resource: {resource:?} {why}")]
+    Resource { resource: String, why: &'static str },
+    #[error("labels: {0}")]
+    Label(String),
+    #[error("labels: {0} has the agent's own prefix")]
+    ReservedLabel(String),
+    #[error("driver: {0:?} is not a name such as xocl")]
+    Driver(String),
+    #[error("a container would get no device: give nodes, such as drm/renderD*")]
+    NoNodes,
+    #[error(
+        "nodes: {0:?} is not a path under the device's sysfs folder, such as drm/renderD*, with * \
+         as its only wildcard; a path in /dev belongs in shared-nodes"
+    )]
+    Node(String),
+    #[error("shared-nodes: {0:?} is not a path in /dev without .. or wildcards")]
+    SharedNode(PathBuf),
+    #[error("mounts: {0:?} is not a path below / without .. or wildcards")]
+    Mount(PathBuf),
+}
+
+pub fn check(rules: &[Rule]) -> Result<(), PciError> {
     if rules.len() > MAX_RULES {
-        return Err(format!("pci has over {MAX_RULES} rules"));
+        return Err(PciError::TooManyRules);
     }
-    for (at, rule) in rules.iter().enumerate() {
-        let name = format!("pci rule {} ({}:{})", at + 1, rule.vendor, rule.device);
-        check_rule(rule).map_err(|why| format!("{name}: {why}"))?;
-        if let Some(earlier) = rules[..at].iter().position(|it| it.overlaps(rule)) {
-            return Err(format!(
-                "{name} overlaps rule {}; tell them apart by subsystem-vendor or subsystem-device",
-                earlier + 1
-            ));
+    for (index, rule) in rules.iter().enumerate() {
+        let number = index + 1;
+        let Rule { vendor, device, .. } = *rule;
+        check_rule(rule).map_err(|why| PciError::BadRule { number, vendor, device, why })?;
+        if let Some(earlier) = rules[..index].iter().position(|earlier| earlier.overlaps(rule)) {
+            return Err(PciError::Overlap { number, vendor, device, earlier: earlier + 1 });
         }
     }
     Ok(())
 }
 
-fn check_rule(rule: &Rule) -> Result<(), String> {
+fn check_rule(rule: &Rule) -> Result<(), RuleError> {
     let Rule { labels, nodes, shared_nodes, mounts, .. } = rule;
     if labels.len().max(nodes.len()).max(shared_nodes.len()).max(mounts.len()) > MAX_ENTRIES {
-        return Err(format!("a list has over {MAX_ENTRIES} entries"));
+        return Err(RuleError::TooManyEntries);
     }
     check_resource(&rule.resource)?;
     for (key, value) in labels {
-        check_label(key, value).map_err(|why| format!("labels: {why}"))?;
+        check_label(key, value).map_err(RuleError::Label)?;
         if key.starts_with("npu-agent.io/") {
-            return Err(format!("labels: {key} has the agent's own prefix"));
+            return Err(RuleError::ReservedLabel(key.clone()));
         }
     }
-    let in_name = |c: char| c.is_ascii_graphic() && c != '/';
-    if let Some(driver) =
-        rule.driver.as_ref().filter(|it| it.is_empty() || !it.chars().all(in_name))
+    if let Some(driver) = &rule.driver
+        && !is_driver_name(driver)
     {
-        return Err(format!("driver: {driver:?} is not a name such as xocl"));
+        return Err(RuleError::Driver(driver.clone()));
     }
     if nodes.is_empty() && shared_nodes.is_empty() {
-        return Err("a container would get no device: give nodes, such as drm/renderD*".to_owned());
+        return Err(RuleError::NoNodes);
     }
-    if let Some(pattern) = nodes.iter().find(|it| !is_plain(Path::new(&it.replace('*', "x")))) {
-        return Err(format!(
-            "nodes: {pattern:?} is not a path under the device's sysfs folder, such as \
-             drm/renderD*, with * as its only wildcard; a path in /dev belongs in shared-nodes"
-        ));
+    if let Some(pattern) =
+        nodes.iter().find(|pattern| !is_plain(Path::new(&pattern.replace('*', "x"))))
+    {
+        return Err(RuleError::Node(pattern.clone()));
     }
-    let is_under = |root, path: &Path| path.strip_prefix(root).is_ok_and(is_plain);
-    if let Some(path) = shared_nodes.iter().find(|it| !is_under("/dev", it)) {
-        return Err(format!(
-            "shared-nodes: {path:?} is not a path in /dev without .. or wildcards"
-        ));
+    if let Some(path) = shared_nodes.iter().find(|path| !is_under("/dev", path)) {
+        return Err(RuleError::SharedNode(path.clone()));
     }
-    match mounts.iter().find(|it| !is_under("/", it)) {
-        Some(path) => {
-            Err(format!("mounts: {path:?} is not a path below / without .. or wildcards"))
-        }
-        None => Ok(()),
+    if let Some(path) = mounts.iter().find(|path| !is_under("/", path)) {
+        return Err(RuleError::Mount(path.clone()));
     }
+    Ok(())
 }
 
-/// Whether it is relative, and names one thing below where it starts.
+fn is_driver_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_graphic() && c != '/')
+}
+
+fn is_under(root: &str, path: &Path) -> bool {
+    path.strip_prefix(root).is_ok_and(is_plain)
+}
+
+/// Whether the path is relative, and has no `..` and no wildcards.
 fn is_plain(path: &Path) -> bool {
     let text = path.to_string_lossy();
     !text.is_empty()
@@ -77,10 +115,13 @@ fn is_plain(path: &Path) -> bool {
 }
 
 /// It must suit both kubelet, as an extended resource, and runtimes, as a CDI kind.
-fn check_resource(resource: &str) -> Result<(), String> {
+fn check_resource(resource: &str) -> Result<(), RuleError> {
     let (domain, kind) = resource.split_once('/').unwrap_or_default();
-    let lettered = |part: &str| part.starts_with(|c: char| c.is_ascii_alphabetic());
-    let why = if check_label(resource, "").is_err() || !lettered(domain) || !lettered(kind) {
+    let starts_with_letter = |part: &str| part.starts_with(|c: char| c.is_ascii_alphabetic());
+    let why = if check_label(resource, "").is_err()
+        || !starts_with_letter(domain)
+        || !starts_with_letter(kind)
+    {
         "is not a name such as xilinx.com/fpga"
     } else if kind.contains('.') {
         "may have no dot after the slash, since CDI allows none"
@@ -91,13 +132,11 @@ fn check_resource(resource: &str) -> Result<(), String> {
     } else {
         return Ok(());
     };
-    Err(format!("resource: {resource:?} {why}"))
+    Err(RuleError::Resource { resource: resource.to_owned(), why })
 }
 
 #[cfg(test)]
 mod tests {
-    use npu_hal::pci::Id;
-
     use super::super::{Overrides, Settings, SettingsFile};
     use super::*;
 
@@ -111,7 +150,7 @@ mod tests {
     fn rules(text: &str) -> Result<Vec<Rule>, String> {
         let file = SettingsFile::default().parse(&Ok(Some(text.to_owned())));
         let settings = file.and_then(|file| Settings::resolve(Overrides::default(), file));
-        settings.map(|it| it.pci).map_err(|error| format!("{error:#}"))
+        settings.map(|settings| settings.pci).map_err(|error| format!("{error:#}"))
     }
 
     #[test]

@@ -18,7 +18,6 @@ use crate::config::{BackendChoice, Inject, Overrides, Settings};
 use crate::logging;
 
 const MACHINE: &str = "atlas-800t-a2";
-const RESOURCE: &str = "huawei.com/Ascend910";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -33,23 +32,23 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<()> {
     let interrupted = agent::termination()?;
     let dir = tempfile::Builder::new().prefix("npu-demo-").tempdir()?;
-    let at = |name: &str| dir.path().join(name);
+    let path = |name: &str| dir.path().join(name);
     let (_, yaml) = CATALOGUE.iter().find(|(name, _)| *name == MACHINE).context(MACHINE)?;
-    let machine = Machine::create(&at("machine"), yaml)?;
-    let chosen = Overrides {
+    let machine = Machine::create(&path("machine"), yaml)?;
+    let flags = Overrides {
         backend: Some(BackendChoice::Mock),
         inject: Some(Inject::Devices),
         mock_dir: Some(machine.dir().into()),
-        device_plugin_dir: Some(at("plugins")),
-        pod_resources_socket: Some(at("pods.sock")),
-        admin_socket: Some(at("admin.sock")),
-        state_dir: Some(at("state")),
-        policy_dir: Some(at("policy")),
+        device_plugin_dir: Some(path("plugins")),
+        pod_resources_socket: Some(path("pods.sock")),
+        admin_socket: Some(path("admin.sock")),
+        state_dir: Some(path("state")),
+        policy_dir: Some(path("policy")),
         listen: Some(options.listen),
         ..Overrides::default()
     };
-    let settings = Settings::resolve(chosen, Overrides::default())?;
-    logging::start(&settings, Mutex::new(File::create(at("agent.log"))?));
+    let settings = Settings::resolve(flags, Overrides::default())?;
+    logging::start(&settings, Mutex::new(File::create(path("agent.log"))?));
     let mut kubelet = Kubelet::new(&settings.device_plugin_dir, &settings.pod_resources_socket);
     kubelet.start()?;
     let agent = Agent::start(settings).await?;
@@ -62,8 +61,8 @@ pub async fn run(options: Options) -> Result<()> {
          Then:     {program} mock --dir {machine} mend\n\
          Status:   {program} status --admin-socket {}\n\
          Log:      {}\n",
-        at("admin.sock").display(),
-        at("agent.log").display(),
+        path("admin.sock").display(),
+        path("agent.log").display(),
         http = agent.reader.http_address,
         machine = machine.dir().display(),
     );
@@ -72,9 +71,9 @@ pub async fn run(options: Options) -> Result<()> {
     let show = screen.show(agent.reader.clone(), lines);
     let stop = async {
         tokio::select! {
-            told = story::tell(&machine, &kubelet, narrator) => told,
-            shown = show => shown,
-            stopped = interrupted => stopped,
+            outcome = story::play(&machine, &kubelet, narrator) => outcome,
+            outcome = show => outcome,
+            outcome = interrupted => outcome,
             () = tokio::time::sleep(options.duration.unwrap_or(Duration::MAX)) => Ok(()),
         }
     };

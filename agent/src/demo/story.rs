@@ -10,21 +10,24 @@ use npu_kubelet::simulator::Kubelet;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::sleep;
 
-use super::RESOURCE;
-
+const RESOURCE: &str = "huawei.com/Ascend910";
 const HBM_ERROR: u32 = 0x80E0_1801;
 
-/// Ends only with an error.
-pub async fn tell(
+/// Plays the scenario, and then keeps reporting what kubelet sees. It returns only with an error.
+pub async fn play(
     machine: &Machine,
     kubelet: &Kubelet,
     lines: UnboundedSender<String>,
 ) -> Result<()> {
-    let say = |line| drop(lines.send(line));
-    tokio::try_join!(narrate_kubelet(kubelet, &say), act(machine, kubelet, &say)).map(drop)
+    let say = |line| {
+        // The screen is gone only while the demo stops.
+        let _ = lines.send(line);
+    };
+    tokio::try_join!(narrate_kubelet(kubelet, &say), run_scenario(machine, kubelet, &say))?;
+    Ok(())
 }
 
-async fn act(machine: &Machine, kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()> {
+async fn run_scenario(machine: &Machine, kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()> {
     let place = async |pod: &str, count: usize| {
         let (mut ids, _) = match kubelet.admit(pod, RESOURCE, count).await {
             Ok(granted) => granted,
@@ -60,13 +63,16 @@ async fn act(machine: &Machine, kubelet: &Kubelet, say: &impl Fn(String)) -> Res
 
 async fn narrate_kubelet(kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()> {
     let mut view = kubelet.view();
-    let mut told = Vec::new();
+    let mut reported = Vec::new();
     loop {
         let list =
             view.borrow_and_update().lists.last().map(|(_, list)| list.clone()).unwrap_or_default();
-        if list != told {
-            let unhealthy: Vec<_> =
-                list.iter().filter(|it| it.health != HEALTHY).map(|it| &*it.id).collect();
+        if list != reported {
+            let unhealthy: Vec<_> = list
+                .iter()
+                .filter(|device| device.health != HEALTHY)
+                .map(|device| device.id.as_str())
+                .collect();
             let count = format!(
                 "kubelet has {} of {} {RESOURCE} allocatable",
                 list.len() - unhealthy.len(),
@@ -77,7 +83,7 @@ async fn narrate_kubelet(kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()>
             } else {
                 format!("{count}; Unhealthy: {}", unhealthy.join(", "))
             });
-            told = list;
+            reported = list;
         }
         view.changed().await?;
     }

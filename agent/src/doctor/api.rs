@@ -1,182 +1,160 @@
-//! One visit to the API server, for all the checks that need it.
+//! Asks the API server everything that the checks need, once.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use hyper::Request;
+use anyhow::{Context, Result, ensure};
 use hyper::header::DATE;
+use hyper::{Request, StatusCode};
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::fmt::rfc2822;
 use kube::api::{ListParams, PostParams};
 use kube::client::{Body, ConfigExt};
 use kube::{Api, Client, Config};
+use npu_agent_api::describe;
+use npu_agent_engine::clock::unix_time;
+use npu_agent_model::Program;
 use rustls::pki_types::{CertificateDer, ServerName};
+use thiserror::Error;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 
-use super::no_answer;
-use npu_agent_api::describe;
-use npu_agent_engine::clock::unix_time;
-use npu_agent_cluster::{POLICY, host, job_files, node_info};
-use crate::config::{Program, Settings};
-use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
+use super::permissions::needed_requests;
+use super::timed_task::TaskError;
+use crate::config::Settings;
+
+#[derive(Debug, Error)]
+pub enum ApiError {
+    #[error("no cluster access: {0}")]
+    NoAccess(String),
+    /// The server's own words, or else the root cause.
+    #[error("{0}")]
+    Request(String),
+    #[error(transparent)]
+    Task(#[from] TaskError),
+}
 
 #[derive(Default)]
-pub struct Visit {
+pub struct ApiEvidence {
     pub config: Option<Config>,
-    /// Absent without a node name, where the agent does not use the API server.
-    pub answers: Option<Result<Answers, String>>,
+    /// `None` without a node name, since the agent then does not use the API server.
+    pub answers: Option<Result<Answers, ApiError>>,
 }
 
 pub struct Answers {
-    /// How many seconds our clock is ahead at least. Absent without a `Date` header.
+    /// Our clock is ahead of the server's by at least this many seconds, or behind if negative.
+    /// `None` if the server sent no `Date` header.
     pub clock_ahead: Option<i64>,
-    pub node: Result<Option<Node>, String>,
-    pub reviews: Result<Vec<(ResourceAttributes, bool)>, String>,
+    pub node: Result<Option<Node>, ApiError>,
+    pub reviews: Result<Vec<Review>, ApiError>,
     pub certificate: Option<CertificateDer<'static>>,
 }
 
-impl Visit {
-    pub fn failed(why: String) -> Self {
-        Self { config: None, answers: Some(Err(why)) }
+/// Whether the agent may make one kind of request.
+pub struct Review {
+    pub request: ResourceAttributes,
+    pub allowed: bool,
+}
+
+impl ApiEvidence {
+    pub async fn gather(settings: &Settings) -> Self {
+        let Some(node) = &settings.node_name else { return Self::default() };
+        match Config::infer().await {
+            Ok(mut config) => {
+                config.default_retry = false;
+                let answers = ask(&config, settings, node).await;
+                Self { config: Some(config), answers: Some(answers) }
+            }
+            Err(error) => Self::failed(ApiError::NoAccess(error.to_string())),
+        }
     }
 
+    pub fn failed(error: ApiError) -> Self {
+        Self { config: None, answers: Some(Err(error)) }
+    }
+
+    /// The answers, if the server was reached.
     pub fn answered(&self) -> Option<&Answers> {
         self.answers.as_ref()?.as_ref().ok()
     }
 }
 
-pub async fn visit(settings: &Settings) -> Visit {
-    let Some(node) = &settings.node_name else { return Visit::default() };
-    match Config::infer().await {
-        Ok(mut config) => {
-            config.default_retry = false;
-            Visit { answers: Some(ask(&config, settings, node).await), config: Some(config) }
+/// One deadline that several requests share.
+struct Deadline {
+    at: Instant,
+    limit: Duration,
+}
+
+impl Deadline {
+    fn after(limit: Duration) -> Self {
+        Self { at: Instant::now() + limit, limit }
+    }
+
+    async fn run<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T, ApiError> {
+        match timeout_at(self.at, request).await {
+            Ok(outcome) => outcome.map_err(|error| ApiError::Request(describe(error.as_ref()))),
+            Err(_) => Err(TaskError::Timeout(self.limit).into()),
         }
-        Err(error) => Visit::failed(format!("no cluster access: {error}")),
     }
 }
 
-async fn ask(config: &Config, settings: &Settings, node: &str) -> Result<Answers, String> {
-    let deadline = (Instant::now() + settings.answer_timeout, settings.answer_timeout);
-    let client = Client::try_from(config.clone()).map_err(|error| describe(&error))?;
-    let clock_ahead = within(deadline, greet(&client)).await?;
-    let find_node = async {
-        let nodes = Api::<Node>::all(client.clone());
-        if settings.program == Program::DevicePlugin {
-            return Ok(nodes.get_opt(node).await?);
-        }
-        let ours = ListParams::default().fields(&format!("metadata.name={node}"));
-        Ok(nodes.list(&ours).await?.items.pop())
-    };
+async fn ask(config: &Config, settings: &Settings, node: &str) -> Result<Answers, ApiError> {
+    let deadline = Deadline::after(settings.answer_timeout);
+    let client =
+        Client::try_from(config.clone()).map_err(|error| ApiError::Request(describe(&error)))?;
+    let clock_ahead = deadline.run(compare_clocks(&client)).await?;
     let (node, reviews, certificate) = tokio::join!(
-        within(deadline, find_node),
-        within(deadline, review(&client, needs(settings, node))),
-        within(deadline, serving_certificate(config)),
+        deadline.run(find_node(&client, node, settings.program)),
+        deadline.run(review_access(&client, needed_requests(settings, node))),
+        deadline.run(serving_certificate(config)),
     );
     Ok(Answers { clock_ahead, node, reviews, certificate: certificate.ok().flatten() })
 }
 
-async fn within<T>(
-    (deadline, limit): (Instant, Duration),
-    work: impl Future<Output = Result<T>>,
-) -> Result<T, String> {
-    let outcome = timeout_at(deadline, work).await.map_err(|_| no_answer(limit))?;
-    outcome.map_err(|error| describe(error.as_ref()))
-}
-
-/// Proves the connection and our credentials, and compares clocks.
-async fn greet(client: &Client) -> Result<Option<i64>> {
+/// This is the first request, so it also tests the connection and our credentials.
+async fn compare_clocks(client: &Client) -> Result<Option<i64>> {
     let before = unix_time().as_secs().cast_signed();
     let reply = client.send(Request::get("/version").body(Body::empty())?).await?;
     let after = unix_time().as_secs().cast_signed();
     let status = reply.status();
     // The agent does not need this path, so it may well be forbidden.
-    anyhow::ensure!(status.is_success() || status == 403, "{status}");
-    let date = reply.headers().get(DATE).and_then(|it| rfc2822::parse(it.to_str().ok()?).ok());
-    let theirs = date.map(|date| date.timestamp().as_second());
-    Ok(theirs.map(|theirs| theirs.clamp(before, after) - theirs))
+    ensure!(status.is_success() || status == StatusCode::FORBIDDEN, "{status}");
+    let header = reply.headers().get(DATE).and_then(|header| header.to_str().ok());
+    let Some(date) = header.and_then(|header| rfc2822::parse(header).ok()) else { return Ok(None) };
+    let server_time = date.timestamp().as_second();
+    // The server read its clock at some time during the request. Assume the closest one.
+    Ok(Some(server_time.clamp(before, after) - server_time))
 }
 
-/// Every request that the `cluster` and `dra` modules make under these settings.
-fn needs(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
-    let device_info = format!("{NAME_PREFIX}{node}");
-    let (mindcluster, volcano) = (settings.mindcluster, settings.volcano);
-    let polls = settings.program == Program::DevicePlugin;
-    let job_files = job_files::parents(&settings.job_files_root).iter().any(|it| it.is_dir());
-    const WATCH: &[&str] = &["list", "watch"];
-    let policy =
-        POLICY.map(|(space, name, _)| (mindcluster, WATCH, "configmaps", Some(space), Some(name)));
-    let rules: [(_, &[_], _, _, Option<&str>); 11] = [
-        (true, if polls { &["get"] } else { WATCH }, "nodes", None, Some(node)),
-        (true, &["patch"], "nodes", None, Some(node)),
-        (true, &["patch"], "nodes/status", None, Some(node)),
-        (true, WATCH, "pods", None, None),
-        (true, &["create"], "events", None, None),
-        (volcano, &["get"], "pods", None, None),
-        (mindcluster, &["patch"], "pods", None, None),
-        (mindcluster && job_files, WATCH, "configmaps", None, None),
-        (mindcluster, WATCH, "configmaps", Some(NAMESPACE), Some(&device_info)),
-        (mindcluster, &["create"], "configmaps", Some(NAMESPACE), None),
-        (mindcluster, &["update"], "configmaps", Some(NAMESPACE), Some(&device_info)),
-    ];
-    let claims: [(_, &[_], _, _, _); 2] = [
-        (settings.dra, &["list", "watch", "create", "update"], "resourceslices", None, None),
-        (settings.dra, &["get"], "resourceclaims", None, None),
-    ];
-    let (publishes, node_info) = (mindcluster && settings.host_health, node_info::name(node));
-    let (space, levels, _) = host::POLICY;
-    let host: [(_, &[_], _, _, _); 3] = [
-        (publishes, WATCH, "configmaps", Some(space), Some(levels)),
-        (publishes, &["create"], "configmaps", Some(space), None),
-        (
-            publishes,
-            &["list", "watch", "update", "delete"],
-            "configmaps",
-            Some(space),
-            Some(&*node_info),
-        ),
-    ];
-    let rules = rules.into_iter().chain(policy).chain(host).map(|rule| (None, rule));
-    let rules = rules.chain(claims.map(|rule| (Some("resource.k8s.io"), rule)));
-    let mut needs = Vec::new();
-    for (group, (_, verbs, path, namespace, name)) in rules.filter(|(_, rule)| rule.0) {
-        needs.extend(verbs.iter().map(|&verb| ResourceAttributes {
-            group: group.map(Into::into),
-            verb: Some(verb.into()),
-            resource: path.split('/').next().map(Into::into),
-            subresource: path.split('/').nth(1).map(Into::into),
-            namespace: namespace.map(Into::into),
-            name: name.map(Into::into),
-            ..ResourceAttributes::default()
-        }));
+/// Reads the node with the verb that the agent itself would use.
+async fn find_node(client: &Client, name: &str, program: Program) -> Result<Option<Node>> {
+    let nodes = Api::<Node>::all(client.clone());
+    if program == Program::DevicePlugin {
+        return Ok(nodes.get_opt(name).await?);
     }
-    needs
+    let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+    Ok(nodes.list(&by_name).await?.items.pop())
 }
 
-/// The API server stores no review.
-async fn review(
-    client: &Client,
-    needs: Vec<ResourceAttributes>,
-) -> Result<Vec<(ResourceAttributes, bool)>> {
+/// Creating a review changes nothing, since the API server does not store it.
+async fn review_access(client: &Client, requests: Vec<ResourceAttributes>) -> Result<Vec<Review>> {
     let mut reviews = JoinSet::new();
-    for need in needs {
+    for request in requests {
         let api = Api::all(client.clone());
         reviews.spawn(async move {
             let mut review = SelfSubjectAccessReview::default();
-            review.spec.resource_attributes = Some(need.clone());
+            review.spec.resource_attributes = Some(request.clone());
             let status = api.create(&PostParams::default(), &review).await?.status;
-            Ok((need, status.is_some_and(|status| status.allowed)))
+            Ok(Review { request, allowed: status.is_some_and(|status| status.allowed) })
         });
     }
     reviews.join_all().await.into_iter().collect()
 }
 
-/// `kube` does not show it, so this takes a handshake of its own.
+/// `kube` does not expose the server's certificate, so this makes a TLS connection of its own.
 async fn serving_certificate(config: &Config) -> Result<Option<CertificateDer<'static>>> {
     let url = &config.cluster_url;
     if url.scheme_str() != Some("https") || config.proxy_url.is_some() {

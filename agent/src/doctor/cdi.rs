@@ -1,18 +1,20 @@
-//! Whether the container runtime takes CDI devices. Any kubelet passes them on, by annotation if old.
+//! Whether the container runtime accepts CDI devices. Kubelet's version does not matter, since an
+//! old one passes them on as annotations.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use npu_agent_engine::text_file;
 use npu_hal::Host;
 use tokio::process::Command;
-use tokio::time::timeout;
 
-use super::report::Status;
-use super::{Evidence, Finding, block_on};
+use super::evidence::Evidence;
+use super::report::{Finding, Status};
+use super::timed_task::block_on_within;
 use crate::config::Inject;
-use npu_agent_engine::text_file;
 
-const PROGRAM_FOLDERS: [&str; 4] = ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"];
+const PROGRAM_DIRECTORIES: [&str; 4] =
+    ["/usr/local/bin", "/usr/bin", "/usr/local/sbin", "/usr/sbin"];
 /// Each runtime's name in a node's status, and its program.
 const RUNTIMES: [(&str, &str); 4] =
     [("containerd", "containerd"), ("cri-o", "crio"), ("docker", "dockerd"), ("podman", "podman")];
@@ -32,30 +34,35 @@ pub fn check(evidence: &Evidence) -> Finding {
 fn support(evidence: &Evidence) -> Finding {
     let node = evidence.api.answered().and_then(|answers| answers.node.as_ref().ok()?.as_ref());
     if let Some(info) = node.and_then(|node| node.status.as_ref()?.node_info.as_ref()) {
-        let named = &info.container_runtime_version;
-        let (name, version) = named.split_once("://").unwrap_or((named, ""));
-        return runtime(&evidence.host, name, version);
+        let reported = &info.container_runtime_version;
+        let (name, version) = reported.split_once("://").unwrap_or((reported, ""));
+        return check_runtime(&evidence.host, name, version);
     }
     let kubernetes = evidence.expects_kubelet();
-    let mut installed = (RUNTIMES.iter().filter(|(name, _)| !kubernetes || *name != "podman"))
-        .filter_map(|(name, program)| {
-            Some(runtime(&evidence.host, name, &version(evidence, program)?))
-        });
-    // Kubelet has one runtime. Elsewhere any will do.
-    let best = if kubernetes { installed.next() } else { installed.min_by_key(|it| it.status) };
+    let mut installed = RUNTIMES.iter().filter_map(|&(name, program)| {
+        if kubernetes && name == "podman" {
+            return None;
+        }
+        Some(check_runtime(&evidence.host, name, &installed_version(evidence, program)?))
+    });
+    // Kubelet uses one runtime. Without Kubernetes, any runtime with CDI will do.
+    let best =
+        if kubernetes { installed.next() } else { installed.min_by_key(|finding| finding.status) };
     best.unwrap_or_else(|| {
         let cure = "Run doctor with a node name and cluster access, or install a runtime with CDI.";
         Finding::warn("no container runtime was found on the host", cure)
     })
 }
 
-/// What one of the host's programs calls its version.
-fn version(Evidence { host, settings, .. }: &Evidence, program: &str) -> Option<String> {
-    let path = PROGRAM_FOLDERS.iter().find_map(|it| host.locate(Path::new(it).join(program)))?;
+/// The version that one of the host's programs prints.
+fn installed_version(Evidence { host, settings, .. }: &Evidence, program: &str) -> Option<String> {
+    let path = PROGRAM_DIRECTORIES
+        .iter()
+        .find_map(|directory| host.locate(Path::new(directory).join(program)))?;
     let mut command = Command::new(path);
     command.arg("--version").stdin(Stdio::null()).kill_on_drop(true);
-    let output = block_on(async { timeout(settings.answer_timeout / 2, command.output()).await });
-    let text = String::from_utf8(output.ok()?.ok()?.ok()?.stdout).ok()?;
+    let output = block_on_within(settings.answer_timeout / 2, async { command.output().await });
+    let text = String::from_utf8(output.ok()?.ok()?.stdout).ok()?;
     let word = text.split([' ', ',', '\n']).find(|word| release(word).is_some());
     word.map(str::to_owned)
 }
@@ -66,38 +73,69 @@ fn release(version: &str) -> Option<(u32, u32)> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-fn runtime(host: &Host, name: &str, version: &str) -> Finding {
-    // The first release with CDI, the first with it on by default, and the switch.
-    let (first, by_default, switched, switch) = match name {
-        "containerd" => {
-            let file = containerd_config(host);
-            let switch = format!(
-                "Set `enable_cdi = true` in the CRI plugin's section of {}, and restart containerd.",
-                file.display()
-            );
-            ((1, 7), (2, 0), containerd_switch(host, &file), switch)
+/// What it takes for one runtime to accept CDI devices.
+struct CdiSupport {
+    /// The first release with CDI.
+    since: (u32, u32),
+    /// The first release that has it on by default.
+    default_since: (u32, u32),
+    /// Whether the runtime's configuration turns it on or off.
+    configured: Option<bool>,
+    how_to_enable: String,
+}
+
+impl CdiSupport {
+    fn of(host: &Host, runtime: &str) -> Option<Self> {
+        match runtime {
+            "containerd" => Some(Self::of_containerd(host)),
+            "docker" => Some(Self::of_docker(host)),
+            "cri-o" => Some(Self::always_on_since((1, 23))),
+            "podman" => Some(Self::always_on_since((4, 1))),
+            _ => None,
         }
-        "docker" => {
-            let file = read(host, Path::new("/etc/docker/daemon.json"));
-            let settings: serde_json::Value = serde_json::from_str(&file).unwrap_or_default();
-            let switch =
-                r#"Set "features": {"cdi": true} in /etc/docker/daemon.json, and restart Docker."#;
-            ((25, 0), (28, 2), settings["features"]["cdi"].as_bool(), switch.to_owned())
+    }
+
+    fn always_on_since(since: (u32, u32)) -> Self {
+        Self { since, default_since: since, configured: None, how_to_enable: String::new() }
+    }
+
+    fn of_containerd(host: &Host) -> Self {
+        let file = containerd_config(host);
+        let how_to_enable = format!(
+            "Set `enable_cdi = true` in the CRI plugin's section of {}, and restart containerd.",
+            file.display()
+        );
+        let configured = containerd_enable_cdi(host, &file);
+        Self { since: (1, 7), default_since: (2, 0), configured, how_to_enable }
+    }
+
+    fn of_docker(host: &Host) -> Self {
+        let text = read(host, Path::new("/etc/docker/daemon.json"));
+        let config: serde_json::Value = serde_json::from_str(&text).unwrap_or_default();
+        let how_to_enable =
+            r#"Set "features": {"cdi": true} in /etc/docker/daemon.json, and restart Docker."#;
+        Self {
+            since: (25, 0),
+            default_since: (28, 2),
+            configured: config["features"]["cdi"].as_bool(),
+            how_to_enable: how_to_enable.to_owned(),
         }
-        "cri-o" => ((1, 23), (1, 23), None, String::new()),
-        "podman" => ((4, 1), (4, 1), None, String::new()),
-        _ => return unknown(name, version),
-    };
-    match release(version) {
-        None => unknown(name, version),
-        Some(release) if release < first => Finding::fail(
+    }
+}
+
+fn check_runtime(host: &Host, name: &str, version: &str) -> Finding {
+    let Some(support) = CdiSupport::of(host, name) else { return unknown(name, version) };
+    let Some(release) = release(version) else { return unknown(name, version) };
+    if release < support.since {
+        let (major, minor) = support.since;
+        Finding::fail(
             format!("{name} {version} has no CDI"),
-            format!("Upgrade {name} to {}.{} or later, or set inject=devices.", first.0, first.1),
-        ),
-        Some(release) if switched.unwrap_or(release >= by_default) => {
-            Finding::pass(format!("{name} {version} has CDI on"))
-        }
-        Some(_) => Finding::fail(format!("{name} {version} has CDI off"), switch),
+            format!("Upgrade {name} to {major}.{minor} or later, or set inject=devices."),
+        )
+    } else if support.configured.unwrap_or(release >= support.default_since) {
+        Finding::pass(format!("{name} {version} has CDI on"))
+    } else {
+        Finding::fail(format!("{name} {version} has CDI off"), support.how_to_enable)
     }
 }
 
@@ -112,41 +150,54 @@ fn read(host: &Host, path: &Path) -> String {
 
 /// The file that the running containerd was given, since k3s and others move it.
 fn containerd_config(host: &Host) -> PathBuf {
-    let given = host.entries("/proc").into_iter().find_map(|process| {
-        host.read(process.join("comm")).filter(|name| name.trim() == "containerd")?;
-        let line = host.read(process.join("cmdline"))?;
-        let mut words = line.split(['\0', '=']);
-        words.find(|word| ["--config", "-config", "-c"].contains(word))?;
-        let folder = host.locate(&process)?.join("cwd").read_link().unwrap_or_default();
-        // Docker's own containerd serves no kubelet.
-        words.next().filter(|file| !file.contains("/run/docker/")).map(|file| folder.join(file))
-    });
+    let processes = host.entries("/proc");
+    let given = processes.iter().find_map(|process| containerd_config_flag(host, process));
     given.unwrap_or_else(|| "/etc/containerd/config.toml".into())
 }
 
+/// The `--config` of the process with this directory in `/proc`, if it is kubelet's containerd.
+fn containerd_config_flag(host: &Host, process: &Path) -> Option<PathBuf> {
+    if host.read(process.join("comm"))?.trim() != "containerd" {
+        return None;
+    }
+    let command_line = host.read(process.join("cmdline"))?;
+    let mut words = command_line.split(['\0', '=']);
+    words.find(|word| ["--config", "-config", "-c"].contains(word))?;
+    let file = words.next()?;
+    // Docker's own containerd serves no kubelet.
+    if file.contains("/run/docker/") {
+        return None;
+    }
+    let working_directory = host.locate(process)?.join("cwd").read_link().unwrap_or_default();
+    Some(working_directory.join(file))
+}
+
 /// The last `enable_cdi` in a file and those that it imports.
-fn containerd_switch(host: &Host, file: &Path) -> Option<bool> {
-    let bare = |path: &Path| {
-        let text = read(host, path);
-        let lines = text.lines().filter_map(|line| line.split('#').next());
-        lines.map(|line| format!("\n{}", line.replace([' ', '\t'], ""))).collect::<String>()
-    };
-    let mut text = bare(file);
-    let list = text.split_once("\nimports=[").and_then(|(_, rest)| rest.split(']').next());
-    let list = list.unwrap_or_default().to_owned();
-    for import in list.split(['"', '\'']).skip(1).step_by(2) {
+fn containerd_enable_cdi(host: &Host, file: &Path) -> Option<bool> {
+    let mut text = read_compact_toml(host, file);
+    let imports = text.split_once("\nimports=[").and_then(|(_, rest)| rest.split(']').next());
+    let imports = imports.unwrap_or_default().to_owned();
+    // Every second piece is between quotes.
+    for import in imports.split(['"', '\'']).skip(1).step_by(2) {
         let pattern = file.parent()?.join(import);
-        let written = pattern.to_string_lossy();
-        match written.split_once('*') {
-            None => text += &bare(&pattern),
-            Some((start, end)) => {
-                let entries = host.entries(pattern.parent()?).into_iter();
-                let matches = |path: &str| path.starts_with(start) && path.ends_with(end);
-                text.extend(
-                    entries.filter(|it| matches(&it.to_string_lossy())).map(|it| bare(&it)),
-                );
+        match pattern.to_string_lossy().split_once('*') {
+            None => text += &read_compact_toml(host, &pattern),
+            Some((prefix, suffix)) => {
+                for entry in host.entries(pattern.parent()?) {
+                    let path = entry.to_string_lossy();
+                    if path.starts_with(prefix) && path.ends_with(suffix) {
+                        text += &read_compact_toml(host, &entry);
+                    }
+                }
             }
         }
     }
     text.lines().rev().find_map(|line| line.strip_prefix("enable_cdi=")?.parse().ok())
+}
+
+/// A file without its comments and blanks, and with a newline before each line.
+fn read_compact_toml(host: &Host, path: &Path) -> String {
+    let text = read(host, path);
+    let lines = text.lines().filter_map(|line| line.split('#').next());
+    lines.map(|line| format!("\n{}", line.replace([' ', '\t'], ""))).collect()
 }

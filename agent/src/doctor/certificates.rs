@@ -1,18 +1,20 @@
-//! Certificates near their end: those that the agent uses, and the cluster's on this host.
+//! Certificates that have expired or soon will: those that the agent uses, and the cluster's on
+//! this host.
 
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use npu_agent_engine::clock::unix_time;
+use npu_agent_engine::text_file;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use super::evidence::Evidence;
+use super::report::Finding;
 use super::validity::Validity;
-use super::{Evidence, Finding};
-use npu_agent_engine::clock::unix_time;
-use npu_agent_engine::text_file;
 
 const DAY: i64 = 24 * 3600;
-const NOTICE: i64 = 30 * DAY;
+const WARN_BEFORE_EXPIRY: i64 = 30 * DAY;
 const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 const CONTROL_PLANE_PKI: [&str; 2] = ["/etc/kubernetes/pki", "/etc/kubernetes/pki/etcd"];
 
@@ -23,37 +25,39 @@ struct Certificate {
     name: String,
     validity: Validity,
     cure: &'static str,
-    /// Few clients check kubelet's self-signed certificate.
-    vital: bool,
+    /// Whether its expiry is a failure rather than a warning.
+    required: bool,
 }
 
 pub fn check(evidence: &Evidence) -> Finding {
     let mut all = in_use(evidence);
     all.extend(on_host(evidence));
-    let Some(first) = all.iter().min_by_key(|it| it.validity.end) else {
+    let Some(first) = all.iter().min_by_key(|certificate| certificate.validity.end) else {
         return Finding::skipped("none can be read");
     };
     let now = unix_time().as_secs().cast_signed();
-    all.iter().filter_map(|it| it.reopen_reason(now)).reduce(Finding::and).unwrap_or_else(|| {
-        let (count, name, end) = (all.len(), &first.name, first.validity.end);
-        Finding::pass(format!("{count} read; the first to end is {name}, at {end}"))
+    let problems = all.iter().filter_map(|certificate| certificate.problem(now));
+    Finding::combine(problems).unwrap_or_else(|| {
+        let (name, end) = (&first.name, first.validity.end);
+        Finding::pass(format!("{} read; the first to end is {name}, at {end}", all.len()))
     })
 }
 
 impl Certificate {
-    fn trouble(&self, now: i64) -> Option<Finding> {
-        let Self { name, validity: Validity { start, end }, cure, vital } = self;
-        let left = end.as_second() - now;
-        // Kubelet renews its own by 90% of their life, however short that is.
-        let notice = NOTICE.min((end.as_second() - start.as_second()) / 10);
-        if left < 0 {
-            let seen = format!("{name} ended at {end}");
-            Some(if *vital { Finding::fail(seen, *cure) } else { Finding::warn(seen, *cure) })
+    fn problem(&self, now: i64) -> Option<Finding> {
+        let Self { name, validity: Validity { start, end }, cure, required } = self;
+        let remaining = end.as_second() - now;
+        let lifetime = end.as_second() - start.as_second();
+        // Kubelet renews its certificates by 90% of their lifetime, however short that is.
+        let warning_period = WARN_BEFORE_EXPIRY.min(lifetime / 10);
+        if remaining < 0 {
+            Some(Finding::fail_or_warn(*required, format!("{name} ended at {end}"), *cure))
         } else if now < start.as_second() {
             Some(Finding::warn(format!("{name} starts at {start}"), "Check this node's clock."))
+        } else if remaining < warning_period {
+            Some(Finding::warn(format!("{name} ends at {end}, in {} days", remaining / DAY), *cure))
         } else {
-            let seen = format!("{name} ends at {end}, in {} days", left / DAY);
-            (left < notice).then(|| Finding::warn(seen, *cure))
+            None
         }
     }
 }
@@ -68,18 +72,15 @@ fn in_file(path: &Path) -> Vec<Validity> {
 
 /// While a CA is rotated, its bundle holds the old one too.
 fn newest(bundle: Vec<Validity>) -> Option<Validity> {
-    bundle.into_iter().max_by_key(|it| it.end)
+    bundle.into_iter().max_by_key(|validity| validity.end)
 }
 
 fn in_use(Evidence { api, settings, .. }: &Evidence) -> Vec<Certificate> {
     let mut all = Vec::new();
     let mut add = |name: &str, validity: Option<Validity>, cure| {
-        all.extend(validity.map(|validity| Certificate {
-            name: name.into(),
-            validity,
-            cure,
-            vital: true,
-        }));
+        if let Some(validity) = validity {
+            all.push(Certificate { name: name.into(), validity, cure, required: true });
+        }
     };
     if let Some(config) = &api.config {
         let mut roots: Vec<_> =
@@ -111,24 +112,29 @@ fn in_use(Evidence { api, settings, .. }: &Evidence) -> Vec<Certificate> {
 
 fn on_host(Evidence { host, .. }: &Evidence) -> Vec<Certificate> {
     const ROTATE: &str = "Set rotateCertificates in kubelet's settings, and approve its request in `kubectl get csr`. After the end, join the node again.";
-    const REMAKE: &str = "Remove kubelet.crt and kubelet.key, and restart kubelet.";
+    const RECREATE: &str = "Remove kubelet.crt and kubelet.key, and restart kubelet.";
     let kubelet = [
         ("kubelet-client-current.pem", ROTATE),
         ("kubelet-server-current.pem", ROTATE),
-        ("kubelet.crt", REMAKE),
+        ("kubelet.crt", RECREATE),
     ];
     let kubelet = kubelet.map(|(name, cure)| (Path::new(KUBELET_PKI).join(name), cure));
-    let control_plane = (CONTROL_PLANE_PKI.iter().flat_map(|folder| host.entries(folder)))
-        .filter(|path| path.extension().is_some_and(|it| it == "crt"))
+    let control_plane = CONTROL_PLANE_PKI
+        .iter()
+        .flat_map(|directory| host.entries(directory))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "crt"))
         .map(|path| (path, RENEW_CONTROL_PLANE));
     let read = |(path, cure): (PathBuf, &'static str)| {
-        let (chain, name) = (in_file(&host.locate(&path)?), path.display().to_string());
+        let chain = in_file(&host.locate(&path)?);
+        let name = path.display().to_string();
         let (validity, cure) = if name.ends_with("ca.crt") {
             (newest(chain)?, ROTATE_CA)
         } else {
             (*chain.first()?, cure)
         };
-        Some(Certificate { name, validity, cure, vital: cure != REMAKE })
+        // Few clients check kubelet's self-signed certificate.
+        let required = path != Path::new(KUBELET_PKI).join("kubelet.crt");
+        Some(Certificate { name, validity, cure, required })
     };
     kubelet.into_iter().chain(control_plane).filter_map(read).collect()
 }

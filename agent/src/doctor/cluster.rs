@@ -1,9 +1,12 @@
 //! Access to the API server, permissions, and the clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Evidence, Finding};
+use super::api::{Answers, ApiError};
+use super::evidence::Evidence;
+use super::report::Finding;
 
+/// A clock that is further than this from the API server's gives a warning, or a failure.
 const WARN_SECONDS: u64 = 5;
 const FAIL_SECONDS: u64 = 60;
 const UNUSED: &str = "the API server is not used without node-name or NODE_NAME";
@@ -15,29 +18,38 @@ fn not_asked(evidence: &Evidence) -> Finding {
 
 pub fn access(Evidence { api, settings, .. }: &Evidence) -> Finding {
     let url = api.config.as_ref().map(|config| format!("{}: ", config.cluster_url));
-    let (url, name) = (url.unwrap_or_default(), settings.node_name.as_deref().unwrap_or_default());
-    match api.answers.as_ref().map(|answers| answers.as_ref().map(|it| &it.node)) {
-        None => Finding::skipped(UNUSED),
-        Some(Ok(Ok(Some(_)))) => Finding::pass(format!("{url}answers, and has node {name}")),
-        Some(Ok(Ok(None))) => Finding::fail(
+    let url = url.unwrap_or_default();
+    let name = settings.node_name.as_deref().unwrap_or_default();
+    let node = match &api.answers {
+        None => return Finding::skipped(UNUSED),
+        Some(Ok(Answers { node, .. })) => node,
+        Some(Err(error)) => {
+            let cure = cure_for_access(error, api.config.is_some());
+            return Finding::fail(format!("{url}{error}"), cure);
+        }
+    };
+    match node {
+        Ok(Some(_)) => Finding::pass(format!("{url}answers, and has node {name}")),
+        Ok(None) => Finding::fail(
             format!("{url}has no node {name:?}"),
             "Set NODE_NAME from spec.nodeName, or node-name to the name in `kubectl get nodes`.",
         ),
-        Some(Ok(Err(why))) => {
+        Err(why) => {
             Finding::fail(format!("{url}cannot read the node: {why}"), "Mend `rbac` first.")
         }
-        Some(Err(why)) => Finding::fail(
-            format!("{url}{why}"),
-            if api.config.is_none() {
-                "Mount the service account's token in the pod, or set KUBECONFIG."
-            } else if why.contains("Unauthorized") {
-                "The credentials were refused. Recreate the agent's pod, or renew the kubeconfig."
-            } else if why.to_lowercase().contains("certificate") {
-                "Check this node's clock and the cluster CA, and run `kubeadm certs check-expiration` on the control plane."
-            } else {
-                "Check that the API server runs, and that kube-proxy, network policies and HTTPS_PROXY let this node reach it."
-            },
-        ),
+    }
+}
+
+fn cure_for_access(error: &ApiError, has_config: bool) -> &'static str {
+    let why = error.to_string();
+    if !has_config {
+        "Mount the service account's token in the pod, or set KUBECONFIG."
+    } else if why.contains("Unauthorized") {
+        "The credentials were refused. Recreate the agent's pod, or renew the kubeconfig."
+    } else if why.to_lowercase().contains("certificate") {
+        "Check this node's clock and the cluster CA, and run `kubeadm certs check-expiration` on the control plane."
+    } else {
+        "Check that the API server runs, and that kube-proxy, network policies and HTTPS_PROXY let this node reach it."
     }
 }
 
@@ -50,20 +62,21 @@ pub fn rbac(evidence: &Evidence) -> Finding {
             return Finding::warn(format!("cannot ask: {why}"), cure);
         }
     };
-    let mut denied = BTreeMap::<_, Vec<_>>::new();
-    for (need, _) in reviews.iter().filter(|(_, allowed)| !allowed) {
-        let path: Vec<_> = need.resource.iter().chain(&need.subresource).cloned().collect();
-        let group = need.group.as_deref().unwrap_or_default();
-        denied
-            .entry((group, path.join("/"), &need.namespace))
-            .or_default()
-            .extend(need.verb.clone());
+    // Grouped as the rules of a role are, so that each cure can be pasted into one.
+    let mut denied_verbs = BTreeMap::<_, BTreeSet<&str>>::new();
+    for review in reviews.iter().filter(|review| !review.allowed) {
+        let request = &review.request;
+        let path: Vec<_> = request.resource.iter().chain(&request.subresource).cloned().collect();
+        let group = request.group.as_deref().unwrap_or_default();
+        let rule = (group, path.join("/"), &request.namespace);
+        denied_verbs.entry(rule).or_default().extend(request.verb.as_deref());
     }
-    let findings = denied.into_iter().map(|((group, resource, namespace), mut verbs)| {
-        verbs.sort();
-        verbs.dedup();
-        let verbs = verbs.join(", ");
-        let role = namespace.as_ref().map_or("ClusterRole".into(), |it| format!("Role in {it}"));
+    let findings = denied_verbs.into_iter().map(|((group, resource, namespace), verbs)| {
+        let verbs = Vec::from_iter(verbs).join(", ");
+        let role = match namespace {
+            Some(namespace) => format!("Role in {namespace}"),
+            None => "ClusterRole".to_owned(),
+        };
         Finding::fail(
             format!("may not {verbs} {resource}"),
             format!(
@@ -71,8 +84,9 @@ pub fn rbac(evidence: &Evidence) -> Finding {
             ),
         )
     });
-    let allowed = || format!("all {} kinds of request are allowed", reviews.len());
-    findings.reduce(Finding::and).unwrap_or_else(|| Finding::pass(allowed()))
+    Finding::combine(findings).unwrap_or_else(|| {
+        Finding::pass(format!("all {} kinds of request are allowed", reviews.len()))
+    })
 }
 
 pub fn clock(evidence: &Evidence) -> Finding {
@@ -80,12 +94,13 @@ pub fn clock(evidence: &Evidence) -> Finding {
     let Some(ahead) = answers.clock_ahead else {
         return Finding::skipped("the API server sent no Date header");
     };
-    let (apart, side) = (ahead.unsigned_abs(), if ahead > 0 { "ahead of" } else { "behind" });
+    let apart = ahead.unsigned_abs();
+    let side = if ahead > 0 { "ahead of" } else { "behind" };
     let seen = format!("{apart}s {side} the API server's");
     let cure = "Synchronise this node and the control plane: `timedatectl set-ntp true`, `chronyc tracking`.";
-    match apart {
-        ..=WARN_SECONDS => Finding::pass(format!("within {WARN_SECONDS}s of the API server's")),
-        _ if apart <= FAIL_SECONDS => Finding::warn(seen, cure),
-        _ => Finding::fail(seen, cure),
+    if apart <= WARN_SECONDS {
+        Finding::pass(format!("within {WARN_SECONDS}s of the API server's"))
+    } else {
+        Finding::fail_or_warn(apart > FAIL_SECONDS, seen, cure)
     }
 }

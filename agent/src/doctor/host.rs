@@ -1,13 +1,15 @@
 //! The process's privileges, and the host's root disk.
 
 use std::fs;
+use std::path::Path;
 
 use nix::sys::statvfs::statvfs;
-
-use super::{Evidence, Finding};
-use crate::config::BackendChoice;
 use npu_agent_model::BackendKind;
 use npu_agent_probe::privileges::Privileges;
+
+use super::evidence::Evidence;
+use super::report::Finding;
+use crate::config::BackendChoice;
 
 /// Kubelet's default eviction thresholds, for the disk of the images and for its own.
 const IMAGES_PERCENT: f64 = 85.0;
@@ -26,11 +28,9 @@ pub fn privileges(Evidence { settings, surveys, .. }: &Evidence) -> Finding {
         Ok(None) => return Finding::pass("every privilege that the driver asks for"),
         Err(error) => return Finding::fail(format!("{error:#}"), "Mount /proc."),
     };
-    let namespaces = (fs::read_link("/proc/self/ns/mnt").ok())
-        .zip(fs::read_link(settings.host_root.join("proc/1/ns/mnt")).ok());
     if !settings.allow_unprivileged {
         Finding::fail(format!("running {shortfall}, so the driver is not opened"), CURE)
-    } else if namespaces.is_some_and(|(ours, hosts)| ours != hosts) {
+    } else if in_container(&settings.host_root) {
         let seen = format!(
             "running in a container, {shortfall}, so opening the driver can claim the chips and lock workloads out"
         );
@@ -42,11 +42,18 @@ pub fn privileges(Evidence { settings, surveys, .. }: &Evidence) -> Finding {
     }
 }
 
+/// Whether our mount namespace is known to differ from that of the host's first process.
+fn in_container(host_root: &Path) -> bool {
+    let ours = fs::read_link("/proc/self/ns/mnt");
+    let hosts = fs::read_link(host_root.join("proc/1/ns/mnt"));
+    matches!((ours, hosts), (Ok(ours), Ok(hosts)) if ours != hosts)
+}
+
 pub fn disk(evidence: &Evidence) -> Finding {
     let root = &evidence.settings.host_root;
     match statvfs(root) {
         Ok(disk) if disk.blocks() == 0 => Finding::skipped("the root disk states no size"),
-        // As kubelet counts: what is reserved for root is not available.
+        // Like kubelet, count the blocks that are reserved for root as used.
         Ok(disk) => fullness(
             100.0 - 100.0 * disk.blocks_available() as f64 / disk.blocks() as f64,
             evidence.expects_kubelet(),
@@ -62,11 +69,12 @@ fn fullness(percent: f64, kubelet: bool) -> Finding {
     let seen = format!("the root disk is {percent:.1}% full");
     let evicts = format!("{seen}; by default kubelet starts evicting pods at {IMAGES_PERCENT}%");
     let cure = "Free space: `crictl rmi --prune`, `journalctl --vacuum-size=500M`, and old driver logs in /var/log/npu.";
-    match kubelet {
-        _ if percent <= IMAGES_PERCENT => Finding::pass(seen),
-        false => Finding::warn(seen, cure),
-        true if percent <= NODE_PERCENT => Finding::warn(evicts, cure),
-        true => Finding::fail(evicts, cure),
+    if percent <= IMAGES_PERCENT {
+        Finding::pass(seen)
+    } else if kubelet {
+        Finding::fail_or_warn(percent > NODE_PERCENT, evicts, cure)
+    } else {
+        Finding::warn(seen, cure)
     }
 }
 

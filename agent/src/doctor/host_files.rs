@@ -1,10 +1,11 @@
 //! The host's files that a 950's driver and jobs depend on.
 
+use npu_agent_model::BackendKind;
 use npu_hal::ascend::host_files::{ROOT_INFO, root_info_problem, umdk_libraries};
 
-use super::{Evidence, Finding};
+use super::evidence::Evidence;
+use super::report::Finding;
 use crate::config::BackendChoice;
-use npu_agent_model::BackendKind;
 
 pub fn check(evidence: &Evidence) -> Finding {
     if evidence.settings.backend == BackendChoice::Mock {
@@ -14,7 +15,7 @@ pub fn check(evidence: &Evidence) -> Finding {
         return Finding::skipped("only Ascend chips are checked");
     }
     let findings = [umdk(evidence), root_info(evidence)].into_iter().flatten();
-    findings.reduce(Finding::and).unwrap_or_else(|| Finding::pass("none is known to break jobs"))
+    Finding::combine(findings).unwrap_or_else(|| Finding::pass("none is known to break jobs"))
 }
 
 fn umdk(Evidence { host, .. }: &Evidence) -> Option<Finding> {
@@ -30,9 +31,13 @@ fn umdk(Evidence { host, .. }: &Evidence) -> Option<Finding> {
 }
 
 fn root_info(evidence: &Evidence) -> Option<Finding> {
-    // Only a 950 describes itself without a card.
-    let mut described = evidence.chips().filter(|chip| chip.described).map(|chip| &chip.device);
-    described.find(|device| device.backend == BackendKind::Ascend && device.card.is_none())?;
+    // The file matters only to the 950, which is the only Ascend chip that has no card.
+    let has_950 = evidence.chips().any(|chip| {
+        chip.described && chip.device.backend == BackendKind::Ascend && chip.device.card.is_none()
+    });
+    if !has_950 {
+        return None;
+    }
     let problem = root_info_problem(&evidence.host)?;
     let seen = format!("{ROOT_INFO} {problem}, which fails every job on several 950 chips");
     let cure = format!("Remove {ROOT_INFO}, or generate it again for this driver.");

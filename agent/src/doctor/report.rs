@@ -1,9 +1,9 @@
 //! What the checks found. Scripts read the JSON: add fields, and change none.
 
+use npu_agent_telemetry::status::table::printable;
 use serde::Serialize;
 
-use npu_agent_telemetry::status::table::printable;
-
+/// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -52,6 +52,10 @@ impl Finding {
         Self { status: Status::Fail, ..Self::warn(seen, cure) }
     }
 
+    pub fn fail_or_warn(fails: bool, seen: impl Into<String>, cure: impl Into<String>) -> Self {
+        if fails { Self::fail(seen, cure) } else { Self::warn(seen, cure) }
+    }
+
     /// Both findings, with the worse status and each cure once.
     pub fn and(mut self, mut other: Self) -> Self {
         other.cures.retain(|cure| !self.cures.contains(cure));
@@ -59,6 +63,11 @@ impl Finding {
         self.seen.extend(other.seen);
         self.cures.extend(other.cures);
         self
+    }
+
+    /// All the findings as one, or `None` if there are none.
+    pub fn combine(findings: impl IntoIterator<Item = Self>) -> Option<Self> {
+        findings.into_iter().reduce(Self::and)
     }
 }
 
@@ -83,10 +92,12 @@ impl Report {
                 Status::Warn => "WARN",
                 Status::Fail => "FAIL",
             };
-            let mut head = format!("{status:9}{name}");
+            let mut heading = format!("{status:9}{name}");
             let cures = finding.cures.iter().map(|cure| format!("Cure: {cure}"));
             for line in finding.seen.iter().cloned().chain(cures) {
-                text += &format!("{:24}{}\n", std::mem::take(&mut head), printable(&line));
+                text += &format!("{heading:24}{}\n", printable(&line));
+                // Only a check's first line has the heading.
+                heading.clear();
             }
         }
         text

@@ -1,12 +1,14 @@
-//! What the agent knows and the driver does not: cordons, separations and its own troubles.
+//! What the agent knows and the driver does not: cordons, separations and its own problems.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 
-use super::{Evidence, Finding};
-use crate::admin::{Request, ask};
 use npu_agent_model::Impact;
 use npu_agent_telemetry::status::Status;
+
+use super::evidence::Evidence;
+use super::report::Finding;
+use crate::admin::{Request, ask};
 
 pub fn check(Evidence { settings, .. }: &Evidence) -> Finding {
     const CURE: &str = "Mend the other checks first, then read the agent's log.";
@@ -32,7 +34,7 @@ pub fn check(Evidence { settings, .. }: &Evidence) -> Finding {
         Finding::fail(format!("not ready; {seen}"), CURE)
     };
     let problems = status.problems.iter().map(|problem| Finding::warn(problem, CURE));
-    // A node's alarm is a reason of every chip.
+    // Group the chips by reason, since an alarm of the node is a reason on every chip.
     let mut chips = BTreeMap::<_, Vec<_>>::new();
     for chip in &status.chips {
         for reason in chip.reasons.iter().filter(|reason| reason.impact > Impact::Report) {

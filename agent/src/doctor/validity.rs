@@ -1,12 +1,9 @@
 //! The two dates of an X.509 certificate (RFC 5280, 4.1). Nothing is verified.
 
 use k8s_openapi::jiff::Timestamp;
-use k8s_openapi::jiff::civil::DateTime;
-use k8s_openapi::jiff::tz::Offset;
-
-const VERSION: u8 = 0xA0;
-const UTC_TIME: u8 = 0x17;
-const GENERALIZED_TIME: u8 = 0x18;
+use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::der::Decode;
+use x509_cert::time::Time;
 
 #[derive(Clone, Copy)]
 pub struct Validity {
@@ -16,44 +13,18 @@ pub struct Validity {
 
 impl Validity {
     pub fn of(der: &[u8]) -> Option<Self> {
-        let (_, certificate) = elements(der).next()?;
-        let (_, signed) = elements(certificate).next()?;
-        // After the serial number, the algorithm and the issuer.
-        let (_, validity) = elements(signed).filter(|(tag, _)| *tag != VERSION).nth(3)?;
-        let mut times = elements(validity).map(time);
-        Some(Self { start: times.next()??, end: times.next()?? })
+        // The raw profile also accepts certificates that bend the RFC, as with a long serial
+        // number.
+        let certificate = CertificateInner::<Raw>::from_der(der).ok()?;
+        let validity = certificate.tbs_certificate().validity();
+        Some(Self { start: timestamp(validity.not_before), end: timestamp(validity.not_after) })
     }
 }
 
-/// The tag and contents of each DER element at one level.
-fn elements(mut rest: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
-    std::iter::from_fn(move || {
-        let (&[tag, first], after) = rest.split_first_chunk()?;
-        let (length, after) = match first {
-            ..=0x7F => (first.into(), after),
-            0x81..=0x83 => {
-                let (digits, after) = after.split_at_checked((first - 0x80).into())?;
-                (digits.iter().fold(0, |sum, &digit| sum << 8 | usize::from(digit)), after)
-            }
-            _ => return None,
-        };
-        let (contents, after) = after.split_at_checked(length)?;
-        rest = after;
-        Some((tag, contents))
-    })
-}
-
-fn time((tag, text): (u8, &[u8])) -> Option<Timestamp> {
-    let text = str::from_utf8(text).ok()?;
-    let century = match tag {
-        UTC_TIME if text < "50" => "20",
-        UTC_TIME => "19",
-        GENERALIZED_TIME => "",
-        _ => return None,
-    };
-    let civil = DateTime::strptime("%Y%m%d%H%M%SZ", format!("{century}{text}")).ok()?;
+fn timestamp(time: Time) -> Timestamp {
+    let seconds = time.to_unix_duration().as_secs().cast_signed();
     // The last second of 9999, which means "never", is past the last `Timestamp`.
-    Some(Offset::UTC.to_timestamp(civil).unwrap_or(Timestamp::MAX))
+    Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX)
 }
 
 #[cfg(test)]
@@ -69,12 +40,12 @@ mod tests {
             params.not_after = date_time_ymd(year, 2, 3);
             let certificate = params.self_signed(&KeyPair::generate().expect("a key"));
             let der = certificate.expect("a certificate").der().to_vec();
-            let end = Validity::of(&der).map(|it| it.end.to_string());
+            let end = Validity::of(&der).map(|validity| validity.end.to_string());
             assert_eq!(end, Some(format!("{year}-02-03T00:00:00Z")));
-            for at in 0..der.len() {
-                assert!(Validity::of(&der[..at]).is_none());
+            for index in 0..der.len() {
+                assert!(Validity::of(&der[..index]).is_none());
                 let mut damaged = der.clone();
-                damaged[at] ^= 0x83;
+                damaged[index] ^= 0x83;
                 Validity::of(&damaged);
             }
         }

@@ -1,12 +1,14 @@
+//! Fuzzes the vendor's command lines.
+
+use npu_agent_fuzz::{run, text};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
-use npu_agent_fuzz::{run, text};
 
 /// A flag of the table, with a value that suits it or is a little off.
 fn flag(program: Program) -> impl Strategy<Value = (String, String)> {
-    select(Vec::from_iter(table::flags(program).map(|it| (it.0, it.1)))).prop_flat_map(
+    select(Vec::from_iter(table::flags(program).map(|flag| (flag.name, flag.kind)))).prop_flat_map(
         |(name, kind)| {
             let samples: &'static [_] = match kind {
                 Kind::Switch => &["true", "false", "F"],
@@ -55,7 +57,8 @@ fn a_command_line_gives_sound_settings_in_any_order_or_a_plain_message() {
         let mut once = std::collections::BTreeMap::new();
         once.extend(flags.iter().map(|(name, value)| (name.trim_start_matches('-'), value)));
         if once.keys().all(|name| !name.contains('=')) {
-            let mut words = Vec::from_iter(once.iter().map(|(name, it)| format!("--{name}={it}")));
+            let mut words =
+                Vec::from_iter(once.iter().map(|(name, value)| format!("--{name}={value}")));
             words.rotate_left(turn.index(once.len()));
             let Ok(Plan::Run { settings: again, .. }) = plan(program, &words) else {
                 panic!("{words:?} is refused");

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use thiserror::Error;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Switch,
@@ -13,11 +15,24 @@ pub enum Kind {
 pub struct Parsed {
     /// Each flag's last value: `true` or `false`, a decimal number, or the text as given.
     pub values: BTreeMap<String, String>,
-    /// Go stops at the first word that is no flag.
+    /// Go stops at the first word that is not a flag. These are the words from there on.
     pub unread: Vec<String>,
 }
 
-pub fn parse(words: &[String], kind_of: impl Fn(&str) -> Option<Kind>) -> Result<Parsed, String> {
+#[derive(Debug, PartialEq, Error)]
+pub enum FlagError {
+    #[error("{0:?} is no flag; -h lists them")]
+    Unknown(String),
+    #[error("-{0} needs a value")]
+    MissingValue(String),
+    #[error("-{name}: {text:?} is not {expected}")]
+    BadValue { name: String, text: String, expected: &'static str },
+}
+
+pub fn parse(
+    words: &[String],
+    kind_of: impl Fn(&str) -> Option<Kind>,
+) -> Result<Parsed, FlagError> {
     let mut words = words.iter().peekable();
     let mut values = BTreeMap::new();
     while let Some(word) = words.next_if(|word| word.starts_with('-') && word.len() > 1) {
@@ -27,23 +42,28 @@ pub fn parse(words: &[String], kind_of: impl Fn(&str) -> Option<Kind>) -> Result
         let flag = word.strip_prefix("--").unwrap_or(&word[1..]);
         let (name, attached) =
             flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
-        let kind = kind_of(name).ok_or_else(|| format!("{word:?} is no flag; -h lists them"))?;
+        let kind = kind_of(name).ok_or_else(|| FlagError::Unknown(word.clone()))?;
         let text = match attached {
             Some(text) => text,
             None if kind == Kind::Switch => "true",
-            None => words.next().ok_or_else(|| format!("-{name} needs a value"))?,
+            None => words.next().ok_or_else(|| FlagError::MissingValue(name.to_owned()))?,
         };
         let value = match kind {
             Kind::Switch => switch(text).map(|on| on.to_string()).ok_or("true or false"),
-            Kind::Number => number(text).map(|it| it.to_string()).ok_or("a whole number"),
+            Kind::Number => number(text).map(|number| number.to_string()).ok_or("a whole number"),
             Kind::Text => Ok(text.to_owned()),
         };
-        let value = value.map_err(|wanted| format!("-{name}: {text:?} is not {wanted}"))?;
+        let value = value.map_err(|expected| FlagError::BadValue {
+            name: name.to_owned(),
+            text: text.to_owned(),
+            expected,
+        })?;
         values.insert(name.to_owned(), value);
     }
     Ok(Parsed { values, unread: words.cloned().collect() })
 }
 
+/// As Go's `strconv.ParseBool`.
 fn switch(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
@@ -52,14 +72,18 @@ fn switch(text: &str) -> Option<bool> {
     }
 }
 
+/// As Go's `strconv.ParseInt` with base 0, which allows a prefix and underscores.
 fn number(text: &str) -> Option<i64> {
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text).to_ascii_lowercase();
     let prefixes = [("0x", 16), ("0b", 2), ("0o", 8), ("0", 8)];
-    let (digits, radix) = prefixes
+    let prefixed = prefixes
         .into_iter()
-        .find_map(|(prefix, radix)| Some((unsigned.strip_prefix(prefix)?, radix)))
-        .filter(|_| unsigned != "0")
-        .unwrap_or((&unsigned, 10));
+        .find_map(|(prefix, radix)| Some((unsigned.strip_prefix(prefix)?, radix)));
+    let (digits, radix) = match prefixed {
+        // A lone zero is a digit, and not the octal prefix.
+        Some(prefixed) if unsigned != "0" => prefixed,
+        _ => (unsigned.as_str(), 10),
+    };
     if unsigned.split('_').any(str::is_empty) || digits.contains(['-', '+']) {
         return None;
     }
@@ -74,18 +98,19 @@ mod tests {
 
     use super::*;
 
-    fn read(words: &[impl ToString]) -> Result<Parsed, String> {
+    fn read(words: &[impl ToString]) -> Result<Parsed, FlagError> {
         let kinds = [("on", Kind::Switch), ("n", Kind::Number), ("text", Kind::Text)];
         let words: Vec<_> = words.iter().map(ToString::to_string).collect();
-        parse(&words, |name| kinds.iter().find(|it| it.0 == name).map(|it| it.1))
+        parse(&words, |name| kinds.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind))
     }
 
     /// A flag's name, one spelling of a value, and that value.
     fn flag() -> impl Strategy<Value = (&'static str, String, String)> {
         let switch = (any::<bool>(), 0..6usize).prop_map(|(on, style)| {
-            let spellings = match on {
-                true => ["1", "t", "T", "true", "True", "TRUE"],
-                false => ["0", "f", "F", "false", "False", "FALSE"],
+            let spellings = if on {
+                ["1", "t", "T", "true", "True", "TRUE"]
+            } else {
+                ["0", "f", "F", "false", "False", "FALSE"]
             };
             ("on", spellings[style].to_owned(), on.to_string())
         });
@@ -101,7 +126,7 @@ mod tests {
             ];
             ("n", format!("{sign}{}", digits[style]), number.to_string())
         });
-        prop_oneof![switch, number, "[-= aé]{0,5}".prop_map(|it| ("text", it.clone(), it))]
+        prop_oneof![switch, number, "[-= aé]{0,5}".prop_map(|text| ("text", text.clone(), text))]
     }
 
     proptest! {
@@ -133,7 +158,7 @@ mod tests {
         ) {
             match read(&words) {
                 Ok(parsed) => prop_assert!(words.ends_with(&parsed.unread)),
-                Err(why) => prop_assert!(why.contains('-'), "{why}"),
+                Err(why) => prop_assert!(why.to_string().contains('-'), "{why}"),
             }
         }
     }

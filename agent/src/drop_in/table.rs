@@ -4,15 +4,15 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tracing::Level;
+use Meaning::{NoEffect, Sets, Unsupported};
+use npu_agent_model::{Program, Value};
 
 use super::go_flags::Kind::{self, Number, Switch, Text};
-use crate::config::{Inject, Overrides, Program, Value};
-use Meaning::{Lacking, Nothing, Sets};
+use crate::config::{Inject, LogLevel, Overrides};
 
 /// What the flags ask for.
 #[derive(Default)]
-pub struct Asked {
+pub struct Requested {
     pub settings: Overrides,
     pub ip: Option<IpAddr>,
     pub port: Option<u16>,
@@ -24,102 +24,145 @@ pub struct Asked {
 }
 
 pub enum Meaning {
-    Sets(fn(&mut Asked, &str) -> Result<(), String>),
+    /// The function's error is a message for the user, as that of [`Value::parse`] is.
+    Sets(fn(&mut Requested, &str) -> Result<(), String>),
     /// Accepted with a warning that gives this reason.
-    Nothing(&'static str),
+    NoEffect(&'static str),
     /// Any value but `off` asks for a feature that we lack.
-    Lacking {
-        off: &'static str,
-        feature: &'static str,
-    },
+    Unsupported { off: &'static str, feature: &'static str },
 }
 
-pub type Flag = (&'static str, Kind, Meaning);
+pub struct Flag {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub meaning: Meaning,
+}
 
-const LOGS: Meaning = Nothing("logs go to standard error");
-const PODS: Meaning = Nothing("pods are watched through the API server");
-const RUNTIME: Meaning = Nothing("pods come from kubelet's pod-resources socket, if it is mounted");
-const LIMITS: Meaning = Nothing("the server has limits of its own");
-const PROFILING: Meaning = Nothing("bandwidth is measured over a fixed time");
+const fn flag(name: &'static str, kind: Kind, meaning: Meaning) -> Flag {
+    Flag { name, kind, meaning }
+}
+
+const LOGS: Meaning = NoEffect("logs go to standard error");
+const PODS: Meaning = NoEffect("pods are watched through the API server");
+const RUNTIME: Meaning =
+    NoEffect("pods come from kubelet's pod-resources socket, if it is mounted");
+const LIMITS: Meaning = NoEffect("the server has limits of its own");
+const PROFILING: Meaning = NoEffect("bandwidth is measured over a fixed time");
 
 const BOTH: &[Flag] = &[
-    ("logLevel", Number, Sets(log_level)),
-    ("enable-healthz", Switch, Sets(|to, text| bool::parse(text).map(|on| to.health = on))),
-    ("healthz-address", Text, Sets(health_address)),
-    ("tls-cert-file", Text, Sets(|to, text| Value::parse(text).map(|it| to.health_cert = it))),
-    (
+    flag("logLevel", Number, Sets(log_level)),
+    flag("enable-healthz", Switch, Sets(|requested, text| parse_into(&mut requested.health, text))),
+    flag("healthz-address", Text, Sets(health_address)),
+    flag(
+        "tls-cert-file",
+        Text,
+        Sets(|requested, text| parse_into(&mut requested.health_cert, text)),
+    ),
+    flag(
         "tls-private-key-file",
         Text,
-        Sets(|to, text| Value::parse(text).map(|it| to.health_key = it)),
+        Sets(|requested, text| parse_into(&mut requested.health_key, text)),
     ),
-    ("logFile", Text, LOGS),
-    ("maxAge", Number, LOGS),
-    ("maxBackups", Number, LOGS),
-    ("deviceResetTimeout", Number, Nothing("a late chip is served whenever it appears")),
+    flag("logFile", Text, LOGS),
+    flag("maxAge", Number, LOGS),
+    flag("maxBackups", Number, LOGS),
+    flag("deviceResetTimeout", Number, NoEffect("a late chip is served whenever it appears")),
 ];
 
 const DEVICE_PLUGIN: &[Flag] = &[
-    ("volcanoType", Switch, Sets(|to, text| set(&mut to.settings.volcano, text))),
-    ("autoStowing", Switch, Sets(|to, text| set(&mut to.settings.auto_stowing, text))),
-    ("hotReset", Number, Sets(hot_reset)),
-    ("useAscendDocker", Switch, Sets(ascend_docker)),
-    ("presetVirtualDevice", Switch, Sets(preset_virtual_device)),
-    ("shareDevCount", Number, Sets(|to, text| set(&mut to.settings.share_count, text))),
-    ("softShareDevConfigDir", Text, Sets(|to, text| set(&mut to.settings.soft_share_dir, text))),
-    ("use310PMixedInsert", Switch, Sets(mixed_insert)),
-    ("useSingleDieMode", Switch, Sets(|to, text| set(&mut to.settings.single_die, text))),
-    ("enableSlowNode", Switch, Lacking { off: "false", feature: "slow-node detection" }),
-    ("fdFlag", Switch, Lacking { off: "false", feature: "FusionDirector" }),
-    ("edgeLogFile", Text, LOGS),
-    ("listWatchPeriod", Number, Nothing("chips are checked at every poll-interval")),
-    ("linkdownTimeout", Number, Nothing("the fault policy times a link that is down")),
-    ("thirdPartyScanDelay", Number, Nothing("a chip is noticed whenever it comes back")),
-    ("getPodFromKubelet", Switch, PODS),
-    ("dealWatchHandler", Switch, PODS),
-    ("checkCachedPods", Switch, PODS),
+    flag("volcanoType", Switch, Sets(|requested, text| set(&mut requested.settings.volcano, text))),
+    flag(
+        "autoStowing",
+        Switch,
+        Sets(|requested, text| set(&mut requested.settings.auto_stowing, text)),
+    ),
+    flag("hotReset", Number, Sets(hot_reset)),
+    flag("useAscendDocker", Switch, Sets(ascend_docker)),
+    flag("presetVirtualDevice", Switch, Sets(preset_virtual_device)),
+    flag(
+        "shareDevCount",
+        Number,
+        Sets(|requested, text| set(&mut requested.settings.share_count, text)),
+    ),
+    flag(
+        "softShareDevConfigDir",
+        Text,
+        Sets(|requested, text| set(&mut requested.settings.soft_share_dir, text)),
+    ),
+    flag("use310PMixedInsert", Switch, Sets(mixed_insert)),
+    flag(
+        "useSingleDieMode",
+        Switch,
+        Sets(|requested, text| set(&mut requested.settings.single_die, text)),
+    ),
+    flag("enableSlowNode", Switch, Unsupported { off: "false", feature: "slow-node detection" }),
+    flag("fdFlag", Switch, Unsupported { off: "false", feature: "FusionDirector" }),
+    flag("edgeLogFile", Text, LOGS),
+    flag("listWatchPeriod", Number, NoEffect("chips are checked at every poll-interval")),
+    flag("linkdownTimeout", Number, NoEffect("the fault policy times a link that is down")),
+    flag("thirdPartyScanDelay", Number, NoEffect("a chip is noticed whenever it comes back")),
+    flag("getPodFromKubelet", Switch, PODS),
+    flag("dealWatchHandler", Switch, PODS),
+    flag("checkCachedPods", Switch, PODS),
 ];
 
 const EXPORTER: &[Flag] = &[
-    ("ip", Text, Sets(ip)),
-    ("port", Number, Sets(|to, text| port(text).map(|it| to.port = Some(it)))),
-    ("updateTime", Number, Sets(update_time)),
-    ("platform", Text, Lacking { off: "Prometheus", feature: "Telegraf or any other platform" }),
-    ("textMetricsFilePath", Text, Lacking { off: "", feature: "metrics from text files" }),
-    ("enableLegacyMetrics", Switch, Lacking { off: "false", feature: "legacy Atlas 350 names" }),
-    ("containerMode", Text, RUNTIME),
-    ("containerd", Text, RUNTIME),
-    ("endpoint", Text, RUNTIME),
-    ("concurrency", Number, LIMITS),
-    ("limitIPReq", Text, LIMITS),
-    ("limitIPConn", Number, LIMITS),
-    ("limitTotalConn", Number, LIMITS),
-    ("cacheSize", Number, LIMITS),
-    ("profilingTime", Number, PROFILING),
-    ("hccsBWProfilingTime", Number, PROFILING),
-    ("poll_interval", Text, Nothing("it is for Telegraf")),
+    flag("ip", Text, Sets(ip)),
+    flag("port", Number, Sets(port)),
+    flag("updateTime", Number, Sets(update_time)),
+    flag(
+        "platform",
+        Text,
+        Unsupported { off: "Prometheus", feature: "Telegraf or any other platform" },
+    ),
+    flag("textMetricsFilePath", Text, Unsupported { off: "", feature: "metrics from text files" }),
+    flag(
+        "enableLegacyMetrics",
+        Switch,
+        Unsupported { off: "false", feature: "legacy Atlas 350 names" },
+    ),
+    flag("containerMode", Text, RUNTIME),
+    flag("containerd", Text, RUNTIME),
+    flag("endpoint", Text, RUNTIME),
+    flag("concurrency", Number, LIMITS),
+    flag("limitIPReq", Text, LIMITS),
+    flag("limitIPConn", Number, LIMITS),
+    flag("limitTotalConn", Number, LIMITS),
+    flag("cacheSize", Number, LIMITS),
+    flag("profilingTime", Number, PROFILING),
+    flag("hccsBWProfilingTime", Number, PROFILING),
+    flag("poll_interval", Text, NoEffect("it is for Telegraf")),
 ];
 
+/// The flags of one of the vendor's programs, in the order in which they are applied.
 pub fn flags(program: Program) -> impl Iterator<Item = &'static Flag> {
-    (if program == Program::Exporter { EXPORTER } else { DEVICE_PLUGIN }).iter().chain(BOTH)
+    let own = if program == Program::Exporter { EXPORTER } else { DEVICE_PLUGIN };
+    own.iter().chain(BOTH)
 }
 
 fn set<T: Value>(setting: &mut Option<T>, text: &str) -> Result<(), String> {
-    T::parse(text).map(|value| *setting = Some(value))
+    *setting = Some(T::parse(text)?);
+    Ok(())
 }
 
-fn log_level(to: &mut Asked, text: &str) -> Result<(), String> {
-    to.settings.log_level = Some(match text {
-        "-1" => Level::DEBUG,
-        "0" => Level::INFO,
-        "1" => Level::WARN,
-        "2" | "3" => Level::ERROR,
+fn parse_into<T: Value>(field: &mut T, text: &str) -> Result<(), String> {
+    *field = T::parse(text)?;
+    Ok(())
+}
+
+fn log_level(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.settings.log_level = Some(match text {
+        "-1" => LogLevel::Debug,
+        "0" => LogLevel::Info,
+        "1" => LogLevel::Warn,
+        "2" | "3" => LogLevel::Error,
         _ => return Err("the level is not from -1 to 3".to_owned()),
     });
     Ok(())
 }
 
-fn hot_reset(to: &mut Asked, text: &str) -> Result<(), String> {
-    to.settings.hot_reset = Some(match text {
+fn hot_reset(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.settings.hot_reset = Some(match text {
         "-1" => false,
         "0" | "2" => true,
         "1" => return Err("npu-agent lacks resets under a running job; 2 waits for it".to_owned()),
@@ -128,40 +171,53 @@ fn hot_reset(to: &mut Asked, text: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn ascend_docker(to: &mut Asked, text: &str) -> Result<(), String> {
-    to.settings.inject = Some(if bool::parse(text)? { Inject::Runtime } else { Inject::Devices });
+fn ascend_docker(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.settings.inject =
+        Some(if bool::parse(text)? { Inject::Runtime } else { Inject::Devices });
     Ok(())
 }
 
-fn preset_virtual_device(to: &mut Asked, text: &str) -> Result<(), String> {
-    bool::parse(text).map(|preset| to.settings.dynamic_vnpu = Some(!preset))
+fn preset_virtual_device(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.settings.dynamic_vnpu = Some(!bool::parse(text)?);
+    Ok(())
 }
 
 /// As in the vendor's plugin, it overrides `-useAscendDocker`, whose row comes before it.
-fn mixed_insert(to: &mut Asked, text: &str) -> Result<(), String> {
+fn mixed_insert(requested: &mut Requested, text: &str) -> Result<(), String> {
     let mixed = bool::parse(text)?;
-    to.settings.inject.take_if(|_| mixed);
-    to.settings.mixed_insert = Some(mixed);
+    if mixed {
+        requested.settings.inject = None;
+    }
+    requested.settings.mixed_insert = Some(mixed);
     Ok(())
 }
 
-fn ip(to: &mut Asked, text: &str) -> Result<(), String> {
-    to.ip = Some(text.parse().map_err(|_| "that is not an IP address")?);
+fn ip(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.ip = Some(text.parse().map_err(|_| "that is not an IP address")?);
     Ok(())
 }
 
-fn port(text: &str) -> Result<u16, String> {
+fn port(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.port = Some(parse_port(text)?);
+    Ok(())
+}
+
+fn parse_port(text: &str) -> Result<u16, String> {
     text.parse().map_err(|_| "that is not a port".to_owned())
 }
 
-fn health_address(to: &mut Asked, text: &str) -> Result<(), String> {
-    let everywhere = |_| port(text).map(|port| (Ipv6Addr::UNSPECIFIED, port).into());
-    to.health_address = Some(text.parse().or_else(everywhere)?);
+/// A bare port means every address.
+fn health_address(requested: &mut Requested, text: &str) -> Result<(), String> {
+    requested.health_address = Some(match text.parse() {
+        Ok(address) => address,
+        Err(_) => (Ipv6Addr::UNSPECIFIED, parse_port(text)?).into(),
+    });
     Ok(())
 }
 
-fn update_time(to: &mut Asked, text: &str) -> Result<(), String> {
-    let seconds = text.parse().ok().filter(|it| *it <= 60).ok_or("that is not 0 to 60 seconds")?;
-    to.update_time = (seconds > 0).then(|| Duration::from_secs(seconds));
+fn update_time(requested: &mut Requested, text: &str) -> Result<(), String> {
+    let seconds =
+        text.parse().ok().filter(|seconds| *seconds <= 60).ok_or("that is not 0 to 60 seconds")?;
+    requested.update_time = (seconds > 0).then(|| Duration::from_secs(seconds));
     Ok(())
 }

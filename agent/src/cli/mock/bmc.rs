@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use npu_hal_mock::{BmcMood, HostAlarm, Machine};
-
-use crate::config::Value;
 use npu_agent_mindcluster::host_faults::Code;
+use npu_agent_model::Value;
+use npu_hal_mock::{BmcMood, HostAlarm, Machine};
 
 #[derive(Subcommand)]
 pub enum Change {
@@ -35,11 +34,11 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
         match change {
             Change::RaiseHost { code: Code(code), number } => {
                 let alarm = HostAlarm { code, number };
-                bmc.alarms.retain(|it| *it != alarm);
+                bmc.alarms.retain(|raised| *raised != alarm);
                 bmc.alarms.push(alarm);
             }
             Change::ClearHost { code: Some(code) } => {
-                let cleared = bmc.alarms.extract_if(.., |it| it.code == code.0).count();
+                let cleared = bmc.alarms.extract_if(.., |alarm| alarm.code == code.0).count();
                 ensure!(cleared > 0, "the BMC has no alarm {code}");
             }
             Change::ClearHost { code: None } => bmc.alarms.clear(),

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
-use npu_hal::{Assertion, FaultCode, Severity};
+use npu_hal::{Assertion, Severity};
 use npu_hal_mock::{Cure, Effect, Machine, Presence, Process, Trouble};
 
-use super::{bmc, chip, duration, fabric};
+use super::arguments::{chip, code, duration};
+use super::{bmc, fabric};
 
 #[derive(Subcommand)]
 pub enum Change {
@@ -221,12 +222,8 @@ pub enum Remedy {
     None,
 }
 
-fn code(text: &str) -> Result<u32> {
-    text.parse::<FaultCode>()?.0.try_into().ok().context("a driver's code has at most 8 digits")
-}
-
 pub fn apply(machine: &Machine, change: Change) -> Result<()> {
-    let trouble = |Calls { chip, call }, effect| machine.reopen_reason(Trouble { chip, call, effect });
+    let trouble = |Calls { chip, call }, effect| machine.trouble(Trouble { chip, call, effect });
     match change {
         Change::Raise { chip, code, severity, no_event, once, mcu } => {
             let severity = match severity {
@@ -284,16 +281,18 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
             chip.processes.retain(|process| pid.is_some_and(|pid| pid != process.pid));
         }),
         Change::MakeVnpu { chip, template, number } => {
-            machine.make_vnpu(chip, &template.to_lowercase(), number).map(drop)
+            machine.make_vnpu(chip, &template.to_lowercase(), number)?;
+            Ok(())
         }
         Change::DestroyVnpu { chip, number } => machine.destroy_vnpu(chip, number),
         Change::UseVnpu { chip, number, end } => machine.use_vnpu(chip, number, !end),
         Change::KeepVnpus { state } => {
-            machine.update(|it| it.keeps_vnpus = state.eq_ignore_ascii_case("on"))
+            let keep = state.eq_ignore_ascii_case("on");
+            machine.update(|state| state.keeps_vnpus = keep)
         }
         Change::DevNodes { folder } => {
-            let folder = std::path::absolute(folder)?;
-            machine.update(|state| state.dev_folder = Some(folder))
+            let directory = std::path::absolute(folder)?;
+            machine.update(|state| state.dev_folder = Some(directory))
         }
         Change::Link { chip, state } => {
             machine.update_chip(chip, |chip| chip.link_down = state.eq_ignore_ascii_case("down"))

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use clap::{Subcommand, ValueEnum};
+use npu_agent_engine::clock::unix_time;
+use npu_agent_mindcluster::switch_faults::{Code, Peer};
+use npu_agent_model::Value;
 use npu_hal::ascend::switches::{NO_FAULT_ID, NO_PORT};
 use npu_hal_mock::{Machine, PortState, SwitchFault};
 
-use npu_agent_engine::clock::unix_time;
-use crate::config::Value;
-use npu_agent_mindcluster::switch_faults::{Code, Peer};
+use super::arguments::chip;
 
 #[derive(Subcommand)]
 pub enum Change {
@@ -26,7 +27,7 @@ pub enum Change {
     CrashSwitch,
     /// Change one of a 950's ports.
     Port {
-        #[arg(value_parser = super::chip)]
+        #[arg(value_parser = chip)]
         chip: u32,
         /// 1/8 is a UB port; 0/4 and 0/5 are Ethernet ports.
         port: String,
@@ -49,16 +50,19 @@ pub enum Link {
 pub fn apply(machine: &Machine, change: Change) -> Result<()> {
     match change {
         Change::RaiseSwitch { code, switch, port } => machine.update_switches(|fabric| {
-            let whole = code.peer == Peer::None;
+            let whole_switch = code.peer == Peer::None;
             let fault = SwitchFault {
                 alarm_id: code.alarm_id,
                 fault_id: code.fault_id.unwrap_or(NO_FAULT_ID),
-                peer_kind: if whole { u16::MAX } else { code.peer as u16 },
+                peer_kind: if whole_switch { u16::MAX } else { code.peer as u16 },
                 switch,
-                port: if whole { NO_PORT } else { port },
+                port: if whole_switch { NO_PORT } else { port },
                 raised_unix_ms: 0,
             };
-            fabric.switch_faults.retain(|it| SwitchFault { raised_unix_ms: 0, ..*it } != fault);
+            // Raising a fault again replaces it, whenever it was first raised.
+            fabric
+                .switch_faults
+                .retain(|raised| SwitchFault { raised_unix_ms: 0, ..*raised } != fault);
             let raised_unix_ms = unix_time().as_millis() as u64;
             fabric.switch_faults.push(SwitchFault { raised_unix_ms, ..fault });
         }),

@@ -1,5 +1,6 @@
 //! `npu-agent mock`.
 
+mod arguments;
 mod bmc;
 mod change;
 mod fabric;
@@ -9,14 +10,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use arguments::duration;
 use change::Change;
 use clap::{Args, Subcommand};
+use npu_agent_engine::text_file;
 use npu_hal_mock::{CATALOGUE, Machine, Spec};
 use record::record;
 
-use super::{block_on, print};
+use super::output::print;
+use super::runtime::block_on;
 use crate::config::{Overrides, SettingsFile};
-use npu_agent_engine::text_file;
 
 #[derive(Args)]
 pub struct Options {
@@ -60,41 +63,31 @@ enum Action {
     Change(Change),
 }
 
-fn duration(text: &str) -> Result<Duration> {
-    Some(humantime::parse_duration(text)?)
-        .filter(|it| it.as_secs() <= 86_400)
-        .context("at most a day")
-}
-
-fn chip(text: &str) -> Result<u32> {
-    let number = text.rsplit_once('-').map_or(text, |(_, number)| number);
-    number.parse().ok().context("expected a physical id, such as 3 or Ascend910-3")
-}
-
-/// Returns what to print.
-pub fn run(Options { dir, action }: Options) -> Result<String> {
+pub fn run(Options { dir, action }: Options) -> Result<()> {
     match action {
         Action::List => {
-            let line = |(name, yaml): &(&str, &str)| {
-                Ok(format!("{name:<22}{}\n", Spec::parse(yaml)?.description))
-            };
-            CATALOGUE.iter().map(line).collect()
+            let mut lines = String::new();
+            for (name, yaml) in CATALOGUE {
+                lines += &format!("{name:<22}{}\n", Spec::parse(yaml)?.description);
+            }
+            print(&lines)
         }
         Action::Create { machine, library } => {
             let machine = Machine::create(&dir, &machine_file(&machine)?)?;
-            library.map(|file| machine.install_library(&file)).transpose()?;
-            Ok(format!("Made {} in {}\n", machine.spec().description, dir.display()))
+            if let Some(library) = library {
+                machine.install_library(&library)?;
+            }
+            print(&format!("Made {} in {}\n", machine.spec().description, dir.display()))
         }
         Action::Record { timeout, file, flags } => {
-            let settings = file.beneath(*flags)?;
-            block_on(async { print(&record(settings, timeout).await?) }).map(|()| String::new())
+            let settings = file.resolve(*flags)?;
+            block_on(async { print(&record(settings, timeout).await?) })
         }
-        Action::Change(change) => {
-            change::apply(&Machine::open(&dir)?, change).map(|()| String::new())
-        }
+        Action::Change(change) => change::apply(&Machine::open(&dir)?, change),
     }
 }
 
+/// The text of a built-in machine, or else of the file at that path.
 fn machine_file(machine: &str) -> Result<String> {
     if let Some((_, yaml)) = CATALOGUE.iter().find(|(name, _)| name.eq_ignore_ascii_case(machine)) {
         return Ok((*yaml).to_owned());

@@ -1,0 +1,11 @@
+//! What the command line can ask of a running agent. The reply is a `Result<_, String>` in JSON.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Request {
+    Status,
+    Explain { code: npu_hal::FaultCode },
+    Act { chip: String, action: npu_agent_model::Action },
+}

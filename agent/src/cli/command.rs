@@ -1,0 +1,122 @@
+//! The subcommands, and the code that each one runs. The doc comments are the text of `--help`.
+
+use std::io;
+use std::pin::pin;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use npu_agent_model::Action;
+use npu_hal::FaultCode;
+
+use super::operate::{self, Chip, RunningAgent};
+use super::output::print;
+use super::runtime::block_on;
+use super::{cdi, cleanup, doctor, fleet, mock};
+use crate::agent::{self, Agent};
+use crate::config::{Overrides, Settings, SettingsFile};
+use crate::drop_in::{self, Plan};
+use crate::{demo, logging};
+
+/// Kubernetes node agent for Huawei Ascend NPUs: device plugin, health and metrics.
+#[derive(Parser)]
+#[command(name = "npu-agent", version)]
+enum Command {
+    /// Run the agent.
+    Run {
+        #[command(flatten)]
+        file: SettingsFile,
+        #[command(flatten)]
+        flags: Box<Overrides>,
+    },
+    /// Run the agent on a simulated server and kubelet. Needs no root, cluster or hardware.
+    Demo(demo::Options),
+    /// Show each chip, its pod, and why it is not offered.
+    Status(operate::StatusOptions),
+    /// Say what a fault code means, and what is done about it.
+    Explain {
+        /// In hexadecimal, such as 80E01801.
+        code: FaultCode,
+        #[command(flatten)]
+        agent: RunningAgent,
+    },
+    /// Keep new work off a chip. Running pods are left alone.
+    Cordon {
+        #[command(flatten)]
+        chip: Chip,
+        /// Why, for `status` to show.
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// Lift a cordon.
+    Uncordon(Chip),
+    /// Lift a chip's separation and clear its counts, or forget a chip that was removed.
+    Release(Chip),
+    /// Reset a chip and its reset group, once they have stayed idle.
+    Reset(Chip),
+    /// Show every node's chips, worst first, from the API server.
+    Fleet {
+        /// Print JSON.
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check why this node would not work, and name the cure.
+    Doctor(doctor::Options),
+    /// Write the CDI spec of this host's chips, for podman, Docker or nerdctl.
+    Cdi(cdi::Options),
+    /// Remove what the agent wrote to this node and the cluster, after it has been uninstalled.
+    Cleanup(cleanup::Options),
+    /// Print a shell's completions for this program.
+    Completions { shell: clap_complete::Shell },
+    /// Make a simulated server, break it and mend it.
+    Mock(mock::Options),
+    #[command(hide = true)]
+    Probe,
+}
+
+pub fn run() -> Result<()> {
+    let mut words = std::env::args_os();
+    if let Some(program) = words.next().and_then(|name| drop_in::program(&name)) {
+        let words: Vec<_> = words.map(|word| word.to_string_lossy().into_owned()).collect();
+        return match drop_in::plan(program, &words)? {
+            Plan::Print(text) => print(&text),
+            Plan::Run { settings, warnings } => serve(*settings, &warnings),
+        };
+    }
+    match Command::parse() {
+        Command::Run { file, flags } => serve(file.resolve(*flags)?, &[]),
+        Command::Demo(options) => block_on(demo::run(options)),
+        Command::Status(options) => operate::status(options),
+        Command::Explain { code, agent } => operate::explain(code, agent),
+        Command::Cordon { chip, note } => chip.act(Action::Cordon { note }),
+        Command::Uncordon(chip) => chip.act(Action::Uncordon),
+        Command::Release(chip) => chip.act(Action::Release),
+        Command::Reset(chip) => chip.act(Action::Reset),
+        Command::Fleet { json } => block_on(fleet::run(json)),
+        Command::Doctor(options) => doctor::run(options),
+        Command::Cdi(options) => cdi::run(options),
+        Command::Cleanup(options) => cleanup::run(options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "npu-agent", &mut script);
+            // clap_complete's bash script spells a program name with a hyphen in two ways, and
+            // completes nothing unless they match.
+            print(&String::from_utf8(script)?.replace("npu__subcmd__agent", "npu__agent"))
+        }
+        Command::Mock(options) => mock::run(options),
+        Command::Probe => npu_agent_probe::serve(),
+    }
+}
+
+fn serve(settings: Settings, warnings: &[String]) -> Result<()> {
+    logging::start(&settings, io::stderr);
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
+    block_on(async {
+        let mut stop = pin!(agent::termination()?);
+        tokio::select! {
+            started = Agent::start(settings) => started?.run_until(stop).await,
+            stopped = &mut stop => stopped,
+        }
+    })
+}

@@ -1,0 +1,223 @@
+//! Every setting, with its type, default and help text.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use npu_agent_engine::policy::PolicyOverrides;
+use npu_agent_model::{Labels, Program, Rates, Taint, Value, from_yaml};
+use npu_agent_probe::BackendChoice;
+use npu_agent_telemetry::HealthPort;
+use npu_hal::pci::Rule;
+use serde::Deserialize;
+
+use super::settings_file::SettingsFile;
+use super::values::{Inject, LogFormat, LogLevel, ShareCount};
+
+/// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
+type Opaque<T> = T;
+
+/// Declares each setting once: as a flag, a variable, a key of the file and a resolved field.
+///
+/// A row is `name: Type = "default", "VARIABLE_SUFFIX", "help";`. The type implements [`Value`],
+/// and the default is written as a user would type it.
+macro_rules! settings {
+    ($($name:ident: $type:ty = $default:literal, $env:literal, $help:literal;)*) => {
+        /// The settings that one source gives.
+        #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+        #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+        pub struct Overrides {$(
+            #[arg(
+                long,
+                env = concat!("NPU_AGENT_", $env),
+                hide_env_values = true,
+                value_name = "VALUE",
+                value_parser = <$type>::parse,
+                num_args = usize::from(!<$type>::SWITCH)..=1,
+                default_missing_value = "true",
+                help = match $default { "" => $help, _ => concat!($help, " [default: ", $default, "]") },
+            )]
+            #[serde(deserialize_with = "from_yaml")]
+            pub $name: Option<Opaque<$type>>,)*
+            #[arg(skip)]
+            pub policy: Option<PolicyOverrides>,
+            #[arg(skip)]
+            pub pci: Option<Vec<Rule>>,
+        }
+
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $(pub $name: $type,)*
+            pub policy: PolicyOverrides,
+            pub pci: Vec<Rule>,
+            /// The file that `policy` is read from again while the agent runs.
+            pub file: Option<SettingsFile>,
+            pub program: Program,
+            /// Only drop-in mode has one.
+            pub health_port: Option<HealthPort>,
+        }
+
+        impl Overrides {
+            /// These settings, and those of `other` where these have none.
+            pub fn or(self, other: Self) -> Self {
+                Self {
+                    policy: self.policy.or(other.policy),
+                    pci: self.pci.or(other.pci),
+                    $($name: self.$name.or(other.$name),)*
+                }
+            }
+        }
+
+        impl Settings {
+            fn merge(flags: Overrides, file: Overrides) -> Result<Self, String> {
+                Ok(Self {
+                    $($name: match flags.$name.or(file.$name) {
+                        Some(value) => value,
+                        None => <$type>::parse($default)?,
+                    },)*
+                    policy: file.policy.unwrap_or_default(),
+                    pci: file.pci.unwrap_or_default(),
+                    file: None,
+                    program: Program::Agent,
+                    health_port: None,
+                })
+            }
+        }
+    };
+}
+
+settings! {
+    backend: BackendChoice = "auto", "BACKEND",
+        "Where chips come from: auto, ascend, pci or mock. The mock is never chosen automatically";
+    inject: Inject = "auto", "INJECT",
+        "How a container gets its chips: auto, devices, cdi, or runtime for Ascend Docker Runtime";
+    cdi_dir: PathBuf = "/var/run/cdi", "CDI_DIR",
+        "Where CDI specs are written";
+    driver_mounts: bool = "true", "DRIVER_MOUNTS",
+        "Mount the host's driver files into containers that get chips";
+    host_root: PathBuf = "/", "HOST_ROOT",
+        "Where the host's file system is mounted";
+    driver_library: Option<PathBuf> = "", "DRIVER_LIBRARY",
+        "The libdcmi.so to load, in place of searching its usual paths";
+    allow_unprivileged: bool = "false", "ALLOW_UNPRIVILEGED",
+        "Open the driver without full privileges. In a container that locks workloads out of the chips";
+    mock_dir: PathBuf = "npu-mock", "MOCK_DIR",
+        "The folder of the simulated machine";
+    hot_reset: bool = "false", "HOT_RESET",
+        "Reset a faulty chip once its whole reset group is idle";
+    kubelet: bool = "true", "KUBELET",
+        "Serve a kubelet. Turn it off on a host with no Kubernetes, where only processes make a chip busy";
+    volcano: bool = "false", "VOLCANO",
+        "Give each pod the chips that Volcano chose, and leave repeat offenders to ClusterD";
+    dra: bool = "false", "DRA",
+        "Serve the chips through Dynamic Resource Allocation, in place of the device plugin";
+    kubelet_root: PathBuf = "/var/lib/kubelet", "KUBELET_ROOT",
+        "Kubelet's --root-dir, under which the DRA sockets go";
+    dynamic_vnpu: bool = "false", "DYNAMIC_VNPU",
+        "Make and destroy vNPUs for pods: as huawei.com/npu-core with volcano, or for claims with dra";
+    share_count: ShareCount = "1", "SHARE_COUNT",
+        "How many containers may use one chip at a time, from 1 to 100";
+    soft_share_dir: Option<PathBuf> = "", "SOFT_SHARE_DIR",
+        "Turns soft sharing on, and holds the files that its pods share";
+    mixed_insert: bool = "false", "MIXED_INSERT",
+        "Offer each kind of 310P card as a resource of its own";
+    single_die: Option<bool> = "", "SINGLE_DIE",
+        "Set whether the two dies of an A3 card work apart. Unset, the driver's mode is left alone";
+    switch_eviction: bool = "false", "SWITCH_EVICTION",
+        "Let a switch fault make running work leave the node";
+    host_health: bool = "false", "HOST_HEALTH",
+        "Read the BMC's alarms and serial number, as the vendor's NodeD does";
+    host_eviction: bool = "false", "HOST_EVICTION",
+        "Let a BMC alarm make running work leave the node";
+    ipmi_device: PathBuf = "/dev/ipmi0", "IPMI_DEVICE",
+        "The device through which the BMC is reached";
+    node_name: Option<String> = "", "NODE_NAME",
+        "This node's name [default: $NODE_NAME]. Without one the API server is not used";
+    node_labels: Labels = "", "NODE_LABELS",
+        "More labels for the node, such as node.type=aic.ml.gpu,team=a";
+    taint: Option<Taint> = "", "TAINT",
+        "A taint that dedicates the node, such as nvidia.com/gpu=present:NoSchedule";
+    taint_when_unfit: bool = "false", "TAINT_WHEN_UNFIT",
+        "Taint the node npu-agent.io/unfit:NoSchedule while no chip is fit";
+    mindcluster: bool = "true", "MINDCLUSTER",
+        "Keep the ConfigMaps, pod annotations and job files that MindCluster uses";
+    auto_stowing: bool = "true", "AUTO_STOWING",
+        "Return a recovered chip to service without an operator";
+    job_files_root: PathBuf = "/user", "JOB_FILES_ROOT",
+        "The parent of restore/reset and cluster-info/datatrace-config";
+    policy_dir: PathBuf = "/etc/npu-agent", "POLICY_DIR",
+        "The folder of faultCode.json and the vendor's other policy files";
+    state_dir: PathBuf = "/var/lib/npu-agent", "STATE_DIR",
+        "Where separations, cordons and counts are kept";
+    device_plugin_dir: PathBuf = "/var/lib/kubelet/device-plugins", "DEVICE_PLUGIN_DIR",
+        "Kubelet's folder for device plugin sockets";
+    pod_resources_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock", "POD_RESOURCES_SOCKET",
+        "Kubelet's pod-resources socket";
+    admin_socket: PathBuf = "/run/npu-agent/admin.sock", "ADMIN_SOCKET",
+        "The socket through which commands such as `status` reach the agent";
+    listen: SocketAddr = "0.0.0.0:8082", "LISTEN",
+        "The address of /metrics, /healthz and /readyz";
+    metric_groups: Rates = "", "METRIC_GROUPS",
+        "Groups of metrics to switch off or read at another interval, such as optical=off,hccs=10s";
+    tls_cert_file: Option<PathBuf> = "", "TLS_CERT_FILE",
+        "Serve HTTPS with this PEM certificate chain, which is read again when it changes";
+    tls_key_file: Option<PathBuf> = "", "TLS_KEY_FILE",
+        "The PEM private key of tls-cert-file";
+    tls_client_ca_file: Option<PathBuf> = "", "TLS_CLIENT_CA_FILE",
+        "Require a client certificate from one of these PEM authorities, except for the probes";
+    poll_interval: Duration = "1s", "POLL_INTERVAL",
+        "How often each chip is asked for its health";
+    answer_timeout: Duration = "10s", "ANSWER_TIMEOUT",
+        "How long a chip may give no answer before it is withheld";
+    recovery_delay: Duration = "5s", "RECOVERY_DELAY",
+        "How long a chip must be well before it is offered again";
+    process_grace: Duration = "60s", "PROCESS_GRACE",
+        "How long a process may be on a chip without its pod before that is a reason";
+    boot_grace: Duration = "60s", "BOOT_GRACE",
+        "How long after a chip's boot its faults count towards no rule";
+    boot_timeout: Duration = "3m", "BOOT_TIMEOUT",
+        "How long a chip may take to boot";
+    reset_idle: Duration = "60s", "RESET_IDLE",
+        "How long a reset group must stay idle before it is reset";
+    log_format: LogFormat = "text", "LOG_FORMAT",
+        "text or json";
+    log_level: LogLevel = "info", "LOG_LEVEL",
+        "error, warn, info or debug";
+}
+
+impl Settings {
+    /// Takes each setting from `flags`, or else from `file`, or else its default.
+    pub fn resolve(flags: Overrides, file: Overrides) -> Result<Self> {
+        let settings = Self::merge(flags, file).map_err(anyhow::Error::msg)?;
+        ensure!(
+            settings.answer_timeout >= settings.poll_interval * 2,
+            "answer-timeout must be at least twice poll-interval, or healthy chips would time out"
+        );
+        Ok(settings)
+    }
+
+    /// Where drop-in mode keeps its state and socket, since the vendor's pod can write little else.
+    /// When kubelet starts it removes the sockets in its directory, but not those in
+    /// subdirectories.
+    pub fn drop_in_dir(&self) -> PathBuf {
+        self.device_plugin_dir.join("npu-agent")
+    }
+
+    pub fn drop_in_socket(&self) -> PathBuf {
+        self.drop_in_dir().join("admin.sock")
+    }
+
+    /// For a command that is run in the pod of `device-plugin`. If the admin socket is the default
+    /// one and is missing, and the drop-in's exists, this switches to the drop-in's.
+    pub fn detect_drop_in(self) -> Self {
+        let drop_in_socket = self.drop_in_socket();
+        let is_default = Self::merge(Overrides::default(), Overrides::default())
+            .is_ok_and(|defaults| defaults.admin_socket == self.admin_socket);
+        if is_default && !self.admin_socket.exists() && drop_in_socket.exists() {
+            Self { admin_socket: drop_in_socket, program: Program::DevicePlugin, ..self }
+        } else {
+            self
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The permissions that the agent needs from the API server.
+//!
+//! The Helm chart's roles must grant these. A black-box test compares this table with the manifests
+//! that are generated from the chart, and the cluster tests run `doctor` under the chart's roles.
+
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use npu_agent_cluster::{POLICY, host, job_files, node_info};
+use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
+use npu_agent_model::Program;
+
+use crate::config::Settings;
+
+const DRA_GROUP: &str = "resource.k8s.io";
+const WATCH: &[&str] = &["list", "watch"];
+
+/// Some verbs on one resource. It covers every namespace and name unless it is narrowed.
+#[derive(Default)]
+struct Permission<'a> {
+    verbs: &'a [&'a str],
+    /// Such as `pods` or `nodes/status`.
+    resource: &'a str,
+    group: Option<&'a str>,
+    namespace: Option<&'a str>,
+    name: Option<&'a str>,
+}
+
+impl<'a> Permission<'a> {
+    fn new(verbs: &'a [&'a str], resource: &'a str) -> Self {
+        Self { verbs, resource, ..Self::default() }
+    }
+
+    fn config_maps(verbs: &'a [&'a str], namespace: &'a str) -> Self {
+        Self { namespace: Some(namespace), ..Self::new(verbs, "configmaps") }
+    }
+
+    fn in_group(self, group: &'a str) -> Self {
+        Self { group: Some(group), ..self }
+    }
+
+    fn named(self, name: &'a str) -> Self {
+        Self { name: Some(name), ..self }
+    }
+
+    fn requests(&self) -> impl Iterator<Item = ResourceAttributes> {
+        let (resource, subresource) = match self.resource.split_once('/') {
+            Some((resource, subresource)) => (resource, Some(subresource)),
+            None => (self.resource, None),
+        };
+        self.verbs.iter().map(move |&verb| ResourceAttributes {
+            group: self.group.map(Into::into),
+            verb: Some(verb.into()),
+            resource: Some(resource.into()),
+            subresource: subresource.map(Into::into),
+            namespace: self.namespace.map(Into::into),
+            name: self.name.map(Into::into),
+            ..ResourceAttributes::default()
+        })
+    }
+}
+
+/// Every kind of request that the agent on `node` makes under these settings.
+pub fn needed_requests(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
+    let device_info = format!("{NAME_PREFIX}{node}");
+    let node_info = node_info::name(node);
+    // The role of the vendor's pod does not allow watching nodes.
+    let read_node = if settings.program == Program::DevicePlugin { &["get"] } else { WATCH };
+
+    let mut needed = vec![
+        Permission::new(read_node, "nodes").named(node),
+        Permission::new(&["patch"], "nodes").named(node),
+        Permission::new(&["patch"], "nodes/status").named(node),
+        Permission::new(WATCH, "pods"),
+        Permission::new(&["create"], "events"),
+    ];
+    if settings.volcano {
+        needed.push(Permission::new(&["get"], "pods"));
+    }
+    if settings.mindcluster {
+        needed.push(Permission::new(&["patch"], "pods"));
+        if job_files::parents(&settings.job_files_root).iter().any(|parent| parent.is_dir()) {
+            needed.push(Permission::new(WATCH, "configmaps"));
+        }
+        needed.extend([
+            Permission::config_maps(WATCH, NAMESPACE).named(&device_info),
+            Permission::config_maps(&["create"], NAMESPACE),
+            Permission::config_maps(&["update"], NAMESPACE).named(&device_info),
+        ]);
+        for (namespace, name, _) in POLICY {
+            needed.push(Permission::config_maps(WATCH, namespace).named(name));
+        }
+    }
+    if settings.mindcluster && settings.host_health {
+        let (namespace, name, _) = host::POLICY;
+        needed.extend([
+            Permission::config_maps(WATCH, namespace).named(name),
+            Permission::config_maps(&["create"], namespace),
+            Permission::config_maps(&["list", "watch", "update", "delete"], namespace)
+                .named(&node_info),
+        ]);
+    }
+    if settings.dra {
+        needed.extend([
+            Permission::new(&["list", "watch", "create", "update"], "resourceslices")
+                .in_group(DRA_GROUP),
+            Permission::new(&["get"], "resourceclaims").in_group(DRA_GROUP),
+        ]);
+    }
+    needed.iter().flat_map(Permission::requests).collect()
+}

@@ -1,0 +1,100 @@
+//! The agent's settings in one of the vendor's pods.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use npu_agent_model::{MetricGroup, Program, Rate, Rates};
+use npu_agent_telemetry::HealthPort;
+
+use super::table::Requested;
+use crate::config::{Overrides, Settings, SettingsFile, ShareCount, metrics_file};
+
+const HEALTH_PORT: u16 = 11251;
+const METRICS_PORT: u16 = 8082;
+
+/// The `NPU_AGENT_*` variables, which clap reads when it parses an empty command line.
+#[derive(Parser)]
+struct Environment {
+    #[command(flatten)]
+    file: SettingsFile,
+    #[command(flatten)]
+    variables: Overrides,
+}
+
+/// The vendor's flags beat our variables, which beat our file, which beats the drop-in's defaults.
+pub fn resolve(program: Program, requested: Requested) -> Result<Settings> {
+    let Environment { file, variables } = Environment::try_parse_from(["npu-agent"])?;
+    let given = requested.settings.or(variables).or(file.load()?);
+    let given_listen = given.listen;
+    let defaults = drop_in_defaults(&Settings::resolve(given.clone(), Overrides::default())?);
+    let mut overrides = given.or(defaults);
+    if program == Program::Exporter {
+        let ip = requested.ip.or(given_listen.map(|address| address.ip()));
+        let port = requested.port.or(given_listen.map(|address| address.port()));
+        let address = SocketAddr::new(ip.context("-ip is required")?, port.unwrap_or(METRICS_PORT));
+        overrides = forced_on_exporter(address).or(overrides);
+    }
+    let mut settings = Settings { program, ..file.resolve(overrides)? };
+    if program == Program::Exporter {
+        settings.node_name = None;
+    } else if given_listen.is_none() {
+        // Nobody can scrape the metrics, and the exporter's pod takes the same readings.
+        settings.metric_groups = settings.metric_groups.or(rates_from(|_| Rate::Off));
+    }
+    if let Some(interval) = requested.update_time {
+        let from_file = metrics_file::read(&settings).unwrap_or(Rates::USUAL);
+        let chosen = settings.metric_groups.or(from_file);
+        settings.metric_groups = rates_from(|group| match chosen.of(group) {
+            Rate::Off => Rate::Off,
+            _ => Rate::Every(interval),
+        });
+    }
+    ensure!(
+        requested.health_cert.is_some() == requested.health_key.is_some(),
+        "-tls-cert-file and -tls-private-key-file need each other"
+    );
+    settings.health_port = requested.health.then(|| HealthPort {
+        address: requested.health_address.unwrap_or((Ipv6Addr::UNSPECIFIED, HEALTH_PORT).into()),
+        cert_file: requested.health_cert,
+        key_file: requested.health_key,
+    });
+    Ok(settings)
+}
+
+fn drop_in_defaults(settings: &Settings) -> Overrides {
+    Overrides {
+        // The vendor's plugin leaves these mounts to the workload or the runtime, and its pod
+        // cannot see the host's files.
+        driver_mounts: Some(false),
+        admin_socket: Some(settings.drop_in_socket()),
+        state_dir: Some(settings.drop_in_dir()),
+        policy_dir: Some("/usr/local".into()),
+        // The vendor's plugin opens no port for metrics.
+        listen: Some((Ipv4Addr::LOCALHOST, 0).into()),
+        ..Overrides::default()
+    }
+}
+
+/// The exporter only reads. Giving out chips and changing the driver's modes is the plugin's job.
+fn forced_on_exporter(listen: SocketAddr) -> Overrides {
+    Overrides {
+        listen: Some(listen),
+        hot_reset: Some(false),
+        volcano: Some(false),
+        dra: Some(false),
+        dynamic_vnpu: Some(false),
+        share_count: Some(ShareCount(1)),
+        soft_share_dir: Some(None),
+        single_die: Some(None),
+        ..Overrides::default()
+    }
+}
+
+fn rates_from(rate: impl Fn(MetricGroup) -> Rate) -> Rates {
+    let mut rates = Rates::USUAL;
+    for (_, group) in MetricGroup::named() {
+        rates.set(group, rate(group));
+    }
+    rates
+}
