@@ -1,4 +1,6 @@
-//! Watches that keep a current copy, and come back after any failure.
+//! Watches that hold a current copy of objects, and start again after any failure.
+//!
+//! Each takes a `purpose`, under which [`Api::report`] shows its failures.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -14,47 +16,24 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::StreamExt;
 
-use super::{Api, describe, retries};
+use crate::api::Api;
+use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, describe, retries};
 
-const GET_LIMIT: Duration = Duration::from_secs(10);
+/// A watch that lasts this long resets the back-off.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
 
-/// Stops watching when dropped.
+/// A watch of several objects. It stops when dropped.
 pub struct Many<Key, Value> {
+    /// `None` until the first listing.
     latest: watch::Receiver<Option<BTreeMap<Key, Value>>>,
     task: JoinHandle<()>,
 }
 
-pub struct One<K>(Many<(), K>);
-
 impl<Key: Clone, Value: Clone> Many<Key, Value> {
-    /// The objects after their next change. The first listing counts as one.
+    /// The objects after their next change. The first listing counts as a change.
     pub async fn next(&mut self) -> Result<BTreeMap<Key, Value>> {
         self.latest.changed().await?;
         Ok(self.latest.borrow_and_update().clone().unwrap_or_default())
-    }
-}
-
-impl<K: Clone> One<K> {
-    pub async fn next(&mut self) -> Result<Option<K>> {
-        Ok(self.0.next().await?.into_values().next())
-    }
-
-    /// Replaces `current` at the next change.
-    pub async fn update(&mut self, current: &mut Option<K>) -> Result<()> {
-        *current = self.next().await?;
-        Ok(())
-    }
-
-    /// Replaces `current` if there has been a change.
-    pub fn refresh(&mut self, current: &mut Option<K>) {
-        if self.0.latest.has_changed().unwrap_or(false) {
-            *current = self
-                .0
-                .latest
-                .borrow_and_update()
-                .as_ref()
-                .and_then(|found| found.get(&()).cloned());
-        }
     }
 }
 
@@ -64,14 +43,39 @@ impl<Key, Value> Drop for Many<Key, Value> {
     }
 }
 
+/// A watch of one object, which may not exist. It stops when dropped.
+pub struct One<K>(Many<(), K>);
+
+impl<K: Clone> One<K> {
+    /// The object after its next change. The first listing counts as a change.
+    pub async fn next(&mut self) -> Result<Option<K>> {
+        Ok(self.0.next().await?.into_values().next())
+    }
+
+    /// Waits for the next change, and replaces `current`.
+    pub async fn update(&mut self, current: &mut Option<K>) -> Result<()> {
+        *current = self.next().await?;
+        Ok(())
+    }
+
+    /// Replaces `current` if there has been a change, without waiting.
+    pub fn refresh(&mut self, current: &mut Option<K>) {
+        if self.0.latest.has_changed().unwrap_or(false) {
+            let latest = self.0.latest.borrow_and_update();
+            *current = latest.as_ref().and_then(|objects| objects.get(&()).cloned());
+        }
+    }
+}
+
+/// Watches the object with this name.
 pub fn object<K>(api: &Api, purpose: &'static str, kind: kube::Api<K>, name: &str) -> One<K>
 where
     K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
 {
-    One(objects(api, purpose, kind, format!("metadata.name={name}"), bare))
+    One(objects(api, purpose, kind, format!("metadata.name={name}"), without_managed_fields))
 }
 
-/// As [`object`], for an account that may only get it.
+/// Like [`object`], for a service account that may get the object but not list or watch it.
 pub fn polled<K>(
     api: &Api,
     purpose: &'static str,
@@ -82,86 +86,103 @@ pub fn polled<K>(
 where
     K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
 {
-    let (publish, latest) = watch::channel(None);
-    let (api, name) = (api.clone(), name.to_owned());
+    let (sender, latest) = watch::channel(None);
+    let api = api.clone();
+    let name = name.to_owned();
     let task = tokio::spawn(async move {
-        let mut delays = retries();
+        let mut backoff = retries();
         loop {
-            let found = match timeout(GET_LIMIT, kind.get_opt(&name)).await {
+            let answer = match timeout(REQUEST_TIMEOUT, kind.get_opt(&name)).await {
                 Ok(answer) => answer.map_err(|error| describe(&error)),
-                Err(_) => Err("no answer within 10s".to_owned()),
+                Err(_) => Err(TIMED_OUT.to_owned()),
             };
-            api.report(purpose, found.as_ref().err().cloned());
-            let Ok(found) = found else {
-                sleep(delays.jittered().max(interval)).await;
-                continue;
-            };
-            let now = Some(BTreeMap::from_iter(found.map(bare)));
-            publish.send_if_modified(|known| std::mem::replace(known, now) != *known);
-            delays.reset();
-            sleep(interval).await;
+            match answer {
+                Ok(object) => {
+                    api.report(purpose, None);
+                    let fetched = Some(BTreeMap::from_iter(object.map(without_managed_fields)));
+                    sender.send_if_modified(|known| {
+                        let changed = *known != fetched;
+                        *known = fetched;
+                        changed
+                    });
+                    backoff.reset();
+                    sleep(interval).await;
+                }
+                Err(why) => {
+                    api.report(purpose, Some(why));
+                    sleep(backoff.jittered().max(interval)).await;
+                }
+            }
         }
     });
     One(Many { latest, task })
 }
 
-fn bare<K: Resource>(mut object: K) -> ((), K) {
+fn without_managed_fields<K: Resource>(mut object: K) -> ((), K) {
     object.meta_mut().managed_fields = None;
     ((), object)
 }
 
-/// `keep` reduces each object to what is needed, and only a change in that wakes anyone.
+/// Watches the objects that match a field selector. `reduce` turns each into a key and the part
+/// that the caller needs. An update that leaves that part as it was does not count as a change.
 pub fn objects<K, Key, Value>(
     api: &Api,
     purpose: &'static str,
     kind: kube::Api<K>,
-    fields: String,
-    keep: fn(K) -> (Key, Value),
+    field_selector: String,
+    reduce: fn(K) -> (Key, Value),
 ) -> Many<Key, Value>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     Key: Ord + Send + Sync + 'static,
     Value: Clone + PartialEq + Send + Sync + 'static,
 {
-    let (publish, latest) = watch::channel(None::<BTreeMap<Key, Value>>);
+    let (sender, latest) = watch::channel(None::<BTreeMap<Key, Value>>);
     let api = api.clone();
     let task = tokio::spawn(async move {
-        let (mut delays, mut listed) = (retries(), BTreeMap::new());
+        // Listing from the API server's cache spares etcd when thousands of nodes reconnect at once.
+        let config = watcher::Config::default().fields(&field_selector).any_semantic();
+        let mut backoff = retries();
+        let mut listing = BTreeMap::new();
         loop {
-            // From the server's cache, which spares etcd when thousands of nodes return at once.
-            let mut events = pin!(watcher(
-                kind.clone(),
-                watcher::Config::default().fields(&fields).any_semantic()
-            ));
-            let began = Instant::now();
+            let mut events = pin!(watcher(kind.clone(), config.clone()));
+            let started = Instant::now();
             while let Some(event) = events.next().await {
                 match event {
-                    Ok(Event::Init) => listed.clear(),
-                    Ok(Event::InitApply(object)) => listed.extend([keep(object)]),
+                    Ok(Event::Init) => listing.clear(),
+                    Ok(Event::InitApply(object)) => {
+                        let (key, value) = reduce(object);
+                        listing.insert(key, value);
+                    }
                     Ok(Event::InitDone) => {
                         api.report(purpose, None);
-                        publish.send_replace(Some(std::mem::take(&mut listed)));
+                        sender.send_replace(Some(std::mem::take(&mut listing)));
                     }
                     Ok(Event::Apply(object)) => {
-                        let (key, value) = keep(object);
-                        publish.send_if_modified(|all| {
-                            all.get_or_insert_default().insert(key, value.clone()) != Some(value)
+                        let (key, value) = reduce(object);
+                        sender.send_if_modified(|known| {
+                            let before = known.get_or_insert_default().insert(key, value.clone());
+                            before != Some(value)
                         });
                     }
-                    Ok(Event::Delete(object)) => publish.send_modify(|all| {
-                        drop(all.get_or_insert_default().remove(&keep(object).0))
-                    }),
-                    // Listing again is what shows that the server is back.
+                    Ok(Event::Delete(object)) => {
+                        let (key, _) = reduce(object);
+                        sender.send_modify(|known| {
+                            known.get_or_insert_default().remove(&key);
+                        });
+                    }
+                    // Start a new watcher: its listing shows when the API server is back, whereas
+                    // a resumed watch may stay silent.
                     Err(error) => {
                         api.report(purpose, Some(describe(&error)));
                         break;
                     }
                 }
             }
-            if began.elapsed().as_secs() >= 60 {
-                delays.reset();
+            if started.elapsed() >= STABLE_AFTER {
+                backoff.reset();
             }
-            sleep(delays.jittered()).await;
+            sleep(backoff.jittered()).await;
         }
     });
     Many { latest, task }

@@ -1,197 +1,151 @@
-//! One Event for each change of a chip's verdict, on the node and on each pod that has a part of it.
+//! Creates an Event for each change of a chip's verdict, on the node and on each pod that has a part
+//! of the chip.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Event;
 use kube::api::PostParams;
-use serde_json::json;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use npu_agent_api::{Changes, Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_engine::NodeReader;
+use npu_agent_model::{ChipView, Transition, Verdict};
+use npu_hal::DeviceId;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::time::{Instant, sleep_until};
 
-use super::Session;
-use super::node_plan::summary;
-use npu_agent_api::retries;
-use npu_agent_engine::clock::rfc3339;
-use npu_agent_model::{ChipView, Owner, PodName, Timestamp, pods};
+use crate::context::Context;
+use crate::event::PendingEvent;
+use crate::event_queue::EventQueue;
 
-/// Enough for every chip of the largest server and its pod to fail at once.
+/// The rate limit lets this many Events through at once: enough for every chip of the largest
+/// server, and a pod on each.
 const BURST: u32 = 32;
+/// After a burst, it lets one Event through in each such interval.
 const INTERVAL: Duration = Duration::from_secs(6);
-/// Beyond this the oldest are dropped, pods' before the node's.
-/// The node's condition still tells the present state.
-const MAX_QUEUED: usize = 128;
-/// An API server that has just started forbids everything until it has read the roles. So only a
-/// refusal that lasts, as a namespace's does while it is deleted, is believed.
-const DOUBTED_REFUSALS: u32 = 10;
-const POLLS_AFTER_REFUSAL: u32 = 3;
+/// An API server that has just started forbids everything until it has read the roles, so a
+/// forbidden Event is retried this often. A refusal that lasts, as in a namespace that is being
+/// deleted, drops the Event.
+const RETRIES_WHEN_FORBIDDEN: u32 = 10;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
-enum Verdict {
-    #[default]
-    Fit,
-    NetworkUnhealthy,
-    Withheld,
-    Faulty,
-}
+const UNAUTHORIZED: u16 = 401;
+const FORBIDDEN: u16 = 403;
+const TOO_MANY_REQUESTS: u16 = 429;
+const FIRST_SERVER_ERROR: u16 = 500;
 
-#[derive(Clone, Hash)]
-struct Change {
-    verdict: Verdict,
-    message: String,
-    unix_ms: u64,
-    pod: Option<(String, String)>,
-}
-
-fn verdict(chip: &ChipView) -> Verdict {
-    match chip {
-        _ if chip.must_leave() => Verdict::Faulty,
-        _ if !chip.offered() => Verdict::Withheld,
-        _ if !chip.network_healthy() => Verdict::NetworkUnhealthy,
-        _ => Verdict::Fit,
-    }
-}
-
-/// The vNPUs and claims through which a pod has the chip, if that can be told.
-fn stake(chip: &ChipView, pod: &PodName) -> String {
-    let own: Vec<_> = chip.partitions_of(pod).map(|it| &it.partition).collect();
-    let claims = chip.leases.iter().filter(|lease| {
-        let mut numbers = lease.items_on(&chip.device.id).map(|part| part.number);
-        matches!(lease.owner, Owner::Claim { .. })
-            && numbers.any(|number| number.is_none_or(|n| own.iter().any(|it| it.number == n)))
-    });
-    let vnpus = own.iter().map(|it| format!("vNPU {}", it.id));
-    let all: Vec<_> = vnpus.chain(claims.map(|lease| lease.owner.to_string())).collect();
-    if all.is_empty() { String::new() } else { format!(" (this pod has {})", all.join(", ")) }
-}
-
-fn oldest(queue: &VecDeque<Change>, for_pod: bool) -> Option<usize> {
-    queue.iter().position(|it| it.pod.is_some() == for_pod)
-}
-
-/// The many pods of one shared chip must not hold up news of the next chip. A pod's Event needs
-/// its UID, or `kubectl describe` would not show it.
-fn take_next(queue: &mut VecDeque<Change>, pods_known: bool) -> Option<Change> {
-    queue.remove(oldest(queue, false).or(pods_known.then_some(0))?)
-}
-
-pub async fn tell(session: Session) -> Result<Infallible> {
-    let (queue, queued) = (Mutex::new(VecDeque::new()), Notify::new());
-    let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
-    let notice = async {
-        let (mut snapshots, mut told) = (session.link.reader.snapshot.clone(), BTreeMap::new());
-        loop {
-            for chip in &snapshots.borrow_and_update().chips {
-                let verdict = verdict(chip);
-                if told.insert(chip.device.id.clone(), verdict).unwrap_or_default() == verdict {
-                    continue;
-                }
-                // From the reason's own start, so that a restarted agent makes the same Event again.
-                let began = chip
-                    .reasons
-                    .first()
-                    .filter(|_| verdict != Verdict::Fit)
-                    .map(|reason| reason.since);
-                let unix_ms = began.unwrap_or(session.link.reader.clock.now()).unix_ms;
-                let message =
-                    summary(chip).unwrap_or_else(|| format!("{} is fit again", chip.device.id));
-                let change = Change { verdict, message, unix_ms, pod: None };
-                let mut queue = queue();
-                queue.extend(pods(&chip.holders).into_iter().map(|pod| Change {
-                    message: change.message.clone() + &stake(chip, &pod),
-                    pod: Some((pod.namespace, pod.name)),
-                    ..change
-                }));
-                queue.push_back(change);
-                while queue.len() > MAX_QUEUED {
-                    let dropped = oldest(&queue, true).unwrap_or(0);
-                    queue.remove(dropped);
-                }
-                queued.notify_one();
-            }
-            snapshots.changed().await?;
-        }
-    };
-    let send = async {
-        // When the allowance would be whole again.
-        let (mut rested, mut delays) = (Instant::now(), retries());
-        let (mut changes, mut refusals) = (session.link.api.changes(), 0);
-        loop {
-            sleep_until(rested.checked_sub(INTERVAL * (BURST - 1)).unwrap_or_else(Instant::now))
-                .await;
-            let next = take_next(&mut queue(), session.link.api.pods().is_some());
-            let Some(change) = next else {
-                refusals = 0;
-                tokio::select! {
-                    () = queued.notified() => {}
-                    changed = changes.next_pods() => changed?,
-                }
-                continue;
-            };
-            let outcome = create(&session, &change).await;
-            refusals = if outcome == Err(Some(403)) { refusals + 1 } else { 0 };
-            let pause = match outcome {
-                Err(None | Some(401 | 429 | 500..)) => delays.jittered(),
-                Err(Some(403)) if refusals <= DOUBTED_REFUSALS => {
-                    session.link.settings.poll_interval * POLLS_AFTER_REFUSAL
-                }
-                // It exists now, or will never be accepted.
-                _ => {
-                    rested = rested.max(Instant::now()) + INTERVAL;
-                    delays.reset();
-                    continue;
-                }
-            };
-            queue().push_front(change);
-            sleep(pause).await;
-        }
+pub async fn reconcile_events(context: Context) -> Result<Infallible> {
+    let queue = EventQueue::default();
+    let writer = EventWriter {
+        context: &context,
+        queue: &queue,
+        changes: context.api.changes(),
+        burst_restored_at: Instant::now(),
+        times_forbidden: 0,
     };
     tokio::select! {
-        ended = notice => ended,
-        ended = send => ended,
+        ended = watch_verdicts(&context.reader, &queue) => ended,
+        ended = reconcile_loop(writer) => ended,
     }
 }
 
-/// The error is the HTTP status, if there was one.
-async fn create(session: &Session, change: &Change) -> Result<(), Option<u16>> {
-    let (namespace, object, advice) = match &change.pod {
-        // Kubelet gives its own node events the name as UID, and kubectl looks for that.
-        None => ("default", json!({"kind": "Node", "name": session.node, "uid": session.node}), ""),
-        Some((namespace, name)) => {
-            let known = PodName { namespace: namespace.clone(), name: name.clone() };
-            let uid = session.link.api.pods().and_then(|pods| Some(pods.get(&known)?.uid.clone()));
-            let advice = if change.verdict == Verdict::Faulty {
-                ". Kubelet will not evict this pod"
-            } else {
-                ""
-            };
-            (
-                &**namespace,
-                json!({"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid}),
-                advice,
-            )
+/// Queues the Events for each verdict that differs from the chip's last announced one.
+async fn watch_verdicts(reader: &NodeReader, queue: &EventQueue) -> Result<Infallible> {
+    let mut announced = BTreeMap::<DeviceId, Verdict>::new();
+    let mut announce = |chip: &ChipView| {
+        let before = announced.insert(chip.device.id.clone(), chip.verdict());
+        if before.unwrap_or(Verdict::Fit) != chip.verdict() {
+            queue.add(PendingEvent::all_for(chip, reader.clock.now()));
         }
     };
-    let mut hasher = DefaultHasher::new();
-    (&session.node, change).hash(&mut hasher);
-    let time = rfc3339(Timestamp { unix_ms: change.unix_ms, ..Timestamp::default() });
-    let event = json!({
-        "metadata": {"name": format!("npu-agent.{:016x}", hasher.finish())},
-        "involvedObject": object,
-        "type": if change.verdict == Verdict::Fit { "Normal" } else { "Warning" },
-        "reason": format!("NPU{:?}", change.verdict),
-        "message": format!("{}{advice}", change.message),
-        "source": {"component": "npu-agent", "host": session.node},
-        "firstTimestamp": time,
-        "lastTimestamp": time,
-        "count": 1,
-    });
-    let Ok(event) = serde_json::from_value::<Event>(event) else { return Ok(()) };
-    let events = kube::Api::namespaced(session.client.clone(), namespace);
-    let options = PostParams::default();
-    session.link.api.write("create events", events.create(&options, &event)).await.map(drop)
+    loop {
+        // Subscribe before reading the snapshot, so that no change falls between the two.
+        let mut transitions = reader.transitions();
+        for chip in &reader.current().chips {
+            announce(chip);
+        }
+        loop {
+            let batch = match transitions.recv().await {
+                Ok(batch) => batch,
+                // Start again from the snapshot, which is newer than the batches that are left.
+                Err(RecvError::Lagged(_)) => break,
+                Err(closed @ RecvError::Closed) => return Err(closed.into()),
+            };
+            for transition in batch.iter() {
+                if let Transition::VerdictChanged { chip, .. } = transition {
+                    announce(chip);
+                }
+            }
+        }
+    }
+}
+
+struct EventWriter<'a> {
+    context: &'a Context,
+    queue: &'a EventQueue,
+    changes: Changes,
+    /// When the rate limit will allow a whole burst again.
+    burst_restored_at: Instant,
+    /// How many attempts in a row the API server has forbidden.
+    times_forbidden: u32,
+}
+
+impl Reconciler for EventWriter<'_> {
+    /// Each pass tries to create one Event.
+    async fn reconcile(&mut self) -> Result<Outcome> {
+        let event = self.next_event().await?;
+        let result = self.create(&event).await;
+        if result == Err(Some(FORBIDDEN)) {
+            self.times_forbidden += 1;
+        } else {
+            self.times_forbidden = 0;
+        }
+        match result {
+            Err(None | Some(UNAUTHORIZED | TOO_MANY_REQUESTS | FIRST_SERVER_ERROR..)) => {
+                self.queue.put_back(event);
+                Ok(Outcome::Failed)
+            }
+            Err(Some(FORBIDDEN)) if self.times_forbidden <= RETRIES_WHEN_FORBIDDEN => {
+                self.queue.put_back(event);
+                Ok(Outcome::RepeatAfter(self.context.config.timing.intervals().event_retry))
+            }
+            // The Event exists, or will never be accepted.
+            _ => {
+                self.burst_restored_at = self.burst_restored_at.max(Instant::now()) + INTERVAL;
+                Ok(Outcome::Settled)
+            }
+        }
+    }
+
+    /// Returns at once, since each pass waits for its own Event.
+    async fn wait_for_change(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl EventWriter<'_> {
+    /// Waits for the rate limit, and then for an Event that can be created.
+    async fn next_event(&mut self) -> Result<PendingEvent> {
+        let allowed_at = self.burst_restored_at.checked_sub(INTERVAL * (BURST - 1));
+        sleep_until(allowed_at.unwrap_or_else(Instant::now)).await;
+        loop {
+            let pods_known = self.context.api.pods().is_some();
+            if let Some(event) = self.queue.take(pods_known) {
+                return Ok(event);
+            }
+            self.times_forbidden = 0;
+            tokio::select! {
+                () = self.queue.wait_for_addition() => {}
+                changed = self.changes.next_pods() => changed?,
+            }
+        }
+    }
+
+    async fn create(&self, event: &PendingEvent) -> WriteResult<()> {
+        let Context { api, client, node_name, .. } = self.context;
+        // An Event that cannot be built is dropped, since a retry would fail too.
+        let Ok(object) = event.to_object(node_name, api.pods().as_ref()) else { return Ok(()) };
+        let events = kube::Api::namespaced(client.clone(), event.namespace());
+        api.write("create events", events.create(&PostParams::default(), &object)).await?;
+        Ok(())
+    }
 }

@@ -1,19 +1,52 @@
-//! What others write on the node.
+//! Fuzzes the labels and annotations that others can write on the node.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
+use npu_agent_fuzz::{json, run, text};
+use npu_agent_mindcluster::recover_labels;
+use npu_agent_model::{
+    Cause, ChipView, EndCondition, Impact, OperatorEdit, Program, Rates, Reason, ReportedHealth,
+    Snapshot, Timing,
+};
 use proptest::sample::select;
 use serde_json::{Value, json};
 
-use super::node_plan::{LastApplied, cordoned, patch};
-use crate::config::{Overrides, Settings};
-use npu_agent_model::{ReportedHealth, Cause, ChipView, Impact, Reason, Snapshot, EndCondition, OperatorEdit};
-use npu_agent_fuzz::{run, text};
-use npu_agent_fuzz::json;
-use npu_agent_mindcluster::recover_labels;
+use crate::config::ClusterConfig;
+use crate::cordon::cordoned;
+use crate::node_plan::{LastApplied, patch};
+
+/// The default settings. The patch does not depend on the times and paths.
+fn default_config() -> ClusterConfig {
+    let timing = Timing {
+        poll_interval: Duration::ZERO,
+        answer_timeout: Duration::ZERO,
+        recovery_delay: Duration::ZERO,
+        process_grace: None,
+        boot_grace: Duration::ZERO,
+        boot_timeout: Duration::ZERO,
+        reset_idle: Duration::ZERO,
+        rates: Rates::USUAL,
+    };
+    ClusterConfig {
+        node_name: None,
+        program: Program::Agent,
+        timing,
+        mindcluster: true,
+        volcano: false,
+        host_health: false,
+        auto_stowing: true,
+        hot_reset: false,
+        node_labels: Default::default(),
+        taint: None,
+        taint_when_unfit: false,
+        job_files_root: Default::default(),
+        pod_resources_socket: Default::default(),
+    }
+}
 
 /// Two chips, of which the first is lost.
 fn server(family: &str) -> Snapshot {
@@ -24,16 +57,15 @@ fn server(family: &str) -> Snapshot {
             "logical": number, "identity": {"family": family}, "super_pod": {"kind": 1},
         });
         let device = Arc::new(serde_json::from_value(device).unwrap());
-        let chip = ChipView { device, answer: ReportedHealth::Well, ..ChipView::default() };
+        let chip = ChipView { device, reported: ReportedHealth::Well, ..ChipView::default() };
         snapshot.host_links.insert(chip.device.id.clone(), Default::default());
         snapshot.chips.push(chip);
     }
-    let (since, end_condition) = (Default::default(), EndCondition::Answers);
     snapshot.chips[0].reasons.push(Reason {
         cause: Cause::Lost,
         impact: Impact::Evict,
-        since,
-        end_condition,
+        since: Default::default(),
+        end_condition: EndCondition::Answers,
     });
     snapshot
 }
@@ -49,38 +81,43 @@ fn merge(into: &mut BTreeMap<String, String>, patch: &Value) {
 
 #[test]
 fn one_patch_settles_a_node_whatever_its_annotations_held() {
-    let settings = Settings::resolve(Overrides::default(), Overrides::default()).unwrap();
+    let config = default_config();
     let entry = json!({"IP": "192.0.2.1", "SuperDeviceID": 1, "levelList": [{"level": 0}]});
     let base = json!({"npu-0": entry, "npu-1": entry});
     let resets = json!({"ThirdPartyResetDevs": [{"PhyID": 0}], "ManualResetDevs": [{"PhyID": 0}]});
     let recovering = json!({"huawei.com/npu-Recover": {"1": 5}});
-    let receipt =
+    let last_applied =
         json!({"labels": ["team"], "taints": [["a", "NoSchedule"]], "recovering": recovering});
-    let documents = [base, resets, receipt].map(|sample| json(vec![sample]));
+    let documents = [base, resets, last_applied].map(|sample| json(vec![sample]));
     let inputs = (select(&["Ascend910B", "Ascend950"]), documents, text(&["0, 1"]), text(&["0.1"]));
     run(250, inputs, |(family, documents, cordon, recover)| {
-        let (snapshot, mut node) = (server(family), Node::default());
+        let snapshot = server(family);
+        let mut node = Node::default();
         let keys = ["baseDeviceInfos", "ResetInfo", "npu-agent.io/managed"];
         node.annotations_mut().extend(keys.map(str::to_owned).into_iter().zip(documents));
         node.annotations_mut().insert("npu-agent.io/cordon".into(), cordon);
         node.labels_mut().insert("huawei.com/npu-Recover".into(), recover);
 
-        let (chips, complaint) = cordoned(&node, &snapshot);
+        let (chips, problem) = cordoned(&node, &snapshot);
         assert!(chips.iter().all(|chip| snapshot.chip(chip).is_some()));
-        assert!(complaint.iter().all(|why| why.len() < 1000 && !why.contains(char::is_control)));
+        assert!(problem.iter().all(|why| why.len() < 1000 && !why.contains(char::is_control)));
         let edits = |node: &Node| {
             recover_labels::edits(node.labels(), &LastApplied::of(node).recovering, &snapshot)
         };
-        assert!(edits(&node).iter().all(|it| matches!(it, OperatorEdit::Awaiting { held: true, .. })));
+        assert!(
+            edits(&node)
+                .iter()
+                .all(|edit| matches!(edit, OperatorEdit::Awaiting { held: true, .. }))
+        );
 
-        let first = patch(&node, &snapshot, &Default::default(), &settings).unwrap();
+        let first = patch(&node, &snapshot, &Default::default(), &config).unwrap();
         merge(node.labels_mut(), &first["metadata"]["labels"]);
         merge(node.annotations_mut(), &first["metadata"]["annotations"]);
-        assert_eq!(patch(&node, &snapshot, &Default::default(), &settings), None);
+        assert_eq!(patch(&node, &snapshot, &Default::default(), &config), None);
         assert_eq!(edits(&node), []);
-        // Volcano crashes on a chip that is not in it.
+        // Volcano crashes on a chip that is missing from this annotation.
         let base: Value = serde_json::from_str(&node.annotations()["baseDeviceInfos"]).unwrap();
         assert!(snapshot.chips.iter().all(|chip| base.get(&chip.device.id.0).is_some()));
-        complaint.is_none()
+        problem.is_none()
     });
 }

@@ -6,144 +6,136 @@ use std::convert::Infallible;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
-use serde_json::{Value, json};
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
-use tokio::time::sleep;
-use tracing::warn;
-
-use super::node_plan::{MANAGER, MAX_MESSAGE_CHARACTERS, condition_patch};
-use super::{Session, node, node_info};
-use npu_agent_api::retries;
-use npu_agent_engine::clock::rfc3339;
-use npu_agent_model::{AlarmView, Impact, Source};
+use npu_agent_api::{Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_engine::policy::FromCluster;
 use npu_agent_mindcluster::host_faults::ENABLE_LABEL;
 use npu_agent_mindcluster::node_info::{NAMESPACE, SERIAL_ANNOTATION};
 use npu_agent_mindcluster::policy_documents::HOST_LEVELS;
-use npu_agent_engine::policy::FromCluster;
+use npu_agent_model::{AlarmView, Impact, Origin, Source, Value as _};
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, watch};
+
+use crate::condition::{self, Condition, conditions};
+use crate::context::Context;
+use crate::node_info;
+use crate::policy::PolicySource;
+use crate::watched::Watched;
 
 pub const CONDITION: &str = "HostHealthy";
-/// The ConfigMap that holds the levels: namespace, name and keys.
-pub const POLICY: (&str, &str, &[&str]) = (NAMESPACE, "mindx-dl-node-fault-config", &[HOST_LEVELS]);
-
-pub(super) fn spawn(
-    session: &Session,
-    documents: &mpsc::Sender<FromCluster>,
-    tasks: &mut JoinSet<Result<Infallible>>,
-) {
-    let (allowed, label) = watch::channel(None);
-    tasks.spawn(keep(session.clone(), documents.clone(), allowed));
-    if session.link.settings.mindcluster {
-        tasks.spawn(node_info::keep(session.clone(), label));
-        tasks.spawn(session.clone().follow_policy(POLICY, documents.clone()));
-    }
-}
-
-/// Without the label the setting decides, as it does with today's NodeD.
-fn enabled(node: &Node) -> bool {
-    let label = node.labels().get(ENABLE_LABEL);
-    label.is_none_or(|value| crate::config::Value::parse(value) == Ok(true))
-}
+/// The ConfigMap that holds the levels of the host's alarms: namespace, name and keys.
+pub const POLICY: PolicySource = (NAMESPACE, "mindx-dl-node-fault-config", &[HOST_LEVELS]);
 
 pub fn has_condition(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|it| it.conditions.iter().flatten());
-    conditions.any(|it| it.type_ == CONDITION)
+    conditions(node).any(|condition| condition.type_ == CONDITION)
 }
 
+/// The entry that deletes the condition, in a strategic patch of `status.conditions`.
 pub fn without_condition() -> Value {
     json!({"type": CONDITION, "$patch": "delete"})
 }
 
-/// Status, reason and message.
-fn verdict(alarms: Option<&Vec<AlarmView>>) -> (&'static str, &'static str, String) {
-    let Some(alarms) = alarms else {
-        return ("Unknown", "BMCUnread", "the BMC's alarms are not known".to_owned());
-    };
-    let serious = alarms.iter().filter(|it| it.level.impact() > Impact::Report);
-    let mut serious: Vec<_> = serious
-        .map(|it| format!("{} ({}) at {}", it.alarm.code, it.level, it.alarm.place))
-        .collect();
-    serious.sort();
-    match serious.join("; ").chars().take(MAX_MESSAGE_CHARACTERS).collect::<String>() {
-        none if none.is_empty() => ("True", "NoHostFault", "the BMC has no serious alarm".into()),
-        message => ("False", "HostFault", message),
-    }
-}
-
-async fn keep(
-    session: Session,
+/// `documents` and `enabled` are both told whether the node's label allows host health.
+pub(crate) async fn reconcile_host(
+    context: Context,
     documents: mpsc::Sender<FromCluster>,
-    allowed: watch::Sender<Option<bool>>,
+    enabled: watch::Sender<Option<bool>>,
 ) -> Result<Infallible> {
-    let mut watched = node::watch(&session, "follow the node's label");
-    let (mut changes, mut delays) = (session.link.api.changes(), retries());
-    let mut current = watched.next().await?;
-    loop {
-        watched.refresh(&mut current);
-        if let Some(node) = &mut current {
-            let on = enabled(node);
-            if allowed.send_replace(Some(on)) != Some(on) {
-                documents.send((ENABLE_LABEL, Some(on.to_string()))).await?;
-            }
-            if reconcile(&session, node).await.is_err() {
-                sleep(delays.jittered()).await;
-                continue;
-            }
+    let node = Watched::listed(&context.api, context.watch_node("follow the node's label")).await?;
+    reconcile_loop(HostWriter { context, node, documents, enabled }).await
+}
+
+struct HostWriter {
+    context: Context,
+    node: Watched<Node>,
+    documents: mpsc::Sender<FromCluster>,
+    enabled: watch::Sender<Option<bool>>,
+}
+
+impl Reconciler for HostWriter {
+    async fn reconcile(&mut self) -> Result<Outcome> {
+        self.node.refresh();
+        let Some(node) = &mut self.node.current else { return Ok(Outcome::Settled) };
+        let enabled = is_enabled(node);
+        let before = self.enabled.send_replace(Some(enabled));
+        if before != Some(enabled) {
+            self.documents.send((ENABLE_LABEL, Some(enabled.to_string()))).await?;
         }
-        delays.reset();
-        session.changed(&mut changes, watched.update(&mut current)).await?;
+        match write_differences(&self.context, node, enabled).await {
+            Ok(()) => Ok(Outcome::Settled),
+            Err(_) => Ok(Outcome::Failed),
+        }
+    }
+
+    async fn wait_for_change(&mut self) -> Result<()> {
+        self.node.wait_for_change().await
     }
 }
 
-async fn reconcile(session: &Session, node: &mut Node) -> Result<(), Option<u16>> {
-    let (reader, on) = (&session.link.reader, enabled(node));
-    let snapshot = reader.current();
-    let condition = match snapshot.alarms.get(&Source::Host) {
-        _ if !on => has_condition(node).then(without_condition),
+/// Without the label the `host-health` setting alone decides, as it does for the vendor's NodeD.
+fn is_enabled(node: &Node) -> bool {
+    node.labels().get(ENABLE_LABEL).is_none_or(|value| bool::parse(value) == Ok(true))
+}
+
+async fn write_differences(context: &Context, node: &mut Node, enabled: bool) -> WriteResult<()> {
+    let snapshot = context.reader.current();
+    let alarms = snapshot.alarms.get(&Source::Host);
+    let condition = if !enabled {
+        has_condition(node).then(without_condition)
+    } else if alarms.is_none() && !has_condition(node) {
         // A host that has no BMC gets no condition.
-        None if !has_condition(node) => None,
-        alarms => condition_patch(node, CONDITION, verdict(alarms), &rfc3339(reader.clock.now())),
+        None
+    } else {
+        host_condition(alarms.map(Vec::as_slice)).patch(node, &context.now())
     };
     if let Some(condition) = condition {
-        *node = write_condition(session, condition).await?;
+        *node = write_condition(context, condition).await?;
     }
-    let serial_number = snapshot.origins.get(&Source::Host).and_then(|it| it.serial_number());
-    if on && serial_number.is_some() && node.annotations().get(SERIAL_ANNOTATION) != serial_number {
+
+    let serial_number = snapshot.origins.get(&Source::Host).and_then(Origin::serial_number);
+    if enabled
+        && let Some(serial_number) = serial_number
+        && node.annotations().get(SERIAL_ANNOTATION) != Some(serial_number)
+    {
         let patch = json!({"metadata": {"annotations": {SERIAL_ANNOTATION: serial_number}}});
-        let (nodes, options, patch) = (nodes(session), options(), Patch::Merge(patch));
-        let request = nodes.patch(&session.node, &options, &patch);
-        *node = session.link.api.write("set the serial number", request).await?;
+        *node = context.patch_node("set the serial number", patch).await?;
     }
     Ok(())
 }
 
-/// Withdraws the verdict that was published before `host-health` was turned off.
-pub(super) async fn retire(session: &Session, node: &mut Node) -> Result<(), Option<u16>> {
-    if session.link.settings.host_health || !has_condition(node) {
+/// `alarms` is `None` while the BMC cannot be read.
+fn host_condition(alarms: Option<&[AlarmView]>) -> Condition {
+    let (status, reason, message) = match alarms.map(serious_alarms) {
+        None => ("Unknown", "BMCUnread", "the BMC's alarms are not known".to_owned()),
+        Some(serious) if serious.is_empty() => {
+            ("True", "NoHostFault", "the BMC has no serious alarm".to_owned())
+        }
+        Some(serious) => ("False", "HostFault", condition::message(&serious)),
+    };
+    Condition { kind: CONDITION, status, reason, message }
+}
+
+fn serious_alarms(alarms: &[AlarmView]) -> Vec<String> {
+    let mut serious: Vec<_> = alarms
+        .iter()
+        .filter(|view| view.level.impact() > Impact::Report)
+        .map(|view| format!("{} ({}) at {}", view.alarm.code, view.level, view.alarm.place))
+        .collect();
+    serious.sort();
+    serious
+}
+
+/// If `host-health` is off, removes what was published while it was on.
+pub(crate) async fn withdraw_if_off(context: &Context, node: &mut Node) -> WriteResult<()> {
+    if context.config.host_health || !has_condition(node) {
         return Ok(());
     }
-    // Once only, since the permission may have gone with the setting.
-    if session.link.settings.mindcluster
-        && let Err(why) = node_info::withdraw(session).await
-    {
-        let name = node_info::name(&session.node);
-        warn!(why, "host-health is off; if the ConfigMap {NAMESPACE}/{name} exists, delete it");
+    if context.config.mindcluster {
+        node_info::withdraw(context).await;
     }
-    write_condition(session, without_condition()).await.map(|written| *node = written)
+    *node = write_condition(context, without_condition()).await?;
+    Ok(())
 }
 
-fn nodes(session: &Session) -> kube::Api<Node> {
-    kube::Api::all(session.client.clone())
-}
-
-fn options() -> PatchParams {
-    PatchParams { field_manager: Some(MANAGER.to_owned()), ..Default::default() }
-}
-
-async fn write_condition(session: &Session, condition: Value) -> Result<Node, Option<u16>> {
-    let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
-    let (nodes, options) = (nodes(session), options());
-    let request = nodes.patch_status(&session.node, &options, &patch);
-    session.link.api.write("set the host's condition", request).await
+async fn write_condition(context: &Context, condition: Value) -> WriteResult<Node> {
+    context.patch_node_status("set the host's condition", json!({"conditions": [condition]})).await
 }

@@ -1,112 +1,109 @@
-//! Keeps the Node object true, and takes operators' edits from it.
+//! Reconciles the Node object's labels, annotations, taints and chip condition, and takes
+//! operators' edits from it.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
-use tokio::time::sleep;
+use npu_agent_api::{Outcome, Reconciler, reconcile_loop};
+use npu_agent_engine::{ProblemKind, ProblemReporter};
+use npu_agent_mindcluster::recover_labels;
+use npu_agent_model::OperatorEdit;
 
-use super::Session;
-use super::node_plan::{self, LastApplied};
-use npu_agent_api::{retries, watch};
-use npu_agent_engine::clock::rfc3339;
-use crate::config::Program;
-use npu_agent_model::{Snapshot, OperatorEdit};
-use npu_agent_mindcluster::{self, recover_labels};
-use npu_agent_engine::ProblemKind;
+use crate::context::Context;
+use crate::node_plan::{self, LastApplied};
+use crate::watched::Watched;
+use crate::{cordon, host};
 
-const POLLS_PER_GET: u32 = 5;
+pub async fn reconcile_node(context: Context) -> Result<Infallible> {
+    let node = Watched::listed(&context.api, context.watch_node("watch the node")).await?;
+    let cordon_problem = context.engine.problems.reporter(ProblemKind::CordonAnnotation);
+    reconcile_loop(NodeWriter { context, node, cordon_problem }).await
+}
 
-pub fn watch(session: &Session, purpose: &'static str) -> watch::One<Node> {
-    let nodes = kube::Api::<Node>::all(session.client.clone());
-    let (api, settings) = (&session.link.api, &session.link.settings);
-    if settings.program == Program::DevicePlugin {
-        // The vendor's role may get a node, but neither list nor watch it.
-        let interval = settings.poll_interval * POLLS_PER_GET;
-        watch::polled(api, purpose, nodes, &session.node, interval)
-    } else {
-        watch::object(api, purpose, nodes, &session.node)
+struct NodeWriter {
+    context: Context,
+    node: Watched<Node>,
+    cordon_problem: ProblemReporter,
+}
+
+impl Reconciler for NodeWriter {
+    async fn reconcile(&mut self) -> Result<Outcome> {
+        let context = &self.context;
+        self.node.refresh();
+        let Some(node) = &mut self.node.current else {
+            let problem = format!("it has no node {:?}", context.node_name);
+            context.api.report("find the node", Some(problem));
+            return Ok(Outcome::Settled);
+        };
+        context.api.report("find the node", None);
+        context.apply_edits(operator_edits(context, node, &self.cordon_problem)).await;
+        Ok(write_differences(context, node).await)
+    }
+
+    async fn wait_for_change(&mut self) -> Result<()> {
+        self.node.wait_for_change().await
     }
 }
 
-pub async fn keep(session: Session) -> Result<Infallible> {
-    let nodes = kube::Api::<Node>::all(session.client.clone());
-    let mut watched = watch(&session, "watch the node");
-    let (mut changes, mut delays) = (session.link.api.changes(), retries());
-    let mut current = watched.next().await?;
-    loop {
-        watched.refresh(&mut current);
-        let absent = current.is_none().then(|| format!("it has no node {:?}", session.node));
-        session.link.api.report("find the node", absent);
-        let written = match &mut current {
-            Some(node) => reconcile(&session, &nodes, node).await,
-            None => Ok(false),
-        };
-        match written {
-            Err(_) => sleep(delays.jittered()).await,
-            Ok(true) => sleep(session.link.settings.poll_interval).await,
-            Ok(false) => {
-                delays.reset();
-                session.changed(&mut changes, watched.update(&mut current)).await?;
-            }
+fn operator_edits(
+    context: &Context,
+    node: &Node,
+    cordon_problem: &ProblemReporter,
+) -> Vec<OperatorEdit> {
+    let snapshot = context.reader.current();
+    let annotated = snapshot.chips.iter().filter(|chip| chip.annotated);
+    let before: BTreeSet<_> = annotated.map(|chip| chip.device.id.clone()).collect();
+    let (mut cordoned, problem) = cordon::cordoned(node, &snapshot);
+    // An annotation with a typing error must not lift a cordon.
+    if problem.is_some() {
+        cordoned.extend(before.iter().cloned());
+    }
+    cordon_problem.report(problem);
+
+    let mut edits = Vec::new();
+    if cordoned != before {
+        edits.push(OperatorEdit::Cordoned(cordoned));
+    }
+    if !context.config.auto_stowing {
+        let last_applied = LastApplied::of(node).recovering;
+        let vendor_view = npu_agent_mindcluster::view(&snapshot);
+        edits.extend(recover_labels::edits(node.labels(), &last_applied, &vendor_view));
+    }
+    edits
+}
+
+async fn write_differences(context: &Context, node: &mut Node) -> Outcome {
+    let mut failed = host::withdraw_if_off(context, node).await.is_err();
+    let snapshot = context.reader.current();
+    if snapshot.chips.is_empty() {
+        return Outcome::Settled;
+    }
+    let pods = context.api.pods().unwrap_or_default();
+    let patch = node_plan::patch(node, &snapshot, &pods, &context.config);
+    let status_patch = node_plan::status_patch(node, &snapshot, &context.now());
+    let differs = patch.is_some() || status_patch.is_some();
+
+    // The role may forbid one of these writes and allow the other, so both are always tried.
+    if let Some(patch) = patch {
+        match context.patch_node("label the node", patch).await {
+            Ok(written) => *node = written,
+            Err(_) => failed = true,
         }
     }
-}
-
-fn edits(session: &Session, node: &Node, snapshot: &Snapshot) -> Vec<OperatorEdit> {
-    let (mut cordoned, complaint) = node_plan::cordoned(node, snapshot);
-    let before =
-        snapshot.chips.iter().filter(|chip| chip.annotated).map(|chip| chip.device.id.clone());
-    if complaint.is_some() {
-        cordoned.extend(before.clone());
+    if let Some(patch) = status_patch {
+        match context.patch_node_status("set the node's condition", patch).await {
+            Ok(written) => *node = written,
+            Err(_) => failed = true,
+        }
     }
-    session.link.reader.notice(ProblemKind::CordonAnnotation, complaint);
-    let mut words =
-        Vec::from_iter((cordoned != before.collect()).then_some(OperatorEdit::Cordoned(cordoned)));
-    if !session.link.settings.auto_stowing {
-        let (written, vendors) = (LastApplied::of(node).recovering, mindcluster::view(snapshot));
-        words.extend(recover_labels::edits(node.labels(), &written, &vendors));
+    if failed {
+        Outcome::Failed
+    } else if differs {
+        Outcome::RepeatAfter(context.config.timing.poll_interval)
+    } else {
+        Outcome::Settled
     }
-    words
-}
-
-/// Says whether anything was written.
-async fn reconcile(
-    session: &Session,
-    nodes: &kube::Api<Node>,
-    node: &mut Node,
-) -> Result<bool, Option<u16>> {
-    let link = &session.link;
-    session.tell_core(edits(session, node, &link.reader.current())).await;
-    let retired = super::host::retire(session, node).await;
-    let snapshot = link.reader.current();
-    let options =
-        PatchParams { field_manager: Some(node_plan::MANAGER.to_owned()), ..Default::default() };
-    if snapshot.chips.is_empty() {
-        return Ok(false);
-    }
-    let patch =
-        node_plan::patch(node, &snapshot, &link.api.pods().unwrap_or_default(), &link.settings);
-    let status = node_plan::status_patch(node, &snapshot, &rfc3339(link.reader.clock.now()));
-    let mut failure = retired.err();
-    // Either may be forbidden alone.
-    if let Some(patch) = &patch {
-        let written = link
-            .api
-            .write("label the node", nodes.patch(&session.node, &options, &Patch::Merge(patch)))
-            .await;
-        failure = written.map(|written| *node = written).err().or(failure);
-    }
-    if let Some(status) = &status {
-        *node = link
-            .api
-            .write(
-                "set the node's condition",
-                nodes.patch_status(&session.node, &options, &Patch::Strategic(status)),
-            )
-            .await?;
-    }
-    failure.map_or(Ok(patch.is_some() || status.is_some()), Err)
 }

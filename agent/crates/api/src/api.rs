@@ -1,0 +1,136 @@
+//! The connection to the API server that all tasks share, and the latest list of the node's pods.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1 as k8s;
+use kube::Client;
+use npu_agent_engine::{Counters, EngineHandle, NodeReader, ProblemKind, Problems};
+use npu_agent_model::{Pod, PodName, Pods, Snapshot};
+use tokio::sync::watch::{Receiver, Sender};
+use tokio::time::{sleep, timeout};
+
+use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, client, describe, retries};
+use crate::pod::reduce_pod;
+
+const CONFLICT: u16 = 409;
+
+/// The error is the HTTP status, or `None` if the API server gave no answer.
+pub type WriteResult<T> = Result<T, Option<u16>>;
+
+#[derive(Clone)]
+pub struct Api {
+    client: Sender<Option<Client>>,
+    pods: Sender<Option<Pods>>,
+    snapshot: Receiver<Arc<Snapshot>>,
+    problems: Problems,
+    counters: Arc<Counters>,
+}
+
+/// Wakes a writer when the snapshot or the pods change.
+pub struct Changes {
+    snapshot: Receiver<Arc<Snapshot>>,
+    pods: Receiver<Option<Pods>>,
+}
+
+impl Changes {
+    /// Waits for a change of the pods alone.
+    pub async fn next_pods(&mut self) -> Result<()> {
+        Ok(self.pods.changed().await?)
+    }
+
+    pub async fn next(&mut self) -> Result<()> {
+        tokio::select! {
+            changed = self.snapshot.changed() => Ok(changed?),
+            changed = self.pods.changed() => Ok(changed?),
+        }
+    }
+}
+
+impl Api {
+    /// There is no client until [`Self::connect`] has returned.
+    pub fn new(engine: &EngineHandle, reader: &NodeReader) -> Self {
+        Self {
+            client: Sender::default(),
+            pods: Sender::default(),
+            snapshot: reader.snapshot.clone(),
+            problems: engine.problems.clone(),
+            counters: engine.activity.counters.clone(),
+        }
+    }
+
+    /// Creates the shared client, and retries until that works.
+    pub async fn connect(&self) -> Client {
+        let mut backoff = retries();
+        loop {
+            match client().await {
+                Ok(client) => {
+                    self.report("connect", None);
+                    self.client.send_replace(Some(client.clone()));
+                    return client;
+                }
+                Err(error) => self.report("connect", Some(format!("{error:#}"))),
+            }
+            sleep(backoff.jittered()).await;
+        }
+    }
+
+    /// Waits until another task has connected.
+    pub async fn connected(&self) -> Result<Client> {
+        let client = self.client.subscribe().wait_for(Option::is_some).await?.clone();
+        client.context("no cluster access")
+    }
+
+    /// The node's pods, or `None` until they have been listed once.
+    pub fn pods(&self) -> Option<Pods> {
+        self.pods.borrow().clone()
+    }
+
+    pub fn publish_pods(&self, pods: Pods) {
+        self.pods.send_replace(Some(pods));
+    }
+
+    pub fn changes(&self) -> Changes {
+        Changes { snapshot: self.snapshot.clone(), pods: self.pods.subscribe() }
+    }
+
+    /// Asks the API server directly, since the watch behind [`Self::pods`] can lag.
+    pub async fn fetch_pod(&self, name: &PodName) -> Result<Option<Arc<Pod>>> {
+        let client = self.client.borrow().clone().context("no cluster access")?;
+        let pods = kube::Api::<k8s::Pod>::namespaced(client, &name.namespace);
+        let found = pods.get_opt(&name.name).await?;
+        Ok(found.map(|pod| reduce_pod(pod).1))
+    }
+
+    /// Counts a failed request and shows it as a problem. `None` ends the problem. `purpose` names
+    /// the kind of request, such as `watch pods`, and each kind is a problem of its own.
+    pub fn report(&self, purpose: &'static str, error: Option<String>) {
+        if error.is_some() {
+            self.counters.api_errors.fetch_add(1, Ordering::Relaxed);
+        }
+        let problem = error.map(|why| format!("API server, {purpose}: {why}"));
+        self.problems.reporter(ProblemKind::Api(purpose)).report(problem);
+    }
+
+    /// Sends a write with a time limit, counts it, and reports how it went. A conflict is routine,
+    /// so it is returned without being reported.
+    pub async fn write<T>(
+        &self,
+        purpose: &'static str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> WriteResult<T> {
+        self.counters.api_writes.fetch_add(1, Ordering::Relaxed);
+        let (result, problem) = match timeout(REQUEST_TIMEOUT, request).await {
+            Ok(Ok(written)) => (Ok(written), None),
+            Ok(Err(kube::Error::Api(status))) if status.code == CONFLICT => {
+                (Err(Some(CONFLICT)), None)
+            }
+            Ok(Err(kube::Error::Api(status))) => (Err(Some(status.code)), Some(status.message)),
+            Ok(Err(error)) => (Err(None), Some(describe(&error))),
+            Err(_) => (Err(None), Some(TIMED_OUT.to_owned())),
+        };
+        self.report(purpose, problem);
+        result
+    }
+}

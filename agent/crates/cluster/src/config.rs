@@ -1,0 +1,24 @@
+//! The settings that this crate needs.
+
+use std::path::PathBuf;
+
+use npu_agent_model::{Labels, Program, Taint, Timing};
+
+/// Apart from `program` and `timing`, each field is the setting of the same name.
+#[derive(Clone, Debug)]
+pub struct ClusterConfig {
+    /// `None` outside a cluster.
+    pub node_name: Option<String>,
+    pub program: Program,
+    pub timing: Timing,
+    pub mindcluster: bool,
+    pub volcano: bool,
+    pub host_health: bool,
+    pub auto_stowing: bool,
+    pub hot_reset: bool,
+    pub node_labels: Labels,
+    pub taint: Option<Taint>,
+    pub taint_when_unfit: bool,
+    pub job_files_root: PathBuf,
+    pub pod_resources_socket: PathBuf,
+}

@@ -1,0 +1,96 @@
+//! What every task of this crate needs once there is a client.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use kube::Client;
+use kube::api::{Patch, PatchParams};
+use npu_agent_api::{Api, WriteResult, watch};
+use npu_agent_engine::clock::rfc3339;
+use npu_agent_engine::{EngineHandle, NodeReader};
+use npu_agent_model::{Input, OperatorEdit, Program};
+use serde_json::Value;
+
+use crate::config::ClusterConfig;
+
+/// The agent's name in the node's `managedFields`, by which `cleanup` knows what the agent wrote.
+pub const MANAGER: &str = "npu-agent";
+const STORE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Context {
+    pub config: Arc<ClusterConfig>,
+    pub api: Api,
+    pub engine: EngineHandle,
+    pub reader: NodeReader,
+    pub client: Client,
+    pub node_name: String,
+}
+
+impl Context {
+    /// The time in the form that Kubernetes objects use.
+    pub fn now(&self) -> String {
+        rfc3339(self.reader.clock.now())
+    }
+
+    pub fn config_maps(&self, namespace: &str) -> kube::Api<ConfigMap> {
+        kube::Api::namespaced(self.client.clone(), namespace)
+    }
+
+    pub fn watch_config_map(
+        &self,
+        purpose: &'static str,
+        namespace: &str,
+        name: &str,
+    ) -> watch::One<ConfigMap> {
+        watch::object(&self.api, purpose, self.config_maps(namespace), name)
+    }
+
+    fn nodes(&self) -> kube::Api<Node> {
+        kube::Api::all(self.client.clone())
+    }
+
+    pub fn watch_node(&self, purpose: &'static str) -> watch::One<Node> {
+        if self.config.program == Program::DevicePlugin {
+            // The vendor's role may get a node, but neither list nor watch it.
+            let interval = self.config.timing.intervals().node_get;
+            watch::polled(&self.api, purpose, self.nodes(), &self.node_name, interval)
+        } else {
+            watch::object(&self.api, purpose, self.nodes(), &self.node_name)
+        }
+    }
+
+    /// Applies a merge patch to the node, and returns the patched node.
+    pub async fn patch_node(&self, purpose: &'static str, patch: Value) -> WriteResult<Node> {
+        let (nodes, options, patch) = (self.nodes(), patch_options(), Patch::Merge(patch));
+        self.api.write(purpose, nodes.patch(&self.node_name, &options, &patch)).await
+    }
+
+    /// The one writer of node conditions. The patch is strategic, so it leaves the conditions that
+    /// it does not name alone. `status` is the part below the node's `status` key.
+    pub async fn patch_node_status(
+        &self,
+        purpose: &'static str,
+        status: Value,
+    ) -> WriteResult<Node> {
+        let (nodes, options) = (self.nodes(), patch_options());
+        let patch = Patch::Strategic(serde_json::json!({"status": status}));
+        self.api.write(purpose, nodes.patch_status(&self.node_name, &options, &patch)).await
+    }
+
+    /// Passes operators' edits to the core, and waits until they are in the snapshot and on disk.
+    pub async fn apply_edits(&self, edits: Vec<OperatorEdit>) {
+        if edits.is_empty() {
+            return;
+        }
+        self.engine.send(edits.into_iter().map(Input::Operator)).await;
+        // The caller is about to overwrite the object that holds the edits, so they must first be
+        // safe from a crash. A failing disk must not stop the writer, though.
+        let _ = self.engine.stored(STORE_TIMEOUT).await;
+    }
+}
+
+fn patch_options() -> PatchParams {
+    PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
+}

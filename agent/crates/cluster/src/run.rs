@@ -1,0 +1,79 @@
+//! Starts the tasks that the settings call for.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use npu_agent_api::Api;
+use npu_agent_engine::policy::FromCluster;
+use npu_agent_engine::{EngineHandle, NodeReader};
+use npu_agent_model::{Input, OperatorEdit, Snapshot};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use crate::config::ClusterConfig;
+use crate::context::Context;
+use crate::device_info::reconcile_device_info;
+use crate::events::reconcile_events;
+use crate::host::{self, reconcile_host};
+use crate::job_files::reconcile_job_files;
+use crate::node::reconcile_node;
+use crate::node_info::reconcile_node_info;
+use crate::pod_annotator::reconcile_pod_annotations;
+use crate::pod_ends::watch_pod_ends;
+use crate::pods::watch_pods;
+use crate::policy::{POLICY, watch_policy};
+
+/// Runs until a task fails. `documents` receives the policy that the cluster holds.
+///
+/// `first_start` means that no state was restored, so the device-info ConfigMap is the only record
+/// of the chips' separations.
+pub async fn run(
+    config: ClusterConfig,
+    api: Api,
+    engine: EngineHandle,
+    reader: NodeReader,
+    documents: mpsc::Sender<FromCluster>,
+    first_start: bool,
+) -> Result<()> {
+    let Some(node_name) = config.node_name.clone() else {
+        // Outside a cluster nobody can lift a cordon that came from the node's annotation.
+        engine.send([Input::Operator(OperatorEdit::Cordoned(BTreeSet::new()))]).await;
+        return std::future::pending().await;
+    };
+    // A node without chips puts no load on the API server, unless it reports the host's health.
+    let mut snapshots = reader.snapshot.clone();
+    snapshots.wait_for(|snapshot| config.host_health || has_all_chips(snapshot)).await?;
+    let client = api.connect().await;
+    let config = Arc::new(config);
+    let context = Context { config: config.clone(), api, engine, reader, client, node_name };
+
+    let mut tasks = JoinSet::new();
+    if config.host_health {
+        let (enabled_sender, enabled) = watch::channel(None);
+        tasks.spawn(reconcile_host(context.clone(), documents.clone(), enabled_sender));
+        if config.mindcluster {
+            tasks.spawn(reconcile_node_info(context.clone(), enabled));
+            tasks.spawn(watch_policy(context.clone(), host::POLICY, documents.clone()));
+        }
+        snapshots.wait_for(|snapshot| has_all_chips(snapshot)).await?;
+    }
+    tasks.spawn(watch_pods(context.clone()));
+    tasks.spawn(reconcile_node(context.clone()));
+    tasks.spawn(reconcile_events(context.clone()));
+    tasks.spawn(watch_pod_ends(context.clone()));
+    if config.mindcluster {
+        tasks.spawn(reconcile_device_info(context.clone(), first_start));
+        tasks.spawn(reconcile_pod_annotations(context.clone()));
+        tasks.spawn(reconcile_job_files(context.clone()));
+        for source in POLICY {
+            tasks.spawn(watch_policy(context.clone(), source, documents.clone()));
+        }
+    }
+    bail!("a cluster task ended: {:?}", tasks.join_next().await)
+}
+
+/// Whether there are chips, and no stored chip is still awaited. A partial list is never published.
+fn has_all_chips(snapshot: &Snapshot) -> bool {
+    !snapshot.chips.is_empty() && snapshot.awaited.is_empty()
+}
