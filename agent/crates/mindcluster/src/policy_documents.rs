@@ -43,11 +43,7 @@ pub const DOCUMENTS: [Document; 7] = [
 impl Document {
     /// Reads the document into `policy`, and returns the paths of its unknown fields. After an error,
     /// `policy` may be partly changed and must be discarded.
-    pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, String> {
-        self.read_into(text, policy).map_err(|error| error.to_string())
-    }
-
-    fn read_into(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, DocumentError> {
+    pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, DocumentError> {
         // A ConfigMap keeps the byte-order mark of the file that it was made from.
         let json = self.parse(text.trim_start_matches('\u{feff}'))?;
         if json.is_null() {
