@@ -16,7 +16,6 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant, SystemTime};
 
 use fastrand::Rng;
-
 use invariants::Witness;
 use stage::Stage;
 

@@ -5,13 +5,13 @@ use std::fs;
 use std::process::Command;
 use std::sync::atomic::AtomicU64;
 
+use npu_agent_fuzz::{run, text};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tempfile::TempDir;
 
 use super::hccn_tool::{Tool, bandwidth, field, rows, value};
 use super::network;
-use npu_agent_fuzz::{run, text};
 use crate::{Group, Host, PhysicalId, Quantity, Sample};
 
 const LINK: &str = "link status: DOWN\n";

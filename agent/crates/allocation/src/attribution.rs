@@ -1,133 +1,96 @@
-//! Works out what each id that kubelet lists stands for: a chip, a share of one or a partition.
+//! Works out what each id that kubelet lists stands for: a chip, a share of one or a vNPU.
 
 use std::collections::BTreeMap;
 
+use npu_agent_model::{ContainerRef, KubeletId, Lease, Mode, Owner, ShareId};
 use npu_hal::DeviceId;
 
-use super::chip::Chip;
-use super::occupancy::{UseKind, UsageContext};
-use super::{Core, ContainerRef, Lease, Mode, Moment, Owner, PodName};
+use crate::chip::Chips;
+use crate::holders::{Use, UseKind};
+use crate::id_map::DeviceIdMap;
+use crate::lease_table::LeaseTable;
 
-type Places = Vec<(DeviceId, UseKind)>;
-
-fn places(lease: &Lease) -> Places {
-    let seat = |part: &super::LeaseItem| UseKind::Leased(part.partition().map(|(number, _)| number));
-    lease.parts.iter().map(|part| (part.chip.clone(), seat(part))).collect()
+/// What an id's name says, whichever mode gave it out.
+pub fn named_by(id: &KubeletId, chips: &Chips) -> Option<(DeviceId, UseKind)> {
+    let namesake = id.namesake();
+    if chips.contains_key(&namesake) {
+        return Some((namesake, UseKind::Whole));
+    }
+    if let Some(share) = ShareId::parse(id).filter(|share| chips.contains_key(&share.chip)) {
+        return Some((share.chip, UseKind::Share(share.number)));
+    }
+    chips.iter().find_map(|(chip_id, chip)| {
+        let vnpu = chip.vnpus.iter().find(|vnpu| vnpu.id == namesake)?;
+        Some((chip_id.clone(), UseKind::Partition(vnpu.number)))
+    })
 }
 
-impl Core {
-    /// What an id says by itself, whichever mode gave it out.
-    pub(super) fn named_by(&self, id: &DeviceId) -> Option<(DeviceId, UseKind)> {
-        let whole = self.chips.contains_key(id).then(|| (id.clone(), UseKind::Whole));
-        let partition = || {
-            self.chips.iter().find_map(|(chip_id, chip)| {
-                let found = chip.partitions.listed.iter().find(|it| it.id == *id)?;
-                Some((chip_id.clone(), UseKind::Partition(found.number)))
-            })
-        };
-        let share = || {
-            let (chip, number) = id.0.rsplit_once('-')?;
-            let share = (DeviceId(chip.to_owned()), UseKind::Share(number.parse().ok()?));
-            self.chips.contains_key(&share.0).then_some(share)
-        };
-        whole.or_else(share).or_else(partition)
-    }
+pub struct Attribution<'a> {
+    pub mode: Mode,
+    pub chips: &'a Chips,
+    pub leases: &'a LeaseTable,
+    pub id_map: &'a DeviceIdMap,
+    /// Every container that uses a claim, with the claim's name.
+    pub claimants: &'a [(String, ContainerRef)],
+}
 
-    /// Whether a container is known to use this claim.
-    pub(super) fn is_claimant(&self, owner: &Owner, holder: &ContainerRef) -> bool {
-        let Owner::Claim { namespace, name, .. } = owner else { return false };
-        holder.namespace == *namespace
-            && self.claimants.iter().any(|(claim, it)| claim == name && it == holder)
-    }
-
-    fn resolve(&self, id: DeviceId, holder: &ContainerRef) -> Option<(DeviceId, UseKind)> {
-        let (chip, seat) = self.named_by(&self.ledger.chip(id, holder))?;
-        let claimed = |it: &Lease| matches!(it.owner, Owner::Claim { .. });
-        let seat = match seat {
-            UseKind::Whole if self.leases_on(&chip).any(|it| claimed(it)) => UseKind::Leased(None),
-            UseKind::Whole if matches!(self.mode, Mode::Claims { .. }) => UseKind::Joint,
-            seat => seat,
-        };
-        Some((chip, seat))
-    }
-
-    fn seats(&self, listed: &[(DeviceId, ContainerRef)]) -> BTreeMap<DeviceId, Vec<(ContainerRef, UseKind)>> {
-        let (mut by_id, mut by_claim) = (BTreeMap::new(), BTreeMap::new());
-        for lease in self.books.leases.values() {
+impl Attribution<'_> {
+    /// Sorts kubelet's listing by chip.
+    pub fn uses(&self, listed: &[(KubeletId, ContainerRef)]) -> BTreeMap<DeviceId, Vec<Use>> {
+        let (mut pod_leases, mut claim_leases) = (BTreeMap::new(), BTreeMap::new());
+        for lease in self.leases.all().values() {
             match &lease.owner {
                 Owner::Pod { name, ids, .. } => {
-                    by_id.extend(ids.iter().map(|id| (id, (name, lease))))
+                    pod_leases.extend(ids.iter().map(|id| (id, (name, lease))));
                 }
                 Owner::Claim { namespace, name, .. } => {
-                    _ = by_claim.insert((namespace, name), lease)
+                    claim_leases.insert((namespace, name), lease);
                 }
             }
         }
-        let mut seats = BTreeMap::<_, Vec<_>>::new();
-        let mut seat = |holder: &ContainerRef, places: Places| {
-            for (chip, seat) in places {
-                seats.entry(chip).or_default().push((holder.clone(), seat));
+        let mut uses = BTreeMap::<_, Vec<_>>::new();
+        let mut add = |container: &ContainerRef, found: Vec<(DeviceId, UseKind)>| {
+            for (chip, kind) in found {
+                uses.entry(chip).or_default().push((container.clone(), kind));
             }
         };
-        for (id, holder) in listed {
-            match by_id.get(id).filter(|(pod, _)| **pod == holder.pod_name()) {
-                Some((_, lease)) => seat(holder, places(lease)),
-                None => seat(holder, Vec::from_iter(self.resolve(id.clone(), holder))),
+        for (id, container) in listed {
+            match pod_leases.get(id) {
+                Some((pod, lease)) if **pod == container.pod_name() => {
+                    add(container, leased(lease))
+                }
+                _ => add(container, self.without_lease(id, container).into_iter().collect()),
             }
         }
-        for (claim, holder) in &self.claimants {
-            let lease = by_claim.get(&(&holder.namespace, claim));
-            seat(holder, lease.map(|lease| places(lease)).unwrap_or_default());
+        for (claim, container) in self.claimants {
+            if let Some(lease) = claim_leases.get(&(&container.namespace, claim)) {
+                add(container, leased(lease));
+            }
         }
-        seats
+        uses
     }
 
-    /// One that has cores and no lease, as from the vendor's plugin. It may be on any chip.
-    fn unplaced_pod(&self, listed: &[(DeviceId, ContainerRef)]) -> Option<PodName> {
-        let leased = |id| {
-            let mut owners = self.books.leases.values().map(|lease| &lease.owner);
-            owners.any(|owner| matches!(owner, Owner::Pod { ids, .. } if ids.contains(id)))
+    fn without_lease(
+        &self,
+        id: &KubeletId,
+        container: &ContainerRef,
+    ) -> Option<(DeviceId, UseKind)> {
+        let (chip, kind) = named_by(&self.id_map.resolve(id, container), self.chips)?;
+        let claimed =
+            self.leases.on_chip(&chip).any(|lease| matches!(lease.owner, Owner::Claim { .. }));
+        let kind = match kind {
+            UseKind::Whole if claimed => UseKind::Leased(None),
+            UseKind::Whole if matches!(self.mode, Mode::Claims { .. }) => UseKind::Joint,
+            other => other,
         };
-        let cores = |id: &DeviceId| id.0.starts_with("npu-core-");
-        listed.iter().find(|(id, _)| cores(id) && !leased(id)).map(|(_, it)| it.pod_name())
+        Some((chip, kind))
     }
+}
 
-    pub(super) fn attribute(
-        &mut self,
-        listed: Result<Vec<(DeviceId, ContainerRef)>, String>,
-        now: Moment,
-    ) {
-        self.no_attribution = listed.as_ref().err().cloned();
-        listed.iter().for_each(|listed| self.end_deleted(listed));
-        self.unplaced = listed.as_ref().ok().and_then(|listed| self.unplaced_pod(listed));
-        let mut seats = listed.ok().map(|listed| self.seats(&listed));
-        for (id, chip) in &mut self.chips {
-            let seats = seats.as_mut().map(|seats| seats.remove(id).unwrap_or_default());
-            chip.occupancy.held_by(seats, now);
-        }
-    }
-
-    pub(super) fn tenancy(&self, chip: &Chip) -> UsageContext {
-        let shares = matches!(self.mode.of(&chip.device), Mode::Shares(_) | Mode::SoftShares);
-        let leased = self.leases_on(&chip.device.id).count();
-        UsageContext {
-            divided: shares || !chip.partitions.listed.is_empty(),
-            unlisted: leased > chip.occupancy.holders().len() || self.unplaced.is_some(),
-            stranded: self.held_in_another_mode(chip),
-        }
-    }
-
-    /// Who has a chip in a way that the present mode's ids would not keep others off it.
-    fn held_in_another_mode(&self, chip: &Chip) -> Option<String> {
-        let leased = self.leases_on(&chip.device.id).find(|it| !self.mode.serves(&it.owner));
-        let hidden = |seat: &UseKind| match self.mode.of(&chip.device) {
-            Mode::Chips => matches!(seat, UseKind::Share(_)),
-            Mode::Shares(_) | Mode::SoftShares => *seat == UseKind::Whole,
-            Mode::Cores | Mode::Claims { .. } => matches!(seat, UseKind::Whole | UseKind::Share(_)),
-            Mode::Observed => false,
-        };
-        let listed = || chip.occupancy.seats().iter().find(|(_, seat)| hidden(seat));
-        (leased.map(|lease| lease.owner.to_string()))
-            .or_else(|| listed().map(|(holder, _)| format!("pod {holder}")))
-    }
+fn leased(lease: &Lease) -> Vec<(DeviceId, UseKind)> {
+    let uses = lease.items.iter().map(|item| {
+        let vnpu = item.partition().map(|(number, _)| number);
+        (item.chip.clone(), UseKind::Leased(vnpu))
+    });
+    uses.collect()
 }

@@ -1,376 +1,322 @@
-//! Keeps the partitions that exist equal to those that leases want.
+//! Keeps the vNPUs that exist equal to those that the leases need.
 //!
 //! ```text
-//! wanted ─▶ recorded as making ─ on disk ─▶ Make ─ listed ─▶ recorded as made
+//! wanted ─▶ recorded as creating ─ on disk ─▶ Create ─ listed ─▶ recorded as created
 //! lease ended ─ on disk ─▶ Destroy ─ no longer listed ─▶ record dropped
 //! ```
 //!
-//! Each step follows from the books and the latest listing alone, so a crash needs no recovery.
+//! Each step follows from the stored records and the latest listing, so a crash needs no recovery.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use npu_hal::{DeviceId, Error, ErrorKind, Partition};
-use serde::{Deserialize, Serialize};
+use npu_agent_model::{Lease, Mode, Moment, NUMBER_TAKEN, PartitionCommand, Timing, VnpuId};
+use npu_hal::{DeviceId, Error, Partition};
 
-use super::chip::Chip;
-use super::units::cores;
-use super::{
-    ReportedHealth, BackendKind, Cause, Core, DriverState, Impact, Lease, Mode, Moment, PartitionCommand,
-    Reason, Timestamp, EndCondition,
-};
+use crate::chip::{Chip, Chips};
+use crate::holders::UseKind;
+use crate::lease_table::LeaseTable;
 
-/// A call to the driver can take a minute, and can outlive the process that made it.
+/// A call to the driver can take a minute, which is this many `answer-timeout`s by default. It can
+/// also outlive the process that made it.
 const TIMEOUTS_PER_CALL: u32 = 6;
-const POLLS_TO_RETRY: u32 = 5;
 
-/// The `call` of the error for a Make that was not tried, because its number was listed just before.
-pub const NUMBER_TAKEN: &str = "choose a vNPU number";
-
-/// Our record of a partition. No other is ever destroyed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The agent's record of a vNPU that it has created or is creating. It destroys no other vNPU.
+#[derive(Clone, Debug, PartialEq)]
 pub struct ManagedVnpu {
-    pub chip: DeviceId,
-    pub number: u32,
+    pub id: VnpuId,
     pub template: String,
-    /// It has not been listed since we meant to make it.
-    pub making: bool,
+    /// The driver has not listed it since the agent decided to create it.
+    pub creating: bool,
 }
 
-/// What the driver says of one chip's partitions.
-pub struct Partitions {
-    pub listed: Vec<Arc<Partition>>,
-    /// Why `listed` may be out of date.
-    pub unknown: Option<String>,
-    /// Since when the driver has refused to list them.
-    failing: Option<Timestamp>,
+/// How far the vNPU of a lease has got.
+pub enum Progress<'a> {
+    Ready(&'a Arc<Partition>),
+    Waiting,
+    Failed(String),
 }
 
-/// The orders that this run has given, or that the last one may have.
-#[derive(Default)]
-pub struct Orders {
-    in_flight: BTreeMap<DeviceId, (PartitionCommand, Moment)>,
-    /// By chip and number.
-    attempts: BTreeMap<(DeviceId, u32), Attempt>,
-}
-
+/// The commands about one vNPU that this run of the agent has sent, or that the last may have.
 #[derive(Default)]
 struct Attempt {
-    /// Until when a Make of ours may yet take effect, and whether only the latest one may.
-    doubt: Option<(Moment, bool)>,
+    late_create: Option<LateCreate>,
     not_before: Option<Moment>,
     error: Option<String>,
 }
 
-impl ManagedVnpu {
-    fn key(&self) -> (DeviceId, u32) {
-        (self.chip.clone(), self.number)
-    }
-
-    fn is(&self, chip: &DeviceId, number: u32) -> bool {
-        self.chip == *chip && self.number == number
-    }
+/// A create call that failed or timed out can still succeed.
+#[derive(Clone, Copy)]
+struct LateCreate {
+    deadline: Moment,
+    /// No earlier call can still succeed, so the outcome of the latest one settles the matter.
+    only_call: bool,
 }
 
-impl Partitions {
-    pub fn recall(listed: Vec<Arc<Partition>>) -> Self {
-        Self {
-            listed,
-            unknown: Some("the driver has not listed them yet".to_owned()),
-            failing: None,
+pub struct ManagedVnpus {
+    timing: Timing,
+    records: Vec<ManagedVnpu>,
+    /// Each chip's unanswered command, and when to stop waiting for it.
+    in_flight: BTreeMap<DeviceId, (PartitionCommand, Moment)>,
+    attempts: BTreeMap<VnpuId, Attempt>,
+}
+
+/// A number names a device node, so it is unique on the whole host.
+fn is_listed(number: u32, chips: &Chips) -> bool {
+    chips.values().any(|chip| chip.vnpu(number).is_some())
+}
+
+impl ManagedVnpus {
+    pub fn restore(records: Vec<ManagedVnpu>, timing: Timing, now: Moment) -> Self {
+        let mut vnpus =
+            Self { timing, records, in_flight: BTreeMap::new(), attempts: BTreeMap::new() };
+        // The last run may have sent any create call that it had stored.
+        let late_create = Some(LateCreate { deadline: vnpus.call_deadline(now), only_call: false });
+        for record in vnpus.records.iter().filter(|record| record.creating) {
+            vnpus.attempts.insert(record.id.clone(), Attempt { late_create, ..Attempt::default() });
         }
+        vnpus
     }
 
-    fn heard(&mut self, listed: Result<Vec<Partition>, Error>, now: Timestamp) {
-        match listed {
-            Err(error) if error.kind != ErrorKind::Unsupported => {
-                self.failing = self.failing.or(Some(now)).filter(|_| error.kind != ErrorKind::Gone);
-                self.unknown = Some(error.to_string());
-            }
-            listed => {
-                self.listed = listed.into_iter().flatten().map(Arc::new).collect();
-                (self.unknown, self.failing) = (None, None);
-            }
-        }
+    pub fn records(&self) -> &[ManagedVnpu] {
+        &self.records
     }
 
-    /// A chip that may have been split must not be given whole. Known partitions serve on.
-    pub fn reason(&self) -> Option<Reason> {
-        Some(Reason {
-            since: self.failing.filter(|_| self.listed.is_empty())?,
-            cause: Cause::MaybeSplit(self.unknown.clone()?),
-            impact: Impact::Withhold,
-            end_condition: EndCondition::Described("ends when the driver lists them"),
-        })
-    }
-
-    fn get(&self, number: u32) -> Option<&Arc<Partition>> {
-        self.listed.iter().find(|it| it.number == number)
-    }
-}
-
-impl Chip {
-    pub(super) fn template_cores(&self, name: &str) -> Option<u32> {
-        self.device.templates.iter().find(|it| it.name == name).map(|it| it.cores)
-    }
-
-    /// A template that we do not know may take the whole chip.
-    pub(super) fn cores_of<'a>(&self, templates: impl Iterator<Item = &'a str>) -> u32 {
-        let each = templates.map(|name| self.template_cores(name).unwrap_or(cores(&self.device)));
-        each.fold(0, u32::saturating_add)
-    }
-}
-
-pub fn cores_in<'a>(all: impl Iterator<Item = &'a Arc<Partition>>) -> u32 {
-    all.fold(0, |sum, it| sum.saturating_add(it.template.cores))
-}
-
-impl Core {
-    fn call_limit(&self, now: Moment) -> Moment {
+    fn call_deadline(&self, now: Moment) -> Moment {
         now + self.timing.answer_timeout * TIMEOUTS_PER_CALL
     }
 
-    /// The last run may have given any Make that it had stored.
-    pub(super) fn resume_partitions(&mut self, now: Moment) {
-        let doubt = Some((self.call_limit(now), false));
-        let making = self.books.made.iter().filter(|it| it.making);
-        self.orders.attempts =
-            making.map(|it| (it.key(), Attempt { doubt, ..Attempt::default() })).collect();
+    fn records_of(&self, chip: &Chip, number: u32) -> impl Iterator<Item = &ManagedVnpu> {
+        let id = VnpuId::new(&chip.device.id, number);
+        self.records.iter().filter(move |record| record.id == id)
     }
 
-    /// Whether the partition that is listed under this number is ours.
-    pub(super) fn made(&self, chip: &DeviceId, number: u32) -> bool {
-        let listed = self.chips.get(chip).and_then(|it| it.partitions.get(number));
-        let mut records = self.books.made.iter().filter(|it| it.is(chip, number));
-        records.any(|made| listed.is_some_and(|it| it.template.name == made.template))
-    }
-
-    /// Whether somebody else's partition has the number that this lease was to have.
-    pub(super) fn lost_a_number(&self, lease: &Lease) -> bool {
-        let mut numbers = lease.parts.iter().filter_map(|it| Some((&it.chip, it.partition()?.0)));
-        numbers.any(|(chip, number)| self.is_listed(number) && !self.made(chip, number))
-    }
-
-    pub(super) fn is_changing(&self, chip: &DeviceId) -> bool {
-        self.orders.in_flight.contains_key(chip)
-    }
-
-    fn wanted(&self) -> impl Iterator<Item = (&DeviceId, u32, &str)> {
-        let parts = self.books.leases.values().flat_map(|lease| &lease.parts);
-        parts.filter_map(|it| it.partition().map(|(number, name)| (&it.chip, number, name)))
-    }
-
-    fn is_wanted(&self, made: &ManagedVnpu) -> bool {
-        self.wanted().any(|(chip, number, _)| made.is(chip, number))
-    }
-
-    fn is_listed(&self, number: u32) -> bool {
-        self.chips.values().any(|chip| chip.partitions.get(number).is_some())
-    }
-
-    /// A lease's partition once it exists, or else why it will not for now.
-    pub(super) fn own<'a>(
-        &self,
-        chip: &'a Chip,
-        number: u32,
-    ) -> Result<Option<&'a Arc<Partition>>, String> {
-        let id = &chip.device.id;
-        let attempt = self.orders.attempts.get(&(id.clone(), number));
-        let making = self.books.made.iter().any(|it| it.is(id, number) && it.making);
-        match chip.partitions.get(number) {
-            _ if chip.partitions.unknown.is_some() => Ok(None),
-            Some(partition) if self.made(id, number) => Ok((!making).then_some(partition)),
-            Some(other) => Err(format!("{}, which we did not make, has its number", other.id)),
-            None => attempt.and_then(|it| it.error.clone()).map_or(Ok(None), Err),
-        }
-    }
-
-    /// A number names a device node, so it must be free on the whole host. One whose Make is in
-    /// doubt will do for the same template, or a run of failures would use up all of them.
-    pub(super) fn free_number(&self, chip: &Chip, lease: &Lease, template: &str) -> Option<u32> {
-        let id = &chip.device.id;
-        let earlier = || lease.parts.iter().filter_map(|it| it.partition()).map(|(it, _)| it);
-        let spoken_for = |number| {
-            earlier().chain(self.wanted().map(|(_, it, _)| it)).any(|it| it == number)
-                || self.is_listed(number)
-        };
-        let fits = |it: &ManagedVnpu| it.chip == *id && it.template == template && it.making;
-        chip.device.partition_numbers.clone().find(|&number| {
-            !spoken_for(number) && self.books.made.iter().filter(|it| it.number == number).all(fits)
+    /// Whether the agent created the vNPU that is listed under this number.
+    pub fn is_ours(&self, chip: &Chip, number: u32) -> bool {
+        chip.vnpu(number).is_some_and(|listed| {
+            self.records_of(chip, number).any(|record| record.template == listed.template.name)
         })
     }
 
-    /// An earlier lease's failure under the same number is not this one's.
-    pub(super) fn intend(&mut self, lease: &Lease) {
-        for part in &lease.parts {
-            let key = part.partition().map(|(number, _)| (part.chip.clone(), number));
-            if let Some(attempt) = key.and_then(|key| self.orders.attempts.get_mut(&key)) {
-                (attempt.error, attempt.not_before) = (None, None);
+    /// Whether a vNPU that the agent did not create has a number that was chosen for this lease.
+    pub fn lost_a_number(&self, lease: &Lease, chips: &Chips) -> bool {
+        lease.items.iter().any(|item| {
+            let Some((number, _)) = item.partition() else { return false };
+            let ours = chips.get(&item.chip).is_some_and(|chip| self.is_ours(chip, number));
+            is_listed(number, chips) && !ours
+        })
+    }
+
+    pub fn is_changing(&self, chip: &DeviceId) -> bool {
+        self.in_flight.contains_key(chip)
+    }
+
+    pub fn progress<'a>(&self, chip: &'a Chip, number: u32) -> Progress<'a> {
+        if chip.vnpus_unknown.is_some() {
+            return Progress::Waiting;
+        }
+        match chip.vnpu(number) {
+            Some(other) if !self.is_ours(chip, number) => {
+                Progress::Failed(format!("{}, which we did not make, has its number", other.id))
+            }
+            Some(_) if self.records_of(chip, number).any(|record| record.creating) => {
+                Progress::Waiting
+            }
+            Some(vnpu) => Progress::Ready(vnpu),
+            None => match self.last_error(&VnpuId::new(&chip.device.id, number)) {
+                Some(error) => Progress::Failed(error.to_owned()),
+                None => Progress::Waiting,
+            },
+        }
+    }
+
+    fn last_error(&self, id: &VnpuId) -> Option<&str> {
+        self.attempts.get(id)?.error.as_deref()
+    }
+
+    /// Whether a new vNPU may have this number. One whose create call can still succeed may be
+    /// used again for the same template, or a run of failures would use up all numbers.
+    pub fn is_usable(&self, id: &VnpuId, template: &str, chips: &Chips) -> bool {
+        let mut records = self.records.iter().filter(|record| record.id.number == id.number);
+        !is_listed(id.number, chips)
+            && records
+                .all(|record| record.id == *id && record.template == template && record.creating)
+    }
+
+    /// A new lease must not inherit the failure of an earlier one that had the same number.
+    pub fn forget_failures(&mut self, lease: &Lease) {
+        for item in &lease.items {
+            if let Some((number, _)) = item.partition()
+                && let Some(attempt) = self.attempts.get_mut(&VnpuId::new(&item.chip, number))
+            {
+                attempt.error = None;
+                attempt.not_before = None;
             }
         }
     }
 
-    pub(super) fn partitions_listed(
+    pub fn command_done(
         &mut self,
-        id: &DeviceId,
-        listed: Result<Vec<Partition>, Error>,
-        now: Timestamp,
-    ) {
-        if let Some(chip) = self.chips.get_mut(id) {
-            chip.partitions.heard(listed, now);
-        }
-        self.update_records(now.at);
-    }
-
-    pub(super) fn partition_done(
-        &mut self,
-        order: &PartitionCommand,
-        outcome: Result<(), Error>,
+        command: &PartitionCommand,
+        outcome: &Result<(), Error>,
+        chips: &Chips,
+        leases: &LeaseTable,
         now: Moment,
     ) {
-        let (chip, number) = (order.chip(), number_of(order));
-        if self.orders.in_flight.get(chip).is_none_or(|(known, _)| known != order) {
+        let id = command.vnpu();
+        if self.in_flight.get(&id.chip).is_none_or(|(awaited, _)| awaited != command) {
             return;
         }
-        self.orders.in_flight.remove(chip);
-        let Some(attempt) = self.orders.attempts.get_mut(&(chip.clone(), number)) else { return };
-        attempt.not_before = Some(now + self.timing.poll_interval * POLLS_TO_RETRY);
-        // The listing that came just before is a good one only if the call has returned.
-        let absent = |it: &Partitions| it.unknown.is_none() && it.get(number).is_none();
-        let made_nothing = outcome.as_ref().is_err_and(|error| {
-            error.call == NUMBER_TAKEN
-                || self.chips.get(chip).is_some_and(|it| absent(&it.partitions))
-        });
-        attempt.doubt.take_if(|(_, only)| *only && made_nothing);
-        attempt.error = outcome.err().map(|error| error.to_string());
-        self.update_records(now);
-    }
-
-    /// No answer will come to what was ordered, and a new probe will list everything again.
-    pub(super) fn driver_closed(&mut self, driver: BackendKind) {
-        for chip in self.chips.values_mut().filter(|chip| chip.driver() == driver) {
-            self.orders.in_flight.remove(&chip.device.id);
-            chip.partitions.unknown = Some("the driver is not open".to_owned());
-        }
-    }
-
-    /// Returns the record as it should be now, if it should be at all.
-    fn updated(&mut self, mut made: ManagedVnpu, now: Moment) -> Option<ManagedVnpu> {
-        let known = self.chips.get(&made.chip).filter(|chip| chip.partitions.unknown.is_none());
-        let Some(chip) = known else { return Some(made) };
-        let (listed, wanted) = (chip.partitions.get(made.number), self.is_wanted(&made));
-        let in_flight = self.orders.in_flight.get(&made.chip);
-        let in_flight = in_flight.is_some_and(|(order, _)| number_of(order) == made.number);
-        let attempt = self.orders.attempts.entry(made.key()).or_default();
-        let ours = listed.is_some_and(|it| it.template.name == made.template)
-            && (!made.making || attempt.doubt.is_some());
-        attempt.doubt.take_if(|(until, _)| !ours && now >= *until);
-        let may_come = in_flight || attempt.doubt.is_some();
-        let making = match listed {
-            Some(_) if ours => made.making && in_flight,
-            // Somebody else's has the number, but may go again before our call is served.
-            Some(_) if may_come && made.making => true,
-            None if may_come || wanted => made.making || wanted,
-            _ => return None,
-        };
-        if making != made.making {
-            (made.making, *attempt) = (making, Attempt::default());
-        }
-        Some(made)
-    }
-
-    fn update_records(&mut self, now: Moment) {
-        let records = std::mem::take(&mut self.books.made);
-        let mut records: Vec<_> =
-            records.into_iter().filter_map(|made| self.updated(made, now)).collect();
-        self.orders.attempts.retain(|(id, number), _| records.iter().any(|it| it.is(id, *number)));
-        for (chip, number, template) in self.wanted() {
-            if !records.iter().any(|it| it.is(chip, number)) && !self.is_listed(number) {
-                let (chip, template) = (chip.clone(), template.to_owned());
-                records.push(ManagedVnpu { chip, number, template, making: true });
+        self.in_flight.remove(&id.chip);
+        let Some(attempt) = self.attempts.get_mut(&id) else { return };
+        attempt.not_before = Some(now + self.timing.intervals().vnpu_retry);
+        attempt.error = outcome.as_ref().err().map(ToString::to_string);
+        if let Err(error) = outcome {
+            // The listing came just before this answer, and is good only if the call has returned.
+            let absent =
+                |chip: &Chip| chip.vnpus_unknown.is_none() && chip.vnpu(id.number).is_none();
+            if error.call == NUMBER_TAKEN || chips.get(&id.chip).is_some_and(absent) {
+                attempt.late_create.take_if(|late| late.only_call);
             }
         }
-        self.books.made = records;
+        self.update_records(chips, leases, now);
     }
 
-    /// The next change to a chip. Destroying comes first, since it makes room.
-    fn next_order(&self, chip: &Chip, now: Moment) -> Option<PartitionCommand> {
-        let (id, partitions) = (&chip.device.id, &chip.partitions);
-        let rested = |made: &&ManagedVnpu| {
-            let attempt = self.orders.attempts.get(&made.key());
-            attempt.and_then(|it| it.not_before).is_none_or(|at| now >= at)
-        };
-        let records = || self.books.made.iter().filter(|it| it.chip == *id).filter(rested);
-        // Another plugin may have offered it as a static one while we were away.
-        let held = |number| chip.occupancy.seats().iter().any(|(_, it)| it.is_static(number));
-        let spare = records()
-            .find(|it| self.made(id, it.number) && !self.is_wanted(it) && !held(it.number));
-        if let Some(spare) = spare {
-            return Some(PartitionCommand::Destroy { chip: id.clone(), number: spare.number });
-        }
-        let free = cores(&chip.device).saturating_sub(cores_in(partitions.listed.iter()));
-        let fits = |it: &ManagedVnpu| {
-            !self.is_listed(it.number)
-                && chip.template_cores(&it.template).is_some_and(|it| it <= free)
-        };
-        let ManagedVnpu { number, template, .. } =
-            records().find(|it| it.making && self.is_wanted(it) && fits(it))?.clone();
-        Some(PartitionCommand::Create { chip: id.clone(), number, template })
+    /// The chip's probe has gone, so its command will not be answered.
+    pub fn stop_waiting(&mut self, chip: &DeviceId) {
+        self.in_flight.remove(chip);
     }
 
-    /// Returns the orders to carry out now.
-    pub(super) fn advance_partitions(&mut self, now: Moment) -> Vec<PartitionCommand> {
-        self.orders.in_flight.retain(|_, (_, limit)| now < *limit);
-        self.update_records(now);
-        if !self.mode.makes_partitions() || !self.books_stored() {
-            return Vec::new();
-        }
-        let ready = self.chips.iter().filter(|(id, chip)| {
-            self.driver_is(chip, DriverState::Open)
-                && chip.partitions.unknown.is_none()
-                && chip.contact.answer() != ReportedHealth::Unknown
-                && !self.is_changing(id)
-                && self.repair.as_ref().is_none_or(|repair| repair.issued(id).is_none())
+    pub fn expire_commands(&mut self, now: Moment) {
+        self.in_flight.retain(|_, (_, deadline)| now < *deadline);
+    }
+
+    /// Brings the records into line with the leases and the driver's listings.
+    pub fn update_records(&mut self, chips: &Chips, leases: &LeaseTable, now: Moment) {
+        let mut records = std::mem::take(&mut self.records);
+        records.retain_mut(|record| match chips.get(&record.id.chip) {
+            Some(chip) if chip.vnpus_unknown.is_none() => {
+                self.update_record(record, chip, leases.wants(&record.id), now)
+            }
+            _ => true,
         });
-        let orders: Vec<_> = ready.filter_map(|(_, chip)| self.next_order(chip, now)).collect();
-        let limit = self.call_limit(now);
-        for order in &orders {
-            let (chip, number) = (order.chip(), number_of(order));
-            self.orders.in_flight.insert(chip.clone(), (order.clone(), limit));
-            if matches!(order, PartitionCommand::Create { .. }) {
-                let attempt = self.orders.attempts.entry((chip.clone(), number)).or_default();
-                (attempt.doubt, attempt.error) = (Some((limit, attempt.doubt.is_none())), None);
+        self.attempts.retain(|id, _| records.iter().any(|record| record.id == *id));
+        for (id, template) in leases.wanted_vnpus() {
+            if !records.iter().any(|record| record.id == id) && !is_listed(id.number, chips) {
+                records.push(ManagedVnpu { id, template: template.to_owned(), creating: true });
             }
         }
-        orders
+        self.records = records;
     }
 
-    /// What is amiss with the partitions that we are answerable for.
-    pub(super) fn partition_problems(&self) -> Vec<String> {
-        let missing = self.wanted().filter_map(|(id, number, template)| {
-            let why = self.own(self.chips.get(id)?, number).err()?;
-            Some(format!("vNPU {number} ({template}) of {id} cannot be made: {why}"))
-        });
-        let spare = self.books.made.iter().filter(|it| !it.making && !self.is_wanted(it));
-        let left = spare.filter_map(|made| {
-            let id = &self.chips.get(&made.chip)?.partitions.get(made.number)?.id;
-            let why = match self.mode.makes_partitions() {
-                true => self.orders.attempts.get(&made.key())?.error.as_deref()?,
-                false => "dynamic-vnpu is off",
+    /// Returns whether to keep the record.
+    fn update_record(
+        &mut self,
+        record: &mut ManagedVnpu,
+        chip: &Chip,
+        wanted: bool,
+        now: Moment,
+    ) -> bool {
+        let listed = chip.vnpu(record.id.number);
+        let in_flight = self.in_flight.get(&record.id.chip);
+        let in_flight = in_flight.is_some_and(|(command, _)| command.vnpu() == record.id);
+        let attempt = self.attempts.entry(record.id.clone()).or_default();
+        // A vNPU that appears before any create call was sent belongs to somebody else.
+        let ours = listed.is_some_and(|vnpu| vnpu.template.name == record.template)
+            && (!record.creating || attempt.late_create.is_some());
+        attempt.late_create.take_if(|late| !ours && now >= late.deadline);
+        let may_appear = in_flight || attempt.late_create.is_some();
+        let creating = match listed {
+            Some(_) if ours => record.creating && in_flight,
+            // Another vNPU has the number, and may be destroyed before the driver runs our call.
+            Some(_) if may_appear && record.creating => true,
+            None if may_appear || wanted => record.creating || wanted,
+            _ => return false,
+        };
+        if creating != record.creating {
+            record.creating = creating;
+            *attempt = Attempt::default();
+        }
+        true
+    }
+
+    /// The next change to a chip, which is then awaited. Destroying comes first, since it makes room.
+    pub fn next_command(
+        &mut self,
+        chip: &Chip,
+        chips: &Chips,
+        leases: &LeaseTable,
+        now: Moment,
+    ) -> Option<PartitionCommand> {
+        if chip.vnpus_unknown.is_some() || self.is_changing(&chip.device.id) {
+            return None;
+        }
+        let command = self.choose_command(chip, chips, leases, now)?;
+        let deadline = self.call_deadline(now);
+        self.in_flight.insert(chip.device.id.clone(), (command.clone(), deadline));
+        if matches!(command, PartitionCommand::Create { .. }) {
+            let attempt = self.attempts.entry(command.vnpu()).or_default();
+            let only_call = attempt.late_create.is_none();
+            attempt.late_create = Some(LateCreate { deadline, only_call });
+            attempt.error = None;
+        }
+        Some(command)
+    }
+
+    fn choose_command(
+        &self,
+        chip: &Chip,
+        chips: &Chips,
+        leases: &LeaseTable,
+        now: Moment,
+    ) -> Option<PartitionCommand> {
+        let is_due = |record: &&ManagedVnpu| {
+            let not_before = self.attempts.get(&record.id).and_then(|attempt| attempt.not_before);
+            record.id.chip == chip.device.id && not_before.is_none_or(|at| now >= at)
+        };
+        for ManagedVnpu { id, .. } in self.records.iter().filter(is_due) {
+            // Another plugin may have given it to a pod as a static vNPU while the agent was away.
+            let uses = chip.usage.holders().uses();
+            let in_use = uses.iter().any(|(_, kind)| *kind == UseKind::Partition(id.number));
+            if self.is_ours(chip, id.number) && !leases.wants(id) && !in_use {
+                return Some(PartitionCommand::Destroy {
+                    chip: id.chip.clone(),
+                    number: id.number,
+                });
+            }
+        }
+        let free = chip.free_cores(chip.vnpus.iter().map(|vnpu| vnpu.template.cores));
+        for ManagedVnpu { id, template, creating } in self.records.iter().filter(is_due) {
+            let fits = chip.template_cores(template).is_some_and(|cores| cores <= free);
+            if *creating && leases.wants(id) && !is_listed(id.number, chips) && fits {
+                let (chip, template) = (id.chip.clone(), template.clone());
+                return Some(PartitionCommand::Create { chip, number: id.number, template });
+            }
+        }
+        None
+    }
+
+    /// The vNPUs that cannot be created or destroyed, and those that are in Volcano's way.
+    pub fn problems(&self, mode: Mode, chips: &Chips, leases: &LeaseTable) -> Vec<String> {
+        let missing = leases.wanted_vnpus().filter_map(|(VnpuId { chip, number }, template)| {
+            let Progress::Failed(why) = self.progress(chips.get(&chip)?, number) else {
+                return None;
             };
-            Some(format!("{id} is no longer needed, and cannot be destroyed: {why}"))
+            Some(format!("vNPU {number} ({template}) of {chip} cannot be made: {why}"))
         });
-        let chips = self.chips.iter().filter(|_| self.mode == Mode::Cores);
-        let foreign = chips.filter_map(|(id, chip)| {
-            let recorded = |number| self.books.made.iter().any(|it| it.is(id, number));
-            let theirs = &chip.partitions.listed.iter().find(|it| !recorded(it.number))?.id;
-            Some(format!("{theirs} is not ours, and keeps Volcano off {id}; destroy it with npu-smi once it is unused"))
+        let unwanted =
+            self.records.iter().filter(|record| !record.creating && !leases.wants(&record.id));
+        let left_over = unwanted.filter_map(|ManagedVnpu { id, .. }| {
+            let name = &chips.get(&id.chip)?.vnpu(id.number)?.id;
+            let why =
+                if mode.makes_partitions() { self.last_error(id)? } else { "dynamic-vnpu is off" };
+            Some(format!("{name} is no longer needed, and cannot be destroyed: {why}"))
         });
-        missing.chain(left).chain(foreign).collect()
+        let foreign = chips.iter().filter(|_| mode == Mode::Cores).filter_map(|(id, chip)| {
+            let unrecorded = |number| self.records_of(chip, number).next().is_none();
+            let name = &chip.vnpus.iter().find(|vnpu| unrecorded(vnpu.number))?.id;
+            Some(format!("{name} is not ours, and keeps Volcano off {id}; destroy it with npu-smi once it is unused"))
+        });
+        missing.chain(left_over).chain(foreign).collect()
     }
-}
-
-fn number_of(order: &PartitionCommand) -> u32 {
-    let (PartitionCommand::Create { number, .. } | PartitionCommand::Destroy { number, .. }) = order;
-    *number
 }

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use npu_agent_model::ChipView;
 use npu_hal::{Device, DeviceId, Packing};
-
-use super::ChipView;
 
 /// Chips with no wiring form one group, so they are taken in order.
 fn group(device: &Device) -> Option<u32> {
@@ -24,8 +23,11 @@ fn by_group<'a>(
 
 /// Picks `size` chips, or as many as there are: all of `required`, and the rest from `free`.
 fn choose<'a>(free: &[&'a Device], required: &[&'a Device], size: usize) -> Vec<&'a Device> {
-    let mut free: Vec<_> =
-        free.iter().copied().filter(|it| !required.iter().any(|r| r.id == it.id)).collect();
+    let mut free: Vec<_> = free
+        .iter()
+        .copied()
+        .filter(|candidate| !required.iter().any(|other| other.id == candidate.id))
+        .collect();
     free.sort_by_key(|device| device.physical);
     let mut chosen =
         mirrored(&free, required, size).unwrap_or_else(|| packed(free, required, size));
@@ -35,17 +37,17 @@ fn choose<'a>(free: &[&'a Device], required: &[&'a Device], size: usize) -> Vec<
 
 /// Picks among the fit ones of `free`, sparing those that are a second choice.
 pub fn choose_fit(free: &[&ChipView], required: &[&ChipView], size: usize) -> Vec<DeviceId> {
-    let fit = |doubtful| {
+    let fit = |second_choice| {
         Vec::from_iter(
             free.iter()
-                .filter(|it| it.offered() && it.second_choice() == doubtful)
-                .map(|it| &*it.device),
+                .filter(|chip| chip.offered() && chip.second_choice() == second_choice)
+                .map(|chip| &*chip.device),
         )
     };
     let required: Vec<_> = required.iter().map(|chip| &*chip.device).collect();
     choose_sparing(&fit(false), &fit(true), &required, size)
         .into_iter()
-        .map(|it| it.id.clone())
+        .map(|candidate| candidate.id.clone())
         .collect()
 }
 
@@ -59,14 +61,14 @@ pub fn largest_connected<'a>(free: impl IntoIterator<Item = &'a Device>) -> usiz
     domains.into_values().max().unwrap_or(0)
 }
 
-/// As [`choose`], but takes from `doubtful` only what `good` cannot give without a split.
+/// As [`choose`], but takes from `second_choice` only what `good` cannot give without a split.
 fn choose_sparing<'a>(
     good: &[&'a Device],
-    doubtful: &[&'a Device],
+    second_choice: &[&'a Device],
     required: &[&'a Device],
     size: usize,
 ) -> Vec<&'a Device> {
-    let all = [good, doubtful].concat();
+    let all = [good, second_choice].concat();
     let spared = choose(good, required, size);
     let best = choose(&all, required, size);
     let spans = |chosen: &[&'a Device]| by_group(chosen.iter().copied()).len();
@@ -78,10 +80,10 @@ fn choose_sparing<'a>(
         devices
             .iter()
             .copied()
-            .filter(|it| best.iter().any(|other| group(other) == group(it)))
+            .filter(|candidate| best.iter().any(|other| group(other) == group(candidate)))
             .collect()
     };
-    let mixed = choose(&near(doubtful), &choose(&near(good), required, size), size);
+    let mixed = choose(&near(second_choice), &choose(&near(good), required, size), size);
     if spans(&best) == 1 { mixed } else { best }
 }
 
@@ -91,7 +93,7 @@ fn packed<'a>(free: Vec<&'a Device>, required: &[&'a Device], size: usize) -> Ve
     let mut groups: Vec<_> = by_group(free).into_values().collect();
     while let need @ 1.. = size.saturating_sub(chosen.len()) {
         let rank = |members: &[&Device]| {
-            let untouched = !chosen.iter().any(|it| group(it) == group(members[0]));
+            let untouched = !chosen.iter().any(|candidate| group(candidate) == group(members[0]));
             let left = members.len().checked_sub(need);
             let keeps_pairs = match members[0].wiring.map(|wiring| wiring.packing) {
                 Some(Packing::KeepPairs) => need <= 2,
@@ -129,7 +131,7 @@ fn mirrored<'a>(
         let wiring = device.wiring.filter(|wiring| wiring.packing == Packing::Mirrored)?;
         by_position.entry(wiring.position).or_default().push(device);
     }
-    let is_required = |device: &&Device| required.iter().any(|it| it.id == device.id);
+    let is_required = |device: &&Device| required.iter().any(|candidate| candidate.id == device.id);
     let mut pairs: Vec<_> = by_position.into_values().filter(|pair| pair.len() == 2).collect();
     pairs.sort_by_key(|pair| !pair.iter().any(is_required));
     let chosen: Vec<_> = pairs.into_iter().flatten().take(size).collect();
@@ -146,15 +148,17 @@ pub fn is_split<'a>(chosen: &[&Device], server: impl IntoIterator<Item = &'a Dev
 
 #[cfg(test)]
 mod tests {
-    use npu_hal::Wiring;
+    use npu_hal::{PhysicalId, Wiring};
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
-    use npu_agent_model::tests::{device, seeded};
 
     fn server(chips: u32, size: u32, packing: Packing) -> Vec<Device> {
         let wired = |number| {
-            let mut device = device(number);
+            let mut device = Device::default();
+            device.id = DeviceId(format!("chip-{number}"));
+            device.physical = PhysicalId(number);
             device.wiring =
                 Some(Wiring { group: number / size, domain: 0, position: number % size, packing });
             device
@@ -164,7 +168,10 @@ mod tests {
 
     fn pick(server: &[Device], free: &[u32], required: &[u32], size: usize) -> Vec<u32> {
         let devices = |ids: &[u32]| ids.iter().map(|id| &server[*id as usize]).collect::<Vec<_>>();
-        choose(&devices(free), &devices(required), size).iter().map(|it| it.physical.0).collect()
+        choose(&devices(free), &devices(required), size)
+            .iter()
+            .map(|candidate| candidate.physical.0)
+            .collect()
     }
 
     #[test]
@@ -198,7 +205,12 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(512))]
+        #![proptest_config(ProptestConfig {
+            cases: 512,
+            rng_seed: RngSeed::Fixed(910),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn a_choice_has_the_size_asked_for_and_spans_the_fewest_groups(

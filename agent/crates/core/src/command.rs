@@ -1,132 +1,109 @@
-//! What an operator can ask for.
+//! Executes an operator's command.
 
-use npu_hal::{Device, DeviceId};
-use serde::{Deserialize, Serialize};
+use npu_agent_health::ChipHealth;
+use npu_agent_model::{
+    Action, CommandError, CommandOutcome, Impact, MAX_NOTE_CHARACTERS, Reason, ReleaseEffect,
+    ResetBlocker, Timestamp, is_called,
+};
+use npu_hal::DeviceId;
 
-use super::memory::Cordon;
-use super::{BackendKind, Cause, Core, Impact, Rule, Timestamp, pods, format_duration};
-use npu_agent_model::excerpt;
+use crate::inventory::{Inventory, display_order};
+use crate::parts::Parts;
+use crate::publish::chip_view;
 
-const MAX_NOTE_CHARACTERS: usize = 256;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Action {
-    Cordon { note: Option<String> },
-    Uncordon,
-    Release,
-    Reset,
+pub fn execute(
+    parts: &mut Parts,
+    name: &str,
+    action: Action,
+    now: Timestamp,
+) -> Result<CommandOutcome, CommandError> {
+    let chip = find_chip(&parts.inventory, name.trim())?;
+    match action {
+        Action::Cordon { note } => cordon(parts, chip, note, now),
+        Action::Uncordon => {
+            let lifted = parts.health.chip_mut(&chip).is_some_and(ChipHealth::uncordon);
+            let effect =
+                if lifted { ReleaseEffect::Uncordoned } else { ReleaseEffect::WasNotCordoned };
+            Ok(released(parts, chip, effect, now))
+        }
+        Action::Release => Ok(release(parts, chip, now)),
+        Action::Reset => {
+            let facts = parts.facts(now);
+            let started = match facts.chips.get(&chip) {
+                Some(target) => parts.remediation.request_reset(target, &facts, now),
+                None => Err(ResetBlocker::UnknownGroup),
+            };
+            match started {
+                Ok(group_size) => Ok(CommandOutcome::ResetScheduled { chip, group_size }),
+                Err(blocker) => Err(CommandError::CannotReset { chip, blocker }),
+            }
+        }
+    }
 }
 
-/// By its id in any letter case, or under the `primary` driver by its physical id too.
-pub fn is_called(device: &Device, name: &str, primary: Option<BackendKind>) -> bool {
-    let numbered = primary.is_none_or(|it| it == device.backend);
-    device.id.0.eq_ignore_ascii_case(name) || numbered && name.parse() == Ok(device.physical.0)
+fn find_chip(inventory: &Inventory, name: &str) -> Result<DeviceId, CommandError> {
+    let mut devices: Vec<_> = inventory.devices().values().collect();
+    devices.sort_by_key(|device| display_order(device));
+    let named: Vec<_> =
+        devices.iter().filter(|device| is_called(device, name, inventory.primary())).collect();
+    let known = devices.iter().map(|device| device.id.clone()).collect();
+    match named[..] {
+        [device] => Ok(device.id.clone()),
+        [] if devices.is_empty() => Err(CommandError::NoChips),
+        [] => Err(CommandError::UnknownChip { name: name.to_owned(), known }),
+        _ => Err(CommandError::AmbiguousChip { name: name.to_owned(), known }),
+    }
 }
 
-impl Core {
-    fn find(&self, name: &str) -> Result<DeviceId, String> {
-        let name = name.trim();
-        let mut chips: Vec<_> = self.chips.values().map(|chip| &chip.device).collect();
-        chips.sort_by_key(|device| super::order(device));
-        let named = chips.iter().filter(|it| is_called(it, name, self.leading_driver()));
-        let valid = chips.iter().map(|device| device.id.0.as_str()).collect::<Vec<_>>().join(", ");
-        match named.collect::<Vec<_>>()[..] {
-            [device] => Ok(device.id.clone()),
-            [] if chips.is_empty() => Err("no chips are known yet".to_owned()),
-            [] => Err(format!("there is no chip {:?}; this node has {valid}", excerpt(name))),
-            _ => Err(format!("{name} could be several chips; name one of {valid}")),
-        }
+fn cordon(
+    parts: &mut Parts,
+    chip: DeviceId,
+    note: Option<String>,
+    now: Timestamp,
+) -> Result<CommandOutcome, CommandError> {
+    if note.as_ref().is_some_and(|note| note.chars().count() > MAX_NOTE_CHARACTERS) {
+        return Err(CommandError::NoteTooLong);
     }
+    if let Some(health) = parts.health.chip_mut(&chip) {
+        health.cordon(note, now);
+    }
+    let running = parts.allocations.users(&chip).map(|users| users.pods()).unwrap_or_default();
+    Ok(CommandOutcome::Cordoned { chip, running })
+}
 
-    /// Nobody will say when a claim ends once the node no longer serves claims.
-    fn release_stranded(&mut self, id: &DeviceId) {
-        let unheld = |id: &DeviceId| {
-            self.chips.get(id).is_none_or(|chip| chip.occupancy.holders().is_empty())
-        };
-        let stranded = self.leases_on(id).filter(|lease| {
-            let known = self.no_attribution.is_none() && !self.mode.serves(&lease.owner);
-            known && lease.items.iter().all(|part| unheld(&part.chip))
-        });
-        let keys: Vec<_> = stranded.map(|lease| lease.key.clone()).collect();
-        self.end_leases(|lease| keys.contains(&lease.key));
-        if let Some(chip) = self.chips.get_mut(id).filter(|_| !keys.is_empty()) {
-            chip.stranded = None;
-        }
+fn release(parts: &mut Parts, chip: DeviceId, now: Timestamp) -> CommandOutcome {
+    parts.allocations.release_from_other_mode(&chip);
+    let missing = parts.health.chip(&chip).is_some_and(ChipHealth::is_missing);
+    if missing && !parts.remediation.is_in_reset(&chip) {
+        let change = parts.inventory.forget(&chip);
+        parts.change_inventory(&[change], now);
+        return CommandOutcome::Forgotten { chip };
     }
+    let separated =
+        reasons(parts, &chip, now).iter().any(|reason| reason.cause.properties().releasable);
+    parts.release(&chip);
+    parts.remediation.stop_awaiting_boot(&chip);
+    let effect = if separated { ReleaseEffect::Released } else { ReleaseEffect::WasNotSeparated };
+    released(parts, chip, effect, now)
+}
 
-    /// Returns what to tell the operator.
-    pub fn act(&mut self, name: &str, action: Action, now: Timestamp) -> Result<String, String> {
-        let id = self.find(name)?;
-        let in_repair = self.repair.as_ref().is_some_and(|repair| repair.involves(&id));
-        if matches!(action, Action::Release) {
-            self.release_stranded(&id);
-        }
-        let chip = self.chips.get_mut(&id).ok_or("no such chip")?;
-        let done = match action {
-            Action::Cordon { note: Some(note) } if note.chars().count() > MAX_NOTE_CHARACTERS => {
-                return Err(format!("a note has at most {MAX_NOTE_CHARACTERS} characters"));
-            }
-            Action::Cordon { note } => {
-                let cordon = chip.record.cordon.get_or_insert(Cordon { since: now, note: None });
-                cordon.note = note.filter(|note| !note.trim().is_empty()).or(cordon.note.take());
-                let running = match &pods(chip.occupancy.holders())[..] {
-                    [] => String::new(),
-                    [pod] => format!(" Pod {pod} runs on."),
-                    several => format!(" Its {} pods run on.", several.len()),
-                };
-                return Ok(format!("{id} is cordoned, and takes no new work.{running}"));
-            }
-            Action::Uncordon => {
-                if chip.record.cordon.take().is_some() {
-                    "is uncordoned"
-                } else {
-                    "was not cordoned"
-                }
-            }
-            Action::Release if chip.contact.is_missing() && !in_repair => {
-                self.chips.remove(&id);
-                return Ok(format!(
-                    "{id} is forgotten. If it comes back, it starts with a clean record."
-                ));
-            }
-            Action::Release => {
-                let counted = |cause: &Cause| {
-                    matches!(
-                        cause,
-                        Cause::Escalation {
-                            rule: Rule::Frequency | Rule::Repeat | Rule::Adopted,
-                            ..
-                        } | Cause::Awaiting { .. }
-                    )
-                };
-                let separated = chip
-                    .reasons(&self.policy, &self.timing, now.at)
-                    .iter()
-                    .any(|it| counted(&it.cause));
-                chip.record.release();
-                chip.contact.doubts.unbooted = None;
-                if separated {
-                    "is released, and its counts are cleared"
-                } else {
-                    "was not separated; its counts are cleared"
-                }
-            }
-            Action::Reset => {
-                let size = self
-                    .begin_repair(&id, true, now)
-                    .map_err(|why| format!("{id} cannot be reset: {why}"))?;
-                let idle = format_duration(self.timing.reset_idle);
-                return Ok(format!(
-                    "The reset group of {id} ({size} in all) is withheld, and will be reset once it has stayed \
-                     idle for {idle}. `npu-agent status --watch` follows it."
-                ));
-            }
-        };
-        let reasons = self.view(&self.chips[&id], now.at).reasons;
-        let still = reasons.iter().find(|reason| reason.impact > Impact::Report);
-        let still =
-            still.map(|it| format!(" It is still withheld ({}: {}).", it.cause.kind(), it.cause));
-        Ok(format!("{id} {done}.{}", still.unwrap_or_default()))
+fn released(
+    parts: &Parts,
+    chip: DeviceId,
+    effect: ReleaseEffect,
+    now: Timestamp,
+) -> CommandOutcome {
+    let withholding =
+        reasons(parts, &chip, now).into_iter().find(|reason| reason.impact > Impact::Report);
+    CommandOutcome::Released {
+        chip,
+        effect,
+        still_withheld: withholding.map(|reason| reason.cause),
     }
+}
+
+fn reasons(parts: &Parts, id: &DeviceId, now: Timestamp) -> Vec<Reason> {
+    let facts = parts.facts(now);
+    let Some(chip) = facts.chips.get(id) else { return Vec::new() };
+    chip_view(parts, chip, &facts, &parts.health.alarm_views(), now.at).reasons
 }

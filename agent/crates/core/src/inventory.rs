@@ -1,50 +1,33 @@
-//! The node's drivers. Each has a probe of its own, and what befalls one touches only its chips.
+//! The node's drivers and the chips that they have shown. Each driver has its own probe, and a
+//! failure of one affects only its own chips.
 
-use npu_hal::{BackendKind, Device};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::chip::Chip;
-use super::repair::Repair;
-use super::{Core, DriverState, DriverView, Moment, Discovery, Timestamp, ReopenReason};
+use npu_agent_model::{BackendKind, Discovery, DriverState, InventoryChange, Moment};
+use npu_hal::{Device, DeviceId};
 
-/// All that the agent assumes of a backend's devices, beyond what each says of itself.
-pub struct BackendCapabilities {
-    /// The settings that share or split chips apply. Other devices are always given whole.
-    pub divisible: bool,
-    /// MindCluster's formats, Volcano's handshake and the vendor's series describe them.
-    pub in_mindcluster: bool,
-    /// The `type` of a whole one, by which a DeviceClass selects it.
-    pub claim_type: &'static str,
+pub struct Inventory {
+    devices: BTreeMap<DeviceId, Arc<Device>>,
+    drivers: BTreeMap<BackendKind, DriverStatus>,
+    /// When the wait for the chips' first answers began, less any time in which the agent did not run.
+    first_wait_since: Moment,
 }
 
-impl BackendCapabilities {
-    pub fn of(backend: BackendKind) -> Self {
-        match backend {
-            BackendKind::Ascend => {
-                Self { divisible: true, in_mindcluster: true, claim_type: "chip" }
-            }
-            other => Self { divisible: false, in_mindcluster: false, claim_type: other.name() },
-        }
-    }
-}
-
-/// What has been heard of one driver.
 #[derive(Default)]
-pub struct Session {
+pub struct DriverStatus {
     pub state: DriverState,
-    roster: Discovery,
+    pub discovery: Discovery,
+    /// How the host has changed since the driver was opened.
     pub outdated: Option<String>,
-    pub slow_until: Option<Moment>,
-    /// Its chips have answered since the agent started, or have had their time to.
+    /// Its chips are published, because all have answered since the agent started or the time is up.
     pub announced: bool,
 }
 
-impl Session {
-    fn is_slow(&self, now: Moment) -> bool {
-        self.slow_until.is_some_and(|until| now < until)
-    }
-
+impl DriverStatus {
     /// To the outputs, a driver is being opened until its chips are announced.
-    fn shown_state(&self) -> DriverState {
+    pub fn shown_state(&self) -> DriverState {
         match self.state {
             DriverState::Open if !self.announced => DriverState::Opening,
             _ => self.state.clone(),
@@ -52,126 +35,131 @@ impl Session {
     }
 }
 
-impl Chip {
-    pub fn driver(&self) -> BackendKind {
-        self.device.backend
-    }
+/// The order in which chips are shown.
+pub fn display_order(device: &Device) -> impl Ord {
+    (device.backend, &device.resource, device.physical)
 }
 
-impl Core {
-    pub(super) fn chips_under(&self, driver: BackendKind) -> impl Iterator<Item = &Chip> + Clone {
-        self.chips.values().filter(move |chip| chip.driver() == driver)
-    }
+/// Whether two descriptions with different ids are of one chip.
+fn is_renamed(old: &Device, new: &Device) -> bool {
+    let addresses = old.identity.pci_address.as_ref().zip(new.identity.pci_address.as_ref());
+    old.id != new.id
+        && old.backend == new.backend
+        && old.physical == new.physical
+        && addresses.is_none_or(|(old, new)| old == new)
+}
 
-    pub(super) fn driver_is(&self, chip: &Chip, state: DriverState) -> bool {
-        self.drivers.get(&chip.driver()).is_some_and(|it| it.shown_state() == state)
-    }
-
-    pub(super) fn any_driver_opening(&self) -> bool {
-        self.drivers.values().any(|session| session.shown_state() == DriverState::Opening)
-    }
-
-    /// How many cards or chips the host has that are not among the known chips.
-    pub(super) fn unaccounted(&self, driver: BackendKind) -> usize {
-        let Some(Session { roster, .. }) = self.drivers.get(&driver) else { return 0 };
-        let forgotten =
-            roster.unlisted.iter().filter(|device| !self.chips.contains_key(&device.id));
-        roster.unnamed() + roster.unidentified + forgotten.count()
-    }
-
-    /// Describing every chip can take a slow driver longer than a chip has to answer. While the
-    /// first descriptions keep coming, the wait goes on.
-    fn note_progress(&mut self, driver: BackendKind, now: Timestamp) {
-        if self.drivers.get(&driver).is_some_and(|it| !it.announced && it.is_slow(now.at)) {
-            self.started = now.at;
-            let chips = self.chips.values_mut().filter(|chip| chip.driver() == driver);
-            chips.for_each(|chip| chip.contact.wait_longer(now));
+impl Inventory {
+    pub fn new(
+        drivers: &[BackendKind],
+        stored: impl Iterator<Item = Arc<Device>>,
+        now: Moment,
+    ) -> Self {
+        Self {
+            devices: stored.map(|device| (device.id.clone(), device)).collect(),
+            drivers: drivers.iter().map(|driver| (*driver, DriverStatus::default())).collect(),
+            first_wait_since: now,
         }
     }
 
-    /// Chips start unchecked. Telling kubelet or the cluster so would fail waiting pods, so a
-    /// driver's chips are announced together, once all have answered or the time is up.
-    pub(super) fn announce_drivers(&mut self, now: Moment) {
-        for (driver, session) in self.drivers.iter_mut().filter(|(_, it)| !it.announced) {
-            let mut chips = self.chips.values().filter(|chip| chip.driver() == *driver);
-            let all_answered = session.state == DriverState::Open
-                && session.roster.unidentified == 0
-                && !chips.any(|chip| chip.contact.is_unchecked());
-            session.announced = all_answered
-                || now >= self.timing.answer_deadline(self.started, session.slow_until);
-        }
+    pub fn devices(&self) -> &BTreeMap<DeviceId, Arc<Device>> {
+        &self.devices
     }
 
-    pub(super) fn leading_driver(&self) -> Option<BackendKind> {
-        let present = self.drivers.iter().find(|(_, it)| it.state != DriverState::Absent);
+    pub fn drivers(&self) -> &BTreeMap<BackendKind, DriverStatus> {
+        &self.drivers
+    }
+
+    pub fn driver_mut(&mut self, driver: BackendKind) -> &mut DriverStatus {
+        self.drivers.entry(driver).or_default()
+    }
+
+    pub fn driver_is(&self, driver: BackendKind, state: DriverState) -> bool {
+        self.drivers.get(&driver).is_some_and(|status| status.shown_state() == state)
+    }
+
+    pub fn is_announced(&self, driver: BackendKind) -> bool {
+        self.drivers.get(&driver).is_none_or(|status| status.announced)
+    }
+
+    /// The first driver that the host has devices for.
+    pub fn primary(&self) -> Option<BackendKind> {
+        let present = self.drivers.iter().find(|(_, status)| status.state != DriverState::Absent);
         present.map(|(driver, _)| *driver)
     }
 
-    pub(super) fn know(&mut self, device: Device, now: Timestamp) {
-        self.note_progress(device.backend, now);
-        // Switching mixed insert on or off renames a chip, and its record must follow.
-        let renamed = |id: &_, it: &mut Chip| {
-            let [old, new] = [&*it.device, &device].map(|it| it.identity.pci_address.as_ref());
-            *id != device.id
-                && (it.driver(), it.device.physical) == (device.backend, device.physical)
-                && old.zip(new).is_none_or(|(old, new)| old == new)
-        };
-        if let Some((_, chip)) = self.chips.extract_if(.., renamed).last() {
-            self.chips.insert(device.id.clone(), chip);
-        }
-        match self.chips.get_mut(&device.id) {
-            Some(chip) => chip.redescribe(device),
-            None => drop(self.chips.insert(device.id.clone(), Chip::new(device, now))),
-        }
+    /// How many cards or chips the host has that are not among the known chips.
+    pub fn unaccounted(&self, driver: BackendKind) -> usize {
+        let Some(DriverStatus { discovery, .. }) = self.drivers.get(&driver) else { return 0 };
+        let forgotten =
+            discovery.unlisted.iter().filter(|device| !self.devices.contains_key(&device.id));
+        discovery.unnamed() + discovery.unidentified + forgotten.count()
     }
 
-    pub(super) fn take_roster(&mut self, roster: Discovery, now: Timestamp) {
-        let session = self.drivers.entry(roster.driver).or_default();
-        // One that was unlisted before is known already, or an operator has had it forgotten.
-        let is_new = |device: &&Device| session.roster.unlisted.iter().all(|it| it.id != device.id);
-        for sketch in roster.sketches.iter().chain(roster.unlisted.iter().filter(is_new)) {
-            self.chips.entry(sketch.id.clone()).or_insert_with(|| Chip::new(sketch.clone(), now));
+    pub fn first_wait_since(&self) -> Moment {
+        self.first_wait_since
+    }
+
+    pub fn restart_first_wait(&mut self, now: Moment) {
+        self.first_wait_since = now;
+    }
+
+    pub fn discount_stall(&mut self, stall: Duration) {
+        self.first_wait_since = self.first_wait_since + stall;
+    }
+
+    pub fn describe(&mut self, mut device: Device) -> Vec<InventoryChange> {
+        let mut changes = Vec::new();
+        let mut renamed: Vec<_> =
+            self.devices.extract_if(.., |_, old| is_renamed(old, &device)).collect();
+        if let Some((from, old)) = renamed.pop() {
+            self.devices.insert(device.id.clone(), old);
+            changes.push(InventoryChange::Renamed { from, to: device.id.clone() });
         }
-        for (id, chip) in self.chips.iter_mut().filter(|(_, it)| it.driver() == roster.driver) {
-            if !roster.described.contains(id) && !roster.awaits(id) {
-                chip.contact.unlisted(now);
+        changes.extend(renamed.into_iter().map(|(id, _)| InventoryChange::Removed(id)));
+
+        let new = &mut device.identity;
+        let change = match self.devices.get(&device.id).map(|known| &known.identity) {
+            None => InventoryChange::Added,
+            Some(old) if old.uuid.is_some() && new.uuid.is_some() && old.uuid != new.uuid => {
+                InventoryChange::Replaced
+            }
+            Some(old) => {
+                // A new probe reads these only later.
+                new.uuid = new.uuid.take().or_else(|| old.uuid.clone());
+                new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
+                new.product = new.product.take().or_else(|| old.product.clone());
+                InventoryChange::Updated
+            }
+        };
+        let device = Arc::new(device);
+        self.devices.insert(device.id.clone(), device.clone());
+        changes.push(change(device));
+        changes
+    }
+
+    pub fn discovered(&mut self, discovery: &Discovery) -> Vec<InventoryChange> {
+        let status = self.drivers.entry(discovery.driver).or_default();
+        // A chip that was unlisted before is known already, or an operator has had it forgotten.
+        let earlier = &status.discovery.unlisted;
+        let newly_unlisted =
+            discovery.unlisted.iter().filter(|new| earlier.iter().all(|old| old.id != new.id));
+        let mut changes = Vec::new();
+        for device in discovery.sketches.iter().chain(newly_unlisted) {
+            if !self.devices.contains_key(&device.id) {
+                let device = Arc::new(device.clone());
+                self.devices.insert(device.id.clone(), device.clone());
+                changes.push(InventoryChange::Added(device));
             }
         }
-        (session.state, session.roster, session.outdated) = (DriverState::Open, roster, None);
+        status.state = DriverState::Open;
+        status.discovery = discovery.clone();
+        status.outdated = None;
+        changes
     }
 
-    pub(super) fn driver_view(&self, driver: BackendKind, now: Moment) -> DriverView {
-        let (session, chips) = (&self.drivers[&driver], || self.chips_under(driver));
-        let repair = self.repair.as_ref().filter(|it| chips().any(|c| it.involves(&c.device.id)));
-        let unbooted = chips().any(|chip| chip.contact.doubts.unbooted.is_some());
-        let mid_reset = repair.is_some_and(Repair::in_mid_reset);
-        let (state, slow) = (session.shown_state(), session.is_slow(now));
-        // A slow driver's readings wait on purpose, and a successor would only add to its load.
-        let unread = |chip: &Chip| !slow && chip.readings_stopped(&self.timing, now);
-        let (incomplete, empty) = (self.unaccounted(driver), chips().next().is_none());
-        let off_bus = chips().filter(|chip| chip.contact.doubts.off_bus.is_some());
-        let trouble = match &session.outdated {
-            _ if state != DriverState::Open || mid_reset => None,
-            _ if repair.is_some_and(Repair::awaits_boot) => Some(ReopenReason::AfterReset),
-            Some(change) => Some(ReopenReason::Outdated(change.clone())),
-            None if empty && incomplete > 0 => Some(ReopenReason::Incomplete(incomplete)),
-            None if empty => Some(ReopenReason::NoChips),
-            None if chips().all(|chip| chip.contact.is_silent()) => Some(ReopenReason::DriverSilent),
-            None if chips().all(unread) => Some(ReopenReason::NoReadings),
-            None if incomplete > 0 => Some(ReopenReason::Incomplete(incomplete)),
-            None => (unbooted || chips().any(|it| it.contact.unreachable() || unread(it)))
-                .then_some(ReopenReason::ChipUnreachable),
-        };
-        DriverView {
-            state,
-            slow,
-            version: session.roster.listing.driver_version.clone(),
-            no_events: session.roster.no_events.clone(),
-            trouble,
-            mid_reset,
-            reset_in_flight: repair.is_some_and(Repair::is_in_flight),
-            off_bus: off_bus.map(|chip| chip.device.clone()).collect(),
-            checking_boot: unbooted || repair.is_some_and(Repair::is_checking),
-        }
+    pub fn forget(&mut self, id: &DeviceId) -> InventoryChange {
+        self.devices.remove(id);
+        InventoryChange::Removed(id.clone())
     }
 }

@@ -1,0 +1,16 @@
+//! Decides which chips are fit for work, by composing health, allocation and remediation. It does
+//! no I/O and reads no clock.
+//!
+//! This crate is internal to npu-agent, and has no stable interface.
+
+mod checkpoint;
+mod command;
+mod inventory;
+mod node;
+mod parts;
+mod publish;
+#[cfg(test)]
+mod tests;
+mod transitions;
+
+pub use node::{Core, CoreConfig, Output};

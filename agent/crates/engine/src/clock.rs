@@ -3,7 +3,6 @@
 use std::time::{Duration, SystemTime};
 
 use nix::time::{ClockId, clock_gettime};
-
 use npu_agent_model::{Moment, Timestamp, Uptime};
 
 /// It follows the kernel's time since boot, which no one can set.

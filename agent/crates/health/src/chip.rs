@@ -1,312 +1,376 @@
-//! One chip: its sources of reasons.
+//! One chip's health: its sources of reasons, and what they add up to.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use npu_hal::{Device, Error, FaultCode, FaultEvent, Group, Health, Quantity, Sample};
-
-use super::contact::Liveness;
-use super::hang::HangWatch;
-use super::memory::{Record, Remembered};
-use super::occupancy::{Occupancy, Tenancy};
-use super::partitions::Partitions;
-use super::policy::{BOOT_FINISHED, CHIP_LOST, Check, can_offend};
-use super::{
-    ReportedHealth, Cause, Impact, Level, Moment, Policy, Reason, ResetCounts, Timestamp, Timing, EndCondition,
+use npu_agent_model::{
+    BOOT_FINISHED, CHIP_LOST, Cause, ChipCondition, EndCondition, FABRIC_PORT_DOWN, Impact, Level,
+    Moment, Observation, Policy, Reason, ReportedHealth, Timestamp, Timing, counts_as_repeat,
 };
+use npu_agent_state::{PersistedChip, health as stored};
+use npu_hal::{Device, Error, FaultCode, Group, Health, Quantity, Sample};
 
-const LINK_FAILURES_TO_FORGET: u32 = 5;
+use crate::cluster_overrides::ClusterOverrides;
+use crate::detector::{Context, Detector};
+use crate::detectors;
+use crate::escalation::Escalations;
+use crate::faults::{Faults, GradedOccurrence};
+use crate::liveness::Liveness;
+use crate::port_faults::{FAILED_READINGS_TO_FORGET, FabricOverview, PortFaults};
+use crate::repeat_faults::RepeatFaults;
 
-pub struct Chip {
-    pub device: Arc<Device>,
-    pub record: Record,
-    pub contact: Liveness,
-    pub occupancy: Occupancy,
-    pub partitions: Partitions,
-    pub resets: ResetCounts,
-    pub faults: [u64; Level::NAMES.len()],
+pub struct ChipHealth {
+    pub(crate) device: Arc<Device>,
+    pub(crate) liveness: Liveness,
+    pub(crate) repeat_faults: RepeatFaults,
+    pub(crate) overrides: ClusterOverrides,
+    faults: Faults,
+    ports: PortFaults,
+    escalations: Escalations,
+    detectors: Vec<Box<dyn Detector>>,
+    cordon: Option<Cordon>,
+    /// The faults since the agent started, by level.
+    fault_counts: [u64; Level::COUNT],
+    /// Why polls lack the faults of the card's controller.
+    controller_silent: Option<String>,
+    last_readings: Moment,
     /// When a reading last showed every fabric port up.
-    pub ports_up: Option<Moment>,
-    hang: HangWatch,
-    misaddressed: Option<Timestamp>,
-    /// Who has it under another mode.
-    pub stranded: Option<(String, Timestamp)>,
-    /// Why it is not in the modes that the settings ask for.
-    pub unprepared: Option<(String, Timestamp)>,
-    /// Why the faults of its card's controller are not among those polled.
-    pub controller_silent: Option<String>,
-    sampled: Moment,
-    link_failures: u32,
+    ports_last_up: Option<Moment>,
+    failed_link_readings: u32,
 }
 
-impl Chip {
-    pub fn new(device: Device, now: Timestamp) -> Self {
-        Self::recall(Remembered { device: Arc::new(device), ..Remembered::default() }, now)
-    }
+/// Set by `npu-agent cordon`.
+struct Cordon {
+    since: Timestamp,
+    note: Option<String>,
+}
 
-    pub fn recall(
-        Remembered { device, doubts, leftovers, hung_since, record, partitions }: Remembered,
-        now: Timestamp,
-    ) -> Self {
+impl ChipHealth {
+    pub(crate) fn restore(stored: &PersistedChip, now: Timestamp) -> Self {
+        let record = &stored.record;
+        let mut detectors = detectors::all();
+        for detector in &mut detectors {
+            detector.restore(stored);
+        }
         Self {
-            device,
-            record,
-            contact: Liveness::new(doubts, now),
-            occupancy: Occupancy::recall(leftovers),
-            partitions: Partitions::recall(partitions),
-            resets: ResetCounts::default(),
-            faults: Default::default(),
-            hang: HangWatch::recall(hung_since),
-            ports_up: None,
-            misaddressed: None,
-            stranded: None,
-            unprepared: None,
+            device: stored.device.clone(),
+            liveness: Liveness::restore(&stored.liveness, now),
+            repeat_faults: RepeatFaults::restore(&record.repeat_faults),
+            overrides: ClusterOverrides::restore(&record.overrides),
+            faults: Faults::restore(&record.faults),
+            ports: PortFaults::restore(&record.ports),
+            escalations: Escalations::restore(&record.escalations),
+            detectors,
+            cordon: record
+                .cordon
+                .clone()
+                .map(|stored::Cordon { since, note }| Cordon { since: since.into(), note }),
+            fault_counts: [0; Level::COUNT],
             controller_silent: None,
-            sampled: now.at,
-            link_failures: 0,
+            last_readings: now.at,
+            ports_last_up: None,
+            failed_link_readings: 0,
         }
     }
 
-    pub fn remember(&self) -> Remembered {
-        Remembered {
-            device: self.device.clone(),
-            doubts: self.contact.doubts.clone(),
-            leftovers: self.occupancy.remember(),
-            hung_since: self.hang.since,
-            record: self.record.clone(),
-            partitions: self.partitions.listed.clone(),
+    pub(crate) fn save(&self, stored: &mut PersistedChip) {
+        self.liveness.save(&mut stored.liveness);
+        for detector in &self.detectors {
+            detector.save(stored);
+        }
+        let record = &mut stored.record;
+        self.overrides.save(&mut record.overrides);
+        record.repeat_faults = self.repeat_faults.save();
+        record.faults = self.faults.save();
+        record.ports = self.ports.save();
+        record.escalations = self.escalations.save();
+        record.cordon = self
+            .cordon
+            .as_ref()
+            .map(|cordon| stored::Cordon { since: cordon.since.into(), note: cordon.note.clone() });
+    }
+
+    /// A replacement chip starts without faults or separations. Only an operator lifts a cordon.
+    pub(crate) fn replaced(&mut self) {
+        self.faults = Faults::default();
+        self.ports = PortFaults::default();
+        self.escalations = Escalations::default();
+        self.release();
+    }
+
+    /// Lifts separations and clears counts. Cordons stay.
+    pub fn release(&mut self) {
+        self.escalations.release();
+        self.overrides.release();
+        self.repeat_faults = RepeatFaults::default();
+    }
+
+    /// Without a new note, a cordon keeps the one that it has.
+    pub fn cordon(&mut self, note: Option<String>, now: Timestamp) {
+        let cordon = self.cordon.get_or_insert(Cordon { since: now, note: None });
+        if let Some(note) = note.filter(|note| !note.trim().is_empty()) {
+            cordon.note = Some(note);
         }
     }
 
-    pub fn redescribe(&mut self, mut device: Device) {
-        let (old, new) = (&self.device.identity, &mut device.identity);
-        if old.uuid.is_some() && new.uuid.is_some() && old.uuid != new.uuid {
-            // A replacement does not inherit a record, and a cordon is for the operator to lift.
-            let old = std::mem::take(&mut self.record);
-            (self.record.cordon, self.record.holds.cordon) = (old.cordon, old.holds.cordon);
-        } else {
-            // A new probe asks for some facts only later.
-            new.uuid = new.uuid.take().or_else(|| old.uuid.clone());
-            new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
-            new.product = new.product.take().or_else(|| old.product.clone());
-        }
-        self.device = Arc::new(device);
+    /// Returns whether the chip was cordoned.
+    pub fn uncordon(&mut self) -> bool {
+        self.cordon.take().is_some()
     }
 
-    pub fn checked(
+    pub(crate) fn discount_stall(&mut self, stall: Duration) {
+        self.liveness.discount_stall(stall);
+        self.faults.discount_stall(stall);
+    }
+
+    pub(crate) fn observe(
         &mut self,
-        health: Result<Health, Error>,
+        observation: &Observation,
+        shared: bool,
+        policy: &Policy,
+        timing: &Timing,
+        now: Timestamp,
+    ) {
+        match observation {
+            Observation::Health(_, health) => self.polled(health, policy, timing, now),
+            Observation::Answered(_) => self.liveness.answered(timing, now),
+            Observation::ControllerSilent(_, why) => self.controller_silent.clone_from(why),
+            Observation::Event(_, event) => {
+                if event.code == BOOT_FINISHED {
+                    self.liveness.booted(timing, now.at);
+                }
+                self.faults.event(event, policy, now);
+            }
+            Observation::Sample(_, group, sample, _) => self.sampled(*group, sample, now),
+            Observation::FaultText(_, code, text) => self.faults.describe(*code, text),
+            _ => {}
+        }
+        let context = Context { device: &self.device, policy, timing, now };
+        for detector in &mut self.detectors {
+            detector.observe(observation, shared, &context);
+        }
+    }
+
+    fn polled(
+        &mut self,
+        health: &Result<Health, Error>,
         policy: &Policy,
         timing: &Timing,
         now: Timestamp,
     ) {
         match health {
             Ok(Health::Present { alarm, codes }) => {
-                // Without the list, no alarm at all still means that every fault has gone.
-                if let Some(codes) = codes.ok().or_else(|| alarm.is_none().then(Vec::new)) {
+                let codes = match codes {
+                    Ok(codes) => Some(codes.clone()),
+                    // No alarm means that every fault has gone, even if the list cannot be read.
+                    Err(_) if alarm.is_none() => Some(Vec::new()),
+                    Err(_) => None,
+                };
+                if let Some(codes) = codes {
                     let complete = self.controller_silent.is_none();
-                    self.record.faults.polled(codes, alarm, complete, policy, now);
+                    self.faults.polled(codes, *alarm, complete, policy, now);
                 }
-                self.contact.present(alarm, self.record.faults.explain(alarm), timing, now);
+                self.liveness.present(*alarm, self.faults.explain(*alarm), timing, now);
             }
-            Ok(Health::Gone) => self.contact.gone(timing, now),
-            Err(error) => self.contact.failed(error.to_string()),
+            Ok(Health::Gone) => self.liveness.gone(timing, now),
+            Err(error) => self.liveness.failed(error.to_string()),
         }
     }
 
-    pub fn event(&mut self, event: FaultEvent, policy: &Policy, timing: &Timing, now: Timestamp) {
-        if event.code == BOOT_FINISHED {
-            self.contact.booted(timing, now.at);
+    fn sampled(&mut self, group: Group, sample: &Sample, now: Timestamp) {
+        // A device that has no sensors sends empty samples, and has not stopped giving readings.
+        let sensors_read =
+            group == Group::Sensors && sample.errors.is_empty() && sample.refused.is_empty();
+        if sensors_read || !sample.values.is_empty() {
+            self.last_readings = now.at;
         }
-        self.record.faults.event(event, policy, now);
+        if sample.get(Quantity::FabricPortsDown) == Some(0.0) {
+            self.ports_last_up = Some(now.at);
+        }
+        if group == Group::Network {
+            self.ports.sampled(sample, now);
+            self.link_sampled(sample);
+        }
     }
 
-    /// Counts each new occurrence, and returns the codes of the harmful ones. `confirmed` says
-    /// that the driver has just listed the active faults.
-    pub fn judge(&mut self, confirmed: bool, policy: &Policy, now: Timestamp) -> Vec<FaultCode> {
-        let booting = self.contact.booting(now.at);
+    fn link_sampled(&mut self, sample: &Sample) {
+        let up = sample.get(Quantity::LinkUp).map(|up| up > 0.0);
+        self.failed_link_readings =
+            if up.is_some() { 0 } else { self.failed_link_readings.saturating_add(1) };
+        let failed = up.is_none() && !sample.errors.is_empty();
+        if !failed || self.failed_link_readings >= FAILED_READINGS_TO_FORGET {
+            self.faults.set_link(up);
+        }
+    }
+
+    /// Counts each new occurrence of a fault, and returns the codes of the harmful ones.
+    /// `confirmed` says that the driver has just listed the active faults.
+    pub(crate) fn apply_rules(
+        &mut self,
+        confirmed: bool,
+        policy: &Policy,
+        now: Timestamp,
+    ) -> Vec<FaultCode> {
+        let booting = self.liveness.is_booting(now.at);
         let mut harmful = Vec::new();
-        for (code, level, active, it) in self.record.faults.occurrences(policy, now.at) {
-            if !std::mem::replace(&mut it.counted, true) {
-                self.faults[level as usize] += 1;
-                it.excused = booting;
-                if !it.excused {
-                    self.record.escalations.occurred(code, policy, now);
+        for graded in self.faults.occurrences(policy, now.at) {
+            let GradedOccurrence { code, level, active, occurrence } = graded;
+            if !occurrence.counted {
+                occurrence.counted = true;
+                occurrence.during_boot = booting;
+                self.fault_counts[level as usize] += 1;
+                if !booting {
+                    self.escalations.occurred(code, policy, now);
                 }
             }
-            if level.impact() > Impact::Report
-                && !it.excused
-                && can_offend(code)
-                && !std::mem::replace(&mut it.charged, true)
-            {
+            let is_harmful = level.impact() > Impact::Report && counts_as_repeat(code);
+            if is_harmful && !occurrence.during_boot && !occurrence.recorded_as_harmful {
+                occurrence.recorded_as_harmful = true;
                 harmful.push(code);
             }
             if confirmed && active && !booting {
-                let began = self.contact.boot_ended().map_or(it.began, |end| end.max(it.began));
-                self.record.escalations.lasted(
-                    code,
-                    began,
-                    !it.excused && began == it.began,
-                    policy,
-                    now,
-                );
+                // Time in the grace period of a boot does not count towards a duration rule.
+                let grace_end = self.liveness.boot_grace_end();
+                let began = grace_end.map_or(occurrence.began, |end| end.max(occurrence.began));
+                let counts = !occurrence.during_boot && began == occurrence.began;
+                self.escalations.lasted(code, began, counts, policy, now);
             }
         }
         harmful
     }
 
-    pub fn sampled(
+    pub(crate) fn has_fabric_port_down(&self) -> bool {
+        self.faults.is_active(FABRIC_PORT_DOWN) || self.ports.fabric_down
+    }
+
+    /// When its fabric ports were last read as up, if it answers and none is down now.
+    pub(crate) fn fabric_last_up(&self) -> Option<Moment> {
+        let answers = self.reported() != ReportedHealth::Unknown;
+        self.ports_last_up.filter(|_| answers && !self.has_fabric_port_down())
+    }
+
+    pub(crate) fn advance_ports(
         &mut self,
-        group: Group,
-        sample: &Sample,
+        fabric: &FabricOverview,
+        timing: &Timing,
+        now: Timestamp,
+    ) {
+        self.ports.advance(self.faults.is_active(FABRIC_PORT_DOWN), fabric, timing, now);
+    }
+
+    pub(crate) fn advance(
+        &mut self,
+        slow_until: Option<Moment>,
         policy: &Policy,
         timing: &Timing,
         now: Timestamp,
     ) {
-        // A device that has no sensors has not stopped giving readings.
-        let has_none =
-            group == Group::Sensors && sample.errors.is_empty() && sample.refused.is_empty();
-        if has_none || !sample.values.is_empty() {
-            self.sampled = now.at;
-        }
-        if sample.get(Quantity::FabricPortsDown) == Some(0.0) {
-            self.ports_up = Some(now.at);
-        }
-        match group {
-            Group::Processes => self.occupancy.running(sample.processes.as_deref(), now.at),
-            Group::Network => {
-                self.record.ports.sampled(sample, now);
-                // A failed reading says neither up nor down, so the last one stands for a while.
-                let up = sample.get(Quantity::LinkUp).map(|up| up > 0.0);
-                self.link_failures =
-                    if up.is_some() { 0 } else { self.link_failures.saturating_add(1) };
-                if up.is_some()
-                    || sample.errors.is_empty()
-                    || self.link_failures >= LINK_FAILURES_TO_FORGET
-                {
-                    self.record.faults.link(up);
-                }
-            }
-            _ => {}
-        }
-        // The chip's readings say nothing of any one job among several, or of a partition.
-        if self.partitions.listed.is_empty() && !self.occupancy.has_several_pods() {
-            self.hang.sampled(group, sample, policy, timing, now);
-        } else {
-            self.hang = HangWatch::default();
+        self.liveness.advance(timing, slow_until, now);
+        self.escalations.advance(&self.faults, policy, now.at);
+        self.repeat_faults.advance(policy, now.at);
+        self.faults.expire(timing.recovery_delay, now.at);
+        self.overrides.advance(policy, now.at);
+        let context = Context { device: &self.device, policy, timing, now };
+        for detector in &mut self.detectors {
+            detector.advance(&context);
         }
     }
 
-    pub fn readings_stopped(&self, timing: &Timing, now: Moment) -> bool {
-        now.since(self.sampled) >= timing.max_age(Group::Sensors)
-    }
-
-    pub fn advance(&mut self, tenancy: Tenancy, policy: &Policy, timing: &Timing, now: Timestamp) {
-        let Record { faults, escalations, offences, budget, .. } = &mut self.record;
-        self.occupancy.advance(&tenancy, timing, now);
-        let since = self.stranded.take().map_or(now, |(_, since)| since);
-        self.stranded = tenancy.stranded.map(|owner| (owner, since));
-        escalations.advance(faults, policy, now.at);
-        offences.advance(policy, now.at);
-        faults.expire(timing.recovery_delay, now.at);
-        if self.contact.answer() == ReportedHealth::Well && self.contact.doubts.unbooted.is_none() {
-            budget.mended();
-        }
-        // What a boot shows is no fault to wait on.
-        let watched = !policy.auto_stowing && !self.contact.booting(now.at);
-        let reasons = watched
-            .then(|| self.contact.reasons().chain(self.graded(policy, timing, now.at)).collect());
-        self.record.holds.advance(reasons, policy, now);
-        let port = self.device.port;
-        self.misaddressed = self
-            .misaddressed
-            .or(Some(now))
-            .filter(|_| port.configured.is_some_and(|it| Some(it) != port.address));
-    }
-
-    fn graded(
+    pub(crate) fn condition(
         &self,
         policy: &Policy,
         timing: &Timing,
-        now: Moment,
-    ) -> impl Iterator<Item = Reason> {
-        let Record { faults, escalations, offences, .. } = &self.record;
-        faults
-            .reasons(policy, timing.recovery_delay, now)
-            .chain(escalations.reasons(policy))
-            .chain(offences.reasons(policy))
-            .chain(self.record.ports.reasons(policy, timing))
-    }
-
-    /// Since when a reset has been the cure. It is none for a chip that is out for another reason.
-    pub fn needs_reset(&self, policy: &Policy, timing: &Timing, now: Moment) -> Option<Timestamp> {
-        // Until then it may only be booting.
-        let lost =
-            self.contact.lost_since().filter(|since| now.since(since.at) >= timing.boot_timeout);
-        let mut since = lost.filter(|_| policy.level(CHIP_LOST).is_none_or(Level::wants_reset));
-        let alarmed = matches!(self.contact.answer(), ReportedHealth::Alarm(_));
-        for reason in self
-            .graded(policy, timing, now)
-            .chain(self.record.holds.adopted(policy))
-            .filter(|it| it.impact == Impact::Evict)
-        {
-            match reason.cause.graded() {
-                Some((code, level)) if level.wants_reset() => {
-                    since =
-                        since
-                            .or((alarmed && self.record.faults.is_active(code))
-                                .then_some(reason.since));
-                }
-                _ => return None,
-            }
-        }
-        since.filter(|_| !self.record.cordoned())
-    }
-
-    /// When the last of the `reasons` that withhold the chip ends, if each of them has a time.
-    pub fn release(&self, reasons: &[Reason], policy: &Policy) -> Option<Moment> {
-        let withholding = reasons.iter().filter(|it| it.impact > Impact::Report);
-        let ends: Option<Vec<_>> = withholding.map(|it| it.end_condition.deadline()).collect();
-        ends?.into_iter().max().filter(|_| !self.record.holds.needs_operator(policy))
-    }
-
-    pub fn reasons(&self, policy: &Policy, timing: &Timing, now: Moment) -> Vec<Reason> {
-        let cordon = self.record.cordon.as_ref().map(|cordon| Reason {
+        now: Timestamp,
+    ) -> ChipCondition {
+        let context = Context { device: &self.device, policy, timing, now };
+        let mut reasons: Vec<_> = self.liveness.reasons().collect();
+        reasons.extend(self.faults.reasons(policy, timing.recovery_delay, now.at));
+        reasons.extend(self.escalations.reasons(policy));
+        reasons.extend(self.repeat_faults.reasons(policy));
+        reasons.extend(self.ports.reasons(policy, timing));
+        reasons.extend(self.detectors.iter().filter_map(|detector| detector.reason(&context)));
+        reasons.extend(self.overrides.separations(policy));
+        reasons.extend(self.overrides.cordon_reason());
+        reasons.extend(self.cordon.as_ref().map(|cordon| Reason {
             cause: Cause::Cordon { note: cordon.note.clone() },
             impact: Impact::Withhold,
             since: cordon.since,
             end_condition: EndCondition::Described("ends with `npu-agent uncordon`"),
-        });
-        let port = self.device.port;
-        let address = port.address.zip(port.configured).zip(self.misaddressed).map(
-            |((actual, configured), since)| Reason {
-                cause: Cause::Address { actual, configured },
-                impact: policy.impact_of(Check::Address),
-                since,
-                end_condition: EndCondition::Described("ends when the two agree"),
-            },
-        );
-        let stranded = self.stranded.clone().map(|(owner, since)| Reason {
-            cause: Cause::OtherMode(owner),
-            impact: Impact::Withhold,
-            since,
-            end_condition: EndCondition::Described("ends with the pod, or after it with `npu-agent release`"),
-        });
-        let unprepared = self.unprepared.clone().map(|(why, since)| Reason {
-            cause: Cause::Unprepared(why),
-            impact: Impact::Withhold,
-            since,
-            end_condition: EndCondition::Described("ends when the driver takes the setting"),
-        });
-        let split = self.partitions.reason().filter(|_| self.contact.answer() != ReportedHealth::Unknown);
-        let mut reasons = (self.contact.reasons().chain(self.graded(policy, timing, now)))
-            .chain(self.occupancy.reasons(policy, timing, now))
-            .chain(
-                [cordon, address, stranded, unprepared, split, self.hang.reason(policy)]
-                    .into_iter()
-                    .flatten(),
-            )
-            .collect();
-        self.record.holds.add_reasons(&mut reasons, policy);
-        reasons
+        }));
+        ChipCondition {
+            reported: self.reported(),
+            missing: self.is_missing(),
+            unreachable: self.is_unreachable(),
+            booting: self.liveness.is_booting(now.at),
+            needs_reset_since: self.needs_reset_since(&reasons, policy, timing, now.at),
+            reasons,
+        }
+    }
+
+    /// `None` also for a chip that is cordoned, or that would still be faulty after a reset.
+    fn needs_reset_since(
+        &self,
+        reasons: &[Reason],
+        policy: &Policy,
+        timing: &Timing,
+        now: Moment,
+    ) -> Option<Timestamp> {
+        if self.cordon.is_some() || self.overrides.is_cordoned() {
+            return None;
+        }
+        // A chip that has been gone for less than the boot time-out may only be booting.
+        let lost =
+            self.liveness.lost_since().filter(|lost| now.since(lost.at) >= timing.boot_timeout);
+        let mut since = lost.filter(|_| policy.level(CHIP_LOST).is_none_or(Level::wants_reset));
+        let alarmed = matches!(self.reported(), ReportedHealth::Alarm(_));
+        for reason in reasons.iter().filter(|reason| reason.impact == Impact::Evict) {
+            let Some((code, level)) = reason.cause.graded() else { continue };
+            if !level.wants_reset() {
+                return None;
+            }
+            if alarmed && self.faults.is_active(code) {
+                since.get_or_insert(reason.since);
+            }
+        }
+        since
+    }
+
+    pub fn reported(&self) -> ReportedHealth {
+        self.liveness.reported()
+    }
+
+    /// Whether the driver does not list the chip.
+    pub fn is_missing(&self) -> bool {
+        self.liveness.is_missing()
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.liveness.is_silent()
+    }
+
+    /// Whether the chip is lost, missing or silent.
+    pub fn is_unreachable(&self) -> bool {
+        self.liveness.is_unreachable()
+    }
+
+    /// Whether the agent is still waiting for the chip's first answer.
+    pub fn is_unchecked(&self) -> bool {
+        self.liveness.is_unchecked()
+    }
+
+    pub fn is_cordoned_by_annotation(&self) -> bool {
+        self.overrides.is_cordoned()
+    }
+
+    pub fn readings_stopped(&self, timing: &Timing, now: Moment) -> bool {
+        now.since(self.last_readings) >= timing.max_age(Group::Sensors)
+    }
+
+    pub fn fault_counts(&self) -> [u64; Level::COUNT] {
+        self.fault_counts
+    }
+
+    pub fn controller_silent(&self) -> Option<&String> {
+        self.controller_silent.as_ref()
     }
 }

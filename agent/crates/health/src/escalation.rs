@@ -1,45 +1,56 @@
 //! Frequency and duration rules, which raise a code above its own level.
 //!
-//! Levels and times are looked up in the policy of the day, so a changed rule rewrites what it has
-//! raised, and a removed one releases it.
+//! Levels and times are always looked up in the current policy. So changing a rule changes what it
+//! has raised, and removing a rule releases it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use npu_agent_model::{
+    Cause, EndCondition, Moment, Policy, Reason, Rule, Timestamp, format_duration,
+};
+use npu_agent_state::health as stored;
 use npu_hal::FaultCode;
-use serde::{Deserialize, Serialize};
 
-use super::faults::Faults;
-use super::{Cause, Moment, Policy, Reason, Rule, Timestamp, EndCondition, format_duration};
+use crate::faults::Faults;
 
-/// The most that a rule can ask for.
+/// The most occurrences that a rule can ask for.
 const MAX_TIMES: usize = 100;
 /// Rules wait for strictly longer than their times.
 const JUST_OVER: Duration = Duration::from_millis(1);
+const AFTER_CLEARING: EndCondition =
+    EndCondition::Described("its clock starts when the fault clears");
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Default)]
 pub struct Escalations {
+    /// The recent occurrences of each code that has a frequency rule.
     counts: BTreeMap<FaultCode, Vec<Moment>>,
+    /// The codes that a frequency rule has raised.
     frequent: BTreeMap<FaultCode, Raised>,
+    /// The codes that a duration rule has raised.
     lasting: BTreeMap<FaultCode, Raised>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 struct Raised {
     since: Timestamp,
-    /// When the code was last seen to go away.
+    /// When the fault last cleared.
     quiet_since: Option<Moment>,
 }
 
 impl Raised {
-    fn ends(&self, after: Option<Duration>) -> Option<Moment> {
-        Some(self.quiet_since? + after? + JUST_OVER)
+    /// When it ends, if the fault has cleared and the rule releases it after some time.
+    fn end(&self, release_after: Option<Duration>) -> Option<Moment> {
+        Some(self.quiet_since? + release_after? + JUST_OVER)
+    }
+
+    fn has_ended(&self, release_after: Option<Duration>, now: Moment) -> bool {
+        self.end(release_after).is_some_and(|end| now >= end)
     }
 }
 
 impl Escalations {
-    /// One occurrence. For a code that has a duration rule too, only its firings are counted.
+    /// Counts one occurrence. A code that also has a duration rule is counted only when that fires.
     pub fn occurred(&mut self, code: FaultCode, policy: &Policy, now: Timestamp) {
         if !policy.duration.contains_key(&code) {
             self.count(code, policy, now);
@@ -55,13 +66,15 @@ impl Escalations {
         let times = self.counts.entry(code).or_default();
         times.push(now.at);
         times.drain(..times.len().saturating_sub(MAX_TIMES));
-        if times.iter().filter(|at| now.at.since(**at) <= rule.window).count() >= rule.times {
+        let in_window = times.iter().filter(|at| now.at.since(**at) <= rule.window).count();
+        if in_window >= rule.times {
             self.counts.remove(&code);
             self.frequent.insert(code, Raised { since: now, quiet_since: None });
         }
     }
 
-    /// The driver has just confirmed a fault that began at `began`.
+    /// The driver has just confirmed a fault that began at `began`. If the duration rule fires,
+    /// `counts` says whether that counts towards the frequency rule.
     pub fn lasted(
         &mut self,
         code: FaultCode,
@@ -83,62 +96,77 @@ impl Escalations {
     pub fn advance(&mut self, faults: &Faults, policy: &Policy, now: Moment) {
         self.counts.retain(|code, _| policy.frequency.contains_key(code));
         self.lasting.retain(|code, raised| {
-            raised.quiet_since =
-                raised.quiet_since.or(Some(now)).filter(|_| !faults.is_active(*code));
-            let rule = policy.duration.get(code);
-            rule.is_some_and(|rule| raised.ends(Some(rule.recover)).is_none_or(|end| now < end))
+            if faults.is_active(*code) {
+                raised.quiet_since = None;
+            } else {
+                raised.quiet_since.get_or_insert(now);
+            }
+            policy.duration.get(code).is_some_and(|rule| !raised.has_ended(Some(rule.recover), now))
         });
         self.frequent.retain(|code, raised| {
-            let going_on = match policy.duration.contains_key(code) {
-                true => self.lasting.contains_key(code),
-                false => faults.is_active(*code),
+            let ongoing = if policy.duration.contains_key(code) {
+                self.lasting.contains_key(code)
+            } else {
+                faults.is_active(*code)
             };
-            raised.quiet_since = raised.quiet_since.or((!going_on).then_some(now));
-            let rule = policy.frequency.get(code);
-            rule.is_some_and(|rule| raised.ends(rule.release).is_none_or(|end| now < end))
+            if !ongoing {
+                raised.quiet_since.get_or_insert(now);
+            }
+            policy.frequency.get(code).is_some_and(|rule| !raised.has_ended(rule.release, now))
         });
     }
 
-    /// Forgets counts and lifts what they led to. A fault that is still going on keeps its own rule.
+    /// Clears the counts and what frequency rules have raised. Duration rules are not affected.
     pub fn release(&mut self) {
         self.counts.clear();
         self.frequent.clear();
     }
 
-    pub fn age_counts(&mut self, by: Duration) {
-        self.counts.values_mut().flatten().for_each(|at| *at = *at - by);
-    }
-
-    pub fn reasons(&self, policy: &Policy) -> impl Iterator<Item = Reason> {
-        let reason = move |code, level, rule, what: String, raised: &Raised, end_condition| Reason {
+    pub fn reasons(&self, policy: &Policy) -> Vec<Reason> {
+        let reason = |code, level, rule, what: String, since, end_condition| Reason {
             cause: Cause::Escalation { code, level, rule, why: policy.about(code, &what) },
             impact: policy.impact(code, level),
-            since: raised.since,
+            since,
             end_condition,
         };
-        let frequent = self.frequent.iter().filter_map(move |(&code, raised)| {
-            let rule = policy.frequency.get(&code)?;
-            let end_condition = match rule.release {
+        let mut reasons = Vec::new();
+        for (&code, raised) in &self.frequent {
+            let Some(rule) = policy.frequency.get(&code) else { continue };
+            let end = match rule.release {
                 None => EndCondition::OPERATOR,
-                Some(_) => raised.ends(rule.release).map_or(AFTER_CLEARING, EndCondition::Released),
+                Some(_) => raised.end(rule.release).map_or(AFTER_CLEARING, EndCondition::Released),
             };
             let what = format!("{} times within {}", rule.times, format_duration(rule.window));
-            Some(reason(code, rule.level, Rule::Frequency, what, raised, end_condition))
-        });
-        let lasting = self.lasting.iter().filter_map(move |(&code, raised)| {
-            let rule = policy.duration.get(&code)?;
-            let end_condition = raised.ends(Some(rule.recover)).map_or(AFTER_CLEARING, EndCondition::Settles);
-            Some(reason(
-                code,
-                rule.level,
-                Rule::Duration,
-                format!("for over {}", format_duration(rule.timeout)),
-                raised,
-                end_condition,
-            ))
-        });
-        frequent.chain(lasting)
+            reasons.push(reason(code, rule.level, Rule::Frequency, what, raised.since, end));
+        }
+        for (&code, raised) in &self.lasting {
+            let Some(rule) = policy.duration.get(&code) else { continue };
+            let end = raised.end(Some(rule.recover)).map_or(AFTER_CLEARING, EndCondition::Settles);
+            let what = format!("for over {}", format_duration(rule.timeout));
+            reasons.push(reason(code, rule.level, Rule::Duration, what, raised.since, end));
+        }
+        reasons
+    }
+
+    pub fn save(&self) -> stored::Escalations {
+        let save = |(code, Raised { since, quiet_since }): (&FaultCode, &Raised)| {
+            (*code, stored::Raised { since: (*since).into(), quiet_since: *quiet_since })
+        };
+        stored::Escalations {
+            counts: self.counts.clone(),
+            frequent: self.frequent.iter().map(save).collect(),
+            lasting: self.lasting.iter().map(save).collect(),
+        }
+    }
+
+    pub fn restore(stored: &stored::Escalations) -> Self {
+        let restore = |(code, raised): (&FaultCode, &stored::Raised)| {
+            (*code, Raised { since: raised.since.into(), quiet_since: raised.quiet_since })
+        };
+        Self {
+            counts: stored.counts.clone(),
+            frequent: stored.frequent.iter().map(restore).collect(),
+            lasting: stored.lasting.iter().map(restore).collect(),
+        }
     }
 }
-
-const AFTER_CLEARING: EndCondition = EndCondition::Described("its clock starts when the fault clears");

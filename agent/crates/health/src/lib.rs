@@ -1,0 +1,18 @@
+//! What is wrong with each chip: liveness, faults and their rules, node alarms and cordons.
+//!
+//! This crate is internal to npu-agent, and has no stable interface.
+
+mod chip;
+mod cluster_overrides;
+mod detector;
+mod detectors;
+mod escalation;
+mod faults;
+mod liveness;
+mod node;
+mod node_alarms;
+mod port_faults;
+mod repeat_faults;
+
+pub use chip::ChipHealth;
+pub use node::{Health, Surroundings};

@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
+use npu_agent_model::{
+    Cause, EndCondition, Impact, Moment, Reason, ReportedHealth, Timestamp, Timing,
+};
+use npu_agent_state::health as stored;
 use npu_hal::Severity;
-use serde::{Deserialize, Serialize};
 
-use super::{ReportedHealth, Cause, Impact, Moment, Reason, Timestamp, Timing, EndCondition};
+/// A finding that stays in force for the recovery delay after its cause has gone.
+#[derive(Clone, Copy, Default)]
+struct Latch(Option<Latched>);
 
-/// A reason that outlasts its cause by the recovery delay.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Latch(Option<Held>);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Held {
+#[derive(Clone, Copy)]
+struct Latched {
     since: Timestamp,
     impact: Impact,
     /// Set once the cause has gone.
@@ -21,122 +22,146 @@ struct Held {
 
 impl Latch {
     fn set(&mut self, impact: Impact, now: Timestamp) {
-        let held = self.0.get_or_insert(Held { since: now, impact, until: None });
-        (held.impact, held.until) = (held.impact.max(impact), None);
+        let latched = self.0.get_or_insert(Latched { since: now, impact, until: None });
+        latched.impact = latched.impact.max(impact);
+        latched.until = None;
     }
 
-    fn active(&self) -> bool {
-        self.0.is_some_and(|held| held.until.is_none())
+    /// When the cause began, if it has not gone.
+    fn active_since(&self) -> Option<Timestamp> {
+        self.0.filter(|latched| latched.until.is_none()).map(|latched| latched.since)
     }
 
-    fn clear(&mut self, timing: &Timing, now: Timestamp) {
-        if let Some(held) = &mut self.0 {
-            held.until.get_or_insert(now.at + timing.recovery_delay);
+    fn clear(&mut self, timing: &Timing, now: Moment) {
+        if let Some(latched) = &mut self.0 {
+            latched.until.get_or_insert(now + timing.recovery_delay);
         }
     }
 
-    fn reason(&self, cause: impl FnOnce() -> Cause, end_condition: EndCondition) -> Option<Reason> {
-        let Held { since, impact, until } = self.0?;
-        Some(Reason {
-            cause: cause(),
-            impact,
-            since,
-            end_condition: until.map_or(end_condition, EndCondition::Settles),
-        })
+    fn expire(&mut self, now: Moment) {
+        self.0.take_if(|latched| latched.until.is_some_and(|until| now >= until));
+    }
+
+    fn reason(&self, cause: Cause, while_active: EndCondition) -> Option<Reason> {
+        let Latched { since, impact, until } = self.0?;
+        let end_condition = until.map_or(while_active, EndCondition::Settles);
+        Some(Reason { cause, impact, since, end_condition })
+    }
+
+    fn save(self) -> Option<stored::Latch> {
+        let Latched { since, impact, until } = self.0?;
+        Some(stored::Latch { since: since.into(), impact: impact.into(), until })
+    }
+
+    fn restore(stored: Option<stored::Latch>) -> Self {
+        Self(stored.map(|stored::Latch { since, impact, until }| Latched {
+            since: since.into(),
+            impact: impact.into(),
+            until,
+        }))
     }
 }
 
-/// The part that a restart must not forget.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct LivenessState {
-    lost: Latch,
-    missing: Latch,
-    silent: Latch,
-    unexplained: Latch,
-    /// It was reset, and never reported a finished boot.
-    pub unbooted: Option<Timestamp>,
-    /// Since when it may be off the bus, because a reset of it did not report success.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub off_bus: Option<Moment>,
-    boot: Boot,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, PartialEq)]
 enum Boot {
-    #[default]
     Over,
     /// The chip has been away, and has not answered since.
     Underway,
-    /// It answers, and its links and services are still coming up.
+    /// The chip answers, and its links and services may be starting until this time.
     Until(Moment),
 }
 
-impl LivenessState {
-    pub fn after_reboot() -> Self {
-        Self { boot: Boot::Underway, ..Self::default() }
-    }
-}
-
 pub struct Liveness {
-    pub doubts: LivenessState,
-    /// The last answer, or else when the chip became known.
-    heard: Timestamp,
-    /// For how long since then the agent could not listen.
-    excused: Duration,
-    answered: bool,
+    /// The driver says that the chip is gone.
+    lost: Latch,
+    /// The driver does not list the chip.
+    missing: Latch,
+    /// The chip has not answered within the time-out.
+    silent: Latch,
+    /// The chip has a major alarm that none of its faults accounts for.
+    unexplained: Latch,
+    boot: Boot,
+    /// The time of the last answer or, before any, when the chip became known.
+    last_answer: Timestamp,
+    /// For how long since then the agent itself was not running.
+    stalled: Duration,
+    has_answered: bool,
     alarm: Option<Severity>,
     last_error: Option<String>,
     /// When the health call began to say, without a break, that the chip is gone.
     gone_since: Option<Moment>,
-    unexplained_before: bool,
+    unexplained_in_last_poll: bool,
 }
 
 impl Liveness {
-    pub fn new(doubts: LivenessState, now: Timestamp) -> Self {
+    pub fn restore(stored: &stored::LivenessState, now: Timestamp) -> Self {
         Self {
-            doubts,
-            heard: now,
-            excused: Duration::ZERO,
-            answered: false,
+            lost: Latch::restore(stored.lost),
+            missing: Latch::restore(stored.missing),
+            silent: Latch::restore(stored.silent),
+            unexplained: Latch::restore(stored.unexplained),
+            boot: match stored.boot {
+                stored::Boot::Over => Boot::Over,
+                stored::Boot::Underway => Boot::Underway,
+                stored::Boot::Until(end) => Boot::Until(end),
+            },
+            last_answer: now,
+            stalled: Duration::ZERO,
+            has_answered: false,
             alarm: None,
             last_error: None,
             gone_since: None,
-            unexplained_before: false,
+            unexplained_in_last_poll: false,
         }
     }
 
-    fn hear(&mut self, timing: &Timing, now: Timestamp) {
-        (self.heard, self.answered, self.last_error) = (now, true, None);
-        self.excused = Duration::ZERO;
-        self.doubts.silent.clear(timing, now);
-        self.doubts.missing.clear(timing, now);
+    pub fn save(&self, stored: &mut stored::LivenessState) {
+        stored.lost = self.lost.save();
+        stored.missing = self.missing.save();
+        stored.silent = self.silent.save();
+        stored.unexplained = self.unexplained.save();
+        stored.boot = match self.boot {
+            Boot::Over => stored::Boot::Over,
+            Boot::Underway => stored::Boot::Underway,
+            Boot::Until(end) => stored::Boot::Until(end),
+        };
     }
 
-    /// The chip is there, and nothing new is known of its alarm.
+    /// The driver has said something about the chip, even if only that it is gone.
+    fn record_answer(&mut self, timing: &Timing, now: Timestamp) {
+        self.last_answer = now;
+        self.has_answered = true;
+        self.last_error = None;
+        self.stalled = Duration::ZERO;
+        self.silent.clear(timing, now.at);
+        self.missing.clear(timing, now.at);
+    }
+
+    /// The chip is there, and nothing new is known about its alarm.
     pub fn answered(&mut self, timing: &Timing, now: Timestamp) {
-        self.hear(timing, now);
-        (self.gone_since, self.doubts.off_bus) = (None, None);
-        self.doubts.lost.clear(timing, now);
-        if self.doubts.boot == Boot::Underway {
+        self.record_answer(timing, now);
+        self.gone_since = None;
+        self.lost.clear(timing, now.at);
+        if self.boot == Boot::Underway {
             self.booted(timing, now.at);
         }
     }
 
-    /// Starts the wait for its first answer again.
-    pub fn wait_longer(&mut self, now: Timestamp) {
+    /// Starts the wait for the chip's first answer again, if that has not come.
+    pub fn restart_first_wait(&mut self, now: Timestamp) {
         if self.is_unchecked() {
-            (self.heard, self.excused) = (now, Duration::ZERO);
+            self.last_answer = now;
+            self.stalled = Duration::ZERO;
         }
     }
 
     pub fn is_unchecked(&self) -> bool {
-        !self.answered && !self.unreachable()
+        !self.has_answered && !self.is_unreachable()
     }
 
-    pub fn excuse(&mut self, stall: Duration) {
-        self.excused += stall;
+    /// Time in which the agent did not run does not count as the chip's silence.
+    pub fn discount_stall(&mut self, stall: Duration) {
+        self.stalled += stall;
     }
 
     /// `explained` says whether some active fault accounts for the alarm.
@@ -147,55 +172,59 @@ impl Liveness {
         timing: &Timing,
         now: Timestamp,
     ) {
-        let first_check = !self.answered;
+        let first_check = !self.has_answered;
         self.answered(timing, now);
         self.alarm = alarm;
         let unexplained = !explained && alarm >= Some(Severity::Major);
-        // Once may be a fault that cleared between the health call and the codes call. A chip
-        // that has never been offered is not offered on that chance.
+        // One such poll may be a fault that cleared between the health call and the codes call, so
+        // it takes two. The first poll alone is enough, since the chip has not been offered yet.
         if !unexplained {
-            self.doubts.unexplained.clear(timing, now);
-        } else if self.unexplained_before || first_check {
-            self.doubts.unexplained.set(Impact::Withhold, now);
+            self.unexplained.clear(timing, now.at);
+        } else if self.unexplained_in_last_poll || first_check {
+            self.unexplained.set(Impact::Withhold, now);
         }
-        self.unexplained_before = unexplained;
+        self.unexplained_in_last_poll = unexplained;
     }
 
     pub fn gone(&mut self, timing: &Timing, now: Timestamp) {
-        self.hear(timing, now);
-        self.doubts.boot = Boot::Underway;
-        // Two probes can each report the same instant, and that is not twice.
-        let first = *self.gone_since.get_or_insert(now.at);
-        let twice = now.at.since(first) >= timing.poll_interval / 2;
-        self.doubts.lost.set(if twice { Impact::Evict } else { Impact::Withhold }, now);
+        self.record_answer(timing, now);
+        self.boot = Boot::Underway;
+        // Work must leave only after a second report. Two probes can report the same instant, so
+        // the two must be some time apart.
+        let first_report = *self.gone_since.get_or_insert(now.at);
+        let confirmed = now.at.since(first_report) >= timing.intervals().confirm_lost;
+        self.lost.set(if confirmed { Impact::Evict } else { Impact::Withhold }, now);
     }
 
     pub fn failed(&mut self, error: String) {
-        (self.last_error, self.gone_since) = (Some(error), None);
+        self.last_error = Some(error);
+        self.gone_since = None;
     }
 
     pub fn unlisted(&mut self, now: Timestamp) {
-        self.doubts.missing.set(Impact::Withhold, now);
-        (self.doubts.silent, self.doubts.boot) = (Latch::default(), Boot::Underway);
+        self.missing.set(Impact::Withhold, now);
+        self.silent = Latch::default();
+        self.boot = Boot::Underway;
     }
 
     pub fn booted(&mut self, timing: &Timing, now: Moment) {
-        self.doubts.boot = Boot::Until(now + timing.boot_grace);
+        self.boot = Boot::Until(now + timing.boot_grace);
     }
 
     pub fn resetting(&mut self) {
-        self.doubts.boot = Boot::Underway;
+        self.boot = Boot::Underway;
     }
 
-    pub fn boot_ended(&self) -> Option<Moment> {
-        match self.doubts.boot {
+    /// When the grace period of the last boot ends or ended.
+    pub fn boot_grace_end(&self) -> Option<Moment> {
+        match self.boot {
             Boot::Until(end) => Some(end),
             _ => None,
         }
     }
 
-    pub fn booting(&self, now: Moment) -> bool {
-        match self.doubts.boot {
+    pub fn is_booting(&self, now: Moment) -> bool {
+        match self.boot {
             Boot::Over => false,
             Boot::Underway => true,
             Boot::Until(end) => now < end,
@@ -203,75 +232,62 @@ impl Liveness {
     }
 
     pub fn advance(&mut self, timing: &Timing, slow_until: Option<Moment>, now: Timestamp) {
-        if self.silent_at(timing, slow_until).is_some_and(|at| now.at >= at) {
-            self.doubts.silent.set(Impact::Withhold, now);
+        if self.silent_at(timing, slow_until).is_some_and(|deadline| now.at >= deadline) {
+            self.silent.set(Impact::Withhold, now);
         }
-        let LivenessState { lost, missing, silent, unexplained, .. } = &mut self.doubts;
-        for latch in [lost, missing, silent, unexplained] {
-            latch.0.take_if(|held| held.until.is_some_and(|until| now.at >= until));
+        for latch in [&mut self.lost, &mut self.missing, &mut self.silent, &mut self.unexplained] {
+            latch.expire(now.at);
         }
     }
 
     /// When the chip's silence will become a reason.
     pub fn silent_at(&self, timing: &Timing, slow_until: Option<Moment>) -> Option<Moment> {
-        let at = timing.answer_deadline(self.heard.at + self.excused, slow_until);
-        (!self.is_missing() && !self.is_silent()).then_some(at)
+        let deadline = timing.answer_deadline(self.last_answer.at + self.stalled, slow_until);
+        (!self.is_missing() && !self.is_silent()).then_some(deadline)
     }
 
     pub fn is_silent(&self) -> bool {
-        self.doubts.silent.active()
+        self.silent.active_since().is_some()
     }
 
     pub fn is_missing(&self) -> bool {
-        self.doubts.missing.active()
+        self.missing.active_since().is_some()
     }
 
     /// When the driver began to say that the chip is gone, if it still does.
     pub fn lost_since(&self) -> Option<Timestamp> {
-        self.doubts.lost.0.filter(|held| held.until.is_none()).map(|held| held.since)
+        self.lost.active_since()
     }
 
-    pub fn unreachable(&self) -> bool {
-        self.doubts.lost.active() || self.is_missing() || self.is_silent()
+    pub fn is_unreachable(&self) -> bool {
+        self.lost_since().is_some() || self.is_missing() || self.is_silent()
     }
 
-    pub fn answer(&self) -> ReportedHealth {
-        match self.alarm {
-            _ if !self.answered || self.unreachable() => ReportedHealth::Unknown,
-            Some(severity) => ReportedHealth::Alarm(severity),
-            None => ReportedHealth::Well,
+    pub fn reported(&self) -> ReportedHealth {
+        if !self.has_answered || self.is_unreachable() {
+            return ReportedHealth::Unknown;
         }
+        self.alarm.map_or(ReportedHealth::Well, ReportedHealth::Alarm)
     }
 
     pub fn reasons(&self) -> impl Iterator<Item = Reason> + use<> {
-        let LivenessState { lost, missing, silent, unexplained, .. } = &self.doubts;
-        let gone_for_good =
+        let back_or_released =
             EndCondition::Described("ends when the chip is back, or with `npu-agent release`");
-        let alarm =
-            || Cause::Alarm(self.alarm.map_or(Severity::Major, |it| it.max(Severity::Major)));
+        let severity = self.alarm.map_or(Severity::Major, |alarm| alarm.max(Severity::Major));
+        let no_answer = Cause::NoAnswer { last_error: self.last_error.clone() };
         let unchecked = Reason {
             cause: Cause::Unchecked,
             impact: Impact::Withhold,
-            since: self.heard,
+            since: self.last_answer,
             end_condition: EndCondition::Answers,
         };
-        [
-            lost.reason(|| Cause::Lost, EndCondition::Answers),
-            missing.reason(|| Cause::Missing, gone_for_good),
-            silent.reason(
-                || Cause::NoAnswer { last_error: self.last_error.clone() },
-                EndCondition::Answers,
-            ),
-            self.doubts.unbooted.map(|since| Reason {
-                cause: Cause::Unbooted,
-                impact: Impact::Withhold,
-                since,
-                end_condition: EndCondition::Described("ends when it does, or with `npu-agent release`"),
-            }),
-            unexplained.reason(alarm, EndCondition::Clears),
+        let reasons = [
+            self.lost.reason(Cause::Lost, EndCondition::Answers),
+            self.missing.reason(Cause::Missing, back_or_released),
+            self.silent.reason(no_answer, EndCondition::Answers),
+            self.unexplained.reason(Cause::Alarm(severity), EndCondition::Clears),
             self.is_unchecked().then_some(unchecked),
-        ]
-        .into_iter()
-        .flatten()
+        ];
+        reasons.into_iter().flatten()
     }
 }

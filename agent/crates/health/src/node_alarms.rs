@@ -1,226 +1,193 @@
-//! Alarms about the node as a whole. Each is a reason on every chip.
+//! Alarms about the node as a whole. Each is a reason on every chip that it can affect.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use npu_agent_model::{
+    Alarm, AlarmPolicy, AlarmView, AlarmViews, EndCondition, Impact, Level, Moment, Origin,
+    Origins, Reason, Source, Timestamp,
+};
+use npu_agent_state::health as stored;
+use npu_hal::Device;
 
-use super::chip::Chip;
-use super::{Cause, Core, Impact, Level, Moment, Reason, Timestamp, EndCondition};
-
-/// For each source, counting those that have just cleared.
+/// For each source, including the alarms that have just cleared.
 const MAX_ALARMS: usize = 512;
-/// The worst codes. The others change no verdict.
+/// Only the worst codes become reasons. The others could not change a verdict.
 const MAX_REASONS: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Source {
-    Switch,
-    /// The BMC.
-    Host,
+#[derive(Default)]
+pub struct NodeAlarms {
+    known: BTreeMap<Source, Vec<KnownAlarm>>,
+    origins: Origins,
 }
 
-impl Source {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Switch => "switch",
-            Self::Host => "host",
-        }
-    }
-
-    /// For so long the last alarms stand while the source cannot be read.
-    pub fn polls_to_forget(self) -> u32 {
-        match self {
-            Self::Switch => 120,
-            // A BMC takes minutes to restart.
-            Self::Host => 600,
-        }
-    }
-}
-
-/// What is known of a source itself.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Origin {
-    /// The host has none, for this reason.
-    Absent(String),
-    Found {
-        serial_number: Option<String>,
-    },
-}
-
-pub type Origins = BTreeMap<Source, Origin>;
-
-impl Origin {
-    pub fn serial_number(&self) -> Option<&String> {
-        match self {
-            Self::Found { serial_number } => serial_number.as_ref(),
-            Self::Absent(_) => None,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Alarm {
-    pub code: String,
-    /// Tells apart the alarms of one code, such as `switch 2 port 5`.
-    pub place: String,
-    pub meaning: String,
-    /// Its level if the policy does not list its code.
-    pub level: Level,
-    /// What the source said, for outputs that pass it on. The core does not read it.
-    pub record: serde_json::Value,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct AlarmPolicy {
-    pub levels: BTreeMap<Source, BTreeMap<String, Level>>,
-    /// The sources that may make running work leave. The others withhold at most.
-    pub evicting: BTreeSet<Source>,
-    /// The sources that are switched off. What they last said is forgotten.
-    pub ignored: BTreeSet<Source>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct AlarmView {
-    pub alarm: Alarm,
-    /// As it is acted on.
-    pub level: Level,
-    /// The policy's level for its code, if there is one.
-    pub listed: Option<Level>,
-    pub may_evict: bool,
-    pub since: Timestamp,
-    pub end_condition: EndCondition,
-}
-
-impl AlarmView {
-    /// `elsewhere` is how many other places the reason stands for.
-    pub fn reason(&self, source: Source, elsewhere: usize) -> Reason {
-        let Alarm { code, place, meaning, .. } = &self.alarm;
-        let meaning = match elsewhere {
-            0 => format!("{meaning}, at {place}"),
-            more => format!("{meaning}, at {place} and {more} more"),
-        };
-        Reason {
-            cause: Cause::NodeAlarm { source, code: code.clone(), level: self.level, meaning },
-            impact: self.level.impact(),
-            since: self.since,
-            end_condition: match (source, self.end_condition) {
-                (Source::Host, EndCondition::Clears) => EndCondition::Described("ends when the BMC clears it"),
-                (_, end_condition) => end_condition,
-            },
-        }
-    }
-}
-
-/// Worst first. A source that cannot be read has no entry.
-pub type AlarmViews = BTreeMap<Source, Vec<AlarmView>>;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct NodeAlarms(BTreeMap<Source, Vec<Known>>);
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Known {
+struct KnownAlarm {
     alarm: Alarm,
     since: Timestamp,
     /// When a report first left it out.
     cleared: Option<Moment>,
-    /// It has been seen only while chips were being reset, which takes their links down.
-    excused: bool,
-    /// It has been seen only while a chip was booting, as after somebody else's reset.
-    #[serde(default)]
-    doubted: bool,
+    /// It has been seen only while the agent was resetting chips, which takes their links down.
+    /// Such an alarm is only reported.
+    during_reset: bool,
+    /// It has been seen only while a chip was booting, as after a reset by another program. Such
+    /// an alarm does not evict.
+    during_boot: bool,
 }
 
-impl Core {
-    /// Whether a reset has been made, and its chips are not back yet.
-    pub(super) fn resetting(&self) -> bool {
-        self.repair.iter().any(|repair| self.chips.keys().any(|id| repair.issued(id).is_some()))
+/// Whether a source's alarms concern a chip.
+pub fn affects(source: Source, device: &Device) -> bool {
+    source != Source::Switch || device.fabric.switched
+}
+
+fn is_same(one: &Alarm, other: &Alarm) -> bool {
+    one.code == other.code && one.place == other.place
+}
+
+impl KnownAlarm {
+    fn view(&self, source: Source, policy: &AlarmPolicy, recovery_delay: Duration) -> AlarmView {
+        let listed = policy.levels.get(&source).and_then(|levels| levels.get(&self.alarm.code));
+        let may_evict = policy.evicting.contains(&source) && !self.during_boot;
+        let mut level = listed.copied().unwrap_or(self.alarm.level);
+        if self.during_reset {
+            level = Level::NotHandle;
+        } else if level.impact() == Impact::Evict && !may_evict {
+            level = Level::PreSeparate;
+        }
+        AlarmView {
+            alarm: self.alarm.clone(),
+            level,
+            listed: listed.copied(),
+            may_evict,
+            since: self.since,
+            end_condition: match self.cleared {
+                Some(cleared) => EndCondition::Settles(cleared + recovery_delay),
+                None => EndCondition::Clears,
+            },
+        }
     }
 
-    /// `active` is all that the source has now, or `None` if it has long been silent.
-    pub(super) fn alarmed(&mut self, source: Source, active: Option<Vec<Alarm>>, now: Timestamp) {
-        let Some(active) = active else { return drop(self.alarms.0.remove(&source)) };
-        let excused = self.resetting();
-        let related = |chip: &&Chip| source != Source::Switch || chip.device.fabric.switched;
-        let doubted = self.chips.values().filter(related).any(|chip| chip.contact.booting(now.at));
-        let known = self.alarms.0.entry(source).or_default();
-        let same = |a: &Alarm, b: &Alarm| (&a.code, &a.place) == (&b.code, &b.place);
-        for it in known.iter_mut().filter(|it| !active.iter().any(|now| same(now, &it.alarm))) {
-            it.cleared.get_or_insert(now.at);
+    fn save(&self) -> stored::KnownAlarm {
+        let Alarm { code, place, meaning, level, record } = self.alarm.clone();
+        stored::KnownAlarm {
+            alarm: stored::Alarm { code, place, meaning, level: level.into(), record },
+            since: self.since.into(),
+            cleared: self.cleared,
+            during_reset: self.during_reset,
+            during_boot: self.during_boot,
         }
-        if known.len() + active.len() > MAX_ALARMS {
-            known.retain(|it| it.cleared.is_none());
+    }
+
+    fn restore(stored: &stored::KnownAlarm) -> Self {
+        let stored::Alarm { code, place, meaning, level, record } = stored.alarm.clone();
+        Self {
+            alarm: Alarm { code, place, meaning, level: level.into(), record },
+            since: stored.since.into(),
+            cleared: stored.cleared,
+            during_reset: stored.during_reset,
+            during_boot: stored.during_boot,
         }
-        for alarm in active.into_iter().take(MAX_ALARMS) {
-            match known.iter_mut().find(|it| same(&it.alarm, &alarm)) {
-                Some(it) => {
-                    (it.alarm, it.cleared) = (alarm, None);
-                    it.excused &= excused;
-                    it.doubted &= doubted;
+    }
+}
+
+impl NodeAlarms {
+    /// `active` is every alarm that the source has now.
+    pub fn update(
+        &mut self,
+        source: Source,
+        active: &[Alarm],
+        during_reset: bool,
+        during_boot: bool,
+        now: Timestamp,
+    ) {
+        let alarms = self.known.entry(source).or_default();
+        for known in alarms.iter_mut() {
+            if !active.iter().any(|alarm| is_same(alarm, &known.alarm)) {
+                known.cleared.get_or_insert(now.at);
+            }
+        }
+        if alarms.len() + active.len() > MAX_ALARMS {
+            alarms.retain(|known| known.cleared.is_none());
+        }
+        for alarm in active.iter().take(MAX_ALARMS).cloned() {
+            match alarms.iter_mut().find(|known| is_same(&known.alarm, &alarm)) {
+                Some(known) => {
+                    known.alarm = alarm;
+                    known.cleared = None;
+                    known.during_reset &= during_reset;
+                    known.during_boot &= during_boot;
                 }
-                None => known.push(Known { alarm, since: now, cleared: None, excused, doubted }),
+                None => {
+                    let cleared = None;
+                    alarms.push(KnownAlarm {
+                        alarm,
+                        since: now,
+                        cleared,
+                        during_reset,
+                        during_boot,
+                    });
+                }
             }
         }
     }
 
-    pub(super) fn expire_alarms(&mut self, now: Moment) {
-        let (delay, ignored) = (self.timing.recovery_delay, &self.policy.alarms.ignored);
-        self.alarms.0.retain(|source, _| !ignored.contains(source));
-        self.origins.retain(|source, _| !ignored.contains(source));
-        for known in self.alarms.0.values_mut() {
-            known.retain(|it| it.cleared.is_none_or(|cleared| now < cleared + delay));
+    /// The source has not answered for a long time.
+    pub fn forget(&mut self, source: Source) {
+        self.known.remove(&source);
+    }
+
+    pub fn set_origin(&mut self, source: Source, origin: Origin) {
+        self.origins.insert(source, origin);
+    }
+
+    pub fn origins(&self) -> &Origins {
+        &self.origins
+    }
+
+    pub fn expire(&mut self, policy: &AlarmPolicy, recovery_delay: Duration, now: Moment) {
+        self.known.retain(|source, _| !policy.ignored.contains(source));
+        self.origins.retain(|source, _| !policy.ignored.contains(source));
+        for alarms in self.known.values_mut() {
+            alarms.retain(|known| known.cleared.is_none_or(|at| now < at + recovery_delay));
         }
     }
 
-    pub(super) fn alarm_views(&self) -> AlarmViews {
-        let (policy, delay) = (&self.policy.alarms, self.timing.recovery_delay);
-        let view = |source, it: &Known| {
-            let listed = policy.levels.get(source).and_then(|all| all.get(&it.alarm.code)).copied();
-            let may_evict = policy.evicting.contains(source) && !it.doubted;
-            let level = match listed.unwrap_or(it.alarm.level) {
-                _ if it.excused => Level::NotHandle,
-                level if level.impact() == Impact::Evict && !may_evict => Level::PreSeparate,
-                level => level,
-            };
-            let end_condition = it.cleared.map_or(EndCondition::Clears, |at| EndCondition::Settles(at + delay));
-            AlarmView {
-                alarm: it.alarm.clone(),
-                level,
-                listed,
-                may_evict,
-                since: it.since,
-                end_condition,
-            }
-        };
-        let views = self.alarms.0.iter().map(|(source, known)| {
-            let mut views: Vec<_> = known.iter().map(|it| view(source, it)).collect();
-            views.sort_by_key(|it| (Reverse((it.level.impact(), it.level)), it.end_condition.deadline()));
-            (*source, views)
-        });
-        views.collect()
+    pub fn views(&self, policy: &AlarmPolicy, recovery_delay: Duration) -> AlarmViews {
+        let mut all = AlarmViews::new();
+        for (&source, alarms) in &self.known {
+            let mut views: Vec<_> =
+                alarms.iter().map(|known| known.view(source, policy, recovery_delay)).collect();
+            views.sort_by_key(|view| {
+                (Reverse((view.level.impact(), view.level)), view.end_condition.deadline())
+            });
+            all.insert(source, views);
+        }
+        all
     }
 
-    /// One for each code, however many places have it.
-    pub(super) fn alarm_reasons(&self) -> Vec<Reason> {
-        let mut reasons = Vec::new();
-        for (source, views) in self.alarm_views() {
-            let mut seen = BTreeSet::new();
-            for it in views.iter().filter(|it| seen.insert(&it.alarm.code)).take(MAX_REASONS) {
-                let places = views.iter().filter(|other| other.alarm.code == it.alarm.code);
-                reasons.push(it.reason(source, places.count() - 1));
-            }
+    pub fn save(&self) -> stored::NodeAlarms {
+        let save = |alarms: &Vec<KnownAlarm>| alarms.iter().map(KnownAlarm::save).collect();
+        self.known.iter().map(|(&source, alarms)| (source.into(), save(alarms))).collect()
+    }
+
+    pub fn restore(stored: &stored::NodeAlarms) -> Self {
+        let mut alarms = Self::default();
+        for (&source, known) in stored {
+            alarms.known.insert(source.into(), known.iter().map(KnownAlarm::restore).collect());
         }
-        reasons
+        alarms
     }
 }
 
-impl Cause {
-    /// The code, as it is shown, and the level of a chip's fault or of a node's alarm.
-    pub fn coded(&self) -> Option<(String, Level)> {
-        match self {
-            Self::NodeAlarm { code, level, .. } => Some((code.clone(), *level)),
-            _ => self.graded().map(|(code, level)| (code.to_string(), level)),
+/// A chip's reasons from the node's alarms: one for each code, however many places have it.
+pub fn reasons(alarms: &AlarmViews, device: &Device) -> Vec<Reason> {
+    let mut reasons = Vec::new();
+    for (&source, views) in alarms.iter().filter(|(source, _)| affects(**source, device)) {
+        let mut seen = BTreeSet::new();
+        for view in views.iter().filter(|view| seen.insert(&view.alarm.code)).take(MAX_REASONS) {
+            let places = views.iter().filter(|other| other.alarm.code == view.alarm.code).count();
+            reasons.push(view.reason(source, places - 1));
         }
     }
+    reasons
 }

@@ -1,62 +1,55 @@
-//! What it means that a chip's ports are down. The driver's codes for that are harmless in
-//! themselves: the level comes from how many ports, and how many chips, are hit.
+//! Grades ports that are down. The driver's code for that is harmless by itself: the level depends
+//! on how many ports and how many chips are affected.
 
-use npu_hal::{BackendKind, FaultCode, Quantity, Sample};
-use serde::{Deserialize, Serialize};
+use npu_agent_model::{
+    BOTH_NETWORK_PORTS_DOWN, Cause, EndCondition, FABRIC_CUT_OFF, FABRIC_REROUTED, Impact, Level,
+    Moment, ONE_NETWORK_PORT_DOWN, Policy, Reason, Timestamp, Timing,
+};
+use npu_agent_state::health as stored;
+use npu_hal::{FaultCode, Quantity, Sample};
 
-use super::chip::Chip;
-use super::{ReportedHealth, Cause, Core, Impact, Level, Moment, Policy, Reason, Timestamp, Timing, EndCondition};
+/// A failed reading says neither up nor down, so the last good one stands for this many.
+pub const FAILED_READINGS_TO_FORGET: u32 = 5;
 
-/// The driver's own code.
-const FABRIC_PORT_DOWN: FaultCode = FaultCode(0x81B1_8603);
-const CUT_OFF: FaultCode = FaultCode(0x2000_1002);
-const REROUTED: FaultCode = FaultCode(0x2000_0002);
-const ONE_NETWORK_PORT_DOWN: FaultCode = FaultCode(0x1_1000_0002);
-const BOTH_NETWORK_PORTS_DOWN: FaultCode = FaultCode(0x1_1000_1024);
-pub const PORT_CODES: [FaultCode; 4] =
-    [CUT_OFF, REROUTED, ONE_NETWORK_PORT_DOWN, BOTH_NETWORK_PORTS_DOWN];
-const FAILURES_TO_FORGET: u32 = 5;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Default)]
 pub struct PortFaults {
-    /// As last read, apart from the driver's faults.
-    fabric_down: bool,
+    /// Whether the last reading showed a fabric port down. The driver's fault list may differ.
+    pub fabric_down: bool,
     network: Option<(FaultCode, Timestamp)>,
     failed_readings: u32,
     outage: Option<Outage>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+/// A time in which some of the chip's fabric ports are down.
+#[derive(Default)]
 struct Outage {
     since: Timestamp,
-    /// Since when the driver has listed it without a break.
+    /// Since when the driver has listed the fault without a break, with no chip booting.
     reported: Option<Moment>,
     cleared: Option<Moment>,
+    /// All chips have it.
     everywhere: bool,
-    /// Ports come back one by one, and the last chip must not lose its job for that.
+    /// Ports come back one by one, and the last chip to recover must not lose its job for that.
     was_everywhere: bool,
     evicts: bool,
 }
 
-/// How the node's chips are, taken together.
-struct Others {
-    all_down: bool,
-    /// The last time that one which answers was read to have its ports up.
-    one_spared: Option<Moment>,
-    /// One is booting, which takes down the ports at the other end of its links too.
-    one_booting: bool,
+/// The fabric ports of all of one driver's chips.
+pub struct FabricOverview {
+    pub all_down: bool,
+    /// The last time that a reading showed all ports up on a chip that is still unaffected.
+    pub last_seen_up: Option<Moment>,
+    /// A booting chip also takes down the ports at the other end of its links.
+    pub any_booting: bool,
 }
 
 impl PortFaults {
     pub fn sampled(&mut self, sample: &Sample, now: Timestamp) {
-        let fabric = sample.get(Quantity::FabricPortsDown);
-        let held = self.fabric_down || self.network.is_some();
-        // A failed reading says neither up nor down, so the last one stands for a while.
-        if held && fabric.is_none() && !sample.errors.is_empty() {
+        let fabric_ports_down = sample.get(Quantity::FabricPortsDown);
+        let was_down = self.fabric_down || self.network.is_some();
+        if was_down && fabric_ports_down.is_none() && !sample.errors.is_empty() {
             self.failed_readings = self.failed_readings.saturating_add(1);
-            if self.failed_readings < FAILURES_TO_FORGET {
+            if self.failed_readings < FAILED_READINGS_TO_FORGET {
                 return;
             }
         }
@@ -65,65 +58,97 @@ impl PortFaults {
             1 => Some(ONE_NETWORK_PORT_DOWN),
             _ => Some(BOTH_NETWORK_PORTS_DOWN),
         };
-        self.network = code.map(|code| (code, self.network.map_or(now, |(_, since)| since)));
-        (self.fabric_down, self.failed_readings) = (fabric.is_some_and(|down| down > 0.0), 0);
+        let since = self.network.map_or(now, |(_, since)| since);
+        self.network = code.map(|code| (code, since));
+        self.fabric_down = fabric_ports_down.is_some_and(|down| down > 0.0);
+        self.failed_readings = 0;
     }
 
-    fn advance(&mut self, reported: bool, others: &Others, timing: &Timing, now: Timestamp) {
+    /// `reported` says whether the driver lists the fault for this chip.
+    pub fn advance(
+        &mut self,
+        reported: bool,
+        fabric: &FabricOverview,
+        timing: &Timing,
+        now: Timestamp,
+    ) {
         if !reported && !self.fabric_down {
-            self.outage.take_if(|it| {
-                it.reported = None;
-                now.at >= *it.cleared.get_or_insert(now.at) + timing.recovery_delay
-            });
+            if let Some(outage) = &mut self.outage {
+                outage.reported = None;
+                let cleared = *outage.cleared.get_or_insert(now.at);
+                if now.at >= cleared + timing.recovery_delay {
+                    self.outage = None;
+                }
+            }
             return;
         }
-        let it = self.outage.get_or_insert(Outage { since: now, ..Outage::default() });
-        it.reported = it.reported.or(Some(now.at)).filter(|_| reported && !others.one_booting);
-        (it.cleared, it.everywhere) = (None, others.all_down);
-        it.was_everywhere |= it.everywhere;
-        // By then every other chip has been polled, or counts as silent.
-        let lasted = it.reported.is_some_and(|at| now.at.since(at) >= timing.answer_timeout);
-        it.evicts = !it.was_everywhere && (it.evicts || lasted && others.one_spared > it.reported);
+        let outage = self.outage.get_or_insert(Outage { since: now, ..Outage::default() });
+        if reported && !fabric.any_booting {
+            outage.reported.get_or_insert(now.at);
+        } else {
+            outage.reported = None;
+        }
+        outage.cleared = None;
+        outage.everywhere = fabric.all_down;
+        outage.was_everywhere |= outage.everywhere;
+        // After this time every other chip has been polled, or counts as silent.
+        let lasted = outage.reported.is_some_and(|at| now.at.since(at) >= timing.answer_timeout);
+        let cut_off = lasted && fabric.last_seen_up > outage.reported;
+        outage.evicts = !outage.was_everywhere && (outage.evicts || cut_off);
     }
 
     pub fn reasons(&self, policy: &Policy, timing: &Timing) -> impl Iterator<Item = Reason> {
-        let reason = |code, since, limit, cleared: Option<Moment>| {
+        let reason = |code, since, greatest_impact, cleared: Option<Moment>| {
             let level = policy.level(code).unwrap_or(Level::NotHandle);
             let meaning = policy.meaning(code).unwrap_or_default().to_owned();
-            let waiting = EndCondition::Described("ends when the chip's ports are up");
             Reason {
                 cause: Cause::Fault { code, level, meaning },
-                impact: policy.impact(code, level).min(limit),
+                impact: policy.impact(code, level).min(greatest_impact),
                 since,
-                end_condition: cleared.map_or(waiting, |at| EndCondition::Settles(at + timing.recovery_delay)),
+                end_condition: match cleared {
+                    Some(cleared) => EndCondition::Settles(cleared + timing.recovery_delay),
+                    None => EndCondition::Described("ends when the chip's ports are up"),
+                },
             }
         };
-        let fabric = self.outage.as_ref().map(|it| {
-            let limit = if it.evicts { Impact::Evict } else { Impact::Withhold };
-            reason(if it.everywhere { REROUTED } else { CUT_OFF }, it.since, limit, it.cleared)
+        let fabric = self.outage.as_ref().map(|outage| {
+            let code = if outage.everywhere { FABRIC_REROUTED } else { FABRIC_CUT_OFF };
+            let greatest_impact = if outage.evicts { Impact::Evict } else { Impact::Withhold };
+            reason(code, outage.since, greatest_impact, outage.cleared)
         });
         let network = self.network.map(|(code, since)| reason(code, since, Impact::Withhold, None));
         fabric.into_iter().chain(network)
     }
-}
 
-impl Core {
-    /// Another driver's devices say nothing of these chips' fabric.
-    pub(super) fn judge_ports(&mut self, driver: BackendKind, now: Timestamp) {
-        let reported = |chip: &Chip| chip.record.faults.is_active(FABRIC_PORT_DOWN);
-        let down = |chip: &Chip| reported(chip) || chip.record.ports.fabric_down;
-        let chips = || self.chips_under(driver);
-        let others = Others {
-            all_down: chips().all(down),
-            one_spared: chips()
-                .filter(|it| !down(it) && it.contact.answer() != ReportedHealth::Unknown)
-                .filter_map(|it| it.ports_up)
-                .max(),
-            one_booting: self.resetting() || chips().any(|it| it.contact.booting(now.at)),
-        };
-        for chip in self.chips.values_mut().filter(|chip| chip.driver() == driver) {
-            let reported = reported(chip);
-            chip.record.ports.advance(reported, &others, &self.timing, now);
+    pub fn save(&self) -> stored::PortFaults {
+        stored::PortFaults {
+            fabric_down: self.fabric_down,
+            network: self.network.map(|(code, since)| (code, since.into())),
+            failed_readings: self.failed_readings,
+            outage: self.outage.as_ref().map(|outage| stored::Outage {
+                since: outage.since.into(),
+                reported: outage.reported,
+                cleared: outage.cleared,
+                everywhere: outage.everywhere,
+                was_everywhere: outage.was_everywhere,
+                evicts: outage.evicts,
+            }),
+        }
+    }
+
+    pub fn restore(stored: &stored::PortFaults) -> Self {
+        Self {
+            fabric_down: stored.fabric_down,
+            network: stored.network.map(|(code, since)| (code, since.into())),
+            failed_readings: stored.failed_readings,
+            outage: stored.outage.as_ref().map(|outage| Outage {
+                since: outage.since.into(),
+                reported: outage.reported,
+                cleared: outage.cleared,
+                everywhere: outage.everywhere,
+                was_everywhere: outage.was_everywhere,
+                evicts: outage.evicts,
+            }),
         }
     }
 }

@@ -1,142 +1,195 @@
-//! Repeat offenders: too many harmful faults of one code separate a chip.
+//! The rule for repeat offenders: too many harmful faults of one code separate a chip.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use npu_agent_model::{
+    Cause, EndCondition, HOUR, Impact, Level, Moment, Policy, Reason, RepeatRule, Rule, Timestamp,
+    format_duration,
+};
+use npu_agent_state::health as stored;
 use npu_hal::{DeviceId, FaultCode};
-use serde::{Deserialize, Serialize};
 
-use super::policy::{HOUR, RepeatRule};
-use super::{Cause, Impact, Level, Moment, Policy, Reason, Rule, Timestamp, EndCondition, format_duration};
-
-/// A code that hits several chips of one pod within this is the job's doing.
-pub const SHARED_WINDOW: Duration = Duration::from_secs(30);
-/// The widest window, so that widening it sees older faults.
+/// A code that appears on several chips of one pod within this time is caused by the job.
+const SAME_JOB_WINDOW: Duration = Duration::from_secs(30);
+/// Faults are kept for the widest window that a policy can set, so that widening it sees them.
 const HISTORY: Duration = HOUR.saturating_mul(720);
 const MAX_THRESHOLD: usize = 50;
 const MAX_CODES: usize = 256;
 const MAX_PENDING: usize = 256;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Default)]
 pub struct RepeatFaults {
+    /// The times of each code's faults, oldest first.
     counts: BTreeMap<FaultCode, Vec<Moment>>,
-    pending: Vec<Pending>,
+    pending: Vec<PendingFault>,
     separated: BTreeMap<FaultCode, Separation>,
 }
 
-/// A fault that may yet prove to be the job's doing.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Pending {
+/// A fault that is not counted until it is clear whether the job caused it.
+struct PendingFault {
     code: FaultCode,
     at: Timestamp,
-    /// The pod's other chips.
-    fellows: Vec<DeviceId>,
-    excused: bool,
+    /// The other chips of the pod.
+    pod_peers: Vec<DeviceId>,
+    caused_by_job: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Separation {
     since: Timestamp,
+    /// When the threshold was last reached. The release time counts from this.
     last_reached: Moment,
 }
 
-fn reaches(times: &[Moment], rule: &RepeatRule) -> bool {
-    let first = times.len().checked_sub(rule.threshold).and_then(|at| times.get(at));
+fn reaches_threshold(times: &[Moment], rule: &RepeatRule) -> bool {
+    let first = times.len().checked_sub(rule.threshold).and_then(|index| times.get(index));
     first.zip(times.last()).is_some_and(|(first, last)| last.since(*first) < rule.window)
 }
 
 impl RepeatFaults {
-    /// Excuses this chip's recent faults of a code that has now hit `other` too. Says if it had any.
-    pub fn share(&mut self, code: FaultCode, other: &DeviceId, now: Moment) -> bool {
-        let recent = self.pending.iter_mut().filter(|it| now.since(it.at.at) <= SHARED_WINDOW);
-        let shared = recent.filter(|it| it.code == code && it.fellows.contains(other));
-        shared.map(|it| it.excused = true).count() > 0
+    /// `code` has now appeared on `peer`. Marks this chip's recent faults of that code as caused by
+    /// the job if the two chips share a pod, and returns whether there were any.
+    pub fn blame_job(&mut self, code: FaultCode, peer: &DeviceId, now: Moment) -> bool {
+        let mut found = false;
+        for fault in &mut self.pending {
+            let recent = now.since(fault.at.at) <= SAME_JOB_WINDOW;
+            if recent && fault.code == code && fault.pod_peers.contains(peer) {
+                fault.caused_by_job = true;
+                found = true;
+            }
+        }
+        found
     }
 
-    pub fn charge(
+    pub fn record(
         &mut self,
         code: FaultCode,
-        fellows: Vec<DeviceId>,
-        excused: bool,
+        pod_peers: Vec<DeviceId>,
+        caused_by_job: bool,
         rule: &RepeatRule,
         now: Timestamp,
     ) {
-        if fellows.is_empty() && !excused {
+        if pod_peers.is_empty() && !caused_by_job {
             self.count(code, rule, now);
         } else if self.pending.len() < MAX_PENDING {
-            self.pending.push(Pending { code, at: now, fellows, excused });
+            self.pending.push(PendingFault { code, at: now, pod_peers, caused_by_job });
         }
     }
 
     fn count(&mut self, code: FaultCode, rule: &RepeatRule, at: Timestamp) {
         if self.counts.len() >= MAX_CODES && !self.counts.contains_key(&code) {
-            let stalest =
-                self.counts.iter().min_by_key(|(_, times)| times.last()).map(|(code, _)| *code);
-            self.counts.retain(|code, _| Some(*code) != stalest);
+            let stalest = self.counts.iter().min_by_key(|(_, times)| times.last());
+            if let Some((&stalest, _)) = stalest {
+                self.counts.remove(&stalest);
+            }
         }
         let times = self.counts.entry(code).or_default();
         times.insert(times.partition_point(|earlier| *earlier <= at.at), at.at);
         times.drain(..times.len().saturating_sub(MAX_THRESHOLD));
-        if reaches(times, rule)
-            && (self.separated.len() < MAX_CODES || self.separated.contains_key(&code))
-        {
+        let has_room = self.separated.len() < MAX_CODES || self.separated.contains_key(&code);
+        if reaches_threshold(times, rule) && has_room {
             self.counts.remove(&code);
-            let separation = Separation { since: at, last_reached: at.at };
-            self.separated.entry(code).or_insert(separation).last_reached = at.at;
+            let new = Separation { since: at, last_reached: at.at };
+            self.separated.entry(code).or_insert(new).last_reached = at.at;
         }
     }
 
     pub fn advance(&mut self, policy: &Policy, now: Moment) {
-        let Some(rule) = &policy.repeat else { return *self = Self::default() };
-        let due: Vec<_> =
-            self.pending.extract_if(.., |it| now.since(it.at.at) > SHARED_WINDOW).collect();
-        for offence in due.into_iter().filter(|it| !it.excused) {
-            self.count(offence.code, rule, offence.at);
+        let Some(rule) = &policy.repeat else {
+            *self = Self::default();
+            return;
+        };
+        let is_settled = |fault: &mut PendingFault| now.since(fault.at.at) > SAME_JOB_WINDOW;
+        let settled: Vec<_> = self.pending.extract_if(.., is_settled).collect();
+        for fault in settled.into_iter().filter(|fault| !fault.caused_by_job) {
+            self.count(fault.code, rule, fault.at);
         }
         self.counts.retain(|_, times| times.last().is_some_and(|last| now.since(*last) < HISTORY));
-        self.separated
-            .retain(|_, it| rule.release.is_none_or(|after| now < it.last_reached + after));
-    }
-
-    pub fn age_counts(&mut self, by: Duration) {
-        self.counts.values_mut().flatten().for_each(|at| *at = *at - by);
+        if let Some(release) = rule.release {
+            self.separated.retain(|_, separation| now < separation.last_reached + release);
+        }
     }
 
     pub fn reasons(&self, policy: &Policy) -> Vec<Reason> {
         let Some(rule) = &policy.repeat else { return Vec::new() };
-        let reason = |code, level, limit: Impact, since, end_condition| {
+        let cause = |code, level| {
             let what = format!("{} times within {}", rule.threshold, format_duration(rule.window));
-            let cause = Cause::Escalation {
-                code,
-                level,
-                rule: Rule::Repeat,
-                why: policy.about(code, &what),
-            };
-            Reason { cause, impact: policy.impact(code, level).min(limit), since, end_condition }
+            Cause::Escalation { code, level, rule: Rule::Repeat, why: policy.about(code, &what) }
         };
-        let separated = self.separated.iter().map(|(&code, it)| {
-            let end_condition = rule
-                .release
-                .map_or(EndCondition::OPERATOR, |after| EndCondition::Released(it.last_reached + after));
-            reason(code, Level::ManuallySeparate, Impact::Evict, it.since, end_condition)
-        });
-        // A job that landed meanwhile would be evicted by the separation, so none may.
-        let mut likely = BTreeMap::<_, (Timestamp, Vec<_>)>::new();
-        for it in
-            self.pending.iter().filter(|it| !it.excused && !self.separated.contains_key(&it.code))
-        {
-            let counted = || (it.at, self.counts.get(&it.code).cloned().unwrap_or_default());
-            likely.entry(it.code).or_insert_with(counted).1.push(it.at.at);
+        let mut reasons = Vec::new();
+        for (&code, separation) in &self.separated {
+            reasons.push(Reason {
+                cause: cause(code, Level::ManuallySeparate),
+                impact: policy.impact(code, Level::ManuallySeparate),
+                since: separation.since,
+                end_condition: match rule.release {
+                    Some(release) => EndCondition::Released(separation.last_reached + release),
+                    None => EndCondition::OPERATOR,
+                },
+            });
         }
-        let likely = likely.into_iter().filter(|(_, (_, times))| reaches(times, rule)).map(
-            |(code, (since, _))| {
-                let end_condition = EndCondition::Described(
+        // A job that started now would be evicted by the coming separation, so the chip is withheld.
+        for (code, since) in self.likely_separations(rule) {
+            reasons.push(Reason {
+                cause: cause(code, Level::PreSeparate),
+                impact: policy.impact(code, Level::PreSeparate).min(Impact::Withhold),
+                since,
+                end_condition: EndCondition::Described(
                     "becomes a separation unless the pod's other chips show it too within 30s",
-                );
-                reason(code, Level::PreSeparate, Impact::Withhold, since, end_condition)
-            },
-        );
-        separated.chain(likely).collect()
+                ),
+            });
+        }
+        reasons
+    }
+
+    /// The codes that reach the threshold if their pending faults are counted, each with the time
+    /// of its first pending fault.
+    fn likely_separations(&self, rule: &RepeatRule) -> Vec<(FaultCode, Timestamp)> {
+        let mut candidates = BTreeMap::new();
+        for fault in &self.pending {
+            if !fault.caused_by_job && !self.separated.contains_key(&fault.code) {
+                let counted = || self.counts.get(&fault.code).cloned().unwrap_or_default();
+                let (_, times) = candidates.entry(fault.code).or_insert((fault.at, counted()));
+                times.push(fault.at.at);
+            }
+        }
+        candidates.retain(|_, (_, times)| reaches_threshold(times, rule));
+        candidates.into_iter().map(|(code, (since, _))| (code, since)).collect()
+    }
+
+    pub fn save(&self) -> stored::RepeatFaults {
+        let pending = self.pending.iter().map(|fault| stored::PendingFault {
+            code: fault.code,
+            at: fault.at.into(),
+            pod_peers: fault.pod_peers.clone(),
+            caused_by_job: fault.caused_by_job,
+        });
+        let separated =
+            self.separated.iter().map(|(&code, &Separation { since, last_reached })| {
+                (code, stored::Separation { since: since.into(), last_reached })
+            });
+        stored::RepeatFaults {
+            counts: self.counts.clone(),
+            pending: pending.collect(),
+            separated: separated.collect(),
+        }
+    }
+
+    pub fn restore(stored: &stored::RepeatFaults) -> Self {
+        let pending = stored.pending.iter().map(|fault| PendingFault {
+            code: fault.code,
+            at: fault.at.into(),
+            pod_peers: fault.pod_peers.clone(),
+            caused_by_job: fault.caused_by_job,
+        });
+        let separated = stored.separated.iter().map(|(&code, separation)| {
+            let stored::Separation { since, last_reached } = *separation;
+            (code, Separation { since: since.into(), last_reached })
+        });
+        Self {
+            counts: stored.counts.clone(),
+            pending: pending.collect(),
+            separated: separated.collect(),
+        }
     }
 }

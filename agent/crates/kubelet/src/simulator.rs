@@ -14,11 +14,10 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::device_plugin::device_plugin_client::DevicePluginClient;
 use crate::device_plugin::registration_server::{Registration, RegistrationServer};
 use crate::device_plugin::{self as api, Empty};
-use crate::pod_resources as pods;
 use crate::pod_resources::pod_resources_lister_server::{
     PodResourcesLister, PodResourcesListerServer,
 };
-use crate::{Server, connect};
+use crate::{Server, connect, pod_resources as pods};
 
 /// What kubelet knows.
 #[derive(Default)]

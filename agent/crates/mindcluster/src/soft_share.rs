@@ -10,9 +10,9 @@ const POLICIES: [&str; 3] = ["fixed-share", "elastic", "best-effort"];
 
 pub const QUOTA_FILE: &str = "npu_info.config";
 /// Where a container finds its quota file.
-pub const QUOTA_FOLDER: &str = "/etc/enpu/vcann-rt/";
+pub const QUOTA_DIRECTORY: &str = "/etc/enpu/vcann-rt/";
 /// Where a container finds the directory that all pods on its chip share.
-pub const SHARED_FOLDER: &str = "/dev/shm";
+pub const SHARED_DIRECTORY: &str = "/dev/shm";
 
 /// No text is copied into this from the annotations, so a pod cannot add a line to its quota file.
 #[derive(Clone, Copy)]

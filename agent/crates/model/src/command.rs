@@ -20,11 +20,23 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum CommandOutcome {
-    Cordoned { chip: DeviceId, running: Vec<PodName> },
-    Released { chip: DeviceId, effect: ReleaseEffect, still_withheld: Option<Cause> },
+    Cordoned {
+        chip: DeviceId,
+        running: Vec<PodName>,
+    },
+    Released {
+        chip: DeviceId,
+        effect: ReleaseEffect,
+        still_withheld: Option<Cause>,
+    },
     /// A missing chip was released, so the agent no longer knows it.
-    Forgotten { chip: DeviceId },
-    ResetScheduled { chip: DeviceId, group_size: usize },
+    Forgotten {
+        chip: DeviceId,
+    },
+    ResetScheduled {
+        chip: DeviceId,
+        group_size: usize,
+    },
 }
 
 /// What `uncordon` or `release` found to lift.

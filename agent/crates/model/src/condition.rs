@@ -51,6 +51,10 @@ pub struct StorageStatus {
 }
 
 impl StorageStatus {
+    pub fn is_stored(&self, revision: u64) -> bool {
+        self.stored >= revision
+    }
+
     /// The revision that a change made now will have.
     pub fn next_revision(&self) -> u64 {
         self.latest + 1

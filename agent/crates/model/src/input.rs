@@ -51,10 +51,19 @@ pub enum OperatorEdit {
     /// Exactly these chips are cordoned by the node's annotation.
     Cordoned(BTreeSet<DeviceId>),
     /// A separation that the vendor's plugin or an operator wrote into the node's ConfigMap.
-    Adopt { chip: DeviceId, code: FaultCode, level: Level, unix_ms: Option<u64> },
+    Adopt {
+        chip: DeviceId,
+        code: FaultCode,
+        level: Level,
+        unix_ms: Option<u64>,
+    },
     Release(DeviceId),
     /// Whether a recovered chip, or its network, waits for an operator.
-    Awaiting { chip: DeviceId, network: bool, held: bool },
+    Awaiting {
+        chip: DeviceId,
+        network: bool,
+        held: bool,
+    },
 }
 
 /// What the API server knows about the node's pods, and kubelet's listing may lack.

@@ -34,15 +34,15 @@ pub struct Intervals {
     pub slow_readings: Duration,
     /// A link that has just changed is read again this soon.
     pub link_recheck: Duration,
-    /// The link groups start this long after a poll, so that they do not delay it.
+    /// The link groups start this long after a poll, so that they can reuse its answers.
     pub link_readings_offset: Duration,
 
     // The probe and its supervisor.
     /// The probe batches readings and unchanged health results for up to this long.
     pub report_batch: Duration,
-    /// How long a worker sleeps before it looks again at a condition that it waits for.
-    pub worker_wait: Duration,
-    /// The probe lists the driver's chips again.
+    /// A new probe's readings start this late, so that registration with kubelet comes first.
+    pub takeover_pause: Duration,
+    /// The probe reports the chips that it has found, and checks the host for changes.
     pub discovery: Duration,
     /// The probe reads each chip's description again.
     pub description: Duration,
@@ -105,7 +105,7 @@ impl Intervals {
             link_readings_offset: poll / 10,
 
             report_batch: poll / 40,
-            worker_wait: poll / 20,
+            takeover_pause: poll / 20,
             discovery: poll * 5,
             description: poll * 60,
             vnpu_listing: poll * 5,

@@ -14,7 +14,10 @@ pub enum InventoryChange {
     /// Another chip now has a known chip's id, and must not inherit its record.
     Replaced(Arc<Device>),
     /// Switching mixed insert on or off renames a chip. `Updated` or `Replaced` follows.
-    Renamed { from: DeviceId, to: DeviceId },
+    Renamed {
+        from: DeviceId,
+        to: DeviceId,
+    },
     Removed(DeviceId),
 }
 

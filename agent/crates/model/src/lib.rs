@@ -63,7 +63,9 @@ pub use mode::{
 pub use npu_hal::BackendKind;
 pub use observation::{Discovery, Observation};
 pub use partition_command::{NUMBER_TAKEN, PartitionCommand};
-pub use pod::{ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, ResourceRequest, pods};
+pub use pod::{
+    ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, ResourceRequest, pods,
+};
 pub use policy::{Check, DurationRule, FrequencyRule, HangRule, Policy, RepeatRule};
 pub use policy_values::{FreeHours, Threshold, WindowHours};
 pub use program::Program;

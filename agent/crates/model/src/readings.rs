@@ -2,6 +2,7 @@
 //! does not wake the tasks that only need health.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use npu_hal::{
     Detail, Device, DeviceId, ErrorKind, Group, Health, PartitionUse, Process, Quantity, Sample,
@@ -11,12 +12,13 @@ use crate::observation::Observation;
 use crate::time::Moment;
 use crate::timing::Timing;
 
-#[derive(Default)]
+/// Each scrape clones this, so the samples are shared.
+#[derive(Clone, Default)]
 pub struct Readings(BTreeMap<DeviceId, ChipReadings>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ChipReadings {
-    pub samples: BTreeMap<Group, (Moment, Sample)>,
+    pub samples: BTreeMap<Group, (Moment, Arc<Sample>)>,
     /// Failed calls, by the name of the call.
     pub errors: BTreeMap<String, u64>,
 }
@@ -42,7 +44,7 @@ impl Readings {
             *chip.errors.entry(error.call.clone()).or_default() += 1;
         }
         if let Observation::Sample(_, group, sample, _) = observation {
-            chip.samples.insert(*group, (measured, sample.clone()));
+            chip.samples.insert(*group, (measured, Arc::new(sample.clone())));
         }
     }
 
@@ -54,7 +56,7 @@ impl Readings {
         let samples = self.of(id).into_iter().flat_map(|chip| &chip.samples);
         let young =
             samples.filter(|(group, (taken, _))| now.since(*taken) <= timing.max_age(**group));
-        Fresh(young.map(|(_, (_, sample))| sample).collect())
+        Fresh(young.map(|(_, (_, sample))| sample.as_ref()).collect())
     }
 }
 

@@ -175,7 +175,11 @@ impl Snapshot {
 
     /// `text`, after the driver's name unless it is the primary one.
     pub fn about(&self, driver: BackendKind, text: impl fmt::Display) -> String {
-        if self.is_primary(driver) { text.to_string() } else { format!("{}: {text}", driver.name()) }
+        if self.is_primary(driver) {
+            text.to_string()
+        } else {
+            format!("{}: {text}", driver.name())
+        }
     }
 
     pub fn is_primary(&self, driver: BackendKind) -> bool {

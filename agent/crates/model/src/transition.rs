@@ -14,10 +14,23 @@ use crate::snapshot::{ChipView, PartitionView, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Transition {
-    DriverOpened { driver: BackendKind, version: Option<String>, chips: usize },
-    DriverUnavailable { driver: BackendKind, why: String },
-    ReopenNeeded { driver: BackendKind, reason: ReopenReason },
-    FaultEventsOff { driver: BackendKind, why: Error },
+    DriverOpened {
+        driver: BackendKind,
+        version: Option<String>,
+        chips: usize,
+    },
+    DriverUnavailable {
+        driver: BackendKind,
+        why: String,
+    },
+    ReopenNeeded {
+        driver: BackendKind,
+        reason: ReopenReason,
+    },
+    FaultEventsOff {
+        driver: BackendKind,
+        why: Error,
+    },
     /// The host has no device for any driver.
     NodeIdle,
     /// It is no longer known which pod holds which chip, for this reason.
@@ -27,15 +40,34 @@ pub enum Transition {
     UnknownBoard(String),
     LeaseTaken(Arc<Lease>),
     LeaseEnded(Arc<Lease>),
-    VnpuListed { chip: DeviceId, vnpu: PartitionView },
-    VnpuGone { chip: DeviceId, vnpu: PartitionView },
+    VnpuListed {
+        chip: DeviceId,
+        vnpu: PartitionView,
+    },
+    VnpuGone {
+        chip: DeviceId,
+        vnpu: PartitionView,
+    },
     /// A vNPU cannot be created or destroyed.
     VnpuProblem(String),
     /// A change of level or impact ends one reason and begins another.
-    ReasonBegan { chip: DeviceId, reason: Reason, pods: Vec<PodName> },
-    ReasonEnded { chip: DeviceId, reason: Reason },
+    ReasonBegan {
+        chip: DeviceId,
+        reason: Reason,
+        pods: Vec<PodName>,
+    },
+    ReasonEnded {
+        chip: DeviceId,
+        reason: Reason,
+    },
     /// `before` is `None` for a chip that has just appeared.
-    VerdictChanged { chip: Arc<ChipView>, before: Option<Verdict> },
-    ResetEnded { chip: DeviceId, outcome: ResetOutcome },
+    VerdictChanged {
+        chip: Arc<ChipView>,
+        before: Option<Verdict>,
+    },
+    ResetEnded {
+        chip: DeviceId,
+        outcome: ResetOutcome,
+    },
     OperatorActed(CommandOutcome),
 }

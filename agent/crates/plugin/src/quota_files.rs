@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use npu_agent_api::Api;
 use npu_agent_engine::NodeReader;
-use npu_agent_mindcluster::soft_share::{QUOTA_FILE, QUOTA_FOLDER, Quota, SHARED_FOLDER};
+use npu_agent_mindcluster::soft_share::{QUOTA_DIRECTORY, QUOTA_FILE, Quota, SHARED_DIRECTORY};
 use npu_agent_model::{Labels, LeasedDevice, Pods, Snapshot};
 use npu_hal::DeviceId;
 use npu_kubelet::device_plugin::Mount;
@@ -75,8 +75,8 @@ pub(crate) fn write(
         read_only,
     };
     Ok(vec![
-        mount(&shared_file, format!("{SHARED_FOLDER}/{die}"), false),
-        mount(&pod_directory, QUOTA_FOLDER.to_owned(), true),
+        mount(&shared_file, format!("{SHARED_DIRECTORY}/{die}"), false),
+        mount(&pod_directory, QUOTA_DIRECTORY.to_owned(), true),
     ])
 }
 

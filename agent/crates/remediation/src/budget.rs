@@ -2,30 +2,48 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::policy::HOUR;
-use super::{Moment, Timing};
+use npu_agent_model::{HOUR, Moment, Timing};
+use npu_agent_state::remediation as stored;
 
 const RESETS_PER_WINDOW: usize = 3;
 const WINDOW: Duration = HOUR.saturating_mul(6);
 const FAILURES_TO_GIVE_UP: u32 = 3;
-/// The pause after a first reset, in idle periods. It doubles with each further one.
+/// The pause after a first reset, in `reset-idle` periods. It doubles with each further reset.
 const FIRST_PAUSE: u32 = 5;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Default)]
 pub struct Budget {
     /// The latest resets, oldest first.
     spent: Vec<Moment>,
-    /// Since the chip was last well.
+    /// The failed resets since the chip was last healthy.
     failures: u32,
     last_failure: Option<String>,
-    /// After an attempt that was called off.
+    /// Set after an attempt that was called off.
     not_before: Option<Moment>,
 }
 
+/// Why the budget allows no reset now.
+pub struct Refusal {
+    pub why: String,
+    /// `None` if only an operator can start the next reset.
+    pub until: Option<Moment>,
+}
+
 impl Budget {
+    pub fn restore(stored: &stored::Budget) -> Self {
+        let stored::Budget { spent, failures, last_failure, not_before } = stored.clone();
+        Self { spent, failures, last_failure, not_before }
+    }
+
+    pub fn save(&self) -> stored::Budget {
+        stored::Budget {
+            spent: self.spent.clone(),
+            failures: self.failures,
+            last_failure: self.last_failure.clone(),
+            not_before: self.not_before,
+        }
+    }
+
     pub fn spend(&mut self, now: Moment) {
         self.spent.push(now);
         self.spent.drain(..self.spent.len().saturating_sub(RESETS_PER_WINDOW));
@@ -40,47 +58,46 @@ impl Budget {
     }
 
     pub fn failed(&mut self, why: String) {
-        (self.failures, self.last_failure) = (self.failures.saturating_add(1), Some(why));
+        self.failures = self.failures.saturating_add(1);
+        self.last_failure = Some(why);
     }
 
-    pub fn age(&mut self, by: Duration) {
-        self.spent.iter_mut().chain(&mut self.not_before).for_each(|at| *at = *at - by);
+    pub fn clear_failures(&mut self) {
+        self.failures = 0;
+        self.last_failure = None;
     }
 
-    pub fn mended(&mut self) {
-        (self.failures, self.last_failure) = (0, None);
+    fn recent(&self, now: Moment) -> Vec<Moment> {
+        self.spent.iter().copied().filter(|at| now.since(*at) < WINDOW).collect()
     }
 
-    pub fn exhausted(&self, now: Moment) -> bool {
-        self.failures >= FAILURES_TO_GIVE_UP
-            || self.spent.iter().filter(|at| now.since(**at) < WINDOW).count() >= RESETS_PER_WINDOW
+    pub fn is_exhausted(&self, now: Moment) -> bool {
+        self.failures >= FAILURES_TO_GIVE_UP || self.recent(now).len() >= RESETS_PER_WINDOW
     }
 
-    /// Why there may be no reset now, and when there may, if ever.
-    pub fn refusal(&self, timing: &Timing, now: Moment) -> Option<(String, Option<Moment>)> {
-        let recent: Vec<_> = self.spent.iter().filter(|at| now.since(**at) < WINDOW).collect();
-        let last =
-            self.last_failure.as_ref().map_or("the chip was reset lately".to_owned(), |why| {
-                format!("the last reset failed: {why}")
-            });
+    pub fn refusal(&self, timing: &Timing, now: Moment) -> Option<Refusal> {
+        let last = match &self.last_failure {
+            Some(why) => format!("the last reset failed: {why}"),
+            None => "the chip was reset lately".to_owned(),
+        };
         if self.failures >= FAILURES_TO_GIVE_UP {
-            return Some((format!("gave up after {} resets; {last}", self.failures), None));
+            let why = format!("gave up after {} resets; {last}", self.failures);
+            return Some(Refusal { why, until: None });
         }
-        let paused = match recent[..] {
+        let recent = self.recent(now);
+        let pause = match recent[..] {
             [] => None,
             [first, ..] if recent.len() >= RESETS_PER_WINDOW => {
-                Some((format!("{RESETS_PER_WINDOW} resets in 6h is the limit"), *first + WINDOW))
+                Some((format!("{RESETS_PER_WINDOW} resets in 6h is the limit"), first + WINDOW))
             }
             [.., latest] => {
-                Some((last, *latest + timing.reset_idle * (FIRST_PAUSE << (recent.len() - 1))))
+                let idle_periods = FIRST_PAUSE << (recent.len() - 1);
+                Some((last, latest + timing.reset_idle * idle_periods))
             }
         };
-        let postponed =
-            self.not_before.map(|at| ("the last attempt was called off".to_owned(), at));
-        paused
-            .into_iter()
-            .chain(postponed)
-            .find(|(_, until)| now < *until)
-            .map(|(why, until)| (why, Some(until)))
+        let postponement =
+            self.not_before.map(|until| ("the last attempt was called off".to_owned(), until));
+        let (why, until) = pause.into_iter().chain(postponement).find(|(_, until)| now < *until)?;
+        Some(Refusal { why, until: Some(until) })
     }
 }

@@ -1,0 +1,12 @@
+//! What the agent does about an unhealthy chip: hot reset, its budget, and the return to service.
+//!
+//! This crate is internal to npu-agent, and has no stable interface.
+
+mod budget;
+mod facts;
+mod node;
+mod reset;
+mod return_gate;
+
+pub use facts::{ChipFacts, NodeFacts};
+pub use node::{Remediation, ResetProgress};

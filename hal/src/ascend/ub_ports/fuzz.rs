@@ -1,8 +1,8 @@
+use npu_agent_fuzz::{run, text};
 use proptest::prelude::*;
 
 use super::*;
 use crate::ascend::fuzz::Printer;
-use npu_agent_fuzz::{run, text};
 
 const CHIP: LogicalId = LogicalId(0);
 const DEV_INFO: &str = "+---+\n| UdieID | PortID | Speed | PortType | Link Status | Media Type |\n\

@@ -15,8 +15,8 @@ fn bench() -> Bench {
     let described = vec![device.id.clone()];
     bench.observe(Observation::Described(Box::new(device.clone())));
     bench.chips.push(Truth { device, ..Truth::default() });
-    let roster = Discovery { driver: BackendKind::Pci, described, ..Discovery::default() };
-    bench.observe(Observation::Discovery(roster)).run(1);
+    let discover = Discovery { driver: BackendKind::Pci, described, ..Discovery::default() };
+    bench.observe(Observation::Discovery(discover)).run(1);
     bench
 }
 

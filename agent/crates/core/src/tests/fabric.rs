@@ -20,7 +20,7 @@ fn is(code: &str, impact: Impact) -> Option<(String, Impact)> {
 fn ports_up(chip: u32) -> Observation {
     let mut sample = Sample::default();
     sample.values.push((Quantity::FabricPortsDown, 0.0));
-    Observation::Sample(device(chip).id, Group::Network, sample)
+    Observation::Sample(device(chip).id, Group::Network, sample, Uptime::default())
 }
 
 pub fn alarms(places: std::ops::Range<u32>) -> Observation {
@@ -53,7 +53,7 @@ fn an_alarm_that_comes_with_a_reset_is_harmless_unless_it_stays() {
     bench.run(2).act(0, Action::Reset).unwrap();
     bench.boots = false;
     for _ in 0..100 {
-        if !bench.core.resetting() {
+        if bench.core.parts.remediation.active_reset().is_none() {
             bench.run(1);
         }
     }
@@ -106,7 +106,9 @@ fn a_port_that_only_a_reading_shows_down_withholds_until_readings_stop() {
     let (mut down, mut failed) = (Sample::default(), Sample::default());
     down.values.push((Quantity::FabricPortsDown, 1.0));
     failed.errors.push(Error::new(ErrorKind::Failed, "tool", "failed"));
-    let read = |sample: &Sample| Observation::Sample(device(0).id, Group::Network, sample.clone());
+    let read = |sample: &Sample| {
+        Observation::Sample(device(0).id, Group::Network, sample.clone(), Uptime::default())
+    };
     bench.observe(read(&down));
     for _ in 0..5 {
         assert_eq!(worst(bench.run(20), 0), is("20001002", Impact::Withhold));

@@ -145,7 +145,7 @@ proptest! {
             match step {
                 0 => bench.well(),
                 1 => bench.fail(),
-                2 => bench.roster(Vec::new()),
+                2 => bench.discover(Vec::new()),
                 3 => bench.input(crash()),
                 4 => bench.poll(Some(Severity::Critical), &[HARMLESS, PRE_SEPARATE]),
                 5 => bench.well().health(Ok(Health::Gone)),

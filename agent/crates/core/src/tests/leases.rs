@@ -40,15 +40,15 @@ pub fn holder(pod: &str) -> ContainerRef {
     ContainerRef { namespace: "default".into(), pod: pod.into(), container: "main".into() }
 }
 
-pub fn for_pod(pod: &str, ids: &[&str], chip: u32, portion: Extent) -> Lease {
-    let ids = ids.iter().map(|id| DeviceId((*id).to_owned())).collect();
+pub fn for_pod(pod: &str, ids: &[&str], chip: u32, extent: Extent) -> Lease {
+    let ids = ids.iter().map(|id| KubeletId((*id).to_owned())).collect();
     let owner = Owner::Pod { uid: pod.into(), name: holder(pod).pod_name(), ids };
-    Lease::new(pod.into(), owner, vec![LeaseItem::new(device(chip).id, portion)])
+    Lease::new(pod.into(), owner, vec![LeaseItem::new(device(chip).id, extent)])
 }
 
-pub fn for_claim(name: &str, chip: u32, portion: Extent) -> Lease {
+pub fn for_claim(name: &str, chip: u32, extent: Extent) -> Lease {
     let owner = Owner::Claim { uid: name.into(), namespace: "default".into(), name: name.into() };
-    Lease::new(name.into(), owner, vec![LeaseItem::new(device(chip).id, portion)])
+    Lease::new(name.into(), owner, vec![LeaseItem::new(device(chip).id, extent)])
 }
 
 /// How the driver takes an order.
@@ -73,15 +73,19 @@ pub struct Host {
     pub orders: Vec<PartitionCommand>,
     /// By number.
     pub real: BTreeMap<u32, Real>,
-    pub listed: Vec<(DeviceId, ContainerRef)>,
+    pub listed: Vec<(KubeletId, ContainerRef)>,
     pub pids: Vec<u32>,
 }
 
 impl Host {
     pub fn new(mode: Mode) -> Self {
         let (now, on_disk) = Default::default();
-        let core =
-            Core::new(TIMING, mode, &[BackendKind::Ascend], Arc::default(), PersistedState::default(), now);
+        let core = Core::new(
+            CoreConfig { timing: TIMING, mode: mode, drivers: vec![BackendKind::Ascend] },
+            Arc::default(),
+            PersistedState::default(),
+            now,
+        );
         let (unwritten, orders, real, listed, pids) = Default::default();
         let mut host = Self { core, now, on_disk, unwritten, orders, real, listed, pids };
         host.restart(mode);
@@ -90,8 +94,12 @@ impl Host {
 
     pub fn restart(&mut self, mode: Mode) -> &mut Self {
         let memory = serde_json::from_str(&serde_json::to_string(&self.on_disk).unwrap()).unwrap();
-        self.core =
-            Core::new(TIMING, mode, &[BackendKind::Ascend], Arc::default(), memory, self.now);
+        self.core = Core::new(
+            CoreConfig { timing: TIMING, mode: mode, drivers: vec![BackendKind::Ascend] },
+            Arc::default(),
+            memory,
+            self.now,
+        );
         (self.unwritten, self.orders) = Default::default();
         self.decide();
         for number in 0..CHIPS {
@@ -106,6 +114,14 @@ impl Host {
     pub fn input(&mut self, input: Input) -> &mut Self {
         self.core.handle(input, self.now);
         self
+    }
+
+    pub fn end_lease(&mut self, key: &str) {
+        self.input(Input::LeaseEnded(key.to_owned()));
+    }
+
+    pub fn abandon(&mut self, key: &str) {
+        self.input(Input::Abandoned(key.to_owned()));
     }
 
     pub fn observe(&mut self, observation: Observation) {
@@ -124,7 +140,12 @@ impl Host {
         for number in 0..CHIPS {
             let pids = processes(Some(if number == 0 { &self.pids } else { &[] }), 0);
             self.observe(Observation::Health(device(number).id, Ok(present(None, &[]))));
-            self.observe(Observation::Sample(device(number).id, Group::Processes, pids));
+            self.observe(Observation::Sample(
+                device(number).id,
+                Group::Processes,
+                pids,
+                Uptime::default(),
+            ));
         }
         self.input(Input::Holders(Ok(self.listed.clone()))).decide();
         self
@@ -132,10 +153,9 @@ impl Host {
 
     pub fn decide(&mut self) -> Snapshot {
         let decision = self.core.advance(self.now);
-        self.unwritten =
-            decision.memory.map(|it| (decision.revision, it)).or(self.unwritten.take());
+        self.unwritten = decision.state.map(|it| (decision.revision, it)).or(self.unwritten.take());
         self.orders.extend(decision.partitions);
-        decision.snapshot
+        Snapshot::clone(&decision.snapshot)
     }
 
     pub fn write(&mut self) {
@@ -195,13 +215,17 @@ impl Host {
         self.decide()
     }
 
-    pub fn take_with(&mut self, lease: &Lease, outcome: Outcome) -> Result<Vec<LeasedDevice>, String> {
+    pub fn take_with(
+        &mut self,
+        lease: &Lease,
+        outcome: Outcome,
+    ) -> Result<Vec<LeasedDevice>, String> {
         for _ in 0..20 {
             match self.core.lease(lease.clone(), self.now.at) {
                 Ok(given) => return Ok(given),
                 Err(LeaseRefusal::Pending(_)) => drop(self.run(1, outcome)),
                 Err(LeaseRefusal::Occupied(error) | LeaseRefusal::Final(error)) => {
-                    self.core.abandon(&lease.key);
+                    self.abandon(&lease.key);
                     return Err(error.to_string());
                 }
             }
@@ -214,7 +238,7 @@ impl Host {
     }
 
     pub fn hold(&mut self, pod: &str, id: &str) -> &mut Self {
-        self.listed.push((DeviceId(id.to_owned()), holder(pod)));
+        self.listed.push((KubeletId(id.to_owned()), holder(pod)));
         self.poll(SECOND)
     }
 
@@ -242,14 +266,17 @@ fn nothing_is_made_or_answered_until_it_is_on_disk() {
 fn a_lease_is_the_same_when_asked_again_even_after_a_restart_or_on_a_cordoned_chip() {
     let (mut host, lease) = (Host::new(CLAIMS), for_claim("a", 0, part_of("two")));
     assert_eq!(host.take(&lease), Ok(Some(100)));
-    host.restart(CLAIMS).core.act("0", Action::Cordon { note: None }, Timestamp::default()).unwrap();
+    host.restart(CLAIMS)
+        .core
+        .act("0", Action::Cordon { note: None }, Timestamp::default())
+        .unwrap();
     assert_eq!(host.take(&lease), Ok(Some(100)));
     assert!(host.take(&for_claim("a", 1, Extent::Whole)).unwrap_err().contains("already"));
     assert!(host.take(&for_claim("b", 0, part_of("one"))).unwrap_err().contains("is unfit"));
     assert_eq!(host.numbers_after_a_while(), [100]);
-    host.core.end_lease("a");
+    host.end_lease("a");
     assert_eq!(host.numbers_after_a_while(), [0; 0]);
-    assert!(host.on_disk.books.is_empty());
+    assert!(host.on_disk.allocation.is_empty());
 }
 
 #[test]
@@ -259,16 +286,16 @@ fn a_refusal_names_what_is_in_the_way() {
     host.list(&device(0).id);
     host.hold("old", "chip-1");
     assert_eq!(host.take(&for_claim("a", 0, part_of("two"))), Ok(Some(101)));
-    for (chip, portion, words) in [
+    for (chip, extent, words) in [
         (0, part_of("four"), "chip-0 has 2 cores free, and four needs 4"),
         (0, part_of("nine"), "chip-0 has no template \"nine\"; it has one, two, four"),
         (0, Extent::Whole, "claim default/a has a two of chip-0"),
         (1, part_of("one"), "chip-1 is held by pod default/old"),
         (7, Extent::Whole, "this node has no chip \"chip-7\""),
     ] {
-        assert_eq!(host.take(&for_claim("b", chip, portion)), Err(words.to_owned()));
+        assert_eq!(host.take(&for_claim("b", chip, extent)), Err(words.to_owned()));
     }
-    host.core.end_lease("a");
+    host.end_lease("a");
     let whole = host.take(&for_claim("b", 0, Extent::Whole));
     assert_eq!(whole.unwrap_err(), "chip-0 has the vNPU four-100");
 }
@@ -290,7 +317,7 @@ fn a_twin_made_by_hand_since_the_last_listing_is_neither_given_out_nor_destroyed
     let mut host = Host::new(CLAIMS);
     host.by_hand(100, "two");
     assert_eq!(host.take(&for_claim("a", 0, part_of("two"))), Ok(Some(101)));
-    host.core.end_lease("a");
+    host.end_lease("a");
     assert_eq!(host.numbers_after_a_while(), [100]);
 }
 
@@ -299,9 +326,9 @@ fn only_the_listing_says_whether_a_call_worked() {
     let (mut host, lease) = (Host::new(CLAIMS), for_claim("a", 0, part_of("two")));
     assert!(host.take_with(&lease, Outcome::Refused).unwrap_err().contains("the driver says no"));
     host.run(2, Outcome::Refused);
-    assert!(host.on_disk.books.is_empty());
+    assert!(host.on_disk.allocation.is_empty());
     assert!(host.take_with(&lease, Outcome::DoneButFailed).is_ok());
-    host.core.end_lease("a");
+    host.end_lease("a");
     assert!(host.run(8, Outcome::Refused).partition_problems[0].contains("cannot be destroyed"));
     assert_eq!(host.numbers_after_a_while(), [0; 0]);
 }
@@ -330,10 +357,13 @@ fn a_pods_lease_outlasts_empty_listings_and_reboots_and_ends_with_the_pod() {
 #[test]
 fn a_lease_or_a_partition_keeps_a_reset_away() {
     let mut host = Host::new(CLAIMS);
-    let reset = |host: &mut Host| host.core.act("1", Action::Reset, host.now);
+    let reset = |host: &mut Host| match host.core.act("1", Action::Reset, host.now) {
+        Err(CommandError::CannotReset { blocker, .. }) => Err(blocker.to_string()),
+        other => Ok(other.unwrap()),
+    };
     host.take(&for_claim("a", 0, Extent::Whole)).unwrap();
     assert!(reset(&mut host).unwrap_err().ends_with("chip-0 is held by claim default/a"));
-    host.core.end_lease("a");
+    host.end_lease("a");
     host.by_hand(100, "one");
     host.list(&device(0).id);
     assert!(reset(&mut host).unwrap_err().ends_with("chip-0 has the vNPU one-100"));

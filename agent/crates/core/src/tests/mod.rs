@@ -1,25 +1,29 @@
 mod backends;
 mod fabric;
 mod grading;
+mod lease_simulation;
 mod leases;
-mod ledger_simulation;
 mod repair;
 mod rules;
 mod sharing;
 mod simulation;
+mod transitions;
 mod watching;
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use npu_agent_model::*;
+use npu_agent_state::{Clocks, PersistedState, StateFile, VERSION};
 use npu_hal::{
-    Assertion, Device, Error, ErrorKind, FaultCode, FaultEvent, Group, PhysicalId, Process,
-    ResetChannel, ResetPlan, Sample, Severity,
+    Assertion, Device, DeviceId, Error, ErrorKind, FaultCode, FaultEvent, Group, Health,
+    PhysicalId, Process, ResetChannel, ResetPlan, Sample, Severity,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::policy::HOUR;
-use super::*;
+use crate::{Core, CoreConfig, Output};
 
 const SECOND: Duration = Duration::from_secs(1);
 const TIMING: Timing = Timing {
@@ -30,7 +34,7 @@ const TIMING: Timing = Timing {
     boot_grace: Duration::from_secs(60),
     boot_timeout: Duration::from_secs(180),
     reset_idle: Duration::from_secs(60),
-    rates: super::Rates::USUAL,
+    rates: Rates::USUAL,
 };
 const HARMLESS: u64 = 0x80E0_0209;
 const PRE_SEPARATE: u64 = 0x8118_043C;
@@ -95,9 +99,11 @@ impl Bench {
             |number| Truth { device: device(number), pids: Some(Vec::new()), ..Truth::default() };
         let mut bench = Self {
             core: Core::new(
-                TIMING,
-                Mode::Chips,
-                &[BackendKind::Ascend],
+                CoreConfig {
+                    timing: TIMING,
+                    mode: Mode::Chips,
+                    drivers: vec![BackendKind::Ascend],
+                },
                 policy.into(),
                 PersistedState::default(),
                 Timestamp::default(),
@@ -118,7 +124,7 @@ impl Bench {
         for truth in self.chips.clone() {
             self.observe(Observation::Described(Box::new(truth.device)));
         }
-        self.roster(self.chips.iter().map(|truth| truth.device.id.clone()).collect())
+        self.discover(self.chips.iter().map(|truth| truth.device.id.clone()).collect())
     }
 
     /// As after `kill -9`, with only what reached the disk.
@@ -126,10 +132,12 @@ impl Bench {
         let memory = serde_json::from_str(&serde_json::to_string(&self.on_disk).unwrap()).unwrap();
         (self.core, self.unwritten) = (
             Core::new(
-                TIMING,
-                self.core.mode,
-                &[BackendKind::Ascend],
-                self.core.policy.clone(),
+                CoreConfig {
+                    timing: TIMING,
+                    mode: Mode::Chips,
+                    drivers: vec![BackendKind::Ascend],
+                },
+                self.core.parts.policy.clone(),
                 memory,
                 self.now,
             ),
@@ -145,7 +153,7 @@ impl Bench {
     }
 
     fn change_policy(&mut self, change: impl FnOnce(&mut Policy)) -> &mut Self {
-        let mut policy = Policy::clone(&self.core.policy);
+        let mut policy = Policy::clone(&self.core.parts.policy);
         change(&mut policy);
         self.input(Input::Policy(policy.into()))
     }
@@ -159,11 +167,11 @@ impl Bench {
         self.input(Input::Driver(observation))
     }
 
-    fn act(&mut self, chip: usize, action: Action) -> Result<String, String> {
+    fn act(&mut self, chip: usize, action: Action) -> Result<CommandOutcome, CommandError> {
         self.core.act(&chip.to_string(), action, self.now)
     }
 
-    fn roster(&mut self, described: Vec<DeviceId>) -> &mut Self {
+    fn discover(&mut self, described: Vec<DeviceId>) -> &mut Self {
         self.observe(Observation::Discovery(Discovery { described, ..Discovery::default() }))
     }
 
@@ -200,6 +208,7 @@ impl Bench {
 
     /// Reports how every chip really is, and lets the core decide and the disk catch up.
     fn tick(&mut self) -> &mut Self {
+        let ids: Vec<_> = self.chips.iter().map(|truth| truth.device.id.clone()).collect();
         let mut holders = Vec::new();
         for Truth { device: Device { id, .. }, codes, gone, pod, pids } in self.chips.clone() {
             let alarm = (!codes.is_empty()).then_some(Severity::Major);
@@ -207,20 +216,21 @@ impl Bench {
                 id.clone(),
                 Ok(if gone { Health::Gone } else { present(alarm, &codes) }),
             ));
-            if !gone
-                && self.boots
-                && (self.core.chips.values().any(|it| it.contact.doubts.unbooted.is_some())
-                    || self.core.repair.as_ref().is_some_and(Repair::is_checking))
-            {
+            let progress = self.core.parts.remediation.progress(&ids.iter().collect::<Vec<_>>());
+            if !gone && self.boots && (progress.any_unbooted || progress.checking) {
                 self.observe(Observation::Booted(id.clone()));
             }
             self.observe(Observation::Sample(
                 id.clone(),
                 Group::Processes,
                 processes(pids.as_deref(), 0),
+                Uptime::default(),
             ));
             holders.extend(pod.map(|pod| {
-                (id, ContainerRef { namespace: "default".into(), pod, container: "main".into() })
+                (
+                    KubeletId(id.0),
+                    ContainerRef { namespace: "default".into(), pod, container: "main".into() },
+                )
             }));
         }
         self.input(Input::Holders(Ok(holders))).decide();
@@ -231,17 +241,20 @@ impl Bench {
         if self.disk_full {
             return self.input(Input::Stored(Err("no space".into())));
         }
-        let revision = self.unwritten.take().map_or(self.core.revision, |(revision, memory)| {
-            self.on_disk = memory;
-            revision
-        });
+        let revision = self.unwritten.take().map_or(
+            self.core.parts.checkpoint.status().latest,
+            |(revision, memory)| {
+                self.on_disk = memory;
+                revision
+            },
+        );
         self.input(Input::Stored(Ok(revision)))
     }
 
     fn decide(&mut self) -> Output {
         let decision = self.core.advance(self.now);
         self.unwritten =
-            decision.memory.clone().map(|it| (decision.revision, it)).or(self.unwritten.take());
+            decision.state.clone().map(|it| (decision.revision, it)).or(self.unwritten.take());
         self.resets.extend(decision.reset.clone());
         decision
     }
@@ -273,7 +286,7 @@ impl Bench {
     }
 
     fn view(&mut self, chip: usize) -> ChipView {
-        self.decide().snapshot.chips.swap_remove(chip)
+        self.decide().snapshot.chips[chip].clone()
     }
 
     fn chip(&mut self) -> ChipView {

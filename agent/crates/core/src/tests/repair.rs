@@ -104,7 +104,11 @@ fn a_moment_of_doubt_restarts_the_minute() {
 #[test]
 fn an_allocation_that_kubelet_never_lists_is_work_even_across_a_restart() {
     let mut bench = faulty();
-    bench.run(60).input(Input::Allocated(vec![device(1).id])).tick().restart();
+    bench
+        .run(60)
+        .input(Input::Allocated(vec![KubeletId::named_after(&device(1).id)]))
+        .tick()
+        .restart();
     assert!(bench.view(1).offered());
     assert_eq!(seconds_to_reset(&mut bench, 1000), Some(601 + 61));
 }

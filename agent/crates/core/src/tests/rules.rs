@@ -1,6 +1,5 @@
 //! Escalation, repeat offenders, and what counts as one fault.
 
-use super::policy::{Check, DurationRule, FrequencyRule};
 use super::*;
 
 fn running(chips: u32, change: impl FnOnce(&mut Policy)) -> Bench {
@@ -257,6 +256,10 @@ fn with_auto_stowing_off_a_recovered_chip_or_link_waits_for_an_operator() {
     assert_eq!(bench.kinds(0), [""; 0]);
     let chip = outage(bench.blip(0, RESTART), 30).run(70).restart().chip();
     assert_eq!((chip.offered(), chip.must_leave(), chip.network_healthy()), (false, false, false));
-    bench.input(Input::Operator(OperatorEdit::Awaiting { chip: device(0).id, network: false, held: false }));
+    bench.input(Input::Operator(OperatorEdit::Awaiting {
+        chip: device(0).id,
+        network: false,
+        held: false,
+    }));
     assert!(bench.chip().offered() && !bench.chip().network_healthy());
 }

@@ -1,7 +1,6 @@
 //! Months of random faults, jobs, restarts, clock steps and policy changes, judged against the
 //! simulated truth rather than the core's own reasons.
 
-use super::policy::Check;
 use super::*;
 
 const CHIPS: usize = 4;
@@ -28,8 +27,10 @@ struct World {
 
 impl World {
     fn verdicts(&mut self) -> Vec<(bool, bool, bool)> {
-        let chips = self.bench.decide().snapshot.chips;
-        chips
+        self.bench
+            .decide()
+            .snapshot
+            .chips
             .iter()
             .map(|chip| (chip.offered(), chip.must_leave(), chip.network_healthy()))
             .collect()
@@ -57,7 +58,8 @@ impl World {
                     true => truth.pod = Some(format!("pod-{}", random.u8(..3))),
                     false => self.init_container[chip] = Some(bench.now.at),
                 }
-                bench.input(Input::Allocated(vec![device(chip as u32).id]));
+                bench
+                    .input(Input::Allocated(vec![KubeletId::named_after(&device(chip as u32).id)]));
             }
             9 => truth.pids = random.bool().then(|| vec![random.u32(1..4)]),
             10..=14 => {
@@ -80,7 +82,7 @@ impl World {
             16 => self.banned[chip] = bench.act(chip, Action::Release).is_err(),
             17 => {
                 bench.change_policy(|policy| {
-                    policy.repeat = (random.u8(..5) > 0).then(|| policy::RepeatRule {
+                    policy.repeat = (random.u8(..5) > 0).then(|| RepeatRule {
                         threshold: random.usize(1..4),
                         ..Default::default()
                     });
@@ -102,7 +104,7 @@ impl World {
         self.step(Duration::ZERO, seen);
         self.step(Duration::ZERO, seen);
         let before = self.verdicts();
-        seen.restarts_in_mid_repair += usize::from(self.bench.core.repair.is_some());
+        seen.restarts_in_mid_repair += usize::from(self.bench.on_disk.reset.is_some());
         self.resume("same");
         assert_eq!(self.verdicts(), before, "a restart changed a verdict");
     }
@@ -124,8 +126,11 @@ impl World {
             uptime_ms: 5,
             unix_ms: self.random.u64(..4_000_000_000_000),
         };
-        let passed = bench.on_disk.resume(&written, &stepped);
-        bench.now = Timestamp { at: bench.now.at + passed, unix_ms: stepped.unix_ms };
+        let (state, moment) = (bench.on_disk.clone(), bench.now.at);
+        let mut file =
+            StateFile { version: VERSION, written, state, policy: BTreeMap::new(), moment };
+        bench.now = Timestamp { at: file.resume(&stepped), unix_ms: stepped.unix_ms };
+        bench.on_disk = file.state;
         bench.restart();
     }
 
@@ -157,7 +162,7 @@ impl World {
             }
             self.bench.observe(Observation::Reset(ResetReport::Issued));
         }
-        let policy = self.bench.core.policy.clone();
+        let policy = self.bench.core.parts.policy.clone();
         for (chip, (offered, ..)) in verdicts.into_iter().enumerate() {
             let truth = &self.bench.chips[chip];
             let harmful =

@@ -1,8 +1,8 @@
 //! Hung jobs, and processes that are where they should not be.
 
-use npu_hal::{PersistedState::Hbm, Quantity};
+use npu_hal::PersistedState::Hbm;
+use npu_hal::Quantity;
 
-use super::policy::{Check, HangRule, JOB_HUNG};
 use super::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,7 @@ fn round(bench: &mut Bench, round: Round) -> bool {
         (Group::Processes, processes(Some(&[round.pid]), round.cpu_milliseconds)),
         (Group::Network, network),
     ] {
-        bench.observe(Observation::Sample(device(0).id, group, sample));
+        bench.observe(Observation::Sample(device(0).id, group, sample, Uptime::default()));
     }
     bench.kinds(0).contains(&"hang")
 }
@@ -117,13 +117,21 @@ fn a_process_that_outlives_its_pod_is_flagged_after_the_grace_even_under_the_nex
 
 #[test]
 fn no_process_is_stray_while_pods_are_unknown_or_an_init_container_may_own_it() {
-    let sample = || Observation::Sample(device(0).id, Group::Processes, processes(Some(&[7]), 0));
+    let sample = || {
+        Observation::Sample(
+            device(0).id,
+            Group::Processes,
+            processes(Some(&[7]), 0),
+            Uptime::default(),
+        )
+    };
     let mut blind = Bench::new();
     (0..100).for_each(|_| _ = blind.well().observe(sample()).wait(1000));
     assert_eq!(blind.kinds(0), [""; 0]);
 
     let mut bench = Bench::new();
-    bench.tick().input(Input::Allocated(vec![device(0).id])).chips[0].pids = Some(vec![7]);
+    bench.tick().input(Input::Allocated(vec![KubeletId::named_after(&device(0).id)])).chips[0]
+        .pids = Some(vec![7]);
     assert_eq!(bench.run(600).kinds(0), [""; 0]);
     assert_eq!(bench.run(61).kinds(0), ["stray-process"]);
 }

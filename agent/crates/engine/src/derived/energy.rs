@@ -3,26 +3,36 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use npu_agent_model::{Moment, Snapshot};
 use npu_hal::{Device, DeviceId};
 
-use npu_agent_model::{Moment, Snapshot};
-
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Energy(BTreeMap<DeviceId, Meter>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Meter {
     joules: f64,
-    /// In watts. A reading that fails clears it.
-    last: Option<(Moment, f64)>,
+    /// The latest reading. A failed reading clears it.
+    last: Option<Reading>,
 }
 
-/// Whether the two chips' power readings are those of one sensor, their card's.
-fn share_sensor(a: &Device, b: &Device) -> bool {
-    a.card_power && a.card.zip(b.card).is_some_and(|(a, b)| a.card == b.card)
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Moment,
+    watts: f64,
+}
+
+/// Whether both chips report the power of one sensor, which is their card's.
+fn share_sensor(device: &Device, other: &Device) -> bool {
+    match (device.card, other.card) {
+        (Some(first), Some(second)) => device.card_power && first.card == second.card,
+        _ => false,
+    }
 }
 
 impl Energy {
+    /// Adds the energy used since the previous reading, unless that is more than `max_gap` old.
+    /// `watts` is `None` if the reading failed.
     pub fn record(
         &mut self,
         device: &Device,
@@ -31,18 +41,26 @@ impl Energy {
         max_gap: Duration,
         now: Moment,
     ) {
-        let recent = |(at, _): &(Moment, f64)| now.since(*at) <= max_gap;
-        // A chip without readings takes no share, so that the card's sum stays whole.
-        let others = (snapshot.chips.iter().map(|chip| &*chip.device))
-            .filter(|other| other.id != device.id && share_sensor(device, other))
-            .filter_map(|other| self.0.get(&other.id)?.last.filter(recent))
-            .count();
+        let is_recent = |reading: &Reading| now.since(reading.at) <= max_gap;
+        let has_recent_reading = |other: &Device| {
+            self.0.get(&other.id).is_some_and(|meter| meter.last.as_ref().is_some_and(is_recent))
+        };
+        // A card's power is divided among its chips. A chip without readings gets no share, so that
+        // the shares still add up to the card's energy.
+        let devices = snapshot.chips.iter().map(|chip| &*chip.device);
+        let others = devices.filter(|other| {
+            other.id != device.id && share_sensor(device, other) && has_recent_reading(other)
+        });
+        let shares = 1 + others.count();
+
         let meter = self.0.entry(device.id.clone()).or_default();
-        if let Some(((then, before), watts)) = meter.last.filter(recent).zip(watts) {
-            let mean = before.midpoint(watts);
-            meter.joules += mean * now.since(then).as_secs_f64() / (others + 1) as f64;
+        if let Some(previous) = meter.last.filter(is_recent)
+            && let Some(watts) = watts
+        {
+            let mean_watts = previous.watts.midpoint(watts);
+            meter.joules += mean_watts * now.since(previous.at).as_secs_f64() / shares as f64;
         }
-        meter.last = watts.map(|watts| (now, watts));
+        meter.last = watts.map(|watts| Reading { at: now, watts });
     }
 
     pub fn joules(&self, id: &DeviceId) -> Option<f64> {
@@ -56,7 +74,8 @@ mod tests {
 
     #[test]
     fn only_the_time_between_two_good_readings_in_a_row_counts() {
-        let (mut energy, device) = (Energy::default(), Device::default());
+        let mut energy = Energy::default();
+        let device = Device::default();
         for (second, watts, joules) in [
             (0, Some(100.0), 0.0),
             (5, Some(200.0), 750.0),

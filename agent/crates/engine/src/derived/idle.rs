@@ -3,48 +3,65 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use npu_agent_model::{ChipView, Moment, PodName, pods};
 use npu_hal::Quantity::{self, CorePercent, CubePercent, OverallPercent, VectorPercent};
 use npu_hal::{DeviceId, Sample};
 
-use npu_agent_model::{ChipView, Moment, PodName, pods};
-
 const LOADS: [Quantity; 4] = [CorePercent, VectorPercent, CubePercent, OverallPercent];
 
-#[derive(Default)]
-pub struct Idle(BTreeMap<DeviceId, BTreeMap<PodName, Stretch>>);
+#[derive(Clone, Default)]
+pub struct Idle(BTreeMap<DeviceId, BTreeMap<PodName, PodLoad>>);
 
-struct Stretch {
-    /// The first of the readings in a row that showed no load.
-    since: Option<Moment>,
+#[derive(Clone)]
+/// What the readings of one chip have shown while one pod held it.
+struct PodLoad {
+    /// When the current run of readings without load began. `None` if the latest one showed load.
+    idle_since: Option<Moment>,
     last_read: Moment,
 }
 
-/// Whether a pod's part of the chip has load, if the sample says. Shares have only the chip's.
-fn busy(chip: &ChipView, pod: &PodName, sample: &Sample) -> Option<bool> {
-    if !chip.is_split() {
-        let busy = LOADS.iter().any(|load| sample.get(*load).is_some_and(|it| it > 0.0));
-        return (busy || sample.get(CorePercent).is_some()).then_some(busy);
+/// Whether the pod's part of the chip has load, or `None` if the sample does not say. Only vNPUs have
+/// a load of their own, so a pod with a share is judged by the load of the whole chip.
+fn is_busy(chip: &ChipView, pod: &PodName, sample: &Sample) -> Option<bool> {
+    if chip.is_split() { vnpus_are_busy(chip, pod, sample) } else { chip_is_busy(sample) }
+}
+
+fn chip_is_busy(sample: &Sample) -> Option<bool> {
+    if LOADS.iter().any(|load| sample.get(*load).is_some_and(|percent| percent > 0.0)) {
+        return Some(true);
     }
-    let loads = chip.partitions_of(pod).map(|own| {
-        sample.partitions.iter().find(|it| it.number == own.partition.number)?.core_percent
-    });
-    let loads: Vec<_> = loads.collect::<Option<_>>()?;
-    (!loads.is_empty()).then(|| loads.iter().any(|load| *load > 0.0))
+    // The chip counts as idle only if the load of its cores was read.
+    sample.get(CorePercent).map(|_| false)
+}
+
+/// `None` if the pod has no vNPU on the chip, or the sample lacks the load of one of them.
+fn vnpus_are_busy(chip: &ChipView, pod: &PodName, sample: &Sample) -> Option<bool> {
+    let mut loads = Vec::new();
+    for vnpu in chip.partitions_of(pod) {
+        let number = vnpu.partition.number;
+        let reading = sample.partitions.iter().find(|reading| reading.number == number)?;
+        loads.push(reading.core_percent?);
+    }
+    if loads.is_empty() { None } else { Some(loads.iter().any(|percent| *percent > 0.0)) }
 }
 
 impl Idle {
     pub fn record(&mut self, chip: &ChipView, sample: &Sample, max_gap: Duration, now: Moment) {
-        let (pods, stretches) =
-            (pods(&chip.holders), self.0.entry(chip.device.id.clone()).or_default());
-        // The pod may have worked during a gap.
-        stretches.retain(|pod, it| {
-            pods.binary_search(pod).is_ok() && now.since(it.last_read) <= max_gap
+        let holders = pods(&chip.holders);
+        let loads = self.0.entry(chip.device.id.clone()).or_default();
+        // A pod may have worked during a gap in the readings, so its idle time starts again.
+        loads.retain(|pod, load| {
+            holders.binary_search(pod).is_ok() && now.since(load.last_read) <= max_gap
         });
-        for pod in pods {
-            let Some(busy) = busy(chip, &pod, sample) else { continue };
-            let since = stretches.get(&pod).and_then(|it| it.since);
-            let since = (!busy).then(|| since.unwrap_or(now));
-            stretches.insert(pod, Stretch { since, last_read: now });
+        for pod in holders {
+            let Some(busy) = is_busy(chip, &pod, sample) else { continue };
+            let load = loads.entry(pod).or_insert(PodLoad { idle_since: None, last_read: now });
+            load.last_read = now;
+            if busy {
+                load.idle_since = None;
+            } else if load.idle_since.is_none() {
+                load.idle_since = Some(now);
+            }
         }
     }
 
@@ -52,9 +69,10 @@ impl Idle {
         self.0.remove(id);
     }
 
-    /// As of the last reading, if that was taken under this pod.
+    /// How long the pod had left the chip idle at the latest reading. `None` if there has been no
+    /// reading while the pod held the chip.
     pub fn under(&self, id: &DeviceId, pod: &PodName) -> Option<Duration> {
-        let stretch = self.0.get(id)?.get(pod)?;
-        Some(stretch.since.map_or(Duration::ZERO, |since| stretch.last_read.since(since)))
+        let load = self.0.get(id)?.get(pod)?;
+        Some(load.idle_since.map_or(Duration::ZERO, |since| load.last_read.since(since)))
     }
 }

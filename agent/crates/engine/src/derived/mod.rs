@@ -3,11 +3,10 @@
 mod energy;
 mod idle;
 
+use npu_agent_model::{Input, KubeletId, Latencies, Moment, Observation, Snapshot, Timing};
 use npu_hal::{Group, Quantity};
 
-use npu_agent_model::{Input, Latencies, Moment, Observation, Snapshot, Timing};
-
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct DerivedMetrics {
     pub energy: energy::Energy,
     pub idle: idle::Idle,
@@ -18,7 +17,7 @@ impl DerivedMetrics {
     pub fn record(&mut self, input: &Input, snapshot: &Snapshot, timing: &Timing, now: Moment) {
         match input {
             Input::Driver(Observation::Timed(batch)) => self.latencies.merge(batch),
-            Input::Driver(Observation::Sample(id, group, sample)) => {
+            Input::Driver(Observation::Sample(id, group, sample, _)) => {
                 let Some(chip) = snapshot.chip(id) else { return };
                 let max_gap = timing.max_age(*group);
                 match group {
@@ -35,10 +34,13 @@ impl DerivedMetrics {
                     _ => {}
                 }
             }
-            // The new pod may have the name of the old. On a shared chip the others count on.
+            // The new pod may have the old one's name. On a shared chip the other pods keep their times.
             Input::Allocated(ids) => {
-                let sole = |id: &&_| snapshot.chip(id).is_some_and(|chip| chip.holders.len() <= 1);
-                ids.iter().filter(sole).for_each(|id| self.idle.forget(id));
+                for id in ids.iter().map(KubeletId::namesake) {
+                    if snapshot.chip(&id).is_some_and(|chip| chip.holders.len() <= 1) {
+                        self.idle.forget(&id);
+                    }
+                }
             }
             _ => {}
         }

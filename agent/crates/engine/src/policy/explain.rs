@@ -1,37 +1,43 @@
 //! What a fault code means, and what a policy does about it.
 
+use std::time::Duration;
+
+use npu_agent_mindcluster::host_faults;
+use npu_agent_model::{
+    BOOT_FINISHED, Cause, Impact, Level, NETWORK_CODES, Policy, Snapshot, Source, counts_as_repeat,
+    format_duration,
+};
 use npu_hal::FaultCode;
 
-use npu_agent_model::{BOOT_FINISHED, NETWORK_CODES, counts_as_repeat};
-use npu_agent_model::{Cause, Impact, Level, Policy, Snapshot, Source, format_duration};
-use npu_agent_mindcluster::host_faults;
-
-fn effect(code: FaultCode, level: Level, policy: &Policy) -> String {
-    let chip = match policy.impact(code, level) {
-        Impact::Report => "the chip stays in service",
-        Impact::Withhold => "the chip takes no new work, and running work may stay",
-        Impact::Evict => "the chip takes no new work, and running work must leave",
-    };
-    let more = match level {
-        Level::NotHandle => "",
-        _ if NETWORK_CODES.contains(&code) => "; its network counts as unhealthy",
-        _ if !level.wants_reset() => "",
-        _ if policy.hot_reset => "; it is reset once its group is idle",
-        _ => "; a reset is the cure, and hot-reset is off",
-    };
-    format!("{level}: {chip}{more}")
+/// The lines that `npu-agent` prints to explain a code. A chip and the host's BMC can use the same
+/// code, and then both meanings are explained.
+pub fn explain(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
+    match explain_host_alarm(code, policy, snapshot) {
+        None => explain_chip_fault(code, policy, snapshot),
+        Some(host_lines) if policy.level(code).is_none() => host_lines,
+        Some(host_lines) => [explain_chip_fault(code, policy, snapshot), host_lines].concat(),
+    }
 }
 
-/// Absent unless the code is one of the BMC's.
-fn host_alarm(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Option<Vec<String>> {
+/// `None` unless the code is in the list of the BMC's alarms, or the BMC is raising it.
+fn explain_host_alarm(
+    code: FaultCode,
+    policy: &Policy,
+    snapshot: &Snapshot,
+) -> Option<Vec<String>> {
     let code = host_faults::Code(code.0.try_into().ok()?).to_string();
     let alarms = &policy.alarms;
-    let levels = alarms.levels.get(&Source::Host).cloned();
-    let active = snapshot.alarms.get(&Source::Host).into_iter().flatten();
+    let active = snapshot.alarms.get(&Source::Host).into_iter().flatten().map(|view| &view.alarm);
     let places: Vec<_> =
-        active.filter(|it| it.alarm.code == code).map(|it| it.alarm.place.as_str()).collect();
-    let listed = levels.unwrap_or_else(host_faults::default_levels).get(&code).copied();
-    let level = listed.or((!places.is_empty()).then_some(Level::NotHandle))?;
+        active.filter(|alarm| alarm.code == code).map(|alarm| alarm.place.as_str()).collect();
+    let listed = match alarms.levels.get(&Source::Host) {
+        Some(levels) => levels.get(&code).copied(),
+        None => host_faults::default_levels().get(&code).copied(),
+    };
+    if listed.is_none() && places.is_empty() {
+        return None;
+    }
+    let level = listed.unwrap_or(Level::NotHandle);
     let effect = match level.impact() {
         _ if alarms.ignored.contains(&Source::Host) => "host health is off, so it has no effect",
         Impact::Report => "the node's chips stay in service",
@@ -43,73 +49,93 @@ fn host_alarm(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Option<V
     };
     let mut lines =
         vec![format!("{code}: an alarm of the host's BMC"), format!("Level {level}: {effect}.")];
-    lines.extend((!places.is_empty()).then(|| format!("Now at {}.", places.join(", "))));
+    if !places.is_empty() {
+        lines.push(format!("Now at {}.", places.join(", ")));
+    }
     Some(lines)
 }
 
-pub fn explain(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
-    match host_alarm(code, policy, snapshot) {
-        Some(lines) if policy.level(code).is_none() => lines,
-        lines => [chip_fault(code, policy, snapshot), lines.unwrap_or_default()].concat(),
-    }
-}
-
-fn chip_fault(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
-    let active = snapshot
-        .chips
-        .iter()
-        .flat_map(|chip| chip.reasons.iter().map(move |reason| (chip, &reason.cause)));
-    let active: Vec<_> = active
-        .filter_map(|(chip, cause)| match cause {
-            Cause::Fault { code: seen, meaning, .. } if *seen == code => {
-                Some((chip.device.id.0.as_str(), meaning.as_str()))
+fn explain_chip_fault(code: FaultCode, policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
+    let mut faulty_chips = Vec::new();
+    let mut meaning = policy.meaning(code);
+    for chip in &snapshot.chips {
+        for reason in &chip.reasons {
+            if let Cause::Fault { code: raised, meaning: reported, .. } = &reason.cause
+                && *raised == code
+            {
+                faulty_chips.push(chip.device.id.0.as_str());
+                meaning = meaning.or(Some(reported));
             }
-            _ => None,
-        })
-        .collect();
-    let meaning = policy.meaning(code).or(active.first().map(|(_, text)| *text));
+        }
+    }
     let mut lines = vec![format!("{code}: {}", meaning.unwrap_or("no description is known"))];
     if code == BOOT_FINISHED {
         return lines;
     }
-    let level = policy.level(code);
-    lines.push(match level {
-        Some(level) => format!("Level {}.", effect(code, level, policy)),
-        None => "It is not in the table: SeparateNPU if the driver calls it major or critical, else NotHandleFault.".to_owned(),
+    lines.push(match policy.level(code) {
+        Some(level) => format!("Level {}.", describe_level(code, level, policy)),
+        None => "It is not in the table: SeparateNPU if the driver calls it major or critical, \
+                 else NotHandleFault."
+            .to_owned(),
     });
-    let ending = |after: Option<_>, from| {
-        after.map_or("only an operator releases it".to_owned(), |it| {
-            format!("it ends {} after {from}", format_duration(it))
-        })
-    };
+    lines.extend(describe_rules(code, policy));
+    if !faulty_chips.is_empty() {
+        lines.push(format!("Now on {}.", faulty_chips.join(", ")));
+    }
+    lines
+}
+
+/// A line for each rule that can raise the code above its own level.
+fn describe_rules(code: FaultCode, policy: &Policy) -> Vec<String> {
+    let mut lines = Vec::new();
     if let Some(rule) = policy.duration.get(&code) {
-        let (effect, end) =
-            (effect(code, rule.level, policy), ending(Some(rule.recover), "the fault clears"));
-        lines.push(format!("For over {}, it is {effect}; {end}.", format_duration(rule.timeout)));
+        let timeout = format_duration(rule.timeout);
+        let effect = describe_level(code, rule.level, policy);
+        let end = describe_end(Some(rule.recover), "the fault clears");
+        lines.push(format!("For over {timeout}, it is {effect}; {end}."));
     }
     if let Some(rule) = policy.frequency.get(&code) {
-        let (effect, end) =
-            (effect(code, rule.level, policy), ending(rule.release, "the fault last clears"));
-        lines.push(format!(
-            "{} times within {}, it is {effect}; {end}.",
-            rule.times,
-            format_duration(rule.window)
-        ));
+        let window = format_duration(rule.window);
+        let effect = describe_level(code, rule.level, policy);
+        let end = describe_end(rule.release, "the fault last clears");
+        lines.push(format!("{} times within {window}, it is {effect}; {end}.", rule.times));
     }
-    let harmful = level.is_none_or(|level| level.impact() > Impact::Report);
-    if let Some(rule) = policy.repeat.filter(|_| harmful && counts_as_repeat(code)) {
-        let end = ending(rule.release, "that last happened");
+    let harmful = policy.level(code).is_none_or(|level| level.impact() > Impact::Report);
+    if let Some(rule) = policy.repeat
+        && harmful
+        && counts_as_repeat(code)
+    {
+        let window = format_duration(rule.window);
+        let end = describe_end(rule.release, "that last happened");
         lines.push(format!(
-            "{} times within {} separate the chip as a repeat offender; {end}.",
-            rule.threshold,
-            format_duration(rule.window)
-        ));
-    }
-    if !active.is_empty() {
-        lines.push(format!(
-            "Now on {}.",
-            active.iter().map(|(chip, _)| *chip).collect::<Vec<_>>().join(", ")
+            "{} times within {window} separate the chip as a repeat offender; {end}.",
+            rule.threshold
         ));
     }
     lines
+}
+
+/// The level's name, and what happens to a chip that has the code at that level.
+fn describe_level(code: FaultCode, level: Level, policy: &Policy) -> String {
+    let effect = match policy.impact(code, level) {
+        Impact::Report => "the chip stays in service",
+        Impact::Withhold => "the chip takes no new work, and running work may stay",
+        Impact::Evict => "the chip takes no new work, and running work must leave",
+    };
+    let further_effect = match level {
+        Level::NotHandle => "",
+        _ if NETWORK_CODES.contains(&code) => "; its network counts as unhealthy",
+        _ if !level.wants_reset() => "",
+        _ if policy.hot_reset => "; it is reset once its group is idle",
+        _ => "; a reset is the cure, and hot-reset is off",
+    };
+    format!("{level}: {effect}{further_effect}")
+}
+
+/// When a rule's effect ends: `delay` after `event`, or never by itself.
+fn describe_end(delay: Option<Duration>, event: &str) -> String {
+    match delay {
+        Some(delay) => format!("it ends {} after {event}", format_duration(delay)),
+        None => "only an operator releases it".to_owned(),
+    }
 }

@@ -1,15 +1,12 @@
 //! The `policy` section of the settings file: short overrides that win over the vendor's files.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
-use std::time::Duration;
 
+use npu_agent_model::{
+    Check, FreeHours, Level, Policy, Threshold, Value, WindowHours, from_yaml, one_of,
+};
 use npu_hal::FaultCode;
 use serde::{Deserialize, Deserializer, de};
-
-use super::value::{Value, from_yaml, one_of};
-use npu_agent_model::{Check, HOUR};
-use npu_agent_model::{Level, Policy};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -47,9 +44,15 @@ impl PolicyOverrides {
             policy.repeat = on.then(|| policy.repeat.unwrap_or_default());
         }
         if let Some(rule) = &mut policy.repeat {
-            rule.window = ours.fault_window_hours.map_or(rule.window, |it| it.0.0);
-            rule.threshold = ours.fault_threshold.map_or(rule.threshold, |it| it.0.0);
-            rule.release = ours.fault_free_hours.map_or(rule.release, |it| it.0.0);
+            if let Some(Parsed(WindowHours(window))) = ours.fault_window_hours {
+                rule.window = window;
+            }
+            if let Some(Parsed(Threshold(threshold))) = ours.fault_threshold {
+                rule.threshold = threshold;
+            }
+            if let Some(Parsed(FreeHours(release))) = ours.fault_free_hours {
+                rule.release = release;
+            }
         }
     }
 }
@@ -65,66 +68,10 @@ impl<'de, T: Value> Deserialize<'de> for Parsed<T> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct OwnLevel(Level);
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct WindowHours(pub Duration);
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Threshold(pub usize);
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct FreeHours(pub Option<Duration>);
 
-fn within(text: &str, range: RangeInclusive<u32>, what: &str) -> Result<u32, String> {
-    let number = text.parse().ok().filter(|number| range.contains(number));
-    number
-        .ok_or_else(|| format!("{text:?} is not {what} from {} to {}", range.start(), range.end()))
-}
-
-impl Value for WindowHours {
-    fn parse(text: &str) -> Result<Self, String> {
-        within(text, 1..=720, "a window in hours").map(|hours| Self(hours * HOUR))
-    }
-}
-
-impl Value for Threshold {
-    fn parse(text: &str) -> Result<Self, String> {
-        within(text, 1..=50, "a threshold").map(|count| Self(count as usize))
-    }
-}
-
-impl Value for FreeHours {
-    fn parse(text: &str) -> Result<Self, String> {
-        let hours = (text != "-1").then(|| within(text, 1..=240, "-1, for never, or hours"));
-        hours.transpose().map(|hours| Self(hours.map(|hours| hours * HOUR)))
-    }
-}
-
-impl Value for Level {
-    fn parse(text: &str) -> Result<Self, String> {
-        one_of(text, &Self::NAMES)
-    }
-}
-
-/// Only a rule can separate a chip for an operator to release.
+/// A code's own level cannot be `ManuallySeparateNPU`, which only a rule can reach.
 impl Value for OwnLevel {
     fn parse(text: &str) -> Result<Self, String> {
         one_of(text, &Level::named()[..Level::ManuallySeparate as usize]).map(Self)
-    }
-}
-
-impl Value for FaultCode {
-    fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|error: npu_hal::ParseFaultCodeError| error.to_string())
-    }
-}
-
-impl Value for Check {
-    fn parse(text: &str) -> Result<Self, String> {
-        let names = [
-            ("hang", Self::Hang),
-            ("leftover-process", Self::LeftoverProcess),
-            ("stray-process", Self::StrayProcess),
-            ("network", Self::Network),
-            ("address", Self::Address),
-        ];
-        one_of(text, &names)
     }
 }

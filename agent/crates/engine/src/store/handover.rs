@@ -6,29 +6,23 @@ use std::path::Path;
 
 use tracing::{info, warn};
 
-use super::folder::STATE;
-use crate::config::{BackendChoice, Settings};
+use super::busy::StoreBusy;
+use super::directory::STATE;
 
-/// Moves the state that a drop-in left into `state-dir`, and gives the lock that keeps a drop-in
-/// from running beside us. The error says what to wait for.
-pub fn inherit(settings: &Settings) -> Result<Option<File>, String> {
-    let (from, to) = (settings.drop_in_dir(), &settings.state_dir);
-    let real = settings.registers() && settings.backend != BackendChoice::Mock;
-    if !real || from.canonicalize().ok() == to.canonicalize().ok() {
+/// Moves the state that a drop-in left in `from` into `to`. Returns a lock on `from`, which keeps a
+/// drop-in from running beside this agent.
+pub fn inherit(from: &Path, to: &Path) -> Result<Option<File>, StoreBusy> {
+    if from.canonicalize().ok() == to.canonicalize().ok() {
         return Ok(None);
     }
-    let Ok(theirs) = File::open(&from) else { return Ok(None) };
-    let lock = |folder: &File, path: &Path| match folder.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            Err(format!("waiting for {}, which another agent holds", path.display()))
-        }
-        _ => Ok(()),
-    };
-    lock(&theirs, &from)?;
+    let Ok(theirs) = File::open(from) else { return Ok(None) };
+    lock(&theirs, from)?;
     if from.join(STATE).exists() {
         let ours = fs::create_dir_all(to).and_then(|()| File::open(to));
-        ours.iter().try_for_each(|ours| lock(ours, to))?;
-        match ours.and_then(|ours| move_state(&from, to, &ours)) {
+        if let Ok(ours) = &ours {
+            lock(ours, to)?;
+        }
+        match ours.and_then(|ours| move_state(from, to, &ours)) {
             Ok(()) => info!(from = %from.display(), "took over the drop-in's state"),
             Err(error) => warn!(%error, "cannot take over the drop-in's separations and cordons"),
         }
@@ -36,9 +30,19 @@ pub fn inherit(settings: &Settings) -> Result<Option<File>, String> {
     Ok(Some(theirs))
 }
 
+/// A file system that has no locks is not an error.
+fn lock(handle: &File, directory: &Path) -> Result<(), StoreBusy> {
+    match handle.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            Err(StoreBusy { directory: directory.to_owned(), holder: "another agent".to_owned() })
+        }
+        _ => Ok(()),
+    }
+}
+
 fn move_state(from: &Path, to: &Path, to_handle: &File) -> io::Result<()> {
-    // Ours is the later one if an earlier move failed and we ran on.
-    let saved = |folder: &Path| folder.join(STATE).metadata()?.modified();
+    // The agent's own state is newer if an earlier move failed and the agent kept running.
+    let saved = |directory: &Path| directory.join(STATE).metadata()?.modified();
     if saved(to).ok() > Some(saved(from)?) {
         return fs::rename(from.join(STATE), from.join("state.json.superseded"));
     }

@@ -1,116 +1,130 @@
-//! Notices a job that holds a chip and makes no progress. A reading that failed is never evidence.
+//! Finds a job that holds a chip and makes no progress. A failed reading never counts as evidence.
 
+use npu_agent_model::{
+    Cause, EndCondition, HangRule, JOB_HUNG, Level, Moment, Observation, Reason, Timestamp,
+};
+use npu_agent_state::PersistedChip;
 use npu_hal::{Group, Memory, Quantity, Sample};
 
-use super::policy::{HangRule, JOB_HUNG};
-use super::{Cause, Level, Moment, Policy, Reason, Timestamp, Timing, EndCondition};
-
-/// The network is also sampled out of turn, and a short round would prove nothing.
-const MIN_POLLS_PER_ROUND: u32 = 50;
+use crate::detector::{Context, Detector};
 
 #[derive(Default)]
-pub struct HangWatch {
-    current: Progress,
-    /// As the last round ended.
-    previous: Option<Progress>,
+pub struct Hang {
+    current: Round,
+    previous: Option<Round>,
     round_ends: Moment,
-    idle_rounds: u32,
-    pub since: Option<Timestamp>,
+    stalled_rounds: u32,
+    since: Option<Timestamp>,
 }
 
+/// The signs of progress in one round. Each is `None` if it could not be read.
 #[derive(Default)]
-struct Progress {
+struct Round {
     peak_load: Option<f64>,
     memory_percent: Option<f64>,
-    /// Each process and its CPU time.
+    /// Each PID with its CPU time in milliseconds, sorted.
     processes: Option<Vec<(u32, u64)>>,
     /// Always 0 on a chip with no port in use.
     packets: Option<f64>,
 }
 
-impl Progress {
+impl Round {
+    /// `None` if a reading is missing.
     fn stalled_since(&self, earlier: &Self, rule: &HangRule) -> Option<bool> {
         let (now, then) = (self.processes.as_ref()?, earlier.processes.as_ref()?);
-        let cpu = |all: &[(u32, u64)]| {
-            all.iter().map(|(_, milliseconds)| *milliseconds as f64 / 1000.0).sum::<f64>()
-        };
+        let same_processes = now.iter().map(|(pid, _)| pid).eq(then.iter().map(|(pid, _)| pid));
         Some(
             !now.is_empty()
-                && now.iter().map(|(pid, _)| pid).eq(then.iter().map(|(pid, _)| pid))
+                && same_processes
                 && self.peak_load? < rule.load_percent
                 && self.memory_percent? - earlier.memory_percent? <= rule.memory_growth_percent
                 && (self.packets? - earlier.packets?).abs() < rule.packets
-                && cpu(now) - cpu(then) < rule.cpu_seconds,
+                && cpu_seconds(now) - cpu_seconds(then) < rule.cpu_seconds,
         )
     }
 }
 
-impl HangWatch {
-    pub fn recall(since: Option<Timestamp>) -> Self {
-        Self { since, ..Self::default() }
+impl Hang {
+    fn end_round(&mut self, network: &Sample, rule: &HangRule, context: &Context) {
+        let without_port = network.errors.is_empty().then_some(0.0);
+        self.current.packets = network.get(Quantity::NetworkPackets).or(without_port);
+        if let Some(previous) = &self.previous {
+            if self.current.stalled_since(previous, rule) == Some(true) {
+                self.stalled_rounds = self.stalled_rounds.saturating_add(1);
+                if self.stalled_rounds >= rule.rounds {
+                    self.since.get_or_insert(context.now);
+                }
+            } else {
+                self.stalled_rounds = 0;
+                self.since = None;
+            }
+        }
+        self.previous = Some(std::mem::take(&mut self.current));
+        self.round_ends = context.now.at + context.timing.intervals().hang_round;
     }
+}
 
-    /// Each sample of the network, the slowest group, ends a round.
-    pub fn sampled(
-        &mut self,
-        group: Group,
-        sample: &Sample,
-        policy: &Policy,
-        timing: &Timing,
-        now: Timestamp,
-    ) {
-        let Some(rule) = &policy.hang else { return *self = Self::default() };
-        let current = &mut self.current;
+impl Detector for Hang {
+    fn observe(&mut self, observation: &Observation, shared: bool, context: &Context) {
+        let Observation::Sample(_, group, sample, _) = observation else { return };
+        let Some(rule) = context.policy.hang.filter(|_| !shared) else {
+            *self = Self::default();
+            return;
+        };
         match group {
             Group::Utilization => {
                 let load = sample.get(Quantity::CorePercent).unwrap_or(f64::INFINITY);
-                current.peak_load = Some(current.peak_load.map_or(load, |peak| peak.max(load)));
+                let peak = self.current.peak_load.map_or(load, |peak| peak.max(load));
+                self.current.peak_load = Some(peak);
             }
-            Group::Memory => current.memory_percent = memory_percent(sample),
-            Group::Processes => {
-                let timed = sample
-                    .processes
-                    .as_ref()
-                    .map(|all| all.iter().map(|it| Some((it.pid, it.cpu_milliseconds?))));
-                current.processes = timed.and_then(Iterator::collect);
-                current.processes.iter_mut().for_each(|all| all.sort_unstable());
-            }
-            Group::Network if now.at >= self.round_ends => {
-                current.packets = sample
-                    .get(Quantity::NetworkPackets)
-                    .or(sample.errors.is_empty().then_some(0.0));
-                if let Some(previous) = &self.previous {
-                    let stalled = current.stalled_since(previous, rule) == Some(true);
-                    self.idle_rounds = if stalled { self.idle_rounds.saturating_add(1) } else { 0 };
-                    self.since = self
-                        .since
-                        .or((self.idle_rounds >= rule.rounds).then_some(now))
-                        .filter(|_| stalled);
-                }
-                self.previous = Some(std::mem::take(current));
-                self.round_ends = now.at + timing.poll_interval * MIN_POLLS_PER_ROUND;
+            Group::Memory => self.current.memory_percent = memory_percent(sample),
+            Group::Processes => self.current.processes = cpu_times(sample),
+            // The network is the slowest group, so it ends a round. It is also read out of turn
+            // after a link changes, which must not cut a round short.
+            Group::Network if context.now.at >= self.round_ends => {
+                self.end_round(sample, &rule, context);
             }
             _ => {}
         }
     }
 
-    pub fn reason(&self, policy: &Policy) -> Option<Reason> {
-        let level = policy.level(JOB_HUNG).unwrap_or(Level::NotHandle);
+    fn reason(&self, context: &Context) -> Option<Reason> {
+        let since = self.since.filter(|_| context.policy.hang.is_some())?;
+        let level = context.policy.level(JOB_HUNG).unwrap_or(Level::NotHandle);
         Some(Reason {
-            since: self.since.filter(|_| policy.hang.is_some())?,
             cause: Cause::Hang(level),
-            impact: policy.impact(JOB_HUNG, level),
+            impact: context.policy.impact(JOB_HUNG, level),
+            since,
             end_condition: EndCondition::Described("ends when the job makes progress or ends"),
         })
     }
+
+    fn save(&self, stored: &mut PersistedChip) {
+        stored.hung_since = self.since.map(Into::into);
+    }
+
+    fn restore(&mut self, stored: &PersistedChip) {
+        self.since = stored.hung_since.map(Into::into);
+    }
+}
+
+fn cpu_times(sample: &Sample) -> Option<Vec<(u32, u64)>> {
+    let mut times = Vec::new();
+    for process in sample.processes.as_ref()? {
+        times.push((process.pid, process.cpu_milliseconds?));
+    }
+    times.sort_unstable();
+    Some(times)
+}
+
+fn cpu_seconds(processes: &[(u32, u64)]) -> f64 {
+    processes.iter().map(|(_, milliseconds)| *milliseconds as f64 / 1000.0).sum()
 }
 
 fn memory_percent(sample: &Sample) -> Option<f64> {
-    let share = |memory| {
-        Some(
-            sample.get(Quantity::UsedMebibytes(memory))?
-                / sample.get(Quantity::TotalMebibytes(memory))?,
-        )
+    let percent = |memory| {
+        let used = sample.get(Quantity::UsedMebibytes(memory))?;
+        Some(used / sample.get(Quantity::TotalMebibytes(memory))? * 100.0)
     };
-    share(Memory::Hbm).or_else(|| share(Memory::Ddr)).map(|share| share * 100.0)
+    percent(Memory::Hbm).or_else(|| percent(Memory::Ddr))
 }

@@ -179,7 +179,7 @@ impl WorkerContext {
     pub fn wait_for_takeover(&self) {
         self.taken_over.wait();
         // Let the agent register with kubelet before the burst of readings and tools.
-        thread::sleep(self.intervals.worker_wait);
+        thread::sleep(self.intervals.takeover_pause);
     }
 
     /// Makes a call that no verdict waits for. While the driver is slow, health calls go first.

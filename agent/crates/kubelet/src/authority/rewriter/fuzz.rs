@@ -1,8 +1,8 @@
 use loona_hpack::Encoder;
+use npu_agent_fuzz::{Edit, edits, mutate, run};
 use proptest::prelude::*;
 
 use super::*;
-use npu_agent_fuzz::{Edit, edits, mutate, run};
 
 const DATA: u8 = 0x0;
 const SETTINGS: u8 = 0x4;

@@ -5,7 +5,7 @@ use super::*;
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// The owner decides the chip and the portion, so that asking again is common.
+    /// The owner decides the chip and the extent, so that asking again is common.
     ResourceRequest(usize),
     GiveUp(usize),
     End(usize),
@@ -28,11 +28,11 @@ enum Step {
 const OWNERS: usize = 14;
 
 fn lease(owner: usize) -> Lease {
-    let portion = match owner / 2 {
+    let extent = match owner / 2 {
         0 => Extent::Whole,
         other => part_of(TEMPLATES[other % TEMPLATES.len()].0),
     };
-    for_claim(&owner.to_string(), owner as u32 % CHIPS, portion)
+    for_claim(&owner.to_string(), owner as u32 % CHIPS, extent)
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -66,25 +66,26 @@ impl World {
         let (host, asked) = (&mut self.host, lease(owner));
         match host.core.lease(asked.clone(), host.now.at) {
             Ok(given) => {
-                let (chip, number) = (&asked.parts[0].chip, given[0].number);
-                assert!(host.on_disk.books.leases.contains_key(&asked.key));
+                let (chip, number) = (&asked.items[0].chip, given[0].number);
+                assert!(host.on_disk.allocation.leases.contains_key(&asked.key));
                 assert!(number.is_none_or(|it| host.real.get(&it).is_some_and(|it| it.ours)));
                 assert_eq!(*self.given.entry(owner).or_insert(number), number);
                 let others = self.given.iter().filter(|(other, _)| **other != owner);
-                for (_, theirs) in others.filter(|(it, _)| lease(**it).parts[0].chip == *chip) {
+                for (_, theirs) in others.filter(|(it, _)| lease(**it).items[0].chip == *chip) {
                     assert!(number.is_some() && theirs.is_some() && *theirs != number);
                 }
             }
             Err(LeaseRefusal::Pending(_)) => {}
-            Err(_) => host.core.abandon(&asked.key),
+            Err(_) => host.abandon(&asked.key),
         }
     }
 
     /// Nothing could tell a twin of a stored intent from its result, so none is made.
     fn by_hand(&mut self, chip: u32, template: &str) {
         let host = &mut self.host;
-        let books = [&host.core.books, &host.on_disk.books];
-        let records = books.into_iter().flat_map(|it| &it.made);
+        host.decide();
+        let latest = host.unwritten.iter().map(|(_, state)| state);
+        let records = latest.chain([&host.on_disk]).flat_map(|state| &state.allocation.vnpus);
         let number = splittable(chip).partition_numbers.find(|it| !host.real.contains_key(it));
         let number = number.unwrap();
         if records.filter(|it| it.number == number && it.template == template).count() == 0 {
@@ -106,9 +107,9 @@ impl World {
         let host = &mut self.host;
         match step {
             Step::ResourceRequest(owner) => self.ask(owner),
-            Step::GiveUp(owner) => host.core.abandon(&lease(owner).key),
+            Step::GiveUp(owner) => host.abandon(&lease(owner).key),
             Step::End(owner) => {
-                host.core.end_lease(&lease(owner).key);
+                host.end_lease(&lease(owner).key);
                 self.given.remove(&owner);
             }
             Step::Write => host.write(),
@@ -143,7 +144,10 @@ impl World {
                 self.land(if done { orders } else { Vec::new() }, false);
                 (0..CHIPS).for_each(|chip| self.host.list(&device(chip).id));
                 let described = (0..CHIPS).map(|it| device(it).id).collect();
-                self.host.observe(Observation::Discovery(Discovery { described, ..Discovery::default() }));
+                self.host.observe(Observation::Discovery(Discovery {
+                    described,
+                    ..Discovery::default()
+                }));
             }
             Step::Reboot { replays } => {
                 self.late.clear();
@@ -197,12 +201,12 @@ proptest! {
 
         world.apply(Step::UndoByHand);
         world.calm();
-        let leases = world.host.core.books.leases.values();
-        let wanted: BTreeSet<_> = leases.filter_map(|it| it.parts[0].number).collect();
+        let leases = world.host.decide().leases.into_values();
+        let wanted: BTreeSet<_> = leases.filter_map(|it| it.items[0].number).collect();
         prop_assert_eq!(world.host.real.keys().copied().collect::<BTreeSet<_>>(), wanted);
 
         (0..OWNERS).for_each(|owner| world.apply(Step::End(owner)));
         world.calm();
-        prop_assert!(world.host.real.is_empty() && world.host.on_disk.books.is_empty());
+        prop_assert!(world.host.real.is_empty() && world.host.on_disk.allocation.is_empty());
     }
 }

@@ -1,0 +1,202 @@
+//! The parts of the core, and the values that pass between them. No part can name another.
+
+use std::sync::Arc;
+
+use npu_agent_allocation::Allocations;
+use npu_agent_health::{ChipHealth, Health, Surroundings};
+use npu_agent_model::{
+    Activity, BackendKind, DriverState, InventoryChange, Mode, Moment, Observation, OperatorEdit,
+    PartitionCommand, Policy, ReportedHealth, ResetCommand, Timestamp, Timing,
+};
+use npu_agent_remediation::{ChipFacts, NodeFacts, Remediation};
+use npu_agent_state::{PersistedChip, PersistedState};
+use npu_hal::{Device, DeviceId};
+
+use crate::checkpoint::Checkpoint;
+use crate::inventory::Inventory;
+
+pub struct Parts {
+    pub timing: Timing,
+    pub policy: Arc<Policy>,
+    pub inventory: Inventory,
+    pub health: Health,
+    pub allocations: Allocations,
+    pub remediation: Remediation,
+    pub checkpoint: Checkpoint,
+    /// The stored chips of drivers that the settings leave out. Another plugin may be serving
+    /// them, so their state is kept unchanged.
+    dormant: Vec<PersistedChip>,
+}
+
+/// What the parts have decided in one step.
+pub struct Decisions {
+    pub facts: NodeFacts,
+    pub reset: Option<ResetCommand>,
+    pub partitions: Vec<PartitionCommand>,
+}
+
+impl Parts {
+    pub fn restore(
+        timing: Timing,
+        mode: Mode,
+        drivers: &[BackendKind],
+        policy: Arc<Policy>,
+        mut state: PersistedState,
+        now: Timestamp,
+    ) -> Self {
+        let checkpoint = Checkpoint::new(state.clone());
+        let is_dormant = |chip: &mut PersistedChip| !drivers.contains(&chip.device.backend);
+        let dormant = state.chips.extract_if(.., is_dormant).collect();
+        let devices = state.chips.iter().map(|chip| chip.device.clone());
+        Self {
+            timing,
+            inventory: Inventory::new(drivers, devices, now.at),
+            health: Health::restore(timing, policy.clone(), &state, now),
+            allocations: Allocations::restore(mode, timing, &state, now.at),
+            remediation: Remediation::restore(timing, &state, now.at),
+            policy,
+            checkpoint,
+            dormant,
+        }
+    }
+
+    /// Returns the state if it has changed since the last call.
+    pub fn save(&mut self) -> Option<PersistedState> {
+        let chips = self.inventory.devices().values().cloned().map(PersistedChip::new).collect();
+        let mut state = PersistedState { chips, ..PersistedState::default() };
+        self.health.save(&mut state);
+        self.allocations.save(&mut state, self.checkpoint.status());
+        self.remediation.save(&mut state);
+        state.chips.extend(self.dormant.iter().cloned());
+        self.checkpoint.update(state)
+    }
+
+    pub fn change_inventory(&mut self, changes: &[InventoryChange], now: Timestamp) {
+        for change in changes {
+            self.health.apply(change, now);
+            self.allocations.apply(change);
+            self.remediation.apply(change);
+        }
+    }
+
+    pub fn observe(&mut self, observation: Observation, now: Timestamp) {
+        match observation {
+            Observation::Described(device) => self.describe(*device, now),
+            Observation::Outdated(driver, change) => {
+                self.inventory.driver_mut(driver).outdated = Some(change);
+            }
+            Observation::Discovery(ref discovery) => {
+                let changes = self.inventory.discovered(discovery);
+                self.change_inventory(&changes, now);
+                self.pass_on(&observation, now);
+            }
+            _ => self.pass_on(&observation, now),
+        }
+    }
+
+    fn describe(&mut self, device: Device, now: Timestamp) {
+        // A slow driver can take longer to describe all chips than a chip has to answer. So the
+        // wait for the first answers goes on for as long as descriptions keep coming.
+        let driver = device.backend;
+        if !self.inventory.is_announced(driver) && self.health.is_slow(driver, now.at) {
+            self.inventory.restart_first_wait(now.at);
+            self.health.restart_first_wait(driver, now);
+        }
+        let changes = self.inventory.describe(device);
+        self.change_inventory(&changes, now);
+    }
+
+    fn pass_on(&mut self, observation: &Observation, now: Timestamp) {
+        self.allocations.observe(observation, now);
+        self.remediation.observe(observation, now.at);
+        let chip = observation.chip();
+        let users = chip.and_then(|id| self.allocations.users(id));
+        let reset = self.remediation.active_reset();
+        let shared = users.is_some_and(|users| users.is_shared());
+        let harmful =
+            self.health.observe(observation, &Surroundings { reset: reset.as_ref(), shared }, now);
+        if let Some(id) = chip.filter(|_| !harmful.is_empty()) {
+            self.health.record_harmful(id, &harmful, &self.allocations.pod_peers(id), now);
+        }
+    }
+
+    pub fn apply_edit(&mut self, edit: OperatorEdit, now: Timestamp) {
+        match edit {
+            OperatorEdit::Cordoned(chips) => self.health.set_annotation_cordons(&chips, now),
+            OperatorEdit::Adopt { chip, code, level, unix_ms } => {
+                self.health.adopt(&chip, code, level, unix_ms, now);
+            }
+            OperatorEdit::Release(chip) => self.release(&chip),
+            OperatorEdit::Awaiting { chip, network, held } => {
+                self.remediation.set_awaiting(&chip, network, held, now);
+            }
+        }
+    }
+
+    /// Lifts a chip's separations, and clears its counts and its reset budget. Cordons stay.
+    pub fn release(&mut self, id: &DeviceId) {
+        if let Some(chip) = self.health.chip_mut(id) {
+            chip.release();
+        }
+        self.remediation.release(id);
+    }
+
+    /// Applies all that is due by `now`.
+    pub fn advance(&mut self, now: Timestamp) -> Decisions {
+        let reset = self.remediation.active_reset();
+        self.health.advance(reset.as_ref(), now);
+        let (inventory, health) = (&self.inventory, &self.health);
+        let can_change_vnpus = |id: &DeviceId| {
+            let driver = inventory.devices().get(id).map(|device| device.backend);
+            driver.is_some_and(|driver| inventory.driver_is(driver, DriverState::Open))
+                && health.chip(id).is_some_and(|chip| chip.reported() != ReportedHealth::Unknown)
+                && reset.as_ref().is_none_or(|reset| !reset.group.contains(id))
+        };
+        let partitions = self.allocations.advance(can_change_vnpus, self.checkpoint.status(), now);
+        self.announce_drivers(now.at);
+        let facts = self.facts(now);
+        let reset = self.remediation.advance(&facts, &self.policy, now);
+        Decisions { facts, reset, partitions }
+    }
+
+    /// Chips start unchecked, and telling kubelet or the cluster so would fail waiting pods. So a
+    /// driver's chips are announced together, once all have answered or the time is up.
+    fn announce_drivers(&mut self, now: Moment) {
+        let drivers = self.inventory.drivers().iter();
+        let waiting: Vec<_> =
+            drivers.filter(|(_, status)| !status.announced).map(|(driver, _)| *driver).collect();
+        for driver in waiting {
+            let since = self.inventory.first_wait_since();
+            let deadline = self.timing.answer_deadline(since, self.health.slow_until(driver));
+            let status = self.inventory.driver_mut(driver);
+            let all_answered = status.state == DriverState::Open
+                && status.discovery.unidentified == 0
+                && !self.health.chips_under(driver).any(ChipHealth::is_unchecked);
+            status.announced = all_answered || now >= deadline;
+        }
+    }
+
+    /// What health, allocation and the inventory know now, for remediation and for the snapshot.
+    pub fn facts(&self, now: Timestamp) -> NodeFacts {
+        let mut conditions = self.health.conditions(now);
+        let chips = self.inventory.devices().iter().map(|(id, device)| {
+            let activity = match self.allocations.users(id) {
+                Some(users) => users.activity(&self.timing, now.at),
+                None => Activity::Unknown("is not known".to_owned()),
+            };
+            let facts = ChipFacts {
+                device: device.clone(),
+                condition: conditions.remove(id).unwrap_or_default(),
+                activity,
+                driver_open: self.inventory.driver_is(device.backend, DriverState::Open),
+                driver_incomplete: self.inventory.unaccounted(device.backend) > 0,
+            };
+            (id.clone(), facts)
+        });
+        NodeFacts {
+            chips: chips.collect(),
+            unattributed_activity: self.allocations.unattributed_activity(),
+            storage: self.checkpoint.status().clone(),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What remediation is told about the node, and what follows from that for a reset group.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use npu_agent_model::{Activity, ChipCondition, ReportedHealth, StorageStatus};
+use npu_hal::{Device, DeviceId};
+
+pub struct NodeFacts {
+    pub chips: BTreeMap<DeviceId, ChipFacts>,
+    /// Whether some pod may be using a chip that cannot be named.
+    pub unattributed_activity: Activity,
+    pub storage: StorageStatus,
+}
+
+pub struct ChipFacts {
+    pub device: Arc<Device>,
+    pub condition: ChipCondition,
+    pub activity: Activity,
+    pub driver_open: bool,
+    /// Its driver counts cards or chips that the agent cannot identify.
+    pub driver_incomplete: bool,
+}
+
+impl ChipFacts {
+    pub fn answers(&self) -> bool {
+        self.condition.reported != ReportedHealth::Unknown
+    }
+
+    fn group_number(&self) -> Option<u32> {
+        self.device.reset.as_ref().map(|plan| plan.group)
+    }
+
+    /// Its activity, as a sentence that names it.
+    fn named_activity(&self) -> Activity {
+        let id = &self.device.id;
+        match &self.activity {
+            Activity::Busy(why) => Activity::Busy(format!("{id} {why}")),
+            _ if self.condition.missing => {
+                Activity::Unknown(format!("the driver does not list {id}"))
+            }
+            Activity::Unknown(why) => Activity::Unknown(format!("{id} {why}")),
+            Activity::Idle => Activity::Idle,
+        }
+    }
+}
+
+impl NodeFacts {
+    pub(crate) fn members(&self, group: &[DeviceId]) -> impl Iterator<Item = &ChipFacts> {
+        group.iter().filter_map(|id| self.chips.get(id))
+    }
+
+    fn same_driver(&self, chip: &ChipFacts) -> impl Iterator<Item = &ChipFacts> {
+        self.chips.values().filter(|other| other.device.backend == chip.device.backend)
+    }
+
+    /// Whether every place in a chip's reset group is taken by a known chip.
+    fn has_full_group(&self, chip: &ChipFacts) -> bool {
+        let number = chip.group_number();
+        let members = self.same_driver(chip).filter(|other| other.group_number() == number);
+        number.is_some() && chip.device.reset_group_size == Some(members.count())
+    }
+
+    /// The chips that a reset of `target` may hit. A chip whose own group is unknown may be in any
+    /// group of its driver that is not full.
+    pub(crate) fn group_of(&self, target: &ChipFacts) -> Vec<DeviceId> {
+        let has_room = !self.has_full_group(target);
+        let hit = self.same_driver(target).filter(|chip| match chip.group_number() {
+            None => has_room,
+            known => known == target.group_number(),
+        });
+        hit.map(|chip| chip.device.id.clone()).collect()
+    }
+
+    pub(crate) fn group_activity(&self, group: &[DeviceId]) -> Activity {
+        let may_hide_a_chip = |chip: &ChipFacts| {
+            !chip.driver_open || (chip.driver_incomplete && !self.has_full_group(chip))
+        };
+        let mut activity = self.unattributed_activity.clone();
+        if self.members(group).any(may_hide_a_chip) {
+            activity =
+                activity.max(Activity::Unknown("not every chip is accounted for".to_owned()));
+        }
+        self.members(group).map(ChipFacts::named_activity).fold(activity, Activity::max)
+    }
+}
