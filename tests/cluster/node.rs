@@ -86,9 +86,10 @@ impl Node {
             "cd {DRIVER}/lib64/driver
              for node in machine/host/dev/*; do mknod -m 666 \"/dev/${{node##*/}}\" c 1 5; done
              rm machine/host{DRIVER}/lib64/driver/machine
+             list=/etc/custom_process.cfg
+             ! mountpoint -q $list || umount $list
              cp -r machine/host/{{etc,usr}} /
              # A pod's read-only /host does not extend to the lab's /etc, which is a mount of its own.
-             list=/etc/custom_process.cfg
              [ ! -e $list ] || mount --bind -o ro $list $list
              cp '{}' libdcmi.new
              mv libdcmi.new libdcmi.so",
