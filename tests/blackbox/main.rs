@@ -38,6 +38,7 @@ mod placement;
 mod policy;
 mod record;
 mod registration;
+mod released;
 mod repair;
 mod serving;
 mod sharing;

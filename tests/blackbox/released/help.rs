@@ -1,0 +1,101 @@
+//! `--help` of every command, and of the two names under which the agent replaces the vendor's.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
+
+use super::facts::Facts;
+use super::golden;
+use crate::node::{BINARY, text};
+
+const FILE: &str = "help.txt";
+const PROGRAMS: [&str; 3] = ["npu-agent", "device-plugin", "npu-exporter"];
+/// In the golden file, this comes before each command line.
+const PROMPT: &str = "$ ";
+/// Clap indents the further lines of an entry by this much.
+const CONTINUATION: &str = "          ";
+
+/// Descriptions that have been reworded on purpose since the release: the start of the command
+/// lines concerned, the words then, and the words now.
+const REWORDED: &[(&str, &str, &str)] = &[
+    ("npu-agent", "without CAP_SYS_ADMIN.", "without full privileges."),
+    (
+        "npu-agent mock",
+        "such as `temperature`",
+        "such as `temperature`; or `mcu`, for the card's controller",
+    ),
+    (
+        "npu-agent mock hang",
+        "once they have taken effect",
+        "once they have taken effect, and an A3's in-band reset, with its dies off the bus",
+    ),
+    (
+        "npu-agent mock drop",
+        "Calls to it give -8012",
+        "Calls to it give -8012, and a new listing leaves it out",
+    ),
+    (
+        "npu-agent mock drop",
+        "It has no device node, and a new listing leaves it out",
+        "It has no device node or logical id either",
+    ),
+];
+
+/// Adds the help of `command`, and of each command below it.
+fn collect(links: &Path, command: &str, pages: &mut BTreeMap<String, String>) {
+    let mut words = command.split(' ');
+    let program = links.join(words.next().unwrap());
+    let output = Command::new(program).args(words).arg("--help").env_clear().output().unwrap();
+    assert!(output.status.success(), "{command}: {}", text(&output.stderr));
+    let page = text(&output.stdout) + &text(&output.stderr);
+
+    let listing = page.lines().skip_while(|line| *line != "Commands:").skip(1);
+    for name in listing.map_while(|line| line.split_whitespace().next()) {
+        if name != "help" {
+            collect(links, &format!("{command} {name}"), pages);
+        }
+    }
+    pages.insert(command.to_owned(), page);
+}
+
+/// One fact for each command, argument or option. Spacing is ignored, since a longer name moves
+/// the whole column.
+fn entries(page: &str) -> Facts {
+    let mut entries: Vec<Vec<&str>> = Vec::new();
+    for line in page.lines().filter(|line| !line.trim().is_empty()) {
+        match entries.last_mut() {
+            Some(entry) if line.starts_with(CONTINUATION) => entry.extend(line.split_whitespace()),
+            _ => entries.push(line.split_whitespace().collect()),
+        }
+    }
+    entries.iter().map(|words| words.join(" ")).collect()
+}
+
+#[test]
+fn every_command_and_flag_keeps_its_help_default_and_variable() {
+    let links = tempfile::tempdir().unwrap();
+    let mut pages = BTreeMap::new();
+    for program in PROGRAMS {
+        symlink(BINARY, links.path().join(program)).unwrap();
+        collect(links.path(), program, &mut pages);
+    }
+    if golden::is_recording() {
+        let sections = pages.iter().map(|(command, page)| format!("\n{PROMPT}{command}\n{page}"));
+        return golden::write(FILE, &sections.collect::<String>());
+    }
+
+    let released = golden::read(FILE);
+    assert!(released.contains(PROMPT), "{FILE} has no command");
+    for section in released.split(&format!("\n{PROMPT}")).skip(1) {
+        let (command, released_page) = section.split_once('\n').unwrap();
+        let mut released_page = released_page.to_owned();
+        for (commands, then, now) in REWORDED {
+            if command.starts_with(commands) {
+                released_page = released_page.replace(then, now);
+            }
+        }
+        let page = pages.get(command).unwrap_or_else(|| panic!("`{command}` is gone"));
+        golden::assert_kept(command, &entries(&released_page), &entries(page));
+    }
+}
