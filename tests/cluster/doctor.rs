@@ -1,9 +1,9 @@
-//! `doctor` in the agent's pod.
+//! `doctor` in the agent's pod. `observers.rs` runs these checks.
 
 use serde_json::Value;
 
 use crate::lab::eventually;
-use crate::node::{BINARY, Node, SERVER, built, embedded};
+use crate::node::{BINARY, Node, built, embedded};
 
 /// The real disk may be full, so the exit code is left to the black-box tests.
 fn doctor(node: &Node, flags: &str) -> Value {
@@ -14,10 +14,8 @@ fn doctor(node: &Node, flags: &str) -> Value {
     checks.map(|check| (check["name"].as_str().unwrap(), check.clone())).collect()
 }
 
-#[test]
-fn doctor_passes_in_the_pod_and_then_finds_a_lost_rule_and_a_full_disk() {
-    let node = Node::serving(SERVER, "");
-    let checks = doctor(&node, "--inject=cdi");
+pub fn passes_in_the_pod(node: &Node) {
+    let checks = doctor(node, "--inject=cdi");
     for (name, check) in checks.as_object().unwrap() {
         match name.as_str() {
             "disk" => assert!(check["seen"].to_string().contains("% full"), "{check:#}"),
@@ -26,20 +24,20 @@ fn doctor_passes_in_the_pod_and_then_finds_a_lost_rule_and_a_full_disk() {
             _ => assert_eq!(check["status"], "pass", "{checks:#}"),
         }
     }
+}
 
-    cap_sys_admin_is_not_enough_for_the_driver(&node);
-
+/// This takes a right away from the agent, and does not give it back.
+pub fn finds_a_lost_rule_and_a_full_disk(node: &Node) {
     let mut role = node.get("clusterrole/npu-agent");
     role["rules"].as_array_mut().unwrap().retain(|rule| rule["resources"][0] != "nodes/status");
     node.apply(&role.to_string());
     let rbac = eventually("the refusal", || {
-        Some(doctor(&node, "")["rbac"].clone()).filter(|check| check["status"] == "fail")
+        Some(doctor(node, "")["rbac"].clone()).filter(|check| check["status"] == "fail")
     });
     assert_eq!(rbac["seen"], serde_json::json!(["may not patch nodes/status"]));
 
     node.sh("kubectl exec -n kube-system ds/npu-agent -- sh -ec 'mkdir /tmp/small; mount -t tmpfs -o size=1m small /tmp/small'");
-    let disk =
-        || doctor(&node, "--host-root=/tmp/small --driver-library=/dev/null")["disk"].clone();
+    let disk = || doctor(node, "--host-root=/tmp/small --driver-library=/dev/null")["disk"].clone();
     assert_eq!(disk()["status"], "pass");
     node.sh("kubectl exec -n kube-system ds/npu-agent -- dd if=/dev/zero of=/tmp/small/f bs=1k count=960");
     let full = disk();
@@ -47,7 +45,7 @@ fn doctor_passes_in_the_pod_and_then_finds_a_lost_rule_and_a_full_disk() {
 }
 
 /// Each of these processes has CAP_SYS_ADMIN, and would claim the chips all the same.
-fn cap_sys_admin_is_not_enough_for_the_driver(node: &Node) {
+pub fn cap_sys_admin_is_not_enough_for_the_driver(node: &Node) {
     let read_only_cgroup =
         r#"unshare -m sh -c 'mount -o remount,bind,ro /sys/fs/cgroup/memory; exec "$@"' sh"#;
     for (wrapper, reason) in [

@@ -1,9 +1,8 @@
 //! Both drop-ins in pods with no more rights and mounts than the vendor's have.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
+use crate::image;
 use crate::lab::eventually;
 use crate::node::{Node, SERVER, pod};
 
@@ -60,7 +59,7 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     node.install_driver(SERVER);
     node.sh("mkdir -p rootfs/bin; ln -s npu-agent rootfs/bin/device-plugin
              ln -s npu-agent rootfs/bin/npu-exporter");
-    node.image(IMAGE, &[Path::new(env!("CARGO_BIN_EXE_npu-agent"))]);
+    image::load_with_extra_files(&node, IMAGE);
     let rules = GRANTS.map(|(resource, verbs)| {
         json!({"apiGroups": [""], "resources": [resource], "verbs": Vec::from_iter(verbs.split(' '))})
     });

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::chart::{in_agent, install};
+use crate::image;
 use crate::lab::REPOSITORY;
 use crate::node::*;
 
@@ -20,7 +21,7 @@ fn install_bmc(node: &Node) {
            '{REPOSITORY}/tests/ipmi_device.c' -ldl
          echo /ipmi.so >rootfs/etc/ld.so.preload"
     ));
-    node.image("npu-agent:bmc", &[BINARY.as_ref()]);
+    image::load_with_extra_files(node, "npu-agent:bmc");
 }
 
 fn condition(object: &Value, name: &str) -> Value {

@@ -1,6 +1,5 @@
 //! A running `node-lab`.
 
-use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -18,6 +17,10 @@ pub struct Lab {
 
 /// A program in the lab, ended when this is dropped.
 pub struct Background(Child);
+
+pub fn node_lab() -> Command {
+    Command::new(Path::new(REPOSITORY).join("tests/lab/node-lab"))
+}
 
 pub fn stdout(output: Output) -> Result<String, String> {
     let text = |bytes| String::from_utf8_lossy(bytes).trim_end().to_owned();
@@ -57,7 +60,7 @@ impl Lab {
     }
 
     fn script(&self, verb: &str) -> Command {
-        let mut command = Command::new(Path::new(REPOSITORY).join("tests/lab/node-lab"));
+        let mut command = node_lab();
         command.arg(verb).arg(self.scratch("lab")).current_dir(self.dir.path());
         command
     }
@@ -102,23 +105,6 @@ impl Lab {
 
     pub fn until(&self, object: &str, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
         eventually(&format!("{object}: {what}"), || Some(self.get(object)).filter(&condition))
-    }
-
-    /// Imports an image of busybox, these programs and the libraries that they load.
-    pub fn image(&self, name: &str, programs: &[&Path]) {
-        let root = self.scratch("rootfs");
-        let programs: Vec<_> =
-            programs.iter().map(|path| format!("'{}'", path.display())).collect();
-        self.sh(&format!(
-            "mkdir -p rootfs/{{bin,run,tmp}}
-             cp \"$(command -v busybox)\" {0} rootfs/bin/
-             strip rootfs/bin/npu-agent
-             chroot rootfs /bin/busybox --install -s /bin
-             ldd {0} | grep -oP '\\s\\K/\\S+' | sort -u | xargs cp -L --parents -t rootfs",
-            programs.join(" ")
-        ));
-        self.control("image", &[name, root.to_str().unwrap()]);
-        fs::remove_dir_all(root).unwrap();
     }
 }
 

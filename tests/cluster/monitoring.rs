@@ -5,8 +5,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::lab::{REPOSITORY, eventually};
-use crate::node::{Node, SERVER, pod};
+use crate::lab::{REPOSITORY, eventually, node_lab};
+use crate::node::{Node, pod};
 
 /// The vendor's names that break Prometheus conventions, and are kept for its dashboards.
 const UNCONVENTIONAL: [&str; 6] = [
@@ -18,15 +18,22 @@ const UNCONVENTIONAL: [&str; 6] = [
     "npu_exporter_version_info",
 ];
 
-#[test]
-fn the_alerts_and_the_dashboard_work_on_a_real_prometheus() {
-    let node = Node::serving(SERVER, "");
-    node.sh(&format!("promtool test rules '{REPOSITORY}/tests/monitoring/alerts.yaml' >&2"));
-    let rules: Value =
+fn alert_rules() -> Vec<Value> {
+    let file: Value =
         serde_saphyr::from_str(&read("deploy/helm/npu-agent/files/alerts.yaml")).unwrap();
-    let rules: Vec<_> = items(&rules["groups"]).flat_map(|it| items(&it["rules"])).collect();
-    each_alert_has_a_runbook_and_a_test(&rules);
+    items(&file["groups"]).flat_map(|group| items(&group["rules"])).cloned().collect()
+}
 
+#[test]
+fn the_alert_rules_pass_their_tests() {
+    let tests = format!("{REPOSITORY}/tests/monitoring/alerts.yaml");
+    let output = node_lab().args(["promtool", "test", "rules", &tests]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+/// `observers.rs` runs this. It leaves a job on chip 0 and a fault on chip 4.
+pub fn the_alerts_and_the_dashboard_work_on_a_real_prometheus(node: &Node) {
+    let rules = alert_rules();
     let address = format!("{}:8082", text(&node.agent_pod()["status"]["podIP"]));
     let settings = json!({
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -48,7 +55,7 @@ fn the_alerts_and_the_dashboard_work_on_a_real_prometheus() {
         ("ALERTS{alertname=\"NPUChipFaulty\",alertstate=\"firing\",chip=\"Ascend910-4\"}", "1"),
         ("count(ALERTS{alertstate=\"firing\"})", "1"),
     ] {
-        eventually(query, || (ask(&node, query)?[0]["value"][1] == expected).then_some(()));
+        eventually(query, || (ask(node, query)?[0]["value"][1] == expected).then_some(()));
     }
 
     let scrape = format!("busybox wget -qO- http://{address}/metrics");
@@ -58,7 +65,7 @@ fn the_alerts_and_the_dashboard_work_on_a_real_prometheus() {
     for name in words.filter(|it| it.contains("npu_")).collect::<BTreeSet<_>>() {
         eventually(name, || node.sh(&scrape).contains(&format!("# TYPE {name} ")).then_some(()));
     }
-    each_dashboard_query_has_data(&node);
+    each_dashboard_query_has_data(node);
 
     // Last, so that the slow groups are on the page too.
     let objections = node.try_sh(&format!("{scrape} | promtool check metrics")).unwrap_err();
@@ -68,7 +75,9 @@ fn the_alerts_and_the_dashboard_work_on_a_real_prometheus() {
     }
 }
 
-fn each_alert_has_a_runbook_and_a_test(rules: &[&Value]) {
+#[test]
+fn each_alert_has_a_runbook_and_a_test() {
+    let rules = alert_rules();
     let alerts: BTreeSet<_> = rules.iter().map(|rule| text(&rule["alert"])).collect();
     let runbook = read("docs/alerts.md");
     assert_eq!(alerts, runbook.lines().filter_map(|it| it.strip_prefix("### ")).collect());

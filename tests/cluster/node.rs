@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use crate::image::{self, IMAGE};
 use crate::lab::{Lab, REPOSITORY, eventually};
 
 pub const ASCEND910: &str = "huawei.com/Ascend910";
 pub const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
-const IMAGE: &str = concat!("npu-agent:", env!("CARGO_PKG_VERSION"));
 const DRIVER: &str = "/usr/local/Ascend/driver";
 
 pub const SERVER: &str = "atlas-800t-a2";
@@ -74,7 +74,7 @@ impl Node {
     }
 
     pub fn on(lab: Lab) -> Self {
-        lab.image(IMAGE, &[Path::new(BINARY), &built("examples/list_chips")]);
+        image::load(&lab);
         Self(lab)
     }
 
