@@ -1,4 +1,4 @@
-# What a hosted runner can do. The tests on a real cluster need cgroup v1: see .ci/run.
+# What a hosted runner can do. The tests on a real cluster need cgroup v1: see .ci/run and .ci/full.
 name: CI
 
 on:
@@ -22,7 +22,7 @@ jobs:
       - run: cargo run --release -- demo --for 10s
       - run: cargo test --workspace
       - run: cargo fmt --all --check
-      - run: cargo clippy --locked --workspace --all-targets -- -D warnings
+      - run: cargo clippy --locked --workspace --all-targets --test cluster -- -D warnings
       - run: tests/packaging/install
       - run: helm lint --strict deploy/helm/npu-agent
 
