@@ -9,7 +9,7 @@ use anyhow::Result;
 use npu_hal::Severity;
 use npu_hal_mock::{Machine, open_backend};
 
-use crate::faults::HARMFUL;
+use crate::codes::HARMFUL;
 use crate::machines::TRAINING;
 use crate::node::PATIENCE;
 use crate::samples::Samples;

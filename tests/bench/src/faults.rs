@@ -9,14 +9,10 @@ use npu_kubelet::device_plugin::UNHEALTHY;
 use npu_kubelet::simulator::View;
 use tokio::time::sleep_until;
 
+use crate::codes::HARMFUL;
 use crate::machines::chip_of;
 use crate::node::{Node, PATIENCE};
 use crate::samples::Samples;
-
-/// `SeparateNPU` by default on both sides.
-pub const HARMFUL: u32 = 0x80E1_8402;
-/// `NotHandleFault` likewise.
-pub const HARMLESS: u32 = 0x8081_8200;
 
 #[derive(Default)]
 pub struct Timings {

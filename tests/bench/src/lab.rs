@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::faults::{HARMFUL, HARMLESS};
+use crate::codes::{HARMFUL, HARMLESS};
 use crate::pods_port;
 
 pub const FOLDER: &str = "/run/lab";
@@ -32,7 +32,7 @@ impl Lab {
         let levels =
             json!({"SeparateNPUCodes": codes(HARMFUL), "NotHandleFaultCodes": codes(HARMLESS)});
         fs::write("/usr/local/faultCode.json", levels.to_string())?;
-        pods_port::serve().await?;
+        pods_port::serve(FOLDER, NODE_ADDRESS).await?;
         let node: Value = serde_json::from_str(&kubectl("get node lab -o json", "").await?)?;
         Ok(Self { library, node_status: node["status"].clone(), nodes: Cell::new(0) })
     }

@@ -1,8 +1,10 @@
 //! The harness behind `tests/bench/run`, which starts it inside a lab.
 
 mod audit;
+mod bench;
 mod calls;
 mod cgroup;
+mod codes;
 mod delivery;
 mod faults;
 mod lab;
@@ -22,6 +24,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
+use crate::bench::Bench;
 use crate::lab::Lab;
 use crate::plan::Plan;
 use crate::report::Report;
@@ -60,20 +63,7 @@ enum Part {
     Growth,
 }
 
-/// What every part works with.
-pub struct Bench {
-    pub lab: Lab,
-    pub plan: Plan,
-    pub report: Report,
-    pub ours: Side,
-    pub vendor: Option<Side>,
-}
-
 impl Bench {
-    pub fn sides(&self) -> impl Iterator<Item = &Side> {
-        std::iter::once(&self.ours).chain(&self.vendor)
-    }
-
     async fn measure(&self, wanted: impl Fn(Part) -> bool) -> Result<()> {
         let run = async |part| match part {
             _ if !wanted(part) => Ok(()),

@@ -15,21 +15,19 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::lab::{FOLDER, NODE_ADDRESS};
-
 const PORT: u16 = 10250;
 const NO_PODS: &str = r#"{"kind":"PodList","apiVersion":"v1","metadata":{},"items":[]}"#;
 
-pub async fn serve() -> Result<()> {
-    let certificate = CertificateDer::from_pem_file(format!("{FOLDER}/node.crt"))?;
-    let key = PrivateKeyDer::from_pem_file(format!("{FOLDER}/node.key"))?;
+pub async fn serve(lab_directory: &str, node_address: &str) -> Result<()> {
+    let certificate = CertificateDer::from_pem_file(format!("{lab_directory}/node.crt"))?;
+    let key = PrivateKeyDer::from_pem_file(format!("{lab_directory}/node.key"))?;
     #[allow(deprecated, reason = "it is the provider that the agent has")]
     let config = ServerConfig::builder_with_provider(ring::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(vec![certificate], key)?;
     let tls = TlsAcceptor::from(Arc::new(config));
-    let listener = TcpListener::bind((NODE_ADDRESS, PORT)).await?;
+    let listener = TcpListener::bind((node_address, PORT)).await?;
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             let handshake = tls.accept(stream);

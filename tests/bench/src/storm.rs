@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use npu_hal::{Assertion, Severity};
 use npu_hal_mock::Machine;
 
-use crate::faults::HARMFUL;
+use crate::codes::HARMFUL;
 use crate::node::PATIENCE;
 
 const TICK: Duration = Duration::from_millis(1);

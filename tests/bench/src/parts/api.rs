@@ -6,9 +6,10 @@ use anyhow::Result;
 use npu_hal::Severity;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::Bench;
 use crate::audit::{Requests, summary};
-use crate::faults::{HARMFUL, is_unhealthy};
+use crate::bench::Bench;
+use crate::codes::HARMFUL;
+use crate::faults::is_unhealthy;
 use crate::machines::TRAINING;
 use crate::node::Node;
 use crate::report::table;

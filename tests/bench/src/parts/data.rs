@@ -9,8 +9,8 @@ use npu_hal::Severity;
 use npu_hal_mock::{ChipState, Process};
 use tokio::time::sleep;
 
-use crate::Bench;
-use crate::faults::HARMLESS;
+use crate::bench::Bench;
+use crate::codes::HARMLESS;
 use crate::machines::TRAINING;
 use crate::node::Node;
 use crate::report::Row;

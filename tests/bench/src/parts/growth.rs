@@ -8,6 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
+use crate::bench::Bench;
+use crate::calls;
 use crate::faults::{Timings, is_unhealthy};
 use crate::machines::{INFERENCE, Model, TRAINING, chip_of};
 use crate::node::Node;
@@ -16,7 +18,6 @@ use crate::samples::{Samples, Unit};
 use crate::scraper::{Encoding, Scraper};
 use crate::side::{Mode, Side};
 use crate::storm::Storm;
-use crate::{Bench, calls};
 
 const STORMY_CHIPS: Range<u32> = 0..2;
 const TIMED_CHIPS: Range<u32> = 2..8;

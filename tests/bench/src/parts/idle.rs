@@ -5,13 +5,14 @@ use std::fs;
 use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
+use crate::bench::Bench;
+use crate::calls;
 use crate::machines::TRAINING;
 use crate::node::Node;
 use crate::report::Row;
 use crate::samples::{Samples, Unit};
 use crate::scraper::{Encoding, Scraper};
 use crate::side::Mode;
-use crate::{Bench, calls};
 
 const MEMORY: Row = Row::new("Memory of all processes at 60 s, PSS", Unit::Memory).target(5);
 const CPU: Row = Row::new("Idle CPU with children, of one core", Unit::Cores).target(3);

@@ -7,6 +7,7 @@ use npu_hal::ascend::abi::NOT_SUPPORTED;
 use npu_hal_mock::{Effect, Trouble};
 use tokio::time::sleep;
 
+use crate::bench::Bench;
 use crate::faults::Timings;
 use crate::machines::TRAINING;
 use crate::node::Node;
@@ -15,7 +16,7 @@ use crate::samples::Samples;
 use crate::samples::Unit::{Seconds, Size};
 use crate::scraper::{Encoding, Scraper};
 use crate::side::{Mode, Side};
-use crate::{Bench, calls, delivery};
+use crate::{calls, delivery};
 
 const EVENT: Row = Row::new("Fault event to Unhealthy at kubelet, median", Seconds).target(200);
 const RAISING: Row = Row::new("Of a fault event's time, changing the mock", Seconds);

@@ -6,12 +6,13 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use crate::bench::Bench;
 use crate::machines::TRAINING;
 use crate::node::Node;
 use crate::report::Row;
 use crate::samples::{Samples, Unit};
 use crate::side::Mode;
-use crate::{Bench, calls, lab};
+use crate::{calls, lab};
 
 const MEDIAN: Row = Row::new("Allocate under Volcano, median", Unit::Seconds);
 const SLOWEST: Row = Row::new("Allocate under Volcano, slowest", Unit::Seconds);

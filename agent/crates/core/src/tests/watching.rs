@@ -1,6 +1,6 @@
 //! Hung jobs, and processes that are where they should not be.
 
-use npu_hal::PersistedState::Hbm;
+use npu_hal::Memory::Hbm;
 use npu_hal::Quantity;
 
 use super::*;
@@ -43,7 +43,7 @@ fn round(bench: &mut Bench, round: Round) -> bool {
         ),
         (Group::Utilization, values(&[(Quantity::CorePercent, 0.0)])),
         (
-            Group::PersistedState,
+            Group::Memory,
             values(&[
                 (Quantity::UsedMebibytes(Hbm), round.memory),
                 (Quantity::TotalMebibytes(Hbm), 1000.0),
