@@ -7,26 +7,27 @@ use crate::{
 /// One accelerator driver, opened.
 ///
 /// A method that takes a [`Slot`] and talks to the chip may block for minutes and cannot be
-/// cancelled. Call those from threads that can be left behind, in a process that can crash.
+/// cancelled. Call such methods from threads that can be abandoned, in a process that can safely
+/// crash.
 pub trait Backend: Send + Sync {
     /// The chips that the driver knew of when it was opened. Talks to no chip.
     fn list(&self) -> Listing;
 
-    /// Asks a chip what it is. The first call asks only for what offering it needs. Later ones
-    /// fill in the rest, and whatever failed before.
+    /// Reads a chip's identity. The first call reads only what is needed to offer the chip. Later
+    /// calls read the rest, and retry whatever failed before.
     fn describe(&self, slot: Slot) -> Result<Device, Error>;
 
-    /// The best guess at a chip that has not described itself, enough to list it as unfit.
-    /// Talks to no chip.
+    /// A best-effort description of a chip for which `describe` has not succeeded, enough to list
+    /// it as unhealthy. Talks to no chip.
     fn sketch(&self, slot: Slot) -> Option<Device>;
 
-    /// The best guesses at chips that the host has and [`Self::list`] lacks, as far as their ids are
-    /// known yet. Talks to no chip.
+    /// Best-effort descriptions of the chips that the host has but [`Self::list`] omits, for those
+    /// whose ids are known so far. Talks to no chip.
     fn unlisted(&self) -> Vec<Device> {
         Vec::new()
     }
 
-    /// Asks a chip how it is.
+    /// Reads a chip's health.
     fn health(&self, slot: Slot) -> Result<Health, Error>;
 
     /// Whether [`Self::health`] also asks the card's controller, which must not be asked often and
@@ -35,13 +36,15 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// What [`Self::health`] can say without that controller. Without the codes, its alarm means nothing.
+    /// Like [`Self::health`], but without asking the card's controller. The alarm in the result is
+    /// meaningful only if the fault codes could be read.
     fn health_without_controller(&self, slot: Slot) -> Result<Health, Error> {
         self.health(slot)
     }
 
-    /// The slot of the chip that this slot's address reaches now, in calls and in events. It is
-    /// another one if the driver has renumbered its chips, or `Denied` if that chip is not listed.
+    /// The slot of the chip that this slot's address now refers to, in calls and in events. It
+    /// differs from `slot` if the driver has renumbered its chips. The error is `Denied` if that
+    /// chip is not listed.
     fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
         Ok(slot)
     }
@@ -53,7 +56,7 @@ pub trait Backend: Send + Sync {
     /// After an error it may be tried again.
     fn subscribe(&self, sink: EventSink) -> Result<(), Error>;
 
-    /// The driver's own words for a fault.
+    /// The driver's description of a fault code.
     fn fault_text(&self, _slot: Slot, _code: FaultCode) -> Option<String> {
         None
     }
@@ -75,30 +78,30 @@ pub trait Backend: Send + Sync {
         Ok(true)
     }
 
-    /// Puts a described chip in the modes that were asked for at open, where it is not in them.
-    /// After an error, call it again later.
+    /// Applies to a described chip any modes that were requested when the backend was opened and
+    /// are not yet set. After an error, call it again later.
     fn prepare(&self, _slot: Slot) -> Result<(), Error> {
         Ok(())
     }
 
-    /// A described chip's partitions, whoever made them, by number.
+    /// A described chip's partitions, whoever created them, in order of number.
     fn partitions(&self, _slot: Slot) -> Result<Vec<Partition>, Error> {
         Ok(Vec::new())
     }
 
-    /// Makes a partition of the template of this name. The caller chooses its number, and so can
-    /// store it first. After an error it may exist all the same.
+    /// Creates a partition from the named template. The caller chooses the number, so that it can
+    /// store the number first. The partition may exist even if this returns an error.
     fn make_partition(&self, _slot: Slot, _number: u32, _template: &str) -> Result<(), Error> {
         Err(Error::new(ErrorKind::Unsupported, "make partition", "this backend has none"))
     }
 
-    /// Destroys one partition. After an error it may be gone all the same.
+    /// Destroys one partition. The partition may be gone even if this returns an error.
     fn destroy_partition(&self, _slot: Slot, _number: u32) -> Result<(), Error> {
         Err(Error::new(ErrorKind::Unsupported, "destroy partition", "this backend has none"))
     }
 
-    /// What has changed on the host, if only opening the driver afresh would show it.
-    /// Talks to no chip.
+    /// Describes a change on the host that the backend can pick up only by being reopened, if there
+    /// is one. Talks to no chip.
     fn outdated(&self) -> Option<String>;
 }
 

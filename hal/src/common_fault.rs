@@ -2,7 +2,8 @@ use crate::FaultCode;
 
 /// A fault that any backend may report, for hardware whose driver has no codes of its own.
 ///
-/// Each keeps new work off a device. None proves that the work on it has failed.
+/// Each of these faults keeps new work off a device. None of them proves that running work has
+/// failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CommonFault {
@@ -16,7 +17,7 @@ impl CommonFault {
     const ALL: [Self; 4] =
         [Self::NoDriver, Self::NoDeviceNode, Self::SilentOnBus, Self::FatalBusError];
 
-    /// Wider than 32 bits, so that it is no driver's.
+    /// The code is wider than 32 bits, so that it cannot collide with a driver's code.
     pub fn code(self) -> FaultCode {
         FaultCode(0xF_0000_0000 + self as u64)
     }
@@ -34,7 +35,8 @@ impl CommonFault {
         }
     }
 
-    /// Whether sound hardware shows it too, as when its driver is reloaded or a job resets it.
+    /// Whether healthy hardware can show this fault too, as when its driver is reloaded or a job
+    /// resets it.
     pub fn is_routine(self) -> bool {
         self != Self::FatalBusError
     }

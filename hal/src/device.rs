@@ -1,57 +1,10 @@
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::IpAddr;
 use std::ops::Range;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Memory, Modes, Template};
-
-macro_rules! number {
-    ($(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(Serialize, Deserialize)]
-        pub struct $name(pub u32);
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
-            }
-        }
-    };
-}
-
-number! {
-    /// A chip's host-wide number. It survives reboots and may have gaps.
-    PhysicalId
-}
-number! {
-    /// A chip's index among those the driver shows this process. It shifts when one is missing.
-    LogicalId
-}
-number! {
-    /// A card's slot number. It is sparse and need not start at 0.
-    CardId
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CardPosition {
-    pub card: CardId,
-    /// The chip's index on its card.
-    pub chip: u32,
-}
-
-/// The name that kubelet knows a device by, such as `Ascend910-3`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct DeviceId(pub String);
-
-impl fmt::Display for DeviceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+use crate::{Access, CardPosition, DeviceId, LogicalId, Memory, Modes, PhysicalId, Template};
 
 /// The backend that a device is from.
 #[derive(
@@ -60,7 +13,7 @@ impl fmt::Display for DeviceId {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum BackendKind {
-    /// Also that of a stored device that names none.
+    /// The default for a stored device that names no backend.
     #[default]
     Ascend,
     Pci,
@@ -84,7 +37,7 @@ pub struct Device {
     /// The extended resource, such as `huawei.com/Ascend910`.
     pub resource: String,
     pub backend: BackendKind,
-    /// Labels for the node that has it.
+    /// Labels for the node that has this device.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub node_labels: BTreeMap<String, String>,
     pub physical: PhysicalId,
@@ -94,12 +47,12 @@ pub struct Device {
     pub numa_node: Option<u32>,
     /// The memory that models live in.
     pub main_memory: Option<Memory>,
-    /// Its power reading is that of its whole card.
+    /// Whether the chip's power reading covers its whole card.
     #[serde(default)]
     pub card_power: bool,
     /// Absent where chips have no links of their own, or the backend does not know them.
     pub wiring: Option<Wiring>,
-    /// Absent where the backend does not know what a reset would hit.
+    /// Absent if the backend does not know which chips a reset would affect.
     pub reset: Option<ResetPlan>,
     /// How many chips a complete reset group has. Absent where it may be any number.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,15 +61,15 @@ pub struct Device {
     pub super_pod: Option<SuperPod>,
     pub fabric: crate::Fabric,
     pub access: Access,
-    /// The partitions that it can be split into. Their cores add up to `splittable_cores` at most,
-    /// and the driver may run out of something else sooner.
+    /// The partition sizes that the chip supports. The cores of its partitions add up to at most
+    /// `splittable_cores`, and the driver may run out of another resource sooner.
     pub templates: Vec<Template>,
     /// The numbers that its partitions may have. Empty where it cannot be split.
     pub partition_numbers: Range<u32>,
     pub modes: Modes,
 }
 
-/// What a chip says it is. The text is the driver's, less control characters.
+/// A chip's identity as the driver reports it, with control characters removed from the text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -135,7 +88,7 @@ pub struct Identity {
     /// The cores that virtual devices can be made of; 0 where the chip cannot be split.
     pub splittable_cores: Option<u32>,
     pub hbm_mib: Option<u64>,
-    /// Only where models live in it.
+    /// Set only on chips whose main memory is DDR.
     pub ddr_mib: Option<u64>,
     pub uuid: Option<String>,
     pub serial_number: Option<String>,
@@ -211,31 +164,4 @@ pub struct SuperPod {
     pub kind: u32,
     /// The chip's id within the super pod.
     pub chip: u32,
-}
-
-/// What a container needs in order to use a chip. Parts shared by all chips repeat on each.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Access {
-    pub nodes: Vec<DeviceNode>,
-    /// Driver files and folders that exist on the host, to mount read-only at the same path.
-    pub files: Vec<PathBuf>,
-    pub env: BTreeMap<String, String>,
-    pub runtime: Option<RuntimeHook>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DeviceNode {
-    pub host: PathBuf,
-    pub container: PathBuf,
-}
-
-/// How to ask the vendor's container runtime for a chip.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RuntimeHook {
-    /// Holds the numbers of the container's chips, joined by commas.
-    pub list_variable: String,
-    pub number: u32,
-    pub env: BTreeMap<String, String>,
 }

@@ -16,7 +16,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// This driver or chip has no such value. Not a fault.
     Unsupported,
-    /// Not for this caller, or not in the chip's present mode.
+    /// The call is not allowed for this caller, or in the chip's current mode.
     Denied,
     /// The chip is booting, resetting or off the bus.
     Gone,

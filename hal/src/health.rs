@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize, de};
 
 use crate::Error;
 
-/// A chip's answer when asked how it is.
+/// The result of a health check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Health {
     Present {
@@ -33,7 +33,7 @@ pub struct FaultEvent {
     pub code: FaultCode,
     pub assertion: Assertion,
     pub severity: Severity,
-    /// The driver's own words; may be empty.
+    /// The driver's description of the fault; may be empty.
     pub text: String,
 }
 
@@ -41,7 +41,7 @@ pub struct FaultEvent {
 pub enum Assertion {
     Raised,
     Recovered,
-    /// It happened and is over; no recovery will follow.
+    /// The fault is already over, so no recovery event will follow.
     OneOff,
 }
 

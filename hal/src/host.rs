@@ -31,7 +31,9 @@ impl Host {
             let mut after = parts.as_path().to_owned();
             match part {
                 Component::RootDir => found.clear(),
-                Component::ParentDir => drop(found.pop()),
+                Component::ParentDir => {
+                    found.pop();
+                }
                 Component::Normal(name) => {
                     let here = self.root.join(&found).join(name);
                     if !here.symlink_metadata().ok()?.is_symlink() {
@@ -53,12 +55,12 @@ impl Host {
         self.locate(path).is_some()
     }
 
-    /// The host paths of a folder's entries, sorted.
-    pub fn entries(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
-        let folder = folder.as_ref();
-        let entries = self.locate(folder).and_then(|path| fs::read_dir(path).ok());
+    /// The host paths of a directory's entries, sorted.
+    pub fn entries(&self, directory: impl AsRef<Path>) -> Vec<PathBuf> {
+        let directory = directory.as_ref();
+        let entries = self.locate(directory).and_then(|path| fs::read_dir(path).ok());
         let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let mut paths: Vec<_> = names.map(|name| folder.join(name)).collect();
+        let mut paths: Vec<_> = names.map(|name| directory.join(name)).collect();
         paths.sort();
         paths
     }
@@ -74,7 +76,7 @@ impl Host {
     pub(crate) fn cpu_milliseconds(&self, pid: u32) -> Option<u64> {
         const MILLISECONDS_PER_TICK: u64 = 10;
         let stat = self.read(format!("/proc/{pid}/stat"))?;
-        // The name before the other fields can hold anything, brackets included.
+        // The process name comes before the other fields and can contain anything, even brackets.
         let mut times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).map(str::parse::<u64>);
         times.next()?.ok()?.checked_add(times.next()?.ok()?)?.checked_mul(MILLISECONDS_PER_TICK)
     }
@@ -82,10 +84,13 @@ impl Host {
     /// Every runtime and cgroup driver puts the container's id in its cgroup's path.
     pub(crate) fn container(&self, pid: u32) -> Option<String> {
         let cgroups = self.read(format!("/proc/{pid}/cgroup"))?;
-        cgroups.split(|c: char| !c.is_ascii_hexdigit()).find(|it| it.len() == 64).map(str::to_owned)
+        cgroups
+            .split(|c: char| !c.is_ascii_hexdigit())
+            .find(|word| word.len() == 64)
+            .map(str::to_owned)
     }
 
-    /// Absent where the kernel says -1.
+    /// The NUMA node of a PCI device. `None` if the kernel reports -1.
     pub(crate) fn numa_node(&self, pci_address: &str) -> Option<u32> {
         self.read(format!("/sys/bus/pci/devices/{pci_address}/numa_node"))?.trim().parse().ok()
     }

@@ -30,11 +30,11 @@ pub struct Partition {
     /// The group of cores that the driver put it in.
     pub group: u32,
     pub template: Template,
-    /// In place of its chip's.
+    /// What a container needs to use the partition. It replaces the `Access` of the whole chip.
     pub access: Access,
 }
 
-/// What one partition is doing.
+/// The load and memory use of one partition.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PartitionUse {
@@ -44,21 +44,22 @@ pub struct PartitionUse {
     pub used_kib: Option<f64>,
 }
 
-/// How a chip can be given out, besides whole.
+/// The ways in which a chip can be allocated, other than whole to one container.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Modes {
-    /// To several containers at once, with no limit on any.
+    /// Several containers can use the chip at once, without limits.
     pub shares: bool,
-    /// To several containers at once, each of which keeps to a quota.
+    /// Several containers can use the chip at once, each within a quota.
     pub soft_shares: bool,
-    /// As partitions that are made while other work runs.
+    /// Partitions can be created while other work runs on the chip.
     pub dynamic_partitions: bool,
-    /// Mixed insert was asked for, and its id and resource name its card's product.
+    /// Mixed insert is on, and the chip's id and resource are named after its card's product.
     pub named_by_product: bool,
-    /// It is one die of a card, and the driver has a mode that gives dies out singly.
+    /// The chip is one die of a card, and the driver has a single-die mode, which allocates dies
+    /// separately.
     pub single_die: bool,
-    /// That mode is off, so a container that has this chip needs all of its wiring group.
+    /// Single-die mode is off, so a container that has this chip needs its whole wiring group.
     pub tied_to_group: bool,
 }

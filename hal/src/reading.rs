@@ -15,7 +15,8 @@ pub enum Group {
     Processes,
     /// The chip's own network port.
     Network,
-    /// State, speed and traffic of the network ports. This and the rest can take seconds.
+    /// State, speed and traffic of the network ports. This group and those below it can take
+    /// seconds to read.
     Traffic,
     Roce,
     Optical,
@@ -69,11 +70,11 @@ pub enum Quantity {
     Ecc(Memory, EccCounter),
     /// 1 or 0.
     LinkUp,
-    /// Sent and received since boot.
+    /// Packets sent and received since boot.
     NetworkPackets,
-    /// Of the wired ports that lead to other chips.
+    /// How many of the wired ports that lead to other chips are down.
     FabricPortsDown,
-    /// Where a chip has several network ports.
+    /// How many network ports are down, on a chip that has several.
     NetworkPortsDown,
     /// 1 or 0: whether the device has a kernel driver.
     DriverBound,
@@ -82,7 +83,7 @@ pub enum Quantity {
     PcieMaxGigatransfers,
     PcieLanes,
     PcieMaxLanes,
-    /// Since the kernel found the device.
+    /// Errors counted since the kernel found the device.
     PcieErrors(PcieError),
 }
 
@@ -125,12 +126,12 @@ pub struct Process {
     pub container: Option<String>,
 }
 
-/// A number that is only passed on, under the backend's own name for it.
+/// A reading that the agent passes on without interpreting it, under the backend's name for it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Detail {
     pub field: String,
-    /// Which one, where the field is a row of numbers, such as one for each lane.
+    /// The position in the row, if the field is a row of numbers, such as one for each lane.
     pub index: Option<usize>,
     /// The I/O die and port, on a chip with several ports.
     pub port: Option<(u8, u8)>,
@@ -161,7 +162,7 @@ impl Sample {
         port: Option<(u8, u8)>,
         value: impl Into<Option<f64>>,
     ) {
-        if let Some(value) = value.into().filter(|it| it.is_finite()) {
+        if let Some(value) = value.into().filter(|value| value.is_finite()) {
             self.details.push(Detail { field: field.to_owned(), index, port, value });
         }
     }

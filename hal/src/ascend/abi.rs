@@ -27,7 +27,7 @@ pub const MCU_SENTINELS: [i64; 2] = [0x7ffd, 0x7fff];
 
 /// Where the library, run as root, writes the cause of each failure.
 pub const ERROR_LOG: &str = "/var/log/nputools_LOG_ERR.log";
-/// Our own variable, for a library that logs elsewhere.
+/// The environment variable, defined by this crate, that gives another path for the library's log.
 pub const ERROR_LOG_VARIABLE: &str = "NPU_DCMI_LOG";
 
 pub const MAX_CARDS: usize = 64;
@@ -221,7 +221,7 @@ layouts! {
         16 group: c_uint,
         20 reserved: [u8; 32],
     }
-    /// Some headers add 8 bytes, which land in the slack of an output buffer.
+    /// Some headers add 8 bytes, which land in the spare room at the end of an output buffer.
     EccInfo = "dcmi_ecc_info", 28 bytes {
         0 enable_flag: c_int,
         4 single_bit: c_uint,
@@ -259,7 +259,7 @@ layouts! {
         0 pid: c_int,
         8 memory_bytes: c_ulong,
     }
-    /// Each row is the least, the most and the mean.
+    /// Each row is the minimum, the maximum and the mean.
     PcieBandwidth = "dcmi_pcie_link_bandwidth_info", 88 bytes {
         0 window_ms: c_int,
         4 tx_posted: [c_uint; 3],

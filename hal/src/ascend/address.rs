@@ -1,6 +1,8 @@
-//! Which chip an address reaches. The table's logical ids are from init, and calls trust them blindly.
+//! Checks which chip an address refers to. The library's table keeps the logical ids from init, and
+//! its calls use them without checking that they are still right.
 
-use super::{Ascend, Chip, lock};
+use super::mutex::lock;
+use super::{Ascend, Chip};
 use crate::{Error, ErrorKind, LogicalId, PhysicalId, Slot};
 
 impl Ascend {
@@ -8,14 +10,15 @@ impl Ascend {
     pub(super) fn identify(&self, chip: &Chip) -> Result<PhysicalId, Error> {
         let reached = self.dcmi.physical_id(chip.at.logical)?;
         let own = *chip.physical.get_or_init(|| reached);
-        match reached == own {
-            true => Ok(own),
-            false => Err(misdirected(format!("that of chip {own} now reaches chip {reached}"))),
+        if reached != own {
+            return Err(misdirected(format!("that of chip {own} now reaches chip {reached}")));
         }
+        Ok(own)
     }
 
-    /// Comes just before each call that changes a chip. The die id would be better proof, but it
-    /// is a message to the chip, and a chip that needs a reset may never answer.
+    /// Checks that the address still refers to the same chip. Call it just before each call that
+    /// changes a chip. The die id would be better proof, but reading it sends a message to the
+    /// chip, and a chip that needs a reset may never answer.
     pub(super) fn confirm(&self, chip: &Chip) -> Result<(), Error> {
         let own = self.identify(chip)?;
         let described = lock(&chip.facts).as_ref().and_then(|facts| facts.pci_address());

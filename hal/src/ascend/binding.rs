@@ -1,4 +1,4 @@
-//! The library's calls as values, alike for both interface generations.
+//! Wrappers that return the library's results as values, the same for both interface generations.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_uint};
 use std::net::IpAddr;
 
 use super::abi::{self, Plain};
-use super::fabric::{EidInfo, MAX_EIDS};
+use super::eid::{EidInfo, MAX_EIDS};
 pub use super::functions::{Address, Resolver, text};
 use super::functions::{Functions, Out, read, read_list};
 use crate::{CardId, CardPosition, Error, ErrorKind, LogicalId, PhysicalId};
@@ -34,7 +34,8 @@ impl Address {
 }
 
 impl Dcmi {
-    /// Initialises whichever interface accepts. A 950's library has both, and refuses the old.
+    /// Initialises whichever interface accepts the call. A 950's library has both, and refuses the
+    /// old one.
     ///
     /// # Safety
     /// `find` must give functions with DCMI's signatures, which stay loaded for good, and no
@@ -83,7 +84,8 @@ impl Dcmi {
         (count > 0).then(|| (0..count.min(MAX_CHIPS_ON_CARD)).map(address).collect())
     }
 
-    /// The host answers this and the next call, also for a chip that is lost or not in the table.
+    /// The host answers this call and `logical_id` itself, even for a chip that is lost or not in
+    /// the table.
     pub fn physical_id(&self, LogicalId(logical): LogicalId) -> Result<PhysicalId, Error> {
         let id = read(|out| match self.generation {
             Generation::Cards => self.call.dcmi_get_device_phyid_from_logicid(logical, out),
@@ -174,12 +176,14 @@ impl Dcmi {
         self.info_given(at, command, abi::VdevQuery { number, ..Plain::zeroed() })
     }
 
-    /// Returns the number that it got.
+    /// Returns the number that the driver gave the new partition.
     pub fn make_partition(&self, at: Address, number: u32, template: &str) -> Result<u32, Error> {
         let (card, chip) = at.on_card()?;
         let mut order = abi::VdevOrder { number, group: abi::VDEV_ANY, ..Plain::zeroed() };
         // The last byte stays NUL.
-        order.template[..31].iter_mut().zip(template.bytes()).for_each(|(to, byte)| *to = byte);
+        for (target, byte) in order.template[..31].iter_mut().zip(template.bytes()) {
+            *target = byte;
+        }
         read(|out| self.call.dcmi_create_vdevice(card, chip, &mut Out::holding(order), out))
             .map(|made| made.number)
     }
@@ -215,7 +219,7 @@ impl Dcmi {
         (main, sub): (c_int, c_uint),
         input: T,
     ) -> Result<T, Error> {
-        // The driver wants the struct's exact size, without our slack.
+        // The driver wants the struct's exact size, without the spare bytes that `Out` adds.
         let mut size = Out::holding(size_of::<T>() as c_uint);
         read(|out: &mut Out<T>| {
             out.value = input;
@@ -286,7 +290,7 @@ impl Dcmi {
         read(|out| self.call.dcmi_get_device_network_health(at, out))
     }
 
-    /// Blocks for the window, as does the next.
+    /// Blocks for `window_ms`, as does `hccs_bandwidth`.
     pub fn pcie_bandwidth(&self, at: Address, window_ms: i32) -> Result<abi::PcieBandwidth, Error> {
         read(|out: &mut Out<abi::PcieBandwidth>| {
             out.value.window_ms = window_ms;
@@ -302,13 +306,16 @@ impl Dcmi {
         })
     }
 
-    /// Sent, received and damaged, by link. Older drivers count in 32 bits only.
+    /// Counts for each link: sent, received and CRC errors. Older drivers have only 32-bit
+    /// counters.
     pub fn hccs_counts(&self, at: Address) -> Result<[[u64; 16]; 3], Error> {
-        self.info(at, abi::INFO_HCCS).map(|it: abi::HccsCounts| it.tx_rx_crc).or_else(|_| {
-            let narrow: abi::HccsCounts32 = self.info(at, abi::INFO_HCCS_32)?;
-            let widen = |count: u32| if count == u32::MAX { u64::MAX } else { count.into() };
-            Ok(narrow.tx_rx_crc.map(|row| row.map(widen)))
-        })
+        self.info(at, abi::INFO_HCCS).map(|counts: abi::HccsCounts| counts.tx_rx_crc).or_else(
+            |_| {
+                let narrow: abi::HccsCounts32 = self.info(at, abi::INFO_HCCS_32)?;
+                let widen = |count: u32| if count == u32::MAX { u64::MAX } else { count.into() };
+                Ok(narrow.tx_rx_crc.map(|row| row.map(widen)))
+            },
+        )
     }
 
     pub fn sio_errors(&self, at: Address) -> Result<abi::SioErrors, Error> {
@@ -381,7 +388,8 @@ impl Dcmi {
         read(|out| self.call.dcmi_get_device_outband_channel_state(at, out)).map(|state| state == 1)
     }
 
-    /// Takes the chip off the bus. Older libraries have this and the next call by other names.
+    /// Takes the chip off the bus. Older libraries export this call and the rescan call under other
+    /// names.
     pub fn detach(&self, at: Address) -> Result<(), Error> {
         match at.on_card() {
             Ok((card, chip)) if self.call.dcmi_set_device_pre_reset.is_none() => {
@@ -400,13 +408,14 @@ impl Dcmi {
         }
     }
 
-    /// The call that [`Self::rescan`] ends in. It is the only one that needs no place in the table.
+    /// The low-level call behind [`Self::rescan`]. It is the only one that works for a chip that is
+    /// not in the library's table.
     pub fn rescan_unlisted(&self, logical: LogicalId) -> Result<(), Error> {
         self.call.dsmi_hot_reset_atomic(logical.0.cast_signed(), abi::RESET_STEP_RESCAN)
     }
 
-    /// Subscribes to every event of every chip. The library allows one attempt per process, but a
-    /// 950's first reads a die id, and a failure of that does not count.
+    /// Subscribes to every event of every chip. The library allows one attempt per process. On a
+    /// 950 it first reads a die id, and a failure at that step does not use up the attempt.
     pub fn subscribe(&self, handler: abi::EventHandler) -> Result<(), Error> {
         let everything = abi::EventFilter::zeroed();
         match self.generation {

@@ -19,7 +19,7 @@ pub struct ChipNodes {
 
 struct Node {
     number: u32,
-    /// Absent for a plain file, as in a simulated or copied `/dev`.
+    /// The node's minor number. `None` for a plain file, as in a simulated or copied `/dev`.
     minor: Option<u32>,
 }
 
@@ -46,7 +46,7 @@ impl ChipNodes {
 fn nodes(host: &Host) -> Vec<Node> {
     let node = |path: std::path::PathBuf| {
         let number = path.file_name()?.to_str()?.strip_prefix("davinci")?.parse::<u8>().ok()?;
-        // A runtime that is asked to mount a missing node leaves a folder in its place.
+        // A runtime that is asked to mount a missing node leaves a directory in its place.
         let file = host.locate(&path)?.metadata().ok().filter(|file| !file.is_dir())?;
         let minor = file.file_type().is_char_device().then(|| minor(file.rdev()) as u32);
         Some(Node { number: number.into(), minor })

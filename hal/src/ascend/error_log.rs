@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::abi;
 use super::first_line::first_line;
 
-/// Other threads and programs write to it too, so the line may come after many of theirs.
+/// Other threads and programs also write to the log, so the wanted line may follow many of theirs.
 const MAX_BYTES_READ: u64 = 64 << 10;
 
 pub struct ErrorLog(PathBuf);
@@ -17,7 +17,7 @@ impl ErrorLog {
         Self(std::env::var_os(abi::ERROR_LOG_VARIABLE).unwrap_or(abi::ERROR_LOG.into()).into())
     }
 
-    /// Where the next line will begin.
+    /// The offset at which the next logged line will begin.
     pub fn end(&self) -> u64 {
         self.0.metadata().map_or(0, |file| file.len())
     }

@@ -19,7 +19,8 @@ pub fn subscribe(dcmi: &Dcmi, sink: EventSink) -> Result<(), Error> {
     dcmi.subscribe(handle).inspect_err(|_| *current() = None)
 }
 
-/// The scale that events and the health call share. Anything above it is taken as the worst.
+/// Converts a level on the scale that events and the health call share. A level beyond the scale
+/// counts as the most severe.
 pub fn severity(raw: u32) -> Severity {
     match raw {
         0 => Severity::Warning,

@@ -1,30 +1,16 @@
 //! A chip's UnifiedBus endpoints, which the driver calls URMA devices.
-#![allow(unsafe_code)]
 
-use super::abi::Plain;
 use super::binding::{Address, Dcmi};
+pub use super::eid::{EidInfo, MAX_EIDS};
 use super::family::Family;
 use crate::{ErrorKind, Fabric};
 
-pub const MAX_EIDS: usize = 32;
 const MAX_ENDPOINTS: u32 = 128;
 
 pub type Endpoints = Option<Vec<Vec<String>>>;
 
-#[doc(alias = "dcmi_urma_eid_info")]
-#[derive(Clone, Copy)]
-#[repr(C, align(8))]
-pub struct EidInfo {
-    pub eid: [u8; 16],
-    pub index: u32,
-}
-
-// SAFETY: only integers.
-unsafe impl Plain for EidInfo {}
-
-const _: () = assert!(size_of::<EidInfo>() == 24);
-
-/// The driver may refuse some of the endpoints that it counts. That must not cost known ones.
+/// Reads the chip's endpoints again. The driver may refuse to read some of the endpoints that it
+/// counts, so a partial result never replaces a longer list.
 pub(super) fn refresh(known: &mut Endpoints, dcmi: &Dcmi, at: Address) {
     if at.card.is_some() {
         return;
@@ -34,9 +20,9 @@ pub(super) fn refresh(known: &mut Endpoints, dcmi: &Dcmi, at: Address) {
         Err(error) if error.kind == ErrorKind::Unsupported => 0,
         Err(_) => return,
     };
-    let spell = |it: &EidInfo| format!("{:032x}", u128::from_be_bytes(it.eid));
+    let to_hex = |info: &EidInfo| format!("{:032x}", u128::from_be_bytes(info.eid));
     let read: Vec<Vec<_>> = (0..count)
-        .filter_map(|index| Some(dcmi.eids(at, index).ok()?.iter().map(spell).collect()))
+        .filter_map(|index| Some(dcmi.eids(at, index).ok()?.iter().map(to_hex).collect()))
         .collect();
     if read.len() == count as usize || read.len() >= known.as_ref().map_or(1, Vec::len) {
         *known = Some(read);

@@ -121,15 +121,15 @@ enum Match {
 #[derive(Debug)]
 enum Links {
     None,
-    /// The chips of one card belong together.
+    /// The chips of one card form a wiring group.
     Card(Packing),
-    /// Runs of this many consecutive physical ids do.
+    /// Each run of this many consecutive physical ids forms a wiring group.
     Runs(u32, Packing),
 }
 
-/// What one in-band reset hits.
+/// The chips that one in-band reset affects.
 #[derive(Clone, Copy, Debug)]
-enum Blast {
+enum ResetScope {
     One,
     /// A card of this many chips.
     WholeCard(usize),
@@ -137,20 +137,20 @@ enum Blast {
     Run(u32),
     Server,
     /// Both dies of cards k and k + 4.
-    Brothers,
+    CardPair,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Network {
     Absent,
-    /// It has ports, and the driver gives no verdict on them.
+    /// The board has network ports, but the driver does not report their health.
     Unchecked,
     Checked,
 }
 
 const IN_BAND: &[ResetChannel] = &[ResetChannel::InBand];
 const OUT_OF_BAND: &[ResetChannel] = &[ResetChannel::OutOfBand];
-/// The driver allows the second on the Arm A3 servers and on 950 mainboards below 0x40.
+/// The driver allows an out-of-band reset on the Arm A3 servers and on 950 mainboards below 0x40.
 const EITHER: &[ResetChannel] = &[ResetChannel::InBand, ResetChannel::OutOfBand];
 
 #[derive(Debug)]
@@ -159,7 +159,7 @@ pub struct Board {
     chip: Chip,
     when: Match,
     links: Links,
-    blast: Blast,
+    reset_scope: ResetScope,
     channels: &'static [ResetChannel],
     network: Network,
     /// Whether the driver has figures for its PCIe link.
@@ -174,7 +174,7 @@ const fn board(
     chip: Chip,
     when: Match,
     links: Links,
-    blast: Blast,
+    reset_scope: ResetScope,
     channels: &'static [ResetChannel],
 ) -> Board {
     Board {
@@ -182,7 +182,7 @@ const fn board(
         chip,
         when,
         links,
-        blast,
+        reset_scope,
         channels,
         network: Network::Checked,
         pcie: true,
@@ -196,7 +196,7 @@ const A3_BOARDS: Ids = &[0xB0..=0xB4, 0xD1..=0xD1, 0xD3..=0xD3, 0x81..=0x81, 0x8
 /// The first row that matches wins. Board ids repeat across families.
 #[rustfmt::skip]
 const BOARDS: &[Board] = {
-    use {Blast::*, Chip::*, Links::{Card, Runs}, Network::{Absent, Unchecked}, Packing::*};
+    use {ResetScope::*, Chip::*, Links::{Card, Runs}, Network::{Absent, Unchecked}, Packing::*};
     use Match::{Any, Board as Id, Mainboard};
     &[
         board("Atlas 300I", A310, Any, Card(SinglesKeepPairs), WholeCard(4), IN_BAND),
@@ -207,14 +207,15 @@ const BOARDS: &[Board] = {
         Board { network: Absent, ..board("Atlas 300I A2", A910B, Id(&[0x28..=0x29]), Links::None, One, OUT_OF_BAND) },
         board("Atlas 300T A2", A910B, Id(&[0x10..=0x13]), Links::None, One, OUT_OF_BAND),
         board("Atlas 800I A2 without HCCS", A910B, Id(&[0x33..=0x33, 0x3C..=0x3C]), Links::None, One, IN_BAND),
-        // The vendor's driver and plugin disagree on what a reset hits here, so assume the worse.
+        // The vendor's driver and plugin disagree on which chips a reset affects here, so assume
+        // the worse case.
         board("Atlas 800I A2 without HCCS", A910B, Id(&[0x37..=0x37]), Links::None, Server, IN_BAND),
         board("Atlas 800 or 900 A2", A910B, Id(&[0x30..=0x34, 0x38..=0x3E, 0x40..=0x43]), Runs(8, Tightest), Server, IN_BAND),
         board("Atlas 200T A2 Box16", A910B, Id(&[0x50..=0x54]), Runs(8, Mirrored), Server, IN_BAND),
         // The 9000 A3.
         Board { first_hccs_link: 2, ..board("Atlas A3", A3, Mainboard(&[0x1C..=0x1D]), Runs(2, Tightest), Run(2), EITHER) },
-        board("Atlas A3", A3, Mainboard(&[0x14..=0x14, 0x18..=0x19]), Runs(2, Tightest), Brothers, EITHER),
-        board("Atlas A3", A3, Any, Runs(2, Tightest), Brothers, IN_BAND),
+        board("Atlas A3", A3, Mainboard(&[0x14..=0x14, 0x18..=0x19]), Runs(2, Tightest), CardPair, EITHER),
+        board("Atlas A3", A3, Any, Runs(2, Tightest), CardPair, IN_BAND),
         Board { network: Absent, topology_file: Some("350_1"), ..board("Atlas 350", A950, Mainboard(&[0x68..=0x68]), Links::None, One, IN_BAND) },
         Board { network: Unchecked, ..board("Atlas 350, in pairs", A950, Mainboard(&[0x6A..=0x6B]), Runs(2, Tightest), One, IN_BAND) },
         Board { network: Unchecked, topology_file: Some("350_3"), ..board("Atlas 350, in fours", A950, Mainboard(&[0x6C..=0x6C]), Runs(4, Tightest), One, IN_BAND) },
@@ -285,27 +286,27 @@ impl Board {
         physical: PhysicalId,
         card: Option<CardPosition>,
     ) -> Option<ResetPlan> {
-        let group = match self.blast {
-            Blast::One => physical.0,
-            Blast::WholeCard(_) => card?.card.0,
-            Blast::Run(size) => physical.0 / size,
-            Blast::Server => 0,
-            Blast::Brothers => physical.0 / 2 % 4,
+        let group = match self.reset_scope {
+            ResetScope::One => physical.0,
+            ResetScope::WholeCard(_) => card?.card.0,
+            ResetScope::Run(size) => physical.0 / size,
+            ResetScope::Server => 0,
+            ResetScope::CardPair => physical.0 / 2 % 4,
         };
         Some(ResetPlan { group, channels: self.channels.to_vec() })
     }
 
     pub fn reset_group_size(&self) -> Option<usize> {
-        match self.blast {
-            Blast::One => Some(1),
-            Blast::WholeCard(size) => Some(size),
-            Blast::Run(size) => Some(size as usize),
-            Blast::Server => None,
-            Blast::Brothers => Some(4),
+        match self.reset_scope {
+            ResetScope::One => Some(1),
+            ResetScope::WholeCard(size) => Some(size),
+            ResetScope::Run(size) => Some(size as usize),
+            ResetScope::Server => None,
+            ResetScope::CardPair => Some(4),
         }
     }
 
-    /// Whether this board has what its family's `group` reads.
+    /// Whether this board has the hardware that `group`, one of its family's groups, reads.
     pub fn has(&self, group: Group) -> bool {
         match group {
             Group::Traffic | Group::Roce | Group::Optical => self.network != Network::Absent,
@@ -344,7 +345,7 @@ impl Board {
                 packing,
             }),
             Links::Runs(size, packing) => {
-                // An A3's cards all hang on one switch.
+                // All of an A3's cards are connected to one switch.
                 let domain = if self.chip == Chip::A3 { 0 } else { physical.0 / size };
                 Some(Wiring {
                     group: physical.0 / size,

@@ -5,11 +5,12 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 
 use super::abi::{self, Plain};
+use super::eid::{EidInfo, MAX_EIDS};
 use super::error_log::ErrorLog;
-use super::fabric::{EidInfo, MAX_EIDS};
 use crate::{CardPosition, Error, ErrorKind, LogicalId};
 
-/// The process call takes no capacity, and what it writes has already grown from 32 to 64.
+/// The call that lists processes is not told the buffer's capacity, and the most entries that it
+/// writes has already grown from 32 to 64, so leave ample room.
 const MAX_PROCESSES: usize = 1024;
 
 /// The address of a library's function, or null if it has none of that name.
@@ -18,7 +19,7 @@ pub type Resolver<'a> = &'a dyn Fn(&str) -> *const c_void;
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
     pub logical: LogicalId,
-    /// Present exactly under the old interface.
+    /// `Some` under the old interface, and `None` under the new one.
     pub card: Option<CardPosition>,
 }
 
@@ -45,7 +46,7 @@ pub fn read<T: Plain>(call: impl FnOnce(&mut Out<T>) -> Result<(), Error>) -> Re
     call(&mut out).map(|()| out.value)
 }
 
-/// The entries that `call` writes to a fresh array, by a count that is not trusted.
+/// The entries that `call` writes to a fresh array. The count that it reports is not trusted.
 pub fn read_list<T: Plain, const N: usize>(
     call: impl FnOnce(&mut Out<[T; N]>, &mut Out<c_int>) -> Result<(), Error>,
 ) -> Result<Vec<T>, Error> {
@@ -54,7 +55,7 @@ pub fn read_list<T: Plain, const N: usize>(
     Ok(list.value.iter().take(usize::try_from(count.value).unwrap_or(0)).copied().collect())
 }
 
-/// A C string that may lack its NUL, made harmless to print.
+/// Converts a C string, which may lack its NUL, to text that is safe to print.
 pub fn text(bytes: &[u8]) -> String {
     let bytes = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(bytes).replace(char::is_control, " ").trim().to_owned()

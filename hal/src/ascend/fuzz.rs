@@ -48,10 +48,11 @@ impl Printer {
         }
         let sample = Tool::sample(&Host::new(self.0.path()), &AtomicU64::new(0), read);
         // JSON has no infinity, so the agent could not read such a sample.
-        let values = sample.values.iter().map(|it| it.1);
-        assert!(values.chain(sample.details.iter().map(|it| it.value)).all(f64::is_finite));
-        let series =
-            BTreeSet::from_iter(sample.details.iter().map(|it| (&it.field, it.index, it.port)));
+        let values = sample.values.iter().map(|(_, value)| *value);
+        assert!(values.chain(sample.details.iter().map(|detail| detail.value)).all(f64::is_finite));
+        let series = BTreeSet::from_iter(
+            sample.details.iter().map(|detail| (&detail.field, detail.index, detail.port)),
+        );
         assert_eq!(series.len(), sample.details.len(), "a series is there twice");
         sample
     }
@@ -77,7 +78,7 @@ fn a_field_is_finite_and_the_same_whatever_ends_the_lines() {
 fn a_roce_port_is_down_only_if_the_tool_says_so() {
     let printer = Printer::new();
     let groups = select(&[Group::Network, Group::Traffic, Group::Roce, Group::Optical]);
-    let outputs = [LINK, SPEED, LINK_STAT, BANDWIDTH, STAT, OPTICAL].map(|it| text(&[it]));
+    let outputs = [LINK, SPEED, LINK_STAT, BANDWIDTH, STAT, OPTICAL].map(|output| text(&[output]));
     run(60, (groups, outputs.boxed()), |(group, outputs)| {
         let queries = ["-link", "-speed", "-link_stat", "-bandwidth", "-stat", "-optical"];
         let all = Vec::from_iter(queries.into_iter().zip(&outputs));

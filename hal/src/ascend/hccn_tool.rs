@@ -18,14 +18,15 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 pub struct Tool<'chip> {
     path: PathBuf,
-    /// The chip's count of resets, and what it was at the start.
+    /// The chip's reset counter, and its value when this sample began.
     resets: (&'chip AtomicU64, u64),
     hung: bool,
     pub sample: Sample,
 }
 
 impl<'chip> Tool<'chip> {
-    /// What `read` gathers, or only a refusal on a host without the tool.
+    /// Returns the sample that `read` collects. On a host without the tool, the sample holds only a
+    /// refusal.
     pub fn sample(host: &Host, resets: &'chip AtomicU64, read: impl FnOnce(&mut Self)) -> Sample {
         let Some(path) = host.locate(TOOL) else {
             let absent = Error::new(ErrorKind::Unsupported, "hccn_tool", "not on this host");
@@ -37,7 +38,8 @@ impl<'chip> Tool<'chip> {
         tool.sample
     }
 
-    /// A sample can be dozens of runs. None follows one that hung, or the start of a reset.
+    /// Whether to skip the rest of this sample, which can take dozens of runs. The tool is not run
+    /// again once a run has hung or a reset has started.
     pub fn given_up(&self) -> bool {
         self.hung || self.resets.0.load(Ordering::Relaxed) != self.resets.1
     }
@@ -53,7 +55,7 @@ impl<'chip> Tool<'chip> {
             return None;
         }
         let output = run(&self.path, &Vec::from_iter(line.split(' ')));
-        self.hung = output.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::TimedOut);
+        self.hung = output.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
         let output = output.map_err(|error| error.to_string());
         let parsed = output.and_then(|text| parse(&text).ok_or("unexpected output".to_owned()));
         let error = |why| Error::new(ErrorKind::Failed, format!("hccn_tool {query}"), why);
@@ -72,7 +74,7 @@ pub fn value<'a>(text: &'a str, key: &str, separator: char) -> Option<&'a str> {
 pub fn number(value: &str) -> Option<f64> {
     let end = value.find(|c: char| !c.is_ascii_digit() && !"-.".contains(c));
     let number: f64 = value[..end.unwrap_or(value.len())].parse().ok()?;
-    // No counter is wider, and a few hundred digits would read as infinity.
+    // Limit the size: no counter is wider, and a few hundred digits would parse as infinity.
     (number.abs() <= u64::MAX as f64).then_some(number)
 }
 
@@ -89,7 +91,7 @@ pub fn link_up(state: &str) -> Option<f64> {
     }
 }
 
-/// Sent and received, in MB/s.
+/// The send and receive rates, in MB/s.
 pub fn bandwidth(text: &str) -> Option<[(&'static str, f64); 2]> {
     Some([("tx_rate", field(text, "Bandwidth TX")?), ("rx_rate", field(text, "Bandwidth RX")?)])
 }
@@ -100,11 +102,13 @@ pub fn rows(text: &str) -> impl Iterator<Item = Vec<&str>> {
     rows.map(|row| row.split('|').map(str::trim).collect())
 }
 
-/// The tool can hang on a sick chip. Its output is a socket, because that has a time-out.
+/// Runs the tool, which can hang on a faulty chip. Its output goes to a socket, because a socket
+/// supports a read timeout.
 fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
     let (mut ours, theirs) = UnixStream::pair()?;
-    let (complaints, theirs_for_errors) = UnixStream::pair()?;
-    // A tool that fills it loses the rest, and does not wait for us.
+    let (error_output, theirs_for_errors) = UnixStream::pair()?;
+    // Non-blocking, so that a tool that fills the stderr socket loses the rest instead of waiting
+    // for a reader.
     theirs_for_errors.set_nonblocking(true)?;
     let mut child = Command::new(tool)
         .args(arguments)
@@ -127,7 +131,8 @@ fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
         sleep(Duration::from_millis(1));
     }
     let complete = complete && child.try_wait()?.is_some();
-    // Waiting for one that cannot be killed holds up this lane, so that no more pile up.
+    // If the tool cannot be killed, the wait below blocks this thread. That is intended: it keeps
+    // more stuck processes from piling up.
     if !complete {
         child.kill()?;
     }
@@ -138,7 +143,7 @@ fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
         status if !status.success() => {
             // The tool prints its own errors to standard output.
             let words =
-                read_complaint(complaints).or(first_line(&String::from_utf8_lossy(&output)));
+                read_complaint(error_output).or(first_line(&String::from_utf8_lossy(&output)));
             Err(io::Error::other(
                 words.map_or(status.to_string(), |words| format!("{status}: {words}")),
             ))

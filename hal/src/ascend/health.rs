@@ -1,4 +1,4 @@
-//! Asking a chip how it is.
+//! Reading a chip's health.
 
 use std::sync::atomic::Ordering;
 
@@ -11,7 +11,8 @@ fn fault_codes(raw: impl IntoIterator<Item = u32>) -> Vec<FaultCode> {
 }
 
 impl Ascend {
-    /// On a 950 each of its two calls also asks the card's MCU, and fails if that does.
+    /// Reads the alarm level and the fault codes. On a 950, both calls also query the card's MCU,
+    /// and fail if the MCU does.
     pub(super) fn full_health(&self, chip: &Chip) -> Result<Health, Error> {
         chip.health_unanswered.store(true, Ordering::Relaxed);
         let alarm = match self.dcmi.health(chip.at) {
@@ -32,9 +33,10 @@ impl Ascend {
         Ok(Health::Present { alarm, codes: self.dcmi.fault_codes(chip.at).map(fault_codes) })
     }
 
-    /// A 950's health by the calls that leave its MCU alone.
+    /// Reads a 950's health using only calls that do not query its MCU.
     pub(super) fn own_health(&self, chip: &Chip) -> Result<Health, Error> {
-        // The health call says that a chip is gone before it would ask the MCU.
+        // The full check is safe here: the health call reports a gone chip before it would query
+        // the MCU.
         if self.dcmi.boot_status(chip.at) != Ok(abi::BOOT_READY) {
             return self.full_health(chip);
         }
@@ -44,9 +46,11 @@ impl Ascend {
         };
         let severities = active.iter().flatten().map(|event| u32::from(event.fault.severity));
         let alarm = severities.max().filter(|worst| *worst > 0).map(events::severity);
-        // The host answers those two calls from its own records. A request to the MCU goes through
-        // the chip, so only a message to the chip can tell which of the two is silent. A chip that
-        // has lost its heartbeat has a critical fault, which says more than its silence would.
+        // The host answers the two calls above from its own records, so they do not show that the
+        // chip responds. MCU requests go through the chip, so an unanswered health call could be
+        // the fault of either. Reading the die id, which is a message to the chip, tells them
+        // apart. Skip that on a critical alarm: a chip that has lost its heartbeat has a critical
+        // fault, which is more informative than a failed call.
         if alarm != Some(Severity::Critical)
             && chip.health_unanswered.load(Ordering::Relaxed)
             && let Err(error) = self.dcmi.die_id(chip.at)

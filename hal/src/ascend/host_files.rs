@@ -45,8 +45,10 @@ fn is_umdk_library(name: &str) -> bool {
 pub fn umdk_libraries(host: &Host) -> Vec<PathBuf> {
     let entries = host.locate(SYSTEM_LIBRARIES).and_then(|path| fs::read_dir(path).ok());
     let names = entries.into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let mut names: Vec<_> =
-        names.filter_map(|name| name.into_string().ok()).filter(|it| is_umdk_library(it)).collect();
+    let mut names: Vec<_> = names
+        .filter_map(|name| name.into_string().ok())
+        .filter(|name| is_umdk_library(name))
+        .collect();
     if !names.iter().any(|name| name.starts_with("liburma")) {
         return Vec::new();
     }
@@ -73,7 +75,7 @@ pub fn root_info_problem(host: &Host) -> Option<&'static str> {
     (version == "1.0" || version.as_f64() == Some(1.0)).then_some("is of version 1.0")
 }
 
-/// The files that the host has at one moment.
+/// A snapshot of the files that the host has.
 #[derive(PartialEq)]
 pub(super) struct HostFiles {
     driver: Vec<PathBuf>,

@@ -6,8 +6,8 @@ use super::binding::{Address, Dcmi, Generation, text};
 use super::fabric::{self, Endpoints};
 use super::family::{Board, Family, Sharing, classify};
 use super::installation::Installation;
-use super::modes::product_kind;
 use super::network;
+use super::options::product_kind;
 use crate::{
     Device, DeviceId, Error, ErrorKind, Host, Identity, Memory, Modes, PhysicalId, Port, SuperPod,
 };
@@ -22,21 +22,22 @@ pub struct Facts {
     endpoints: Endpoints,
     pub port: Port,
     numa_node: Option<u32>,
-    /// The host's mode, if the driver has one.
+    /// Whether the host is in single-die mode. `None` if the driver has no such mode.
     single_die: Option<bool>,
-    /// Its name under mixed insert.
+    /// The prefix of the chip's id, and its resource name, under mixed insert.
     product_kind: Option<&'static str>,
 }
 
-/// Asks for a fact until it has been had once. None of these can keep a chip from working.
-fn fill<T>(fact: &mut Option<T>, ask: impl FnOnce() -> Result<T, Error>) {
+/// Queries a fact unless it is already known. Errors are ignored, because a chip can work without
+/// any of these facts.
+fn ask_if_missing<T>(fact: &mut Option<T>, ask: impl FnOnce() -> Result<T, Error>) {
     if fact.is_none() {
         *fact = ask().ok();
     }
 }
 
 impl Facts {
-    /// The one query that must succeed.
+    /// Reads the chip's name and model. This is the only query that must succeed.
     pub fn begin(dcmi: &Dcmi, at: Address) -> Result<Self, Error> {
         let info = dcmi.chip_info(at)?;
         let name = text(&info.chip_name);
@@ -61,9 +62,9 @@ impl Facts {
     }
 
     pub fn complete(&mut self, dcmi: &Dcmi, at: Address, physical: PhysicalId, host: &Host) {
-        fill(&mut self.identity.board_id, || dcmi.board_id(at));
-        fill(&mut self.identity.mainboard_id, || dcmi.mainboard_id(at));
-        fill(&mut self.super_pod, || {
+        ask_if_missing(&mut self.identity.board_id, || dcmi.board_id(at));
+        ask_if_missing(&mut self.identity.mainboard_id, || dcmi.mainboard_id(at));
+        ask_if_missing(&mut self.super_pod, || {
             dcmi.super_pod(at).map(|info| SuperPod {
                 id: info.super_pod_id,
                 size: info.super_pod_size,
@@ -75,7 +76,9 @@ impl Facts {
         });
         fabric::refresh(&mut self.endpoints, dcmi, at);
         match dcmi.port_address(at) {
-            Ok(address) => self.port.address = Some(address).filter(|it| !it.is_unspecified()),
+            Ok(address) => {
+                self.port.address = Some(address).filter(|address| !address.is_unspecified())
+            }
             Err(error) if error.kind == ErrorKind::Unsupported => self.port.address = None,
             Err(_) => {}
         }
@@ -93,21 +96,22 @@ impl Facts {
         }
         let identity = &mut self.identity;
         if family.memories.first() == Some(&Memory::Ddr) {
-            fill(&mut identity.ddr_mib, || Ok(dcmi.ddr(at)?.size_mb));
+            ask_if_missing(&mut identity.ddr_mib, || Ok(dcmi.ddr(at)?.size_mb));
         }
-        fill(&mut identity.hbm_mib, || Ok(dcmi.hbm(at)?.size_mb));
-        fill(&mut identity.splittable_cores, || {
+        ask_if_missing(&mut identity.hbm_mib, || Ok(dcmi.hbm(at)?.size_mb));
+        ask_if_missing(&mut identity.splittable_cores, || {
             match (dcmi.splittable_cores(at), identity.cores) {
                 (Err(error), _) if error.kind == ErrorKind::Unsupported => Ok(0),
                 (Err(error), Some(cores)) if error.kind == ErrorKind::Denied => Ok(cores),
                 (answer, _) => answer,
             }
         });
-        fill(&mut identity.uuid, || {
+        ask_if_missing(&mut identity.uuid, || {
             Ok(dcmi.die_id(at)?.words.map(|word| format!("{word:08X}")).join("-"))
         });
-        fill(&mut identity.pci_address, || dcmi.pci_address(at));
-        // Not the driver's affinity call, which reads the same file and turns "none" into node 0.
+        ask_if_missing(&mut identity.pci_address, || dcmi.pci_address(at));
+        // Read from sysfs. The driver's affinity call reads the same file, but turns "none" into
+        // node 0.
         self.numa_node = identity.pci_address.as_deref().and_then(|pci| host.numa_node(pci));
     }
 
@@ -123,13 +127,14 @@ impl Facts {
         Ok(())
     }
 
-    /// These may go through the card's MCU, which can be stuck while its chips work.
+    /// Reads the serial number and product. These calls may go through the card's MCU, which can be
+    /// stuck while its chips work.
     pub fn ask_card(&mut self, dcmi: &Dcmi, at: Address) {
-        fill(&mut self.identity.serial_number, || dcmi.serial_number(at));
-        fill(&mut self.identity.product, || dcmi.product(at));
+        ask_if_missing(&mut self.identity.serial_number, || dcmi.serial_number(at));
+        ask_if_missing(&mut self.identity.product, || dcmi.product(at));
     }
 
-    /// The facts that a neighbour in the same server shares.
+    /// A copy with only the facts that also hold for the other chips in the server.
     pub fn shared(&self) -> Self {
         let identity = Identity {
             uuid: None,

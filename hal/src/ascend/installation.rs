@@ -9,7 +9,7 @@ use super::binding::Generation;
 use super::host_files::HostFiles;
 use crate::{Access, DeviceNode, Host, PhysicalId, RuntimeHook};
 
-const LIBRARY_FOLDERS: [&str; 4] = [
+const LIBRARY_DIRECTORIES: [&str; 4] = [
     "/usr/local/Ascend/driver/lib64",
     "/usr/local/Ascend/driver/lib64/common",
     "/usr/local/Ascend/driver/lib64/driver",
@@ -26,7 +26,7 @@ const CHIP_NODE: &str = "/dev/davinci";
 const PARTITION_NODE: &str = "/dev/vdavinci";
 const RUNTIME_OPTIONS: &str = "ASCEND_RUNTIME_OPTIONS";
 
-/// The paths that exist under the host's root, then all of them under ours.
+/// The paths that exist under the host's root, followed by all the paths under this process's root.
 fn on_host_then_here(host: &Host, paths: &[&str]) -> Vec<PathBuf> {
     let mut found: Vec<_> = paths.iter().filter_map(|path| host.locate(path)).collect();
     let here: Vec<_> =
@@ -42,7 +42,7 @@ pub fn library_candidates(host: &Host) -> Vec<PathBuf> {
 /// What `LD_LIBRARY_PATH` must hold, from the start of the process, for the library to find its
 /// own dependencies.
 pub fn library_folders(host: &Host) -> Vec<PathBuf> {
-    on_host_then_here(host, &LIBRARY_FOLDERS)
+    on_host_then_here(host, &LIBRARY_DIRECTORIES)
 }
 
 /// Huawei's other PCI devices, which every Kunpeng server has, share the vendor id and even the
@@ -66,7 +66,7 @@ pub fn shows_whole(host: &Host, chip: PhysicalId, mut partitions: Range<u32>) ->
         && !partitions.any(|number| host.has(format!("{PARTITION_NODE}{number}")))
 }
 
-/// The host at one moment.
+/// A snapshot of the driver's installation on the host.
 #[derive(PartialEq)]
 pub struct Installation {
     chip_nodes: Vec<PathBuf>,

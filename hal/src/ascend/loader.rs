@@ -11,11 +11,12 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::binding::{Dcmi, Resolver};
 use super::installation::{Installation, has_hardware, library_candidates};
-use super::{Ascend, OpenError, lock};
+use super::mutex::lock;
+use super::{Ascend, OpenError};
 use crate::Host;
 
-/// The libraries that this process has initialised. Their own state is process-wide, and a second
-/// init would rebuild it under the calls that other threads are making, so this has to be too.
+/// The libraries that this process has initialised. The list is process-wide because a library's
+/// own state is: a second init would rebuild that state while other threads are calling it.
 static OPEN: Mutex<Vec<&str>> = Mutex::new(Vec::new());
 
 /// Runs `open`, unless the library is open or another thread is opening it. A failure leaves no
@@ -69,7 +70,7 @@ impl Ascend {
     }
 
     unsafe fn start(host: Host, path: Option<PathBuf>, find: Resolver) -> Result<Self, OpenError> {
-        // Before init, so that a chip that comes up during it shows as a change.
+        // Survey before init, so that a chip that comes up during init is later seen as a change.
         let installation = Installation::survey(&host, path.as_deref());
         // SAFETY: both callers promise what `init` asks.
         let dcmi = unsafe { Dcmi::init(find) }.map_err(|errors| OpenError::Init(errors.into()))?;
@@ -94,7 +95,7 @@ pub(super) fn load(
             Ok(library) => return Ok((path, ManuallyDrop::new(library))),
             Err(error) => {
                 let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-                // The loader names the file it missed, which may be a dependency.
+                // The dynamic loader's error names the missing file, which may be a dependency.
                 let prefix = format!("{}: ", path.display());
                 failures.push(format!("{prefix}{}", reason.trim_start_matches(&prefix)));
             }

@@ -5,6 +5,7 @@ pub mod abi;
 mod address;
 mod binding;
 mod chip_nodes;
+mod eid;
 mod error_log;
 mod events;
 #[doc(hidden)]
@@ -22,7 +23,9 @@ mod identity;
 mod installation;
 mod loader;
 mod modes;
+mod mutex;
 mod network;
+mod options;
 mod partitions;
 mod reset;
 mod sampler;
@@ -35,7 +38,7 @@ mod ub_ports;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use binding::{Address, Dcmi, Generation};
 use chip_nodes::ChipNodes;
@@ -43,7 +46,8 @@ use hccn_tool::Tool;
 use identity::Facts;
 use installation::Installation;
 pub use installation::{library_folders, runtime_detected};
-pub use modes::Options;
+use mutex::lock;
+pub use options::Options;
 use table::Table;
 
 use crate::{
@@ -74,14 +78,15 @@ pub struct Ascend {
     version: Option<String>,
     options: Options,
     setting_die_mode: Mutex<()>,
-    /// Each change of a vNPU rewrites `/etc/vnpu.cfg`, under a lock that does not exclude threads.
+    /// Serialises vNPU changes. Each one rewrites `/etc/vnpu.cfg`, and the library's own lock on
+    /// that file does not exclude other threads.
     changing_partitions: Mutex<()>,
 }
 
-/// No lock here is held across a driver call, which may never return.
+/// One chip's state. None of its locks is held across a driver call, since a call may never return.
 struct Chip {
     at: Address,
-    /// As first looked up, which fails for a chip that is absent.
+    /// Set by the first successful lookup. The lookup fails while the chip is absent.
     physical: OnceLock<PhysicalId>,
     facts: Mutex<Option<Facts>>,
     support: Mutex<sampler::Support>,
@@ -105,10 +110,6 @@ impl Chip {
             answers: Default::default(),
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Ascend {
@@ -136,7 +137,8 @@ impl Ascend {
         })
     }
 
-    /// The chip's own facts, or else a neighbour's.
+    /// The chip's own facts or, if it has not been described, those that it shares with another
+    /// chip.
     fn facts(&self, chip: &Chip) -> Option<Facts> {
         let own = lock(&chip.facts).clone();
         own.or_else(|| self.shared_facts())
@@ -175,18 +177,21 @@ impl Backend for Ascend {
         let chip = self.chip(slot)?;
         let physical = self.identify(chip)?;
         let known = lock(&chip.facts).clone();
-        let again = known.is_some();
-        let mut facts = known.map_or_else(|| Facts::begin(&self.dcmi, chip.at), Ok)?;
+        let described_before = known.is_some();
+        let mut facts = match known {
+            Some(facts) => facts,
+            None => Facts::begin(&self.dcmi, chip.at)?,
+        };
         facts.complete(&self.dcmi, chip.at, physical, &self.host);
         if self.options.mixed_insert {
             facts.name_by_product(&self.dcmi, chip.at)?;
         }
-        if again {
+        if described_before {
             facts.ask_card(&self.dcmi, chip.at);
         }
         let device = self.device(&facts, Some(chip.at), physical);
         *lock(&chip.facts) = Some(facts);
-        // A refusal can end with a change of the chip's mode.
+        // Retry the calls that were refused: they may work if the chip's mode has changed.
         lock(&chip.support).refused.clear();
         Ok(device)
     }
@@ -194,7 +199,8 @@ impl Backend for Ascend {
     fn sketch(&self, slot: Slot) -> Option<Device> {
         let chip = self.chips.get(&slot)?;
         let physical = *chip.physical.get()?;
-        // A neighbour may be another product, and so give the wrong id.
+        // Under mixed insert another chip may be a different product, so its facts could give the
+        // wrong id.
         if self.options.mixed_insert && lock(&chip.facts).is_none() {
             return None;
         }
@@ -204,7 +210,8 @@ impl Backend for Ascend {
     fn unlisted(&self) -> Vec<Device> {
         let listed: Option<BTreeSet<_>> =
             self.chips.values().map(|chip| chip.physical.get()).collect();
-        // Under mixed insert a neighbour may be another product, and so give the wrong id.
+        // Under mixed insert another chip may be a different product, so its facts could give the
+        // wrong id.
         let can_name = self.nodes.count > self.chips.len() && !self.options.mixed_insert;
         let (true, Some(listed), Some(facts)) = (can_name, listed, self.shared_facts()) else {
             return Vec::new();
@@ -226,9 +233,10 @@ impl Backend for Ascend {
     }
 
     fn health_without_controller(&self, slot: Slot) -> Result<Health, Error> {
-        match self.health_needs_controller() {
-            true => self.own_health(self.chip(slot)?),
-            false => self.health(slot),
+        if self.health_needs_controller() {
+            self.own_health(self.chip(slot)?)
+        } else {
+            self.health(slot)
         }
     }
 
@@ -242,10 +250,14 @@ impl Backend for Ascend {
             return sampler::processes(&self.dcmi, chip.at, &self.host);
         }
         if group == Group::Partitions {
-            return self.splitter(slot).map(|it| it.sample()).unwrap_or_default();
+            return self
+                .partitioner(slot)
+                .map(|partitioner| partitioner.sample())
+                .unwrap_or_default();
         }
-        let known =
-            lock(&chip.facts).as_ref().map(|it| (it.classify(self.dcmi.generation), it.port));
+        let known = lock(&chip.facts)
+            .as_ref()
+            .map(|facts| (facts.classify(self.dcmi.generation), facts.port));
         let Some((((family, board), port), &physical)) = known.zip(chip.physical.get()) else {
             return Sample::default();
         };
@@ -253,11 +265,12 @@ impl Backend for Ascend {
             Group::Utilization | Group::Sensors | Group::Memory | Group::Ecc => true,
             // A port without an address is not in use, and may well have no cable.
             Group::Network => port.address.is_some(),
-            _ => family.links.contains(&group) && board.is_none_or(|it| it.has(group)),
+            _ => family.links.contains(&group) && board.is_none_or(|board| board.has(group)),
         };
         match group {
             Group::Network
-                if chip.at.card.is_none() && board.is_none_or(|it| it.has(Group::Traffic)) =>
+                if chip.at.card.is_none()
+                    && board.is_none_or(|board| board.has(Group::Traffic)) =>
             {
                 let mainboard = lock(&chip.facts).as_ref().and_then(Facts::mainboard_id);
                 Tool::sample(&self.host, &chip.resets, |tool| {
@@ -311,16 +324,16 @@ impl Backend for Ascend {
     }
 
     fn partitions(&self, slot: Slot) -> Result<Vec<Partition>, Error> {
-        self.splitter(slot)?.list()
+        self.partitioner(slot)?.list()
     }
 
     fn make_partition(&self, slot: Slot, number: u32, template: &str) -> Result<(), Error> {
-        let offered = self.sketch(slot).map(|it| it.templates).unwrap_or_default();
-        self.splitter(slot)?.make(number, template, &offered)
+        let offered = self.sketch(slot).map(|device| device.templates).unwrap_or_default();
+        self.partitioner(slot)?.make(number, template, &offered)
     }
 
     fn destroy_partition(&self, slot: Slot, number: u32) -> Result<(), Error> {
-        self.splitter(slot)?.destroy(number)
+        self.partitioner(slot)?.destroy(number)
     }
 
     fn outdated(&self) -> Option<String> {

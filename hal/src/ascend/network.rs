@@ -6,17 +6,18 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, value};
-use super::lock;
+use super::mutex::lock;
 use crate::{Group, Host, PhysicalId, Quantity};
 
 const MAX_COUNTERS: usize = 256;
-const ANSWER_LIFE: Duration = Duration::from_secs(1);
+const ANSWER_MAX_AGE: Duration = Duration::from_secs(1);
 
-/// What the tool last told a chip's health check, by query. Metrics that come just after it use
-/// each answer once, and spare a run. The check itself always asks.
+/// The tool's output from a chip's latest health check, by query. A metrics sample taken just
+/// afterwards reuses each output once, which saves a run of the tool. The health check itself
+/// always runs the tool.
 pub type Answers = Mutex<BTreeMap<&'static str, (Instant, String)>>;
 
-/// IPv4 only.
+/// The chip's address in `/etc/hccn.conf`. Only IPv4 is read.
 pub fn configured_address(host: &Host, chip: PhysicalId) -> Option<IpAddr> {
     value(&host.read("/etc/hccn.conf")?, &format!("address_{chip}"), '=')?.parse().ok()
 }
@@ -60,7 +61,7 @@ impl Port<'_, '_> {
     }
 
     fn reuse_or_ask<T>(&mut self, query: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
-        let kept = lock(self.answers).remove(query).filter(|(at, _)| at.elapsed() < ANSWER_LIFE);
+        let kept = lock(self.answers).remove(query).filter(|(at, _)| at.elapsed() < ANSWER_MAX_AGE);
         kept.and_then(|(_, text)| parse(&text)).or_else(|| self.ask(query, parse))
     }
 
@@ -81,7 +82,9 @@ impl Port<'_, '_> {
         self.note("megabits", None, speed);
         let ups = self.ask("-link_stat", |text| {
             // The line starts with the chip's id, which drivers spell differently.
-            number(text.lines().find(|it| it.contains("link up count"))?.split_once(':')?.1.trim())
+            number(
+                text.lines().find(|line| line.contains("link up count"))?.split_once(':')?.1.trim(),
+            )
         });
         self.note("link_ups", None, ups);
         for (field, rate) in self.ask("-bandwidth", bandwidth).into_iter().flatten() {
@@ -130,21 +133,21 @@ mod tests {
         let read = |group, status: &str| {
             let output = format!("link status: {status}\n");
             let sample = printer
-                .sample(&[("-link", &output)], |it| sample(it, PhysicalId(0), &answers, group));
-            let shown = sample.details.iter().find(|it| it.field == "link_status");
-            sample.get(Quantity::LinkUp).or(shown.map(|it| it.value))
+                .sample(&[("-link", &output)], |tool| sample(tool, PhysicalId(0), &answers, group));
+            let shown = sample.details.iter().find(|detail| detail.field == "link_status");
+            sample.get(Quantity::LinkUp).or(shown.map(|detail| detail.value))
         };
-        let date = |at| lock(&answers).get_mut("-link").unwrap().0 = at;
+        let set_time = |at| lock(&answers).get_mut("-link").unwrap().0 = at;
         let young = Instant::now() + Duration::from_secs(3600);
 
         assert_eq!(read(Group::Network, "UP"), Some(1.0));
-        date(young);
+        set_time(young);
         assert_eq!(read(Group::Network, "DOWN"), Some(0.0));
-        date(young);
+        set_time(young);
         assert_eq!(read(Group::Traffic, "UP"), Some(0.0));
         assert_eq!(read(Group::Traffic, "UP"), Some(1.0));
         read(Group::Network, "DOWN");
-        date(Instant::now() - ANSWER_LIFE);
+        set_time(Instant::now() - ANSWER_MAX_AGE);
         assert_eq!(read(Group::Traffic, "UP"), Some(1.0));
     }
 }

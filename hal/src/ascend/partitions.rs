@@ -4,17 +4,18 @@ use std::ops::Range;
 
 use super::binding::text;
 use super::family::Family;
+use super::mutex::lock;
 use super::templates::size_name;
-use super::{Ascend, Chip, abi, installation, lock};
+use super::{Ascend, Chip, abi, installation};
 use crate::{
     DeviceId, Error, ErrorKind, Partition, PartitionUse, PhysicalId, Sample, Slot, Template,
 };
 
-/// To destroy this number is to destroy every vNPU of the chip.
+/// Passing this number to the destroy call destroys every vNPU of the chip.
 const EVERY_PARTITION: u32 = 65535;
 
-/// A chip that has described itself.
-pub struct Splitter<'a> {
+/// Manages the partitions of one chip, which must already have been described.
+pub struct Partitioner<'a> {
     driver: &'a Ascend,
     chip: &'a Chip,
     physical: PhysicalId,
@@ -22,17 +23,17 @@ pub struct Splitter<'a> {
 }
 
 impl Ascend {
-    pub(super) fn splitter(&self, slot: Slot) -> Result<Splitter<'_>, Error> {
+    pub(super) fn partitioner(&self, slot: Slot) -> Result<Partitioner<'_>, Error> {
         let chip = self.chip(slot)?;
-        let family = lock(&chip.facts).as_ref().map(|it| it.classify(self.dcmi.generation).0);
+        let family = lock(&chip.facts).as_ref().map(|facts| facts.classify(self.dcmi.generation).0);
         let (family, &physical) = family.zip(chip.physical.get()).ok_or_else(|| {
             Error::new(ErrorKind::Failed, "partitions", "the chip has not described itself")
         })?;
-        Ok(Splitter { driver: self, chip, physical, family })
+        Ok(Partitioner { driver: self, chip, physical, family })
     }
 }
 
-impl Splitter<'_> {
+impl Partitioner<'_> {
     fn allowed(&self) -> Range<u32> {
         self.family.splitting.numbers(self.physical)
     }
@@ -53,7 +54,7 @@ impl Splitter<'_> {
     pub fn list(&self) -> Result<Vec<Partition>, Error> {
         let once = || self.numbers()?.into_iter().map(|number| self.describe(number)).collect();
         let first: Result<_, Error> = once();
-        // One may have been destroyed between the calls.
+        // Retry once: a partition may have been destroyed between listing and describing it.
         first.or_else(|_| once())
     }
 
@@ -64,7 +65,7 @@ impl Splitter<'_> {
             cores: info.computing.ai_cores as u32,
             memory_mib: info.computing.memory_mb,
         };
-        // One of an unknown kind takes up its chip all the same.
+        // A partition with an unknown template is still listed, because it occupies its chip.
         let size =
             size_name(&template.name).unwrap_or_else(|| format!("{}c.other", template.cores));
         let kind = format!("{}-{size}", self.family.kind);
@@ -78,17 +79,19 @@ impl Splitter<'_> {
         })
     }
 
-    /// Above all this keeps out [`EVERY_PARTITION`].
+    /// Rejects a number outside the chip's range, most importantly [`EVERY_PARTITION`].
     fn check(&self, call: &str, number: u32) -> Result<(), Error> {
-        let detail = || format!("{number} is no partition number of chip {}", self.physical);
-        let valid = self.allowed().contains(&number).then_some(());
-        valid.ok_or_else(|| Error::new(ErrorKind::Failed, call, detail()))
+        if self.allowed().contains(&number) {
+            return Ok(());
+        }
+        let detail = format!("{number} is no partition number of chip {}", self.physical);
+        Err(Error::new(ErrorKind::Failed, call, detail))
     }
 
     pub fn make(&self, number: u32, template: &str, offered: &[Template]) -> Result<(), Error> {
         const CALL: &str = "make partition";
-        if !offered.iter().any(|it| it.name == template) {
-            let names: Vec<_> = offered.iter().map(|it| it.name.as_str()).collect();
+        if !offered.iter().any(|offer| offer.name == template) {
+            let names: Vec<_> = offered.iter().map(|offer| offer.name.as_str()).collect();
             let detail = format!("the chip has no template {template:?}, only {names:?}");
             return Err(Error::new(ErrorKind::Unsupported, CALL, detail));
         }
@@ -119,8 +122,14 @@ impl Splitter<'_> {
         if !self.family.splitting.measures_use() {
             return sample;
         }
-        let numbers = self.numbers().map_err(|error| sample.errors.push(error));
-        for number in numbers.unwrap_or_default() {
+        let numbers = match self.numbers() {
+            Ok(numbers) => numbers,
+            Err(error) => {
+                sample.errors.push(error);
+                return sample;
+            }
+        };
+        for number in numbers {
             match self.driver.dcmi.partition(self.chip.at, abi::INFO_VDEV_ACTIVITY, number) {
                 Ok(abi::VdevQuery { computing: now, .. }) => sample.partitions.push(PartitionUse {
                     number,

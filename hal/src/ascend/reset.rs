@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Ascend, Chip, abi};
 use crate::{Backend, Device, Error, ErrorKind, Health, ResetChannel, Slot};
 
-/// What the vendor leaves between an out-of-band reset and the rescan.
+/// How long the vendor's software waits between an out-of-band reset and the rescan.
 const BEFORE_RESCAN: Duration = Duration::from_secs(3);
 
 impl Ascend {
@@ -28,15 +28,19 @@ impl Ascend {
             self.confirm(member)?;
             member.resets.fetch_add(1, Ordering::Relaxed);
         }
-        let named = if board.resets_by_first_chip() { group.first().copied() } else { None };
-        let named = named.unwrap_or(chip);
+        let addressed = match group.first() {
+            Some(&first) if board.resets_by_first_chip() => first,
+            _ => chip,
+        };
         match channel {
-            ResetChannel::InBand => self.dcmi.reset(named.at, abi::CHANNEL_IN_BAND),
-            ResetChannel::OutOfBand => self.reset_out_of_band(named, &group),
+            ResetChannel::InBand => self.dcmi.reset(addressed.at, abi::CHANNEL_IN_BAND),
+            ResetChannel::OutOfBand => self.reset_out_of_band(addressed, &group),
         }
     }
 
-    /// The library resets a group whatever its table lacks, and on an A3 hits a wrong die for it.
+    /// The chips in `target`'s reset group, or an error if one may be missing. The library resets a
+    /// group even if its table lacks a member, and on an A3 it then resets a wrong die in that
+    /// member's place.
     fn whole_group(&self, target: &Device) -> Result<Vec<&Chip>, Error> {
         let (mut group, mut unaccounted) = (Vec::new(), self.pending);
         for (slot, chip) in &self.chips {
@@ -54,21 +58,21 @@ impl Ascend {
     }
 
     /// Each step covers the whole group. Only one pass is made, since frequent resets can lose chips.
-    fn reset_out_of_band(&self, named: &Chip, group: &[&Chip]) -> Result<(), Error> {
-        if !self.dcmi.out_of_band_usable(named.at)? {
+    fn reset_out_of_band(&self, addressed: &Chip, group: &[&Chip]) -> Result<(), Error> {
+        if !self.dcmi.out_of_band_usable(addressed.at)? {
             let detail = "the channel is not usable";
             return Err(Error::new(ErrorKind::Failed, "out-of-band reset", detail));
         }
         let all_down = || group.iter().all(|chip| self.full_health(chip) == Ok(Health::Gone));
-        let detached = match self.dcmi.detach(named.at) {
+        let detached = match self.dcmi.detach(addressed.at) {
             // The driver cannot detach chips that never came back from an in-band reset.
             Err(error) if error.kind == ErrorKind::Failed && all_down() => Ok(()),
             outcome => outcome,
         };
-        let reset = detached.and_then(|()| self.dcmi.reset(named.at, abi::CHANNEL_OUT_OF_BAND));
+        let reset = detached.and_then(|()| self.dcmi.reset(addressed.at, abi::CHANNEL_OUT_OF_BAND));
         sleep(BEFORE_RESCAN);
-        // Also after a failure, or the chips would stay off the bus.
-        let rescanned = self.dcmi.rescan(named.at);
+        // Rescan even after a failure, or the chips would stay off the bus.
+        let rescanned = self.dcmi.rescan(addressed.at);
         reset.and(rescanned)
     }
 

@@ -1,4 +1,4 @@
-//! Readings: which calls a group makes, their units, and the values that only look like data.
+//! Readings: the calls that each group makes, their units, and the invalid values to reject.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -11,12 +11,13 @@ use crate::{EccCounter, Error, ErrorKind, Group, Host, Memory, Process, Quantity
 const PERCENT: RangeInclusive<i64> = 0..=100;
 const CELSIUS: RangeInclusive<i64> = -275..=i32::MAX as i64 - 1;
 const POSITIVE: RangeInclusive<i64> = 0..=i32::MAX as i64 - 1;
-/// How long the driver watches a link to tell its bandwidth.
+/// How long the driver measures a link's bandwidth.
 const WINDOW_MS: i32 = 200;
-/// Checking each one would double the calls that an idle chip gets for its load.
-const ZEROS_BELIEVED: u8 = 4;
+/// How many all-zero combined readings are accepted between cross-checks. Checking every one would
+/// double the utilization calls to an idle chip.
+const ZEROS_BETWEEN_CHECKS: u8 = 4;
 
-/// Names a call, so that one the chip refuses is not made every second.
+/// Identifies a call, so that a call which the chip refuses is not repeated every second.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Query {
     Value(Quantity),
@@ -25,26 +26,29 @@ pub enum Query {
     HccsBandwidth,
 }
 
-/// What a chip's answers have shown of the calls that it has.
+/// Which calls a chip supports, as learnt from its answers so far.
 #[derive(Clone, Default)]
 pub struct Support {
     pub refused: HashMap<Query, Error>,
     combined_load: CombinedLoad,
 }
 
-/// Firmware without the call for all loads at once lets it succeed with zeros, as on an idle chip.
+/// Whether the call that reads all loads at once can be trusted. On firmware that lacks it, the
+/// call succeeds and returns zeros, which looks like an idle chip.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum CombinedLoad {
     #[default]
     Unproven,
-    /// It agreed with a single call that the chip is idle, and is believed this many more times.
+    /// A separate call confirmed that the chip is idle. Zeros are accepted this many more times
+    /// before the next check.
     Idle(u8),
     Works,
     GivesZeros,
 }
 
 impl Support {
-    /// Takes over what a sample of `group` has learnt. Another group's may have run beside it.
+    /// Merges in what a sample of `group` has learnt. It does not replace the whole state, because
+    /// another group may have been sampled at the same time.
     pub fn update(&mut self, learnt: Self, group: Group) {
         self.refused.extend(learnt.refused);
         if group == Group::Utilization {
@@ -77,10 +81,14 @@ pub fn sample(
                 sampler.network_health();
             }
         }
-        Group::Memory => family.memories.iter().for_each(|memory| match memory {
-            Memory::Hbm => sampler.hbm(),
-            Memory::Ddr => sampler.ddr(),
-        }),
+        Group::Memory => {
+            for memory in family.memories {
+                match memory {
+                    Memory::Hbm => sampler.hbm(),
+                    Memory::Ddr => sampler.ddr(),
+                }
+            }
+        }
         Group::Ecc => sampler.ecc(),
         Group::Hccs => sampler.hccs(board.map_or(1..=7, Board::hccs_links)),
         Group::Pcie => sampler.pcie(),
@@ -141,7 +149,7 @@ impl Sampler<'_> {
         }
     }
 
-    /// All loads from one call, unless it is refused or its zeros are not true.
+    /// Reads all loads in one call. `None` if the call fails or is known to return false zeros.
     fn combined_load(&mut self) -> Option<abi::MultiUtilization> {
         if self.support.combined_load == CombinedLoad::GivesZeros {
             return None;
@@ -161,7 +169,7 @@ impl Sampler<'_> {
             _ if is_busy() && dcmi.multi_utilization(at).is_ok_and(is_zero) => {
                 CombinedLoad::GivesZeros
             }
-            _ => CombinedLoad::Idle(ZEROS_BELIEVED),
+            _ => CombinedLoad::Idle(ZEROS_BETWEEN_CHECKS),
         };
         (self.support.combined_load != CombinedLoad::GivesZeros).then_some(all)
     }
@@ -207,7 +215,8 @@ impl Sampler<'_> {
                 }
             }
         }
-        let Some(rates) = self.ask(Query::HccsBandwidth, |it, at| it.hccs_bandwidth(at, WINDOW_MS))
+        let Some(rates) =
+            self.ask(Query::HccsBandwidth, |dcmi, at| dcmi.hccs_bandwidth(at, WINDOW_MS))
         else {
             return;
         };
@@ -227,7 +236,7 @@ impl Sampler<'_> {
 
     fn pcie(&mut self) {
         let Some(rates) =
-            self.ask(Query::Whole(Group::Pcie), |it, at| it.pcie_bandwidth(at, WINDOW_MS))
+            self.ask(Query::Whole(Group::Pcie), |dcmi, at| dcmi.pcie_bandwidth(at, WINDOW_MS))
         else {
             return;
         };
@@ -239,7 +248,7 @@ impl Sampler<'_> {
             ("pcie_rx_np", rates.rx_non_posted),
             ("pcie_rx_cpl", rates.rx_completion),
         ] {
-            for (index, rate) in row.into_iter().enumerate().filter(|(_, it)| *it != u32::MAX) {
+            for (index, rate) in row.into_iter().enumerate().filter(|(_, rate)| *rate != u32::MAX) {
                 self.sample.note(field, Some(index), None, f64::from(rate));
             }
         }
@@ -294,7 +303,8 @@ impl Sampler<'_> {
     }
 }
 
-/// The host's kernel answers this, so it needs nothing of the chip, not even its family.
+/// Lists a chip's processes. The host's kernel answers this call, so the chip need not respond and
+/// its family need not be known.
 pub fn processes(dcmi: &Dcmi, at: Address, host: &Host) -> Sample {
     let process = |info: abi::ProcessInfo| {
         let pid = info.pid.cast_unsigned();

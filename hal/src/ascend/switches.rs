@@ -13,9 +13,9 @@ use crate::{Error, ErrorKind, Host};
 
 pub const LIBRARY: &str = "liblingqu-dcmi.so";
 pub const MAX_FAULTS: usize = 128;
-/// Stands for the port in a fault of a whole switch.
+/// The port number that marks a fault of a whole switch.
 pub const NO_PORT: u16 = u16::MAX;
-/// Stands for the fault id of an alarm that has none.
+/// The fault id given to an alarm that has none.
 pub const NO_FAULT_ID: u32 = u32::MAX;
 const INIT: &str = "lq_dcmi_init";
 const LIST: &str = "lq_dcmi_get_fault_info";
@@ -58,10 +58,15 @@ fn check(call: &str, status: c_int) -> Result<(), Error> {
 }
 
 impl Switches {
-    /// The library, beside a `libdcmi.so` that was named or in the driver's folders.
+    /// Finds the library next to an explicitly named `libdcmi.so`, or else in the driver's
+    /// directories.
     pub fn locate(host: &Host, beside: Option<&Path>) -> Option<PathBuf> {
-        let usual = library_folders(host).into_iter().map(|folder| folder.join(LIBRARY));
-        beside.map(|it| it.with_file_name(LIBRARY)).into_iter().chain(usual).find(|it| it.exists())
+        let usual = library_folders(host).into_iter().map(|directory| directory.join(LIBRARY));
+        beside
+            .map(|path| path.with_file_name(LIBRARY))
+            .into_iter()
+            .chain(usual)
+            .find(|path| path.exists())
     }
 
     /// It succeeds at most once in a process.

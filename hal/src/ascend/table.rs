@@ -1,4 +1,4 @@
-//! The library's table of chips, less the entries that only look like chips.
+//! The library's table of chips, without the entries that are not usable chips.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use super::binding::{Address, Dcmi};
 use crate::{Error, LogicalId};
 
 pub struct Table {
-    /// No two have the same logical id.
+    /// The usable chips. No two have the same logical id.
     pub addresses: Vec<Address>,
     /// The entries that stand for a card or chip that was not up.
     pub unusable: usize,

@@ -52,13 +52,13 @@ fn of_910b_board(board_id: u32) -> Option<Table> {
 }
 
 impl Splitting {
-    /// The kernel refuses any other number that a caller chooses.
+    /// The partition numbers that a caller may choose for this chip. The kernel refuses all others.
     pub fn numbers(self, physical: PhysicalId) -> Range<u32> {
         let first = FIRST_NUMBER + NUMBERS_PER_CHIP * physical.0;
         if self == Self::Never { 0..0 } else { first..first + NUMBERS_PER_CHIP }
     }
 
-    /// Whether the driver says what each partition is doing.
+    /// Whether the driver reports each partition's load and memory use.
     pub fn measures_use(self) -> bool {
         self == Self::As310P
     }
@@ -69,14 +69,14 @@ impl Splitting {
         let (table, memory_percent) = match self {
             _ if cores == Some(0) => return Vec::new(),
             Self::Never => return Vec::new(),
-            Self::As310P if mib.is_some_and(|it| it > 24 << 10) => (ASCEND_310P, 200),
+            Self::As310P if mib.is_some_and(|mib| mib > 24 << 10) => (ASCEND_310P, 200),
             Self::As310P => (ASCEND_310P, 100),
-            Self::As910A if mib.is_some_and(|it| it <= 16 << 10) => (ASCEND_910A, 50),
+            Self::As910A if mib.is_some_and(|mib| mib <= 16 << 10) => (ASCEND_910A, 50),
             Self::As910A => (ASCEND_910A, 100),
             Self::As910B => match chip.board_id.and_then(of_910b_board) {
                 Some(table) => (table, 100),
                 None if cores >= Some(24) => (CORES_24, 100),
-                None if mib.is_some_and(|it| it <= 32 << 10) => (CORES_20_SMALL, 100),
+                None if mib.is_some_and(|mib| mib <= 32 << 10) => (CORES_20_SMALL, 100),
                 None => (CORES_20, 100),
             },
         };

@@ -8,18 +8,18 @@ use std::sync::Mutex;
 
 use super::binding::{Address, Dcmi};
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, rows, value};
-use super::lock;
+use super::mutex::lock;
 use crate::{ErrorKind, Group, LogicalId, Quantity};
 
 const MAX_PORTS: usize = 64;
-/// The shortest measurement of bandwidth. The default is a second for each port.
+/// Asks for the shortest bandwidth measurement. The default takes a second for each port.
 const BRIEFLY: &str = "-time 100";
 /// The mainboards whose Ethernet ports are in use.
 const WITH_UBOE: [u32; 3] = [0x23, 0x25, 0x27];
-/// The counters after these count only on an Ethernet port.
+/// How many of [`COUNTERS`] apply to every port. The rest apply only to Ethernet ports.
 const COMMON_COUNTERS: usize = 40;
 
-/// The tool's names, in the order of the driver's struct.
+/// The names that `hccn_tool` gives the counters, in the order of the driver's struct.
 #[rustfmt::skip]
 const COUNTERS: [&str; 48] = [
     "ub_ipv4_pkt_cnt_rx", "ub_ipv6_pkt_cnt_rx", "unic_ipv4_pkt_cnt_rx", "unic_ipv6_pkt_cnt_rx",
@@ -47,7 +47,8 @@ struct Port {
     up: Option<f64>,
 }
 
-/// A chip's ports that were found to have nothing wired to them. Asking takes a run for each.
+/// A chip's ports that are known to have nothing wired to them. They are cached because checking a
+/// port takes one run of the tool.
 pub type Unwired = Mutex<BTreeSet<(u8, u8)>>;
 
 fn list(tool: &mut Tool, chip: LogicalId) -> Option<BTreeMap<(u8, u8), Port>> {
@@ -62,9 +63,11 @@ pub fn health(tool: &mut Tool, chip: LogicalId, mainboard: Option<u32>, unwired:
     let mut broken = 0;
     for port in down().filter(|port| !port.ethernet && !lock(unwired).contains(&port.id)) {
         let enabled = |text: &str| Some(value(text, "port_enable", ':')? == "on");
-        match tool.ask("-port_info", &port.line("-port_info"), enabled) {
+        match tool.ask("-port_info", &port.arguments("-port_info"), enabled) {
             Some(true) => broken += 1,
-            Some(false) => drop(lock(unwired).insert(port.id)),
+            Some(false) => {
+                lock(unwired).insert(port.id);
+            }
             None => return,
         }
     }
@@ -105,12 +108,12 @@ fn ports(text: &str, chip: LogicalId) -> Option<BTreeMap<(u8, u8), Port>> {
 }
 
 impl Port {
-    fn line(&self, query: &str) -> String {
+    fn arguments(&self, query: &str) -> String {
         format!("-g {query} -i {} -u {} -p {}", self.chip.0, self.id.0, self.id.1)
     }
 
     fn text(&self, tool: &mut Tool, query: &str) -> Option<String> {
-        tool.ask(query, &self.line(query), |text| Some(text.to_owned()))
+        tool.ask(query, &self.arguments(query), |text| Some(text.to_owned()))
     }
 
     fn note(&self, tool: &mut Tool, field: &str, lane: Option<usize>, value: Option<f64>) {
@@ -127,7 +130,11 @@ impl Port {
             let member = usize::from(self.id.1 % 2) + 1;
             tool.ask("-bandwidth", &line, |text| bandwidth(text.split("[dev_name:").nth(member)?))
         } else {
-            tool.ask("-bandwidth", &format!("{} {BRIEFLY}", self.line("-bandwidth")), bandwidth)
+            tool.ask(
+                "-bandwidth",
+                &format!("{} {BRIEFLY}", self.arguments("-bandwidth")),
+                bandwidth,
+            )
         };
         for (field, rate) in rates.into_iter().flatten() {
             self.note(tool, field, None, Some(rate));
@@ -136,9 +143,9 @@ impl Port {
 
     fn optics(&self, tool: &mut Tool) {
         let Some(text) = self.text(tool, "-optical") else { return };
-        // The second table's rows follow the fifth rule.
+        // The second table's rows follow the fifth horizontal border (`+-`).
         let text: String = text.lines().flat_map(|line| ["\n", line.trim()]).collect();
-        let Some(table) = text.split("\n+-").nth(5).filter(|it| it.contains("Power")) else {
+        let Some(table) = text.split("\n+-").nth(5).filter(|table| table.contains("Power")) else {
             return;
         };
         let lanes = table.lines().filter(|line| line.contains("optical_")).count();
@@ -154,14 +161,18 @@ impl Port {
 
     fn counters(&self, tool: &mut Tool, dcmi: &Dcmi, at: Address) {
         let (counts, ethernet) = match dcmi.ub_counts(at, self.id) {
-            Ok(it) => {
-                (it.counts.map(|it| (it != u64::MAX).then_some(it as f64)), it.is_ethernet == 1)
+            Ok(stats) => {
+                let counts = stats.counts.map(|count| (count != u64::MAX).then_some(count as f64));
+                (counts, stats.is_ethernet == 1)
             }
             Err(error) if error.kind == ErrorKind::Unsupported => {
                 let Some(text) = self.text(tool, "-stat") else { return };
                 (COUNTERS.map(|name| field(&text, name)), field(&text, "is_uboe_port") == Some(1.0))
             }
-            Err(error) => return tool.sample.errors.push(error),
+            Err(error) => {
+                tool.sample.errors.push(error);
+                return;
+            }
         };
         let wanted = if ethernet { COUNTERS.len() } else { COMMON_COUNTERS };
         for (name, count) in COUNTERS.into_iter().zip(counts).take(wanted) {

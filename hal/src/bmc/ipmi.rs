@@ -122,7 +122,7 @@ impl Interface {
         }
     }
 
-    /// The next message, unless it answers something other than the last request.
+    /// Receives the next message, and discards it unless it answers the latest request.
     fn receive(&self) -> io::Result<Option<Vec<u8>>> {
         let mut readable = [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)];
         retry_if_interrupted(|| poll(&mut readable, PollTimeout::NONE))?;

@@ -74,7 +74,8 @@ impl Bmc {
         }
     }
 
-    /// The active alarms. A garbled list is an error, since a short one would clear alarms.
+    /// The active alarms. A garbled list is an error, because returning part of it would make the
+    /// missing alarms look cleared.
     pub fn alarms(&mut self) -> Result<Vec<Alarm>, Error> {
         const CALL: &str = "list the alarms";
         let mut alarms = Vec::new();
@@ -104,7 +105,8 @@ impl Bmc {
         Ok(alarms)
     }
 
-    /// The product's serial number. If that is empty, the maker's name, as Huawei's NodeD reports.
+    /// The product's serial number. If it is empty, this returns the manufacturer's name, as
+    /// Huawei's NodeD does.
     pub fn serial_number(&mut self) -> Result<Option<String>, Error> {
         for field in [SERIAL_NUMBER, MANUFACTURER] {
             let request = [0x30, 0x90, 0x05, 0x00, 0x03, field, 0x00, 0xFF];

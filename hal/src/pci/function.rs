@@ -1,4 +1,4 @@
-//! One PCI function's folder in sysfs.
+//! One PCI function's directory in sysfs.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,14 +11,16 @@ use crate::{Error, ErrorKind, Host, PcieError, PhysicalId};
 pub const DEVICES: &str = "/sys/bus/pci/devices";
 
 pub struct Function {
-    /// Where this process finds it.
-    pub folder: PathBuf,
+    /// The directory's path as this process sees it.
+    pub directory: PathBuf,
 }
 
-/// A number made of the address alone, so that no neighbour can shift it. It starts above the
-/// numbers that drivers give their chips. Domains above `ffff` hold only disks, and have none.
+/// A number derived from the PCI address alone, so that adding or removing another device cannot
+/// change it. It starts above the numbers that drivers give their chips. An address in a domain
+/// above `ffff` gets no number, since those domains hold only disks.
 pub fn number(address: &str) -> Option<PhysicalId> {
-    let parts = address.split([':', '.']).map(|it| u16::from_str_radix(it, 16).ok().map(u32::from));
+    let parts =
+        address.split([':', '.']).map(|part| u16::from_str_radix(part, 16).ok().map(u32::from));
     match parts.collect::<Option<Vec<_>>>()?[..] {
         [domain, bus @ 0..256, slot @ 0..32, function @ 0..8] => {
             Some(PhysicalId((domain + 1) << 16 | bus << 8 | slot << 3 | function))
@@ -27,22 +29,23 @@ pub fn number(address: &str) -> Option<PhysicalId> {
     }
 }
 
-/// The names in a folder, sorted.
-pub fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
+/// The names in a directory, sorted.
+pub fn names(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();
     names
 }
 
 impl Function {
     pub fn at(host: &Host, address: &str) -> Option<Self> {
-        host.locate(Path::new(DEVICES).join(address)).map(|folder| Self { folder })
+        host.locate(Path::new(DEVICES).join(address)).map(|directory| Self { directory })
     }
 
     /// `None` if the kernel or the device has no such attribute.
     pub fn attribute(&self, name: &str) -> Result<Option<String>, Error> {
-        match fs::read(self.folder.join(name)) {
+        match fs::read(self.directory.join(name)) {
             Ok(bytes) => {
                 let text = String::from_utf8_lossy(&bytes).replace(char::is_control, " ");
                 Ok(Some(text.trim().to_owned()))
@@ -79,11 +82,12 @@ impl Function {
     }
 
     pub fn driver(&self) -> Option<String> {
-        let link = self.folder.join("driver").read_link().ok()?;
+        let link = self.directory.join("driver").read_link().ok()?;
         Some(link.file_name()?.to_string_lossy().replace(char::is_control, " "))
     }
 
-    /// Since the kernel found the device. `None` without Advanced Error Reporting.
+    /// The number of errors since the kernel found the device. `None` without Advanced Error
+    /// Reporting.
     pub fn errors(&self, class: PcieError) -> Result<Option<u64>, Error> {
         let (file, total) = match class {
             PcieError::Correctable => ("aer_dev_correctable", "TOTAL_ERR_COR"),
@@ -93,16 +97,18 @@ impl Function {
         self.parsed(file, |text| text.split_once(total)?.1.split_whitespace().next()?.parse().ok())
     }
 
-    /// Without hot-plug, a dead device keeps its folder, and reads of it give all ones.
-    pub fn is_silent(&self) -> bool {
-        // Not the ids, which are all ones in a healthy virtual function.
+    /// Whether the device has stopped answering on the bus. Without hot-plug, a dead device keeps
+    /// its directory, and reads from it return all ones.
+    pub fn is_unresponsive(&self) -> bool {
+        // The vendor and device ids cannot be used: they are all ones in a healthy virtual
+        // function.
         const COMMAND_TO_CLASS: u64 = 4;
-        // A read would wake it.
+        // Reading from a suspended device would wake it.
         if self.text("power/runtime_status").is_some_and(|status| status == "suspended") {
             return false;
         }
         let mut registers = [0; 8];
-        let read = File::open(self.folder.join("config"))
+        let read = File::open(self.directory.join("config"))
             .and_then(|config| config.read_exact_at(&mut registers, COMMAND_TO_CLASS));
         read.is_ok() && registers == [0xFF; 8]
     }

@@ -19,14 +19,15 @@ use crate::{
     Severity, Slot,
 };
 
-/// The devices that matched a rule when it was opened.
+/// The PCI backend. It holds the devices that matched a rule when it was opened.
 pub struct Pci {
     host: Host,
     rules: Vec<Rule>,
     found: Vec<Found>,
 }
 
-/// A device and what a container needs for it. A change to any of this outdates the backend.
+/// A device and what a container needs for it. If any of this changes, the backend reports itself
+/// as outdated.
 #[derive(PartialEq)]
 struct Found {
     address: String,
@@ -46,7 +47,7 @@ fn survey(host: &Host, rules: &[Rule]) -> Vec<Found> {
         let mounts = rules[rule].mounts.iter().filter(|path| host.has(path)).cloned().collect();
         Some(Found { address, number, ids, rule, nodes, mounts })
     };
-    let addresses = host.locate(DEVICES).map(|folder| function::names(&folder));
+    let addresses = host.locate(DEVICES).map(|directory| function::names(&directory));
     addresses.into_iter().flatten().filter_map(look).collect()
 }
 
@@ -75,23 +76,25 @@ impl Pci {
 
     fn examine(&self, found: &Found, function: &Function) -> Result<Health, Error> {
         let fatal = function.errors(PcieError::Fatal)?.is_some_and(|count| count > 0);
-        // This is not being gone: the device's own job may have asked for a reset.
-        let silent = function.is_silent();
+        // An unresponsive device does not count as gone: its own job may have asked for a reset.
+        let unresponsive = function.is_unresponsive();
         if function.ids()? != found.ids {
             return Ok(Health::Gone);
         }
         let rule = &self.rules[found.rule];
         let wanted = |bound: String| rule.driver.as_ref().is_none_or(|name| *name == bound);
         let driven = function.driver().is_some_and(wanted);
-        // Nodes are numbered anew at each bind, so the described ones may now be a neighbour's.
+        // Device nodes are renumbered each time a driver binds, so the nodes described earlier may
+        // now belong to another device.
         let nodes = Nodes::find(&self.host, function, rule);
         let faults = [
             (!driven, CommonFault::NoDriver),
             (driven && (nodes.incomplete || nodes != found.nodes), CommonFault::NoDeviceNode),
-            (silent, CommonFault::SilentOnBus),
+            (unresponsive, CommonFault::SilentOnBus),
             (fatal, CommonFault::FatalBusError),
         ];
-        let codes: Vec<_> = faults.iter().filter(|(on, _)| *on).map(|(_, it)| it.code()).collect();
+        let codes: Vec<_> =
+            faults.iter().filter(|(on, _)| *on).map(|(_, fault)| fault.code()).collect();
         let alarm = (!codes.is_empty()).then_some(Severity::Major);
         Ok(Health::Present { alarm, codes: Ok(codes) })
     }
@@ -116,7 +119,7 @@ impl Backend for Pci {
         let Found { address, number, ids, rule, nodes, mounts } = self.found(slot).ok()?;
         let name = format!("{}:{}", ids.vendor, ids.device);
         let node = |path: &PathBuf| DeviceNode { host: path.clone(), container: path.clone() };
-        // One variable each, since a container may be given several devices.
+        // Each device has its own variable, since a container may be given several devices.
         let variable = format!("PCI_DEVICE_{}", address.replace([':', '.'], "_").to_uppercase());
         Some(Device {
             id: DeviceId(format!("pci-{}", address.replace([':', '.'], "-"))),
@@ -145,7 +148,8 @@ impl Backend for Pci {
     fn health(&self, slot: Slot) -> Result<Health, Error> {
         let found = self.found(slot)?;
         let health = self.function(slot).map(|function| self.examine(found, &function));
-        // Looked for again, since what was read of a device that was leaving means nothing.
+        // Check that the device is still there: values read while it was being removed are
+        // meaningless.
         match health.filter(|_| self.function(slot).is_some()) {
             Some(health) => health,
             None if self.host.has(DEVICES) => Ok(Health::Gone),

@@ -9,18 +9,18 @@ use crate::Host;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Nodes {
-    /// By their paths on the host.
+    /// The nodes that were found, as paths on the host.
     pub found: Vec<PathBuf>,
-    /// The rule asks for one that is not there.
+    /// Whether a node that the rule requires is missing.
     pub incomplete: bool,
 }
 
 impl Nodes {
     pub fn find(host: &Host, function: &Function, rule: &Rule) -> Self {
-        let own = rule.nodes.iter().map(|pattern| named_under(&function.folder, pattern));
+        let own = rule.nodes.iter().map(|pattern| named_under(&function.directory, pattern));
         let shared = rule.shared_nodes.iter().map(|path| vec![path.clone()]);
-        // A runtime that is asked to mount a missing node leaves a folder in its place.
-        let exists = |path: &PathBuf| host.locate(path).is_some_and(|it| !it.is_dir());
+        // A runtime that is asked to mount a missing node leaves a directory in its place.
+        let exists = |path: &PathBuf| host.locate(path).is_some_and(|located| !located.is_dir());
         let mut nodes = Self::default();
         for wanted in own.chain(shared) {
             nodes.incomplete |= wanted.is_empty() || !wanted.iter().all(exists);
@@ -32,22 +32,22 @@ impl Nodes {
     }
 }
 
-/// Links are not followed: `subsystem` and `driver` lead to other devices' folders.
-fn named_under(folder: &Path, pattern: &str) -> Vec<PathBuf> {
-    let mut folders = vec![folder.to_owned()];
+/// Links are not followed: `subsystem` and `driver` lead to other devices' directories.
+fn named_under(directory: &Path, pattern: &str) -> Vec<PathBuf> {
+    let mut directories = vec![directory.to_owned()];
     for part in pattern.split('/').filter(|part| !part.is_empty()) {
         let children = |parent: &PathBuf| {
             let matching = names(parent).into_iter().filter(|name| fits(part, name));
             matching.map(|name| parent.join(name)).collect::<Vec<_>>()
         };
-        folders = folders.iter().flat_map(children).collect();
-        folders.retain(|path| path.symlink_metadata().is_ok_and(|it| it.is_dir()));
+        directories = directories.iter().flat_map(children).collect();
+        directories.retain(|path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()));
     }
-    folders.iter().filter_map(|folder| node_of(folder)).collect()
+    directories.iter().filter_map(|directory| node_of(directory)).collect()
 }
 
-fn node_of(folder: &Path) -> Option<PathBuf> {
-    let uevent = fs::read_to_string(folder.join("uevent")).ok()?;
+fn node_of(directory: &Path) -> Option<PathBuf> {
+    let uevent = fs::read_to_string(directory.join("uevent")).ok()?;
     let name = Path::new(uevent.lines().find_map(|line| line.strip_prefix("DEVNAME="))?);
     let stays_in_dev = name.components().all(|part| matches!(part, Component::Normal(_)));
     stays_in_dev.then(|| Path::new("/dev").join(name))

@@ -13,8 +13,8 @@ fn kept<T>(sample: &mut Sample, reading: Result<Option<T>, Error>) -> Option<T> 
 /// The hwmon channels of one kind that have such a file, as `hwmon/hwmon3/temp1`, by number.
 fn channels(function: &Function, kind: &str, file: &str) -> Vec<String> {
     let mut channels = Vec::new();
-    for chip in names(&function.folder.join("hwmon")) {
-        let files = names(&function.folder.join("hwmon").join(&chip));
+    for chip in names(&function.directory.join("hwmon")) {
+        let files = names(&function.directory.join("hwmon").join(&chip));
         let number = |name: &String| name.strip_prefix(kind)?.strip_suffix(file)?.parse().ok();
         let mut numbers: Vec<u32> = files.iter().filter_map(number).collect();
         numbers.sort();
@@ -26,12 +26,13 @@ fn channels(function: &Function, kind: &str, file: &str) -> Vec<String> {
 pub fn sensors(function: &Function) -> Sample {
     let mut sample = Sample::default();
     let mut read = |channel: &String, file: &str| {
-        let number = |text: &str| text.parse::<i64>().ok().map(|it| it as f64);
+        let number = |text: &str| text.parse::<i64>().ok().map(|integer| integer as f64);
         kept(&mut sample, function.parsed(&format!("{channel}{file}"), number))
     };
     let temperatures = channels(function, "temp", "_input");
-    let hottest = temperatures.iter().filter_map(|it| read(it, "_input")).reduce(f64::max);
-    // Later channels are usually parts of the first, so a sum would count them twice.
+    let hottest =
+        temperatures.iter().filter_map(|channel| read(channel, "_input")).reduce(f64::max);
+    // Later channels usually measure parts of the first, so a sum would count them twice.
     let power = ["_input", "_average"]
         .into_iter()
         .find_map(|file| read(channels(function, "power", file).first()?, file));
@@ -40,11 +41,11 @@ pub fn sensors(function: &Function) -> Sample {
         CORE_RAILS.contains(&label.to_lowercase().replace([' ', '_'], "").as_str())
     };
     let rails = channels(function, "in", "_input");
-    let voltage = rails.iter().find(is_core).and_then(|it| read(it, "_input"));
+    let voltage = rails.iter().find(is_core).and_then(|channel| read(channel, "_input"));
     let values = [
-        (Quantity::Celsius, hottest.map(|it| it / 1e3)),
-        (Quantity::Watts, power.map(|it| it / 1e6)),
-        (Quantity::Volts, voltage.map(|it| it / 1e3)),
+        (Quantity::Celsius, hottest.map(|millidegrees| millidegrees / 1e3)),
+        (Quantity::Watts, power.map(|microwatts| microwatts / 1e6)),
+        (Quantity::Volts, voltage.map(|millivolts| millivolts / 1e3)),
         (Quantity::DriverBound, Some(function.driver().is_some().into())),
     ];
     sample.values.extend(values.into_iter().filter_map(|(what, value)| Some((what, value?))));
@@ -59,7 +60,8 @@ pub fn link(function: &Function) -> Sample {
         (Quantity::PcieLanes, "current_link_width"),
         (Quantity::PcieMaxLanes, "max_link_width"),
     ] {
-        // Such as `8.0 GT/s PCIe`. With no link of its own it says `Unknown`, 0 lanes, 63 or 255.
+        // A speed looks like `8.0 GT/s PCIe`. A function without a link of its own reports the
+        // speed `Unknown`, and 0, 63 or 255 lanes.
         let text = kept(&mut sample, function.attribute(file)).unwrap_or_default();
         let value = text.split(' ').next().and_then(|number| number.parse().ok());
         let known = |value: &f64| value.is_finite() && ![0.0, 63.0, 255.0].contains(value);

@@ -30,29 +30,29 @@ pub struct Rule {
     pub subsystem_device: Option<Id>,
     /// The kernel driver that must be bound. Any will do, if absent.
     pub driver: Option<String>,
-    /// For a node that has such a device.
+    /// Labels for a node that has such a device.
     #[serde(default, deserialize_with = "or_empty")]
     pub labels: BTreeMap<String, String>,
-    /// Folders under the device's own in sysfs, such as `drm/renderD*`. Each stands for the device
+    /// Directories under the device's own in sysfs, such as `drm/renderD*`. Each stands for the device
     /// node that its `uevent` names, and each pattern must find one.
     #[serde(default, deserialize_with = "or_empty")]
     pub nodes: Vec<String>,
     /// Device nodes that every such device needs.
     #[serde(default, deserialize_with = "or_empty")]
     pub shared_nodes: Vec<PathBuf>,
-    /// Files and folders to mount read-only, where the host has them.
+    /// Files and directories to mount read-only, where the host has them.
     #[serde(default, deserialize_with = "or_empty")]
     pub mounts: Vec<PathBuf>,
 }
 
-/// A key with nothing after it, as when its entries are commented out.
+/// Accepts a key that has no value, as when its entries are commented out.
 fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// What a function says it is.
+/// The ids that a PCI function reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ids {
     pub vendor: Id,
@@ -62,7 +62,7 @@ pub(super) struct Ids {
 }
 
 impl Rule {
-    /// Whether some device could match both.
+    /// Whether one device could match both rules.
     pub fn overlaps(&self, other: &Self) -> bool {
         let agree = |a: Option<Id>, b: Option<Id>| a.zip(b).is_none_or(|(a, b)| a == b);
         (self.vendor, self.device) == (other.vendor, other.device)
@@ -102,7 +102,7 @@ impl Serialize for Id {
     }
 }
 
-/// Straight from the text, since YAML takes `1e24` for a float and `5010` for a decimal number.
+/// Parses the raw text, since YAML reads `1e24` as a float and `5010` as a decimal number.
 impl<'de> Deserialize<'de> for Id {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(de::Error::custom)

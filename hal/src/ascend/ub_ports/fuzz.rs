@@ -20,7 +20,7 @@ const OPTICAL: &str = "+---+\n| Device | Module |\n+---+\n| 0 | present |\n+---+
 #[test]
 fn no_more_ports_count_as_down_than_the_tool_lists_so() {
     let printer = Printer::new();
-    let outputs = [DEV_INFO, PORT_INFO, SPEED, BANDWIDTH, OPTICAL].map(|it| text(&[it]));
+    let outputs = [DEV_INFO, PORT_INFO, SPEED, BANDWIDTH, OPTICAL].map(|output| text(&[output]));
     run(50, (outputs.boxed(), any::<prop::sample::Index>()), |(outputs, which)| {
         let queries = ["-dev_info", "-port_info", "-speed", "-bandwidth", "-optical"];
         let sample = printer.sample(&Vec::from_iter(queries.into_iter().zip(&outputs)), |tool| {
