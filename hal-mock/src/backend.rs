@@ -1,5 +1,5 @@
-//! The `Backend` face: the real Ascend backend on this crate's own DCMI functions, so that the two
-//! faces cannot drift apart.
+//! The mock as a `Backend`: the real Ascend backend, linked to this crate's own DCMI functions, so
+//! that it always behaves like the shared library.
 #![allow(unsafe_code)]
 
 use std::path::Path;
@@ -32,7 +32,8 @@ pub fn open_backend(dir: &Path, options: Options) -> Result<Box<dyn Backend>> {
 
 struct Simulated(Ascend);
 
-/// The real host has none of the machine's files, and a pod must start all the same.
+/// The simulated machine's files do not exist on the real host, but pods must still start. This
+/// drops the file mounts and points the device nodes at `/dev/null`.
 fn forget_host_files(access: &mut Access) {
     access.files.clear();
     for node in &mut access.nodes {
@@ -108,7 +109,9 @@ impl Backend for Simulated {
 
     fn partitions(&self, slot: Slot) -> Result<Vec<Partition>, Error> {
         let mut all = self.0.partitions(slot)?;
-        all.iter_mut().for_each(|it| forget_host_files(&mut it.access));
+        for partition in &mut all {
+            forget_host_files(&mut partition.access);
+        }
         Ok(all)
     }
 

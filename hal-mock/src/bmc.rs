@@ -8,7 +8,7 @@ const OTHER_MAKER: [u8; 3] = [0xD9, 0x7E, 0x00];
 const INVALID_COMMAND: u8 = 0xC1;
 const TIMEOUT: u8 = 0xC3;
 const MAJOR: u8 = 2;
-/// Few, so that callers must turn pages.
+/// Small, so that callers must request several pages.
 const ALARMS_PER_PAGE: usize = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Bmc {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostAlarm {
     pub code: u32,
-    /// Which of the parts that the code's first byte names.
+    /// The code's first byte names a kind of part. This says which part of that kind has the alarm.
     pub number: u8,
 }
 
@@ -33,7 +33,7 @@ pub enum BmcMood {
     Hung,
     /// Requests get the completion code of a time-out.
     Failing,
-    /// It is another maker's.
+    /// The BMC is not Huawei's, and rejects Huawei's commands.
     Foreign,
 }
 

@@ -1,8 +1,8 @@
-//! A simulated Ascend server. It lives in a folder, so it outlives the programs that use it and
-//! can be broken from outside while they run.
+//! A simulated Ascend server. Its state is stored in a directory, so it outlives the programs that
+//! use it, and faults can be injected from outside while they run.
 //!
-//! It has two faces. Built as a shared library, this crate is a `libdcmi.so` that any DCMI program
-//! can load. [`open_backend`] reaches the same functions without the loader.
+//! There are two ways to use it. Built as a shared library, this crate is a `libdcmi.so` that any
+//! DCMI program can load. [`open_backend`] calls the same functions without the dynamic loader.
 //!
 //! The Rust items serve npu-agent and its tests, and are not a stable interface.
 #![doc(hidden)]
@@ -10,9 +10,11 @@
 mod backend;
 mod bmc;
 mod condition;
+mod defaults;
 mod driver;
 mod fabric;
 mod host;
+mod initial_state;
 mod machine;
 mod pci;
 mod readings;
@@ -30,5 +32,4 @@ pub use machine::Machine;
 pub use pci::{PciBus, PciCard};
 pub use record::{RecordedChip, Recording};
 pub use spec::{CATALOGUE, Spec};
-pub use state::{ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Trouble};
-pub use vnpu::Vnpu;
+pub use state::{ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Trouble, Vnpu};

@@ -1,4 +1,4 @@
-//! A machine's folder, and the changes that can be made to it from outside.
+//! A machine's directory, and the changes that can be made to the machine from outside.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
@@ -9,9 +9,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use npu_hal::{Assertion, Severity};
 
-use crate::host::{self, LIBRARY_FOLDER, write_file};
+use crate::fabric::{Fabric, PORTS, PortState};
+use crate::host::{self, LIBRARY_DIR, write_file};
 use crate::spec::{Family, Spec};
-use crate::state::{ChipState, Cure, Event, Presence, Reset, State, Trouble};
+use crate::state::{ChipState, Cure, Event, Held, Presence, Reset, State, Trouble, Vnpu};
 
 const SPEC: &str = "machine.yaml";
 pub(crate) const STATE: &str = "state.json";
@@ -32,7 +33,7 @@ pub(crate) fn mount_namespace() -> u64 {
 }
 
 impl Machine {
-    /// Makes a machine in a folder that is new or empty.
+    /// Creates a machine in a directory that is new or empty.
     pub fn create(dir: &Path, yaml: &str) -> Result<Self> {
         let spec = Spec::parse(yaml)?;
         let occupied = fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
@@ -45,14 +46,16 @@ impl Machine {
             host_namespace: mount_namespace(),
             ..State::default()
         };
-        spec.conditions.iter().try_for_each(|condition| condition.impose(&spec, &mut state))?;
+        for condition in &spec.conditions {
+            condition.apply(&spec, &mut state)?;
+        }
         let machine = Self { dir: std::path::absolute(dir)?, spec };
-        host::lay_out(&machine)?;
+        host::write_static_files(&machine.dir, &machine.spec)?;
         for name in [EVENTS, CLAIMS] {
             write_file(&dir.join(name), "")?;
         }
         machine.save(&state)?;
-        // Last, since it is what makes the folder a machine.
+        // Written last, because `open` takes any directory with this file for a complete machine.
         write_file(&dir.join(SPEC), yaml)?;
         Ok(machine)
     }
@@ -76,13 +79,13 @@ impl Machine {
 
     /// The machine's file system: device nodes (as plain files), sysfs and the driver's files.
     pub fn host_root(&self) -> PathBuf {
-        self.dir.join("host")
+        host::root_of(&self.dir)
     }
 
     /// Copies a build of this crate to the driver's usual path under the host root.
     pub fn install_library(&self, library: &Path) -> Result<PathBuf> {
-        let folder = self.host_root().join(LIBRARY_FOLDER);
-        let (staged, installed) = (folder.join("libdcmi.new"), folder.join("libdcmi.so"));
+        let directory = self.host_root().join(LIBRARY_DIR);
+        let (staged, installed) = (directory.join("libdcmi.new"), directory.join("libdcmi.so"));
         fs::copy(library, &staged).with_context(|| format!("cannot copy {}", library.display()))?;
         fs::rename(staged, &installed)?;
         Ok(installed)
@@ -95,15 +98,15 @@ impl Machine {
     }
 
     fn save(&self, state: &State) -> Result<()> {
-        host::reflect(self, state)?;
+        host::sync_with_state(&self.dir, &self.spec, state)?;
         let staged = self.dir.join("state.new");
         write_file(&staged, &serde_json::to_string_pretty(state)?)?;
         Ok(fs::rename(staged, self.dir.join(STATE))?)
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> Result<T> {
-        let folder = File::open(&self.dir)?;
-        folder.lock()?;
+        let directory = File::open(&self.dir)?;
+        directory.lock()?;
         let mut state = self.state()?;
         let outcome = change(&mut state);
         self.save(&state)?;
@@ -134,7 +137,8 @@ impl Machine {
     /// Raises a fault of a 950's MCU.
     pub fn raise_on_mcu(&self, chip: u32, code: u32, severity: Severity) -> Result<()> {
         ensure!(self.spec.family == Family::A950, "only a 950's MCU adds faults to its chip's");
-        self.update_chip(chip, |chip| chip.mcu_faults.insert(code, severity)).map(drop)
+        self.update_chip(chip, |chip| chip.mcu_faults.insert(code, severity))?;
+        Ok(())
     }
 
     /// Clears one fault, or all of a chip's.
@@ -144,12 +148,17 @@ impl Machine {
                 .extract_if(.., |active, _| code.is_none_or(|code| code == *active))
                 .collect()
         })?;
-        if let (Some(code), true) = (code, cleared.is_empty()) {
+        if let Some(code) = code
+            && cleared.is_empty()
+        {
             bail!("chip {chip} has no fault {code:08X}");
         }
-        let mut announced = cleared.into_iter().filter(|_| event);
-        announced
-            .try_for_each(|(code, severity)| self.emit(chip, code, severity, Assertion::Recovered))
+        if event {
+            for (code, severity) in cleared {
+                self.emit(chip, code, severity, Assertion::Recovered)?;
+            }
+        }
+        Ok(())
     }
 
     /// Sends an event to every subscriber, and changes nothing else.
@@ -167,13 +176,16 @@ impl Machine {
     }
 
     pub fn trouble(&self, trouble: Trouble) -> Result<()> {
-        trouble.chip.map(|chip| self.check_chip(chip)).transpose()?;
+        if let Some(chip) = trouble.chip {
+            self.check_chip(chip)?;
+        }
         self.update(|state| state.troubles.push(trouble))
     }
 
-    /// Resets these chips: their processes and vNPUs die, curable faults go, and they boot.
+    /// Resets these chips: kills their processes, destroys their vNPUs, clears the faults that this
+    /// kind of reset cures, and starts their boot.
     pub(crate) fn reset(&self, chips: Vec<u32>, out_of_band: bool) -> Result<()> {
-        // As on real hardware, going down shows as faults that mean nothing.
+        // As on real hardware, a chip that goes down for a reset sends spurious fault events.
         for (&chip, code) in chips.iter().zip([LINK_DOWN, CORE_BUS_FAULT].into_iter().cycle()) {
             self.emit(chip, code, Severity::Major, Assertion::OneOff)?;
         }
@@ -194,45 +206,113 @@ impl Machine {
         })
     }
 
-    /// Gives the host a new boot id, ends every process, and boots every chip. Faults stay, and
-    /// modes do not.
+    /// Gives the host a new boot id, ends every process, and boots every chip. Faults persist.
+    /// Sharing and the multi-die policy return to their defaults.
     pub fn reboot(&self) -> Result<()> {
         self.update(|state| {
             state.boots += 1;
             state.dies_independent = false;
             for chip in state.chips.values_mut() {
                 chip.processes.clear();
-                (chip.shared, chip.off_bus) = (false, false);
+                chip.shared = false;
+                chip.off_bus = false;
                 chip.vnpus.retain(|_, _| state.keeps_vnpus && !state.vnpu_record_damaged);
-                chip.vnpus.values_mut().for_each(|vnpu| vnpu.in_use = false);
+                for vnpu in chip.vnpus.values_mut() {
+                    vnpu.in_use = false;
+                }
                 chip.booting_until = Some(SystemTime::now() + state.boot_time);
             }
         })
     }
 
-    /// Ends every trouble of one chip, or of the whole machine. Processes run on, and a chip that is
-    /// off the bus stays there.
+    /// Clears every injected failure of one chip, or of the whole machine. Processes keep running,
+    /// and a chip that is off the bus stays off it.
     pub fn mend(&self, only: Option<u32>) -> Result<()> {
-        only.map(|chip| self.check_chip(chip)).transpose()?;
+        if let Some(chip) = only {
+            self.check_chip(chip)?;
+        }
         let chosen = |chip: u32| only.is_none_or(|only| only == chip);
         let faulty: Vec<u32> = self.update(|state| {
             state.troubles.retain(|trouble| only.is_some() && trouble.chip != only);
             state.fabric.mend(only);
             if only.is_none() {
-                (state.latency, state.longest_latency, state.one_lock) = Default::default();
+                state.latency = Duration::ZERO;
+                state.longest_latency = Duration::ZERO;
+                state.one_lock = false;
                 state.crash.always = false;
                 state.bmc = Default::default();
             }
-            let chips = state.chips.iter_mut().filter(|(id, _)| chosen(**id));
-            chips
-                .filter_map(|(id, chip)| {
-                    (chip.presence, chip.link_down, chip.cure) =
-                        (Presence::Up, false, Cure::AnyReset);
-                    (chip.held, chip.not_ready_until, chip.mcu_faults) = Default::default();
-                    (!chip.faults.is_empty()).then_some(*id)
-                })
-                .collect()
+            let mut faulty = Vec::new();
+            for (id, chip) in state.chips.iter_mut().filter(|(id, _)| chosen(**id)) {
+                chip.presence = Presence::Up;
+                chip.link_down = false;
+                chip.cure = Cure::AnyReset;
+                chip.held = Held::default();
+                chip.not_ready_until = None;
+                chip.mcu_faults.clear();
+                if !chip.faults.is_empty() {
+                    faulty.push(*id);
+                }
+            }
+            faulty
         })?;
         faulty.into_iter().try_for_each(|chip| self.clear(chip, None, true))
     }
+}
+
+// Switches and UnifiedBus ports.
+impl Machine {
+    pub fn update_switches(&self, change: impl FnOnce(&mut Fabric)) -> Result<()> {
+        ensure!(self.spec().family == Family::A3, "only an A3 machine has switches");
+        self.update(|state| change(&mut state.fabric))
+    }
+
+    /// Sets a 950 port's state. With `reported`, a port that is down also raises its fault. The
+    /// fault is cleared once no port with that fault code is down.
+    pub fn set_port(&self, chip: u32, port: &str, to: PortState, reported: bool) -> Result<()> {
+        let code = PORTS.iter().find(|(name, _)| *name == port).map(|(_, code)| *code);
+        let Some(code) = code.filter(|_| self.spec().family == Family::A950) else {
+            bail!("only a 950 has such ports, and they are 0/4, 0/5 and 1/8");
+        };
+        let raised = self.update_chip(chip, |chip| chip.faults.contains_key(&code))?;
+        let down = self.update(|state| {
+            let ports = state.fabric.ports.entry(chip).or_default();
+            ports.insert(port.to_owned(), to);
+            PORTS.iter().any(|(name, port_code)| {
+                *port_code == code && ports.get(*name) == Some(&PortState::Down)
+            })
+        })?;
+        match (down, raised) {
+            (true, _) if reported => self.raise(chip, code, Severity::Minor, true),
+            (false, true) => self.clear(chip, Some(code), true),
+            _ => Ok(()),
+        }
+    }
+}
+
+// vNPUs.
+impl Machine {
+    /// Creates a vNPU, as an administrator would with `npu-smi`. Returns its number.
+    pub fn make_vnpu(&self, chip: u32, template: &str, number: Option<u32>) -> Result<u32> {
+        self.update_chip(chip, |state| state.split(self.spec(), chip, number, template))?
+    }
+
+    pub fn destroy_vnpu(&self, chip: u32, number: u32) -> Result<()> {
+        self.update_chip(chip, |state| {
+            ensure!(!find_vnpu(state, chip, number)?.in_use, "vNPU {number} is in use");
+            state.vnpus.remove(&number);
+            Ok(())
+        })?
+    }
+
+    pub fn use_vnpu(&self, chip: u32, number: u32, in_use: bool) -> Result<()> {
+        self.update_chip(chip, |state| {
+            find_vnpu(state, chip, number)?.in_use = in_use;
+            Ok(())
+        })?
+    }
+}
+
+fn find_vnpu(state: &mut ChipState, chip: u32, number: u32) -> Result<&mut Vnpu> {
+    state.vnpus.get_mut(&number).with_context(|| format!("chip {chip} has no vNPU {number}"))
 }

@@ -1,4 +1,4 @@
-//! A simulated PCI bus: the sysfs folders and device nodes of FPGA cards, under a host's root.
+//! A simulated PCI bus: the sysfs directories and device nodes of FPGA cards, under a host's root.
 
 use std::fs;
 use std::io::Result;
@@ -19,7 +19,7 @@ pub struct PciCard {
     address: String,
 }
 
-/// A reader sees the old contents or the new, as in sysfs.
+/// Writes atomically: as in sysfs, a reader sees either the old contents or the new.
 fn put(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     let staged = path.with_extension("staged");
@@ -39,7 +39,7 @@ impl PciBus {
         PciCard { root: self.root.clone(), address: address.to_owned() }
     }
 
-    /// Adds a well card on NUMA node 0 with a link of 8 GT/s and 16 lanes, and no driver yet.
+    /// Adds a healthy card on NUMA node 0 with a link of 8 GT/s and 16 lanes, and no driver yet.
     /// `ids` are its vendor, device, subsystem vendor and subsystem device.
     pub fn plug(&self, address: &str, ids: [u16; 4]) -> Result<PciCard> {
         let card = self.card(address);
@@ -80,7 +80,8 @@ impl PciCard {
         put(&self.folder().join(attribute), format!("{value}\n"))
     }
 
-    /// The driver makes `/dev/dri/renderD<minor>`, and sensors that read 45 °C, 32.5 W and 0.85 V.
+    /// Binds a driver, which creates `/dev/dri/renderD<minor>` and sensors that read 45 °C, 32.5 W
+    /// and 0.85 V.
     pub fn bind(&self, driver: &str, minor: u32) -> Result<()> {
         let node = format!("dri/renderD{minor}");
         put(&self.root.join("dev").join(&node), "")?;
@@ -119,7 +120,7 @@ impl PciCard {
         self.set(file, &format!("Undefined 0\n{kind} {count}\nTOTAL_ERR_{total} {count}"))
     }
 
-    /// A silent card keeps its folder, and its configuration space reads as all ones.
+    /// A silent card keeps its sysfs directory, but its configuration space reads as all ones.
     pub fn set_silent(&self, silent: bool) -> Result<()> {
         put(&self.folder().join("config"), [if silent { 0xFF } else { 0 }; CONFIG_BYTES])
     }

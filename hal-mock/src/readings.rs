@@ -1,4 +1,4 @@
-//! Believable readings: they follow a chip's processes, and drift.
+//! Plausible sensor readings, which follow a chip's processes and drift over time.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -24,7 +24,7 @@ impl Readings {
         let load = if busy { 0.82 + 0.1 * wave(3.1) + 0.05 * wave(0.7) } else { 0.0 };
         let load = chip.held.utilization.map_or(load, |percent| percent / 100.0);
         let between = |[idle, full]: [f64; 2], share: f64| idle + (full - idle) * share;
-        let held = chip.processes.iter().map(|process| process.memory_mb);
+        let process_memory = chip.processes.iter().map(|process| process.memory_mb);
         let watts = between(ranges.watts, load) * (1.0 + 0.02 * wave(1.3));
         let celsius = between(ranges.celsius, load) + 1.5 * wave(9.0);
         Self {
@@ -33,7 +33,7 @@ impl Readings {
             celsius: chip.held.celsius.unwrap_or(celsius),
             megahertz: chip.held.megahertz.unwrap_or(between(ranges.megahertz, f64::from(busy))),
             volts: chip.held.volts.unwrap_or(ranges.volts),
-            used_memory_mb: held.fold(ranges.idle_memory_mb, u64::saturating_add),
+            used_memory_mb: process_memory.fold(ranges.idle_memory_mb, u64::saturating_add),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Turns what a driver said into a machine file. Each field is picked by name, so nothing that
-//! identifies the machine can come along.
+//! Turns what a real driver reported into a machine file. Fields are copied one by one, so that
+//! nothing that identifies the machine is copied by accident.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,19 +32,19 @@ const READINGS: [(Group, Quantity, &str); 5] = [
     (Group::Sensors, Quantity::CoreMegahertz, "frequency"),
 ];
 
-/// What a driver said of a machine.
+/// What a real driver reported about a machine.
 pub struct Recording<'a> {
     pub driver_version: Option<&'a str>,
     /// Cards or chips of which not even the id is known.
     pub unlisted: usize,
-    /// The subscription's error.
+    /// Why the event subscription failed, if it did.
     pub no_events: Option<&'a str>,
     pub chips: Vec<RecordedChip<'a>>,
 }
 
 pub struct RecordedChip<'a> {
     pub device: &'a Device,
-    /// If not, `device` is a guess.
+    /// Whether the driver described the chip. If not, `device` is a guess.
     pub described: bool,
     pub health: Option<&'a Result<Health, Error>>,
     pub partitions: &'a [Partition],
@@ -54,20 +54,23 @@ pub struct RecordedChip<'a> {
 
 /// The driver's status, which the backend puts in the first brackets of an error's text.
 fn outcome(error: &str) -> Option<Outcome> {
-    error.split_once('(')?.1.split_once(')')?.0.parse().ok().map(Outcome::Status)
+    let (_, after_bracket) = error.split_once('(')?;
+    let (status, _) = after_bracket.split_once(')')?;
+    status.parse().ok().map(Outcome::Status)
 }
 
-fn is_garbled(error: &Error, quantity: Quantity) -> bool {
+fn is_sentinel_error(error: &Error, quantity: Quantity) -> bool {
     error.detail.ends_with(&format!(" {quantity:?}"))
 }
 
-/// Numbers values from 0 in the order in which they come, so that only their sharing shows.
+/// Numbers distinct values from 0 in order of appearance. This hides the values but shows which are
+/// equal.
 fn ordinal<T: PartialEq>(seen: &mut Vec<T>, value: T) -> u8 {
-    let known = seen.iter().position(|it| *it == value);
-    known.unwrap_or_else(|| {
-        seen.push(value);
-        seen.len() - 1
-    }) as u8
+    if let Some(index) = seen.iter().position(|earlier| *earlier == value) {
+        return index as u8;
+    }
+    seen.push(value);
+    (seen.len() - 1) as u8
 }
 
 impl Recording<'_> {
@@ -77,8 +80,8 @@ impl Recording<'_> {
         let mut text = "# Replay this with `npu-agent mock create FILE`.\n".to_owned();
         for chip in &self.chips {
             let physical = chip.device.physical;
-            let note = |it| format!("# Not replayed: chip {physical}: {it}\n");
-            text.extend(chip.beyond_the_format(&spec).into_iter().map(note));
+            let note = |detail| format!("# Not replayed: chip {physical}: {detail}\n");
+            text.extend(chip.unreplayable_details(&spec).into_iter().map(note));
         }
         text += &serde_saphyr::to_string(&spec)?;
         Spec::parse(&text).context("this machine does not fit a machine file")?;
@@ -86,7 +89,7 @@ impl Recording<'_> {
     }
 
     fn values(&self, quantity: Quantity) -> impl Iterator<Item = f64> {
-        self.chips.iter().filter_map(move |chip| chip.own(quantity))
+        self.chips.iter().filter_map(move |chip| chip.own_reading(quantity))
     }
 
     fn range(&self, quantity: Quantity) -> [f64; 2] {
@@ -94,7 +97,7 @@ impl Recording<'_> {
     }
 
     fn spec(&self) -> Result<Spec> {
-        let described = || self.chips.iter().filter(|it| it.described).map(|it| it.device);
+        let described = || self.chips.iter().filter(|chip| chip.described).map(|chip| chip.device);
         let model = described().next().context("no chip describes itself")?;
         let identity = &model.identity;
         let family = match identity.family.as_str() {
@@ -106,34 +109,37 @@ impl Recording<'_> {
             "Ascend950" => Family::A950,
             other => bail!("the mock cannot simulate the family {other:?}"),
         };
-        let ddr_mb = self.values(Quantity::TotalMebibytes(Memory::Ddr)).next().map(|it| it as u64);
+        let ddr_mb = self
+            .values(Quantity::TotalMebibytes(Memory::Ddr))
+            .next()
+            .map(|mebibytes| mebibytes as u64);
         let system_memory = if ddr_mb.is_some() { Memory::Ddr } else { Memory::Hbm };
-        let roce = described().any(|it| it.port.address.is_some());
+        let roce = described().any(|device| device.port.address.is_some());
         let events = self.no_events.map(|why| {
             let outcome = outcome(why).unwrap_or(Outcome::Named(Misbehaviour::Unsupported));
             Condition { calls: [("subscribe".to_owned(), outcome)].into(), ..Condition::default() }
         });
         let conditions = self.chips.iter().map(|chip| chip.condition(family, roce));
         let board = identity.board.as_deref().unwrap_or("an unknown board");
-        let product = described().find_map(|it| it.identity.product.clone());
-        let other_product = |it: &Device| {
-            let own = it.identity.product.clone().filter(|own| Some(own) != product.as_ref());
-            it.physical.0.try_into().ok().zip(own)
+        let product = described().find_map(|device| device.identity.product.clone());
+        let other_product = |device: &Device| {
+            let own = device.identity.product.clone().filter(|own| Some(own) != product.as_ref());
+            device.physical.0.try_into().ok().zip(own)
         };
         let mut spec = Spec {
             description: format!("a recording of {} chips on {board}", self.chips.len()),
             family,
             driver_version: self.driver_version.unwrap_or_default().to_owned(),
             chip_name: identity.name.clone(),
-            board_id: described().find_map(|it| it.identity.board_id).unwrap_or(0),
-            mainboard_id: described().find_map(|it| it.identity.mainboard_id),
+            board_id: described().find_map(|device| device.identity.board_id).unwrap_or(0),
+            mainboard_id: described().find_map(|device| device.identity.mainboard_id),
             products: described().filter_map(other_product).collect(),
             product,
             single_die: model.modes.single_die && !model.modes.tied_to_group,
             cores: identity.cores,
-            hbm_mb: described().find_map(|it| it.identity.hbm_mib),
+            hbm_mb: described().find_map(|device| device.identity.hbm_mib),
             ddr_mb,
-            super_pod: described().find_map(|it| it.super_pod).map(|pod| SuperPod {
+            super_pod: described().find_map(|device| device.super_pod).map(|pod| SuperPod {
                 id: pod.id,
                 size: 0,
                 server_index: pod.server_index,
@@ -154,7 +160,7 @@ impl Recording<'_> {
         };
         let templates = spec.templates();
         for condition in &mut spec.conditions {
-            condition.vnpus.retain(|_, name| templates.iter().any(|known| known.0 == name));
+            condition.vnpus.retain(|_, name| templates.iter().any(|(known, ..)| known == name));
         }
         Ok(spec)
     }
@@ -162,7 +168,7 @@ impl Recording<'_> {
     fn layout(&self, family: Family) -> Result<Vec<Chip>> {
         let (mut buses, mut groups) = (Vec::new(), Vec::new());
         let devices = || self.chips.iter().map(|chip| chip.device);
-        // For a chip that it does not list the driver gives no card, and perhaps no logical id.
+        // For an unlisted chip the driver gives no card id, and perhaps no logical id.
         let is_free = |id: &u32| devices().all(|device| device.logical != Some(LogicalId(*id)));
         let mut free_ids = (0..).filter(is_free);
         let last_card = devices().filter_map(|device| Some(device.card?.card.0)).max();
@@ -179,8 +185,8 @@ impl Recording<'_> {
                 physical: device.physical.0.try_into()?,
                 logical: logical.map(u8::try_from).transpose()?,
                 card: card.map(u16::try_from).transpose()?,
-                reset_group: device.reset.as_ref().map(|it| ordinal(&mut groups, it.group)),
-                pci_bus: address.map(|it| ordinal(&mut buses, it)),
+                reset_group: device.reset.as_ref().map(|reset| ordinal(&mut groups, reset.group)),
+                pci_bus: address.map(|address| ordinal(&mut buses, address)),
                 numa_node: device.numa_node.map(u8::try_from).transpose()?,
             })
         };
@@ -193,10 +199,12 @@ impl RecordedChip<'_> {
         self.samples.values().find_map(|sample| sample.get(quantity))
     }
 
-    /// A card has one power, which its first chip stands for. The others read it a moment later.
-    fn own(&self, quantity: Quantity) -> Option<f64> {
-        let borrowed = self.device.card_power && self.device.card.is_some_and(|it| it.chip > 0);
-        self.get(quantity).filter(|_| quantity != Quantity::Watts || !borrowed)
+    /// Like `get`, but reports a card's power only for its first chip. The other chips read the
+    /// same sensor a moment later.
+    fn own_reading(&self, quantity: Quantity) -> Option<f64> {
+        let shares_power =
+            self.device.card_power && self.device.card.is_some_and(|position| position.chip > 0);
+        self.get(quantity).filter(|_| quantity != Quantity::Watts || !shares_power)
     }
 
     fn errors(&self) -> impl Iterator<Item = &Error> {
@@ -204,7 +212,7 @@ impl RecordedChip<'_> {
             Some(Err(error) | Ok(Health::Present { codes: Err(error), .. })) => Some(error),
             _ => None,
         };
-        health.into_iter().chain(self.samples.values().flat_map(|it| &it.errors))
+        health.into_iter().chain(self.samples.values().flat_map(|sample| &sample.errors))
     }
 
     fn condition(&self, family: Family, roce: bool) -> Condition {
@@ -215,7 +223,7 @@ impl RecordedChip<'_> {
             _ => (None, Vec::new()),
         };
         let lost = self.health == Some(&Ok(Health::Gone));
-        let processes = self.samples.values().flat_map(|it| it.processes.iter().flatten());
+        let processes = self.samples.values().flat_map(|sample| sample.processes.iter().flatten());
         Condition {
             chip: self.device.physical.0.try_into().ok(),
             lost,
@@ -223,8 +231,14 @@ impl RecordedChip<'_> {
             alarm,
             faults,
             link_down: self.get(Quantity::LinkUp) == Some(0.0),
-            processes: processes.map(|it| (it.pid.cast_signed(), it.memory_bytes >> 20)).collect(),
-            vnpus: self.partitions.iter().map(|it| (it.number, it.template.name.clone())).collect(),
+            processes: processes
+                .map(|process| (process.pid.cast_signed(), process.memory_bytes >> 20))
+                .collect(),
+            vnpus: self
+                .partitions
+                .iter()
+                .map(|partition| (partition.number, partition.template.name.clone()))
+                .collect(),
             calls: if lost { BTreeMap::new() } else { self.calls(family, roce) },
             readings: self.readings(),
         }
@@ -232,13 +246,13 @@ impl RecordedChip<'_> {
 
     fn ecc(&self, counter: EccCounter) -> Option<u32> {
         let count = |memory| self.get(Quantity::Ecc(memory, counter));
-        count(Memory::Hbm).or(count(Memory::Ddr)).map(|it| it as u32)
+        count(Memory::Hbm).or(count(Memory::Ddr)).map(|count| count as u32)
     }
 
     fn readings(&self) -> Held {
         use EccCounter::*;
         let memory = |quantity: fn(Memory) -> Quantity| {
-            self.get(quantity(self.device.main_memory?)).map(|it| it as u64)
+            self.get(quantity(self.device.main_memory?)).map(|mebibytes| mebibytes as u64)
         };
         let counters = [
             Enabled,
@@ -252,18 +266,21 @@ impl RecordedChip<'_> {
         Held {
             utilization: self.get(Quantity::CorePercent),
             celsius: self.get(Quantity::Celsius),
-            watts: self.own(Quantity::Watts),
+            watts: self.own_reading(Quantity::Watts),
             volts: self.get(Quantity::Volts),
             megahertz: self.get(Quantity::CoreMegahertz),
             used_memory_mb: memory(Quantity::UsedMebibytes),
             total_memory_mb: memory(Quantity::TotalMebibytes),
-            ecc: self.ecc(Enabled).map(|_| counters.map(|it| self.ecc(it).unwrap_or(u32::MAX))),
+            ecc: self
+                .ecc(Enabled)
+                .map(|_| counters.map(|counter| self.ecc(counter).unwrap_or(u32::MAX))),
         }
     }
 
     /// The calls that failed or hung, and those whose values are missing for no other reason.
     fn calls(&self, family: Family, roce: bool) -> BTreeMap<String, Outcome> {
-        let failed = self.errors().filter_map(|it| Some((it.call.clone(), outcome(&it.detail)?)));
+        let failed =
+            self.errors().filter_map(|error| Some((error.call.clone(), outcome(&error.detail)?)));
         let mut calls = BTreeMap::from_iter(failed);
         if !self.described {
             return calls;
@@ -277,10 +294,10 @@ impl RecordedChip<'_> {
         let answered = |group| self.samples.contains_key(&group);
         for (group, quantity, call) in READINGS {
             if answered(group) && self.get(quantity).is_none() {
-                let garbled = self.errors().any(|it| is_garbled(it, quantity));
+                let is_sentinel = self.errors().any(|error| is_sentinel_error(error, quantity));
                 add(
                     call,
-                    if garbled { Outcome::Named(Misbehaviour::Sentinel) } else { unsupported },
+                    if is_sentinel { Outcome::Named(Misbehaviour::Sentinel) } else { unsupported },
                 );
             }
         }
@@ -292,7 +309,7 @@ impl RecordedChip<'_> {
         let identity = &self.device.identity;
         let all_at_once = matches!(family, Family::A910b | Family::A3);
         let lacks = |group, found: bool| answered(group) && !found;
-        let processes = self.samples.values().any(|it| it.processes.is_some());
+        let processes = self.samples.values().any(|sample| sample.processes.is_some());
         let cube = self.get(Quantity::CubePercent).is_some();
         let ecc = self.ecc(EccCounter::Enabled).is_some();
         for (missing, call) in [
@@ -316,22 +333,26 @@ impl RecordedChip<'_> {
         calls
     }
 
-    /// An error's own text is left out, since it may quote the host.
-    fn beyond_the_format(&self, spec: &Spec) -> BTreeSet<String> {
-        let garbled = |error| READINGS.iter().any(|(_, quantity, _)| is_garbled(error, *quantity));
-        let errors = self.errors().filter(|it| outcome(&it.detail).is_none() && !garbled(it));
-        let mut notes: BTreeSet<_> = errors.map(|it| format!("the error {:?}", it.call)).collect();
+    /// Describes what a machine file cannot express about this chip. An error's text is omitted,
+    /// since it may contain details of the host.
+    fn unreplayable_details(&self, spec: &Spec) -> BTreeSet<String> {
+        let is_sentinel =
+            |error| READINGS.iter().any(|(_, quantity, _)| is_sentinel_error(error, *quantity));
+        let errors =
+            self.errors().filter(|error| outcome(&error.detail).is_none() && !is_sentinel(error));
+        let mut notes: BTreeSet<_> =
+            errors.map(|error| format!("the error {:?}", error.call)).collect();
         let (identity, port) = (&self.device.identity, self.device.port);
         let board = identity.board_id.unwrap_or(spec.board_id);
         if (&identity.name, board) != (&spec.chip_name, spec.board_id) {
             notes.insert(format!("it is a {:?} on board {board:#x}", identity.name));
         }
-        for name in self.partitions.iter().map(|it| &it.template.name) {
-            if !spec.templates().iter().any(|known| known.0 == name) {
+        for name in self.partitions.iter().map(|partition| &partition.template.name) {
+            if !spec.templates().iter().any(|(known, ..)| known == name) {
                 notes.insert(format!("a vNPU of the template {name:?}"));
             }
         }
-        if port.configured.is_some_and(|it| Some(it) != port.address) {
+        if port.configured.is_some_and(|configured| Some(configured) != port.address) {
             notes.insert("its address is not the configured one".to_owned());
         }
         notes

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::condition::{Condition, is_default};
+use crate::condition::Condition;
+use crate::defaults::is_default;
 
 macro_rules! catalogue {
     ($($name:literal,)*) => {
@@ -48,7 +49,7 @@ pub struct Spec {
     pub mainboard_id: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub product: Option<String>,
-    /// By physical id, for the chips on cards of another product.
+    /// The product of each chip whose card differs from `product`, by physical id.
     #[serde(default, skip_serializing_if = "is_default")]
     pub products: BTreeMap<u8, String>,
     /// An A3 starts with its dies independent.
@@ -65,7 +66,8 @@ pub struct Spec {
     /// Whether each chip has a RoCE port with an address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub roce: bool,
-    /// Functions that an older library lacks. Only the `Backend` face can hide them.
+    /// Functions that an older library lacks. Only `open_backend` hides them; the shared library
+    /// always exports them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub missing_symbols: Vec<String>,
     /// Further cards, or 950 chips, that the driver counts but cannot address.
@@ -115,13 +117,13 @@ pub struct Ranges {
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Chip {
     pub physical: u8,
-    /// Where it is not the chip's place in the list.
+    /// The logical id, if it differs from the chip's index in the list.
     #[serde(skip_serializing_if = "is_default")]
     pub logical: Option<u8>,
-    /// A 950 has none.
+    /// The card id. A 950 has none.
     #[serde(skip_serializing_if = "is_default")]
     pub card: Option<u16>,
-    /// Chips with the same one are reset together. Without one, a chip is reset alone.
+    /// Chips in the same group are reset together. A chip with no group is reset alone.
     #[serde(skip_serializing_if = "is_default")]
     pub reset_group: Option<u8>,
     #[serde(skip_serializing_if = "is_default")]
@@ -131,7 +133,7 @@ pub struct Chip {
 }
 
 impl Chip {
-    /// In a range that is set aside for documentation.
+    /// The chip's IPv4 address, in a range that is reserved for documentation.
     pub(crate) fn address(&self) -> [u8; 4] {
         [192, 0, 2, self.physical.wrapping_add(10)]
     }
@@ -166,7 +168,7 @@ impl Spec {
         }
     }
 
-    /// A chip's logical id while all are up.
+    /// A chip's logical id while all chips are up.
     pub(crate) fn logical(&self, index: usize) -> usize {
         self.chips[index].logical.map_or(index, usize::from)
     }

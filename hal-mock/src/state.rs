@@ -1,4 +1,4 @@
-//! What is wrong with a machine, and what runs on it.
+//! A machine's changing state: its injected failures, processes and vNPUs.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,8 +7,9 @@ use std::time::{Duration, SystemTime};
 use npu_hal::Severity;
 use serde::{Deserialize, Serialize};
 
-use crate::condition::is_default;
-use crate::vnpu::Vnpu;
+use crate::bmc::Bmc;
+use crate::defaults::is_default;
+use crate::fabric::Fabric;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -17,13 +18,13 @@ pub struct State {
     pub troubles: Vec<Trouble>,
     /// Added to every call that does more than read the chip table.
     pub latency: Duration,
-    /// If it is longer, each call takes a random time between `latency` and this.
+    /// If this exceeds `latency`, each call takes a random time between the two.
     #[serde(default)]
     pub longest_latency: Duration,
-    /// Calls spend their latency one at a time.
+    /// Calls hold a global lock during their latency, so their delays add up.
     #[serde(default)]
     pub one_lock: bool,
-    /// Each chip has the logical id of the one this many places after it.
+    /// Rotates the logical ids: each chip takes the id of the chip this many places after it.
     #[serde(default)]
     pub id_rotation: usize,
     pub crash: Crash,
@@ -35,7 +36,8 @@ pub struct State {
     /// Two threads have changed vNPUs at once, so none comes back after a reboot.
     #[serde(default)]
     pub vnpu_record_damaged: bool,
-    /// A folder such as `/dev`, in which each vNPU also gets a device node that opens.
+    /// A directory such as `/dev`, in which each vNPU also gets a real device node that can be
+    /// opened.
     #[serde(default)]
     pub dev_folder: Option<PathBuf>,
     /// How long a chip takes to boot after a reset.
@@ -44,10 +46,11 @@ pub struct State {
     /// Every reset so far.
     pub resets: Vec<Reset>,
     #[serde(default)]
-    pub fabric: crate::Fabric,
+    pub fabric: Fabric,
     #[serde(default)]
-    pub bmc: crate::Bmc,
-    /// Where the machine was made. Like the real driver, the library trusts callers there.
+    pub bmc: Bmc,
+    /// The mount namespace in which the machine was created. Like the real driver, the library
+    /// treats callers in it as administrators.
     pub(crate) host_namespace: u64,
 }
 
@@ -59,7 +62,7 @@ pub struct ChipState {
     #[serde(default)]
     pub mcu_faults: BTreeMap<u32, Severity>,
     pub processes: Vec<Process>,
-    /// What a reset must be to clear the faults.
+    /// Which kind of reset clears the faults.
     pub cure: Cure,
     pub booting_until: Option<SystemTime>,
     #[serde(default)]
@@ -70,15 +73,26 @@ pub struct ChipState {
     pub link_down: bool,
     #[serde(default)]
     pub held: Held,
-    /// By number.
+    /// The chip's vNPUs, by number.
     #[serde(default)]
     pub vnpus: BTreeMap<u32, Vnpu>,
-    /// Several containers may open it.
+    /// Several containers may open the chip at once.
     #[serde(default)]
     pub shared: bool,
 }
 
-/// Readings that stand still, in place of following the chip's processes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vnpu {
+    pub template: String,
+    pub cores: u32,
+    pub cpus: u32,
+    pub memory_mb: u64,
+    pub group: u32,
+    /// A container computes on it, so it cannot be destroyed.
+    pub in_use: bool,
+}
+
+/// Fixed readings, which override those computed from the chip's processes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Held {
@@ -93,12 +107,14 @@ pub struct Held {
     pub volts: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
     pub megahertz: Option<f64>,
-    /// Of the memory that models live in, as is the next.
+    /// This and `total_memory_mb` describe the memory that holds models: HBM if the chip has it,
+    /// otherwise DDR.
     #[serde(skip_serializing_if = "is_default")]
     pub used_memory_mb: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub total_memory_mb: Option<u64>,
-    /// Whether it is on; then single-bit and double-bit errors since boot, ever, and pages retired.
+    /// In order: whether ECC is enabled; single-bit and double-bit errors since boot; the same two
+    /// over the lifetime; pages retired for single-bit and for double-bit errors.
     #[serde(skip_serializing_if = "is_default")]
     pub ecc: Option<[u32; 7]>,
 }
@@ -123,7 +139,7 @@ pub struct Reset {
 pub enum Presence {
     #[default]
     Up,
-    /// Calls to it give -8012, and a table built meanwhile leaves it out.
+    /// Calls to the chip return -8012, and a chip table built in this state omits it.
     NotReady,
     /// Its health call succeeds, with the value that means "no such chip".
     Absent,
@@ -141,7 +157,7 @@ pub struct Process {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Crash {
-    /// A process segfaults at its first call after this rises.
+    /// Each process that has the driver open segfaults at its first call after this is incremented.
     pub count: u64,
     /// Every call segfaults.
     pub always: bool,
@@ -149,25 +165,26 @@ pub struct Crash {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trouble {
-    /// A physical id, or else the whole driver.
+    /// The physical id of the affected chip. `None` affects the whole driver.
     pub chip: Option<u32>,
-    /// Part of a function's name, or else every function.
+    /// Affects the functions whose name contains this. `None` affects every function.
     pub call: Option<String>,
     pub effect: Effect,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Effect {
-    /// The call returns only once the trouble has gone.
+    /// The call blocks until the trouble is removed.
     Hang,
     /// The call returns this status.
     Fail(i32),
     /// The call succeeds, with the value that means "read failed".
     Sentinel,
-    /// As `Hang`, once a call that splits or shares a chip has taken effect, or an A3's in-band
-    /// reset has its dies off the bus. Others run as usual.
+    /// Like `Hang`, but only after the call has taken effect. This applies to calls that split or
+    /// share a chip, and to an A3's in-band reset once its dies are off the bus. Other calls run as
+    /// usual.
     HangAfter,
-    /// Likewise for `Fail`.
+    /// Like `Fail`, at the same point as `HangAfter`.
     FailAfter(i32),
 }
 
@@ -181,7 +198,7 @@ pub(crate) struct Event {
 }
 
 impl ChipState {
-    pub(crate) fn is_late(&self) -> bool {
+    pub(crate) fn is_temporarily_not_ready(&self) -> bool {
         self.not_ready_until.is_some_and(|until| SystemTime::now() < until)
     }
 }
@@ -201,10 +218,13 @@ impl State {
 
     pub(crate) fn presence(&self, chip: u8) -> Presence {
         let Some(now) = self.chips.get(&chip.into()) else { return Presence::Up };
-        // Health answers a little before the boot is over, as a trap for those who trust it.
+        // The health call starts to answer in the last quarter of the boot. This catches callers
+        // that take an answer to mean that the boot is over.
         let booting = self.boot_left(chip) > self.boot_time / 4;
         match now.presence {
-            Presence::Up if now.off_bus || now.is_late() || booting => Presence::NotReady,
+            Presence::Up if now.off_bus || now.is_temporarily_not_ready() || booting => {
+                Presence::NotReady
+            }
             presence => presence,
         }
     }

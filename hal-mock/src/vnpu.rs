@@ -1,31 +1,19 @@
-//! Splitting a chip. The tables are the mock's own, so that a mistake in the HAL's shows.
+//! Splitting a chip into vNPUs. The mock has its own template tables, so that tests catch a mistake
+//! in the HAL's.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
-use crate::Machine;
 use crate::spec::{Family, Spec};
-use crate::state::ChipState;
+use crate::state::{ChipState, Vnpu};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Vnpu {
-    pub template: String,
-    pub cores: u32,
-    pub cpus: u32,
-    pub memory_mb: u64,
-    pub group: u32,
-    /// A container computes on it, so it cannot be destroyed.
-    pub in_use: bool,
-}
+/// A template's name, AI cores, AI CPUs and memory in MB.
+type Template = (&'static str, u32, u32, u64);
 
-/// Name, AI cores, AI CPUs and MB.
-type Row = (&'static str, u32, u32, u64);
-
-const CORES_24: [Row; 2] = [("vir06_1c_16g", 6, 1, 15360), ("vir12_3c_32g", 12, 3, 30720)];
-const CORES_20: [Row; 2] = [("vir05_1c_16g", 5, 1, 15360), ("vir10_3c_32g", 10, 3, 30720)];
-const CORES_20_SMALL: [Row; 4] = [
+const CORES_24: [Template; 2] = [("vir06_1c_16g", 6, 1, 15360), ("vir12_3c_32g", 12, 3, 30720)];
+const CORES_20: [Template; 2] = [("vir05_1c_16g", 5, 1, 15360), ("vir10_3c_32g", 10, 3, 30720)];
+const CORES_20_SMALL: [Template; 4] = [
     ("vir05_1c_8g", 5, 1, 7168),
     ("vir10_3c_16g", 10, 3, 14336),
     ("vir10_3c_16g_nm", 10, 3, 14336),
@@ -37,7 +25,7 @@ pub(crate) fn numbers(physical: u32) -> Range<u32> {
 }
 
 impl Spec {
-    pub(crate) fn templates(&self) -> Vec<Row> {
+    pub(crate) fn templates(&self) -> Vec<Template> {
         let large = self.hbm_mb.or(self.ddr_mb).is_some_and(|mb| mb > 32768);
         match self.family {
             Family::A310 | Family::A950 => Vec::new(),
@@ -80,14 +68,14 @@ impl Spec {
 
 impl ChipState {
     /// The AI cores and AI CPUs that no vNPU has.
-    pub(crate) fn unsplit(&self, spec: &Spec) -> (u32, u32) {
+    pub(crate) fn free_cores_and_cpus(&self, spec: &Spec) -> (u32, u32) {
         let all = (spec.cores.unwrap_or(0), spec.ai_cpus());
-        self.vnpus.values().fold(all, |(cores, cpus), it| {
-            (cores.saturating_sub(it.cores), cpus.saturating_sub(it.cpus))
+        self.vnpus.values().fold(all, |(cores, cpus), vnpu| {
+            (cores.saturating_sub(vnpu.cores), cpus.saturating_sub(vnpu.cpus))
         })
     }
 
-    /// Without a number it takes the lowest that is free. Returns the number.
+    /// Creates a vNPU and returns its number. If `number` is `None`, takes the lowest free one.
     pub(crate) fn split(
         &mut self,
         spec: &Spec,
@@ -97,19 +85,22 @@ impl ChipState {
     ) -> Result<u32> {
         let templates = spec.templates();
         ensure!(!templates.is_empty(), "chip {physical} cannot be split");
-        let Some(&(name, cores, cpus, memory_mb)) = templates.iter().find(|it| it.0 == template)
+        let Some(&(name, cores, cpus, memory_mb)) =
+            templates.iter().find(|(name, ..)| *name == template)
         else {
-            let names: Vec<_> = templates.iter().map(|it| it.0).collect();
+            let names: Vec<_> = templates.iter().map(|(name, ..)| *name).collect();
             bail!("chip {physical} has no template {template:?}; it has {}", names.join(", "));
         };
-        let (free_cores, free_cpus) = self.unsplit(spec);
+        let (free_cores, free_cpus) = self.free_cores_and_cpus(spec);
         ensure!(
             cores <= free_cores && cpus <= free_cpus,
             "{name} needs {cores} AI cores and {cpus} AI CPUs; chip {physical} has {free_cores} \
              and {free_cpus} left"
         );
         let allowed = numbers(physical);
-        let fits = |it: &u32| !self.vnpus.contains_key(it) && number.is_none_or(|n| n == *it);
+        let fits = |candidate: &u32| {
+            !self.vnpus.contains_key(candidate) && number.is_none_or(|wanted| wanted == *candidate)
+        };
         let number = allowed.clone().find(fits).with_context(|| {
             format!(
                 "chip {physical} needs a free number from {} to {}",
@@ -117,9 +108,9 @@ impl ChipState {
                 allowed.end - 1
             )
         })?;
-        // A group has two cores or more, so two vNPUs of one core share one.
+        // A group has at least two cores, so two single-core vNPUs share a group.
         let cores_in = |group| -> u32 {
-            self.vnpus.values().filter(|it| it.group == group).map(|it| it.cores).sum()
+            self.vnpus.values().filter(|vnpu| vnpu.group == group).map(|vnpu| vnpu.cores).sum()
         };
         let half_full = (0..16).find(|group| cores == 1 && cores_in(*group) == 1);
         let group = half_full.or((0..16).find(|group| cores_in(*group) == 0)).unwrap_or(0);
@@ -127,27 +118,4 @@ impl ChipState {
         self.vnpus.insert(number, Vnpu { template, cores, cpus, memory_mb, group, in_use: false });
         Ok(number)
     }
-}
-
-impl Machine {
-    /// As an administrator would with `npu-smi`. Returns its number.
-    pub fn make_vnpu(&self, chip: u32, template: &str, number: Option<u32>) -> Result<u32> {
-        self.update_chip(chip, |state| state.split(self.spec(), chip, number, template))?
-    }
-
-    pub fn destroy_vnpu(&self, chip: u32, number: u32) -> Result<()> {
-        self.update_chip(chip, |state| {
-            ensure!(!find(state, chip, number)?.in_use, "vNPU {number} is in use");
-            state.vnpus.remove(&number);
-            Ok(())
-        })?
-    }
-
-    pub fn use_vnpu(&self, chip: u32, number: u32, in_use: bool) -> Result<()> {
-        self.update_chip(chip, |state| find(state, chip, number).map(|it| it.in_use = in_use))?
-    }
-}
-
-fn find(state: &mut ChipState, chip: u32, number: u32) -> Result<&mut Vnpu> {
-    state.vnpus.get_mut(&number).with_context(|| format!("chip {chip} has no vNPU {number}"))
 }

@@ -1,4 +1,4 @@
-//! The two ways to the machine's BMC.
+//! Access to the machine's BMC, through an exported C function or directly from Rust.
 
 use std::ffi::c_int;
 use std::io::{self, Write};
@@ -20,7 +20,8 @@ fn answer(request: &[u8]) -> Option<Vec<u8>> {
     driver.state().ok()?.bmc.answer(request)
 }
 
-/// For a stand-in for the kernel's IPMI device. Returns the response's length, or -1 for none.
+/// Called by a stand-in for the kernel's IPMI device. Returns the response's length, or -1 if there
+/// is no response.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn npu_mock_bmc(
     request: *const u8,

@@ -10,7 +10,7 @@ use nix::libc;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use npu_hal::ascend::abi;
 
-use super::Reply;
+use super::reply::Reply;
 use crate::machine::mount_namespace;
 use crate::state::State;
 
@@ -22,19 +22,21 @@ pub enum Caller {
     Container { id: i64, sees_all: bool },
 }
 
-/// The kernel driver's test of a process outside the host's mount namespace (`uda_access.c`).
+/// Whether a process outside the host's mount namespace is privileged, by the kernel driver's own
+/// test (`uda_access.c`).
 fn privileged() -> bool {
     const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
-    let remapped =
-        fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() != INITIAL_USER_NAMESPACE);
-    let read_only_cgroup =
-        statvfs("/sys/fs/cgroup/memory").is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY));
+    let remapped = fs::metadata("/proc/self/ns/user")
+        .is_ok_and(|namespace| namespace.ino() != INITIAL_USER_NAMESPACE);
+    let read_only_cgroup = statvfs("/sys/fs/cgroup/memory")
+        .is_ok_and(|mount| mount.flags().contains(FsFlags::ST_RDONLY));
     has_capabilities() && !remapped && !read_only_cgroup
 }
 
 fn has_capabilities() -> bool {
     const CAPABILITIES_0_TO_37: u64 = (1 << 38) - 1;
-    // A sandbox may keep this one from everything in it, privileged containers included.
+    // A sandbox may withhold this capability even from privileged containers, so it is not
+    // required.
     const CAP_SYS_RESOURCE: u64 = 1 << 24;
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let held = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
@@ -77,13 +79,14 @@ impl Caller {
             || Path::new(&format!("/dev/davinci{node_number}")).exists()
     }
 
-    /// Whether this is a container that has the vNPU's node, which is named as a chip's is.
+    /// Whether the caller is a container that has the vNPU's device node. In a container, that node
+    /// is named `/dev/davinci<number>`, like a chip's.
     pub fn has_vnpu(&self, number: u32) -> bool {
         matches!(self, Self::Container { sees_all: false, .. }) && self.sees(number as usize)
     }
 
-    /// Holds it until `claims` is closed. Read locks need no write access, and a pod gets the
-    /// driver's folder read-only.
+    /// Claims a chip or vNPU until `claims` is closed. A claim is a read lock, because a pod mounts
+    /// the driver's directory read-only and read locks need no write access.
     pub fn claim(&self, claims: &File, what: Claim) -> Reply {
         let Self::Container { id, .. } = self else { return Ok(()) };
         let first = what.first_byte();

@@ -5,8 +5,8 @@ use std::ffi::c_uint;
 use npu_hal::ascend::abi;
 use npu_hal::ascend::fabric::EidInfo;
 
-use super::Reply;
-use super::queries::Reached;
+use super::queries::ResolvedChip;
+use super::reply::Reply;
 use crate::spec::Family::A950;
 
 const CARD_ALONE: u32 = 0x68;
@@ -14,9 +14,9 @@ const CARDS_IN_FOURS: u32 = 0x6C;
 /// The port number of an EID that stands for a group of ports.
 const GROUP: u8 = 0x3F;
 
-impl Reached {
+impl ResolvedChip {
     pub fn endpoints(&self) -> Reply<Vec<Vec<[u8; 16]>>> {
-        self.only(&[A950])?;
+        self.require_family(&[A950])?;
         let chip = self.chip.physical;
         let on_card = |function: u8, die: u8, port: u8| {
             [0, 0, 0, 0, 0, 0, 0, function << 5, 0, 0, 0, 0, 0, chip, die << 2, port << 3]

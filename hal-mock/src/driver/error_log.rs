@@ -1,4 +1,4 @@
-//! The library's error log, which alone says why a call failed.
+//! The library's error log, the only place that says why a call failed.
 
 use std::ffi::c_int;
 use std::fs::OpenOptions;
@@ -6,8 +6,8 @@ use std::io::Write;
 
 use npu_hal::ascend::abi;
 
-/// Logs the cause and then the failed call, as the real library does. It writes only where it is
-/// told to, since the real one's `/var/log` is not the simulated machine's.
+/// Logs the cause and then the failed call, as the real library does. It logs only if a path is
+/// configured, because the real library's `/var/log` is outside the simulated machine.
 pub fn record(call: &str, status: c_int) {
     let Some(path) = std::env::var_os(abi::ERROR_LOG_VARIABLE) else { return };
     let thread = nix::unistd::gettid().as_raw();

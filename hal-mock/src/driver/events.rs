@@ -1,4 +1,5 @@
-//! The subscription: one per process, served by one detached thread, with no history.
+//! The fault event subscription. A process may have one, served by a detached thread. Past events
+//! are not replayed.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
@@ -10,8 +11,8 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use npu_hal::ascend::abi::{self, Plain};
 use npu_hal::{Assertion, Severity};
 
-use super::queries::{c_text, fault_text};
 use super::table::Target;
+use super::text::{c_text, fault_text};
 use super::{Call, Reply};
 use crate::machine::EVENTS;
 use crate::spec::Family;
@@ -45,20 +46,22 @@ pub fn subscribe(
     if call.driver.machine.spec().family == Family::A950 {
         read_first_die_id(&call)?;
     }
-    // Before the trip, since even a refused attempt uses up the one subscription.
+    // Set before the round trip, because even a refused attempt uses up the one subscription.
     if call.driver.subscribed.swap(true, Ordering::SeqCst) {
         return Err(abi::OCCUPIED);
     }
-    call.travel(None)?;
+    call.round_trip(None)?;
     Subscription { call, only, filter, handler }.start().map_err(|_| abi::INNER_ERROR)
 }
 
-/// A 950's library does this first, and a failure here leaves the subscription unused.
+/// A 950's library reads a die id before it subscribes. If that fails, the process can still
+/// subscribe later.
 fn read_first_die_id(subscribing: &Call) -> Reply {
     let first = subscribing.table()?.ids[0];
     let state = subscribing.state.clone();
     let mut call = Call { driver: subscribing.driver, name: "dcmiv2_get_device_die_id", state };
-    call.chip(Target::Logical(first)).map(drop)
+    call.chip(Target::Logical(first))?;
+    Ok(())
 }
 
 pub fn fault_event(
@@ -103,7 +106,8 @@ impl Subscription {
                 }
             }
         };
-        std::thread::Builder::new().name("fault_event_subscribe".into()).spawn(follow).map(drop)
+        std::thread::Builder::new().name("fault_event_subscribe".into()).spawn(follow)?;
+        Ok(())
     }
 
     fn deliver(&self, event: Event, buffer: &mut abi::Event) -> Reply {

@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use npu_hal::ascend::abi;
 use npu_hal::ascend::fabric::EidInfo;
 
-use super::queries::fault_text;
 use super::table::Target;
+use super::text::fault_text;
 use super::{Call, Reply, driver, error_log, events};
 
 /// A caller's output parameter, which may be null.
@@ -18,7 +18,7 @@ impl<T: Copy> Out<T> {
         self.fill(&[value], 1)
     }
 
-    /// A buffer that is too short fails; it is not filled in part.
+    /// Fails without writing anything if the buffer is too short.
     fn fill(self, values: &[T], capacity: impl TryInto<usize>) -> Reply {
         if self.0.is_null() || !capacity.try_into().is_ok_and(|room| room >= values.len()) {
             return Err(abi::INVALID_PARAMETER);
@@ -252,10 +252,11 @@ exports! {
             out.set(call.chip(at)?.hbm()?);
         dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(kind: c_int, out: Out<abi::EccInfo>) =>
             out.set(call.chip(at)?.ecc(kind)?);
-        // The caller cannot say how much room it has. The host answers, also for a dropped chip.
+        // This call has no parameter for the buffer size. The host answers it, so it also works for
+        // a chip that has dropped out.
         dcmi_get_device_resource_info | dcmiv2_get_device_proc_mem_info(
             list: Out<abi::ProcessInfo>, count: Out<c_int>
-        ) => list.list(count, &call.approach(at)?.processes()?, usize::MAX);
+        ) => list.list(count, &call.chip_in_any_state(at)?.processes()?, usize::MAX);
     }
 }
 
@@ -272,7 +273,7 @@ fn vnpu_number(query: *mut c_void, size: Option<&c_uint>) -> Reply<c_uint> {
     Ok(unsafe { query.cast::<c_uint>().read_unaligned() })
 }
 
-/// `dcmi_get_device_info` takes the struct's own size and no other.
+/// `dcmi_get_device_info` accepts only a size equal to that of the struct.
 fn exactly<T: Copy>(value: T, out: *mut c_void, size: Option<&c_uint>) -> Reply {
     let fits = size.is_some_and(|size| *size as usize == size_of::<T>());
     Out(out.cast::<T>()).fill(&[value], usize::from(fits))

@@ -1,4 +1,5 @@
-//! What a chip answers about its links. No two fields are alike, so that a mix-up shows.
+//! The replies to queries about a chip's links. Each field has a different value, so that tests
+//! catch a caller that swaps two.
 
 use std::array::from_fn;
 use std::ffi::c_int;
@@ -7,8 +8,8 @@ use std::time::Duration;
 
 use npu_hal::ascend::abi::{self, Plain};
 
-use super::Reply;
-use super::queries::Reached;
+use super::queries::ResolvedChip;
+use super::reply::Reply;
 use crate::spec::Family::{A3, A910b, A950};
 
 const UNREACHABLE: c_int = 3;
@@ -22,7 +23,7 @@ fn measure(window_ms: c_int, longest: c_int) -> Reply {
     Ok(())
 }
 
-impl Reached {
+impl ResolvedChip {
     pub fn network_health(&self) -> Reply<c_int> {
         if !self.spec.roce && self.spec.super_pod.is_none() {
             return Err(abi::NOT_SUPPORTED);
@@ -31,7 +32,7 @@ impl Reached {
     }
 
     pub fn pcie_bandwidth(&self, window_ms: c_int) -> Reply<abi::PcieBandwidth> {
-        self.only(&[A910b, A950])?;
+        self.require_family(&[A910b, A950])?;
         measure(window_ms, 2000)?;
         let row = |least| [least, least + 8, least + 4];
         Ok(abi::PcieBandwidth {
@@ -47,7 +48,7 @@ impl Reached {
     }
 
     pub fn hccs_bandwidth(&self, window_ms: c_int) -> Reply<abi::HccsBandwidth> {
-        self.only(&[A910b, A3])?;
+        self.require_family(&[A910b, A3])?;
         measure(window_ms, 1000)?;
         let load = self.readings()?.load;
         let row =
@@ -57,27 +58,27 @@ impl Reached {
         Ok(abi::HccsBandwidth { window_ms, total_tx, total_rx, tx, rx })
     }
 
-    /// The 910B plays an older driver, which has only the 32-bit form.
+    /// The simulated 910B behaves like an older driver, which has only the 32-bit counters.
     pub fn hccs_counts(&self) -> Reply<abi::HccsCounts> {
-        self.only(&[A3])?;
+        self.require_family(&[A3])?;
         let tx_rx_crc = [5 << 32, 6 << 32, 0].map(|base| from_fn(|link| base + link as u64));
         Ok(abi::HccsCounts { tx_rx_crc, ..Plain::zeroed() })
     }
 
     pub fn hccs_counts_32(&self) -> Reply<abi::HccsCounts32> {
-        self.only(&[A910b, A3])?;
+        self.require_family(&[A910b, A3])?;
         let tx_rx_crc = [5000, 6000, 0].map(|base| from_fn(|link| base + link as u32));
         Ok(abi::HccsCounts32 { tx_rx_crc, ..Plain::zeroed() })
     }
 
     pub fn sio_errors(&self) -> Reply<abi::SioErrors> {
-        self.only(&[A3, A950])?;
+        self.require_family(&[A3, A950])?;
         Ok(abi::SioErrors { tx: 1, rx: 2, ..Plain::zeroed() })
     }
 
     /// As in `hccn_tool`, the Ethernet ports are on die 0.
     pub fn ub_counts(&self, at: &abi::UbPort) -> Reply<abi::UbCounts> {
-        self.only(&[A950])?;
+        self.require_family(&[A950])?;
         let port = at.port.cast_unsigned();
         Ok(abi::UbCounts {
             port,

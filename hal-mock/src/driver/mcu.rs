@@ -5,28 +5,28 @@ use std::time::Duration;
 
 use npu_hal::ascend::abi::{self, Plain};
 
-use super::queries::c_text;
 use super::table::Target;
+use super::text::c_text;
 use super::{Call, Reply};
 use crate::spec::Family;
 use crate::state::{Effect, Trouble};
 
-/// The name by which a trouble picks out requests to the MCU, and under which they are traced.
+/// The pseudo function name of a request to the MCU, as troubles match it and the trace logs it.
 const REQUEST: &str = "mcu_request";
-/// The library sleeps this long, in all, between its tries at an MCU that does not answer.
-const TRIES: Duration = Duration::from_secs(2);
+/// The total time that the library sleeps between retries when an MCU does not answer.
+const TOTAL_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 impl Call {
-    /// On a 950, the health call and the code list each end with this.
+    /// On a 950, the health call and the fault code call each end with a request to the MCU.
     pub fn ask_mcu_of_950(&mut self, chip: u8) -> Reply {
         if self.driver.machine.spec().family != Family::A950 {
             return Ok(());
         }
         self.driver.trace(REQUEST);
-        self.troubles_of(REQUEST, Some(chip))
+        self.apply_troubles(REQUEST, Some(chip))
     }
 
-    /// A 950 needs its MCU neither at init nor for its label.
+    /// Always false for a 950, which does not ask its MCU at init or for its label.
     fn has_silent_mcu(&self, chip: u8) -> bool {
         let silences = |trouble: &Trouble| {
             trouble.call.is_some()
@@ -38,17 +38,20 @@ impl Call {
     }
 
     pub fn wait_for_silent_mcus(&self) {
-        let first_on_each_card = self.driver.machine.spec().chips.chunk_by(|a, b| a.card == b.card);
-        let silent = first_on_each_card.filter(|card| self.has_silent_mcu(card[0].physical));
-        silent.for_each(|_| sleep(TRIES));
+        for card in self.driver.machine.spec().chips.chunk_by(|left, right| left.card == right.card)
+        {
+            if self.has_silent_mcu(card[0].physical) {
+                sleep(TOTAL_RETRY_DELAY);
+            }
+        }
     }
 
     pub fn label(&mut self, target: Target) -> Reply<abi::ElabelInfo> {
-        let reached = self.chip(target)?;
-        let card = reached.chip.card.unwrap_or(reached.chip.physical.into());
-        let (product, serial_number) = match self.has_silent_mcu(reached.chip.physical) {
+        let resolved = self.chip(target)?;
+        let card = resolved.chip.card.unwrap_or(resolved.chip.physical.into());
+        let (product, serial_number) = match self.has_silent_mcu(resolved.chip.physical) {
             true => ("NA", "NA".to_owned()),
-            false => (reached.spec.description.as_str(), format!("MOCK{card:06}")),
+            false => (resolved.spec.description.as_str(), format!("MOCK{card:06}")),
         };
         Ok(abi::ElabelInfo {
             product_name: c_text(product),

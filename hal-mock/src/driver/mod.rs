@@ -1,4 +1,4 @@
-//! The C face. DCMI has no handles, so what a process knows of its machine is one static.
+//! The mock's C interface. DCMI has no handles, so a process keeps its driver state in one static.
 #![allow(unsafe_code)]
 
 pub mod bmc;
@@ -11,12 +11,14 @@ mod links;
 mod mcu;
 mod process_list;
 mod queries;
+mod reply;
 mod reset;
 mod sharing;
 pub mod switches;
 mod table;
+mod text;
 
-use std::ffi::{CStr, OsStr, c_int};
+use std::ffi::{CStr, OsStr};
 use std::fs::{self, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
@@ -34,14 +36,12 @@ use nix::libc;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, Signal};
 use npu_hal::ascend::abi;
+use reply::Reply;
 use table::Table;
 
-use crate::host::BESIDE_LIBRARY;
+use crate::host::MACHINE_LINK;
 use crate::machine::{EVENTS, Machine, STATE};
 use crate::state::{Effect, State};
-
-/// The error is DCMI's status.
-type Reply<T = ()> = Result<T, c_int>;
 
 const HANG_RECHECK: Duration = Duration::from_millis(20);
 
@@ -50,17 +50,18 @@ static DRIVER: OnceLock<Driver> = OnceLock::new();
 struct Driver {
     machine: Machine,
     state_path: PathBuf,
-    /// The open file pins its inode, so another inode at the path always means a newer state.
+    /// The parsed state file. Keeping the file open stops its inode from being reused, so a
+    /// different inode at the path always means a newer state.
     cached: Mutex<Option<(File, u64, Arc<State>)>>,
     crashes_before: u64,
     table: Mutex<Option<Arc<Table>>>,
     subscribed: AtomicBool,
-    /// The calls that are making or destroying a vNPU now.
+    /// How many calls are creating or destroying a vNPU now.
     vnpu_changes: AtomicUsize,
     trace: Option<File>,
 }
 
-/// Binds this process to a machine, in place of the search that the shared library makes.
+/// Binds this process to a machine, so that the library does not search for one.
 pub fn attach(machine: Machine) -> Result<()> {
     DRIVER.set(Driver::new(machine)?).map_err(|_| anyhow!("this process already has a machine"))
 }
@@ -69,7 +70,7 @@ fn driver() -> Reply<&'static Driver> {
     if let Some(driver) = DRIVER.get() {
         return Ok(driver);
     }
-    let dir = std::env::var_os("NPU_MOCK_DIR").map(PathBuf::from).or_else(beside_library);
+    let dir = std::env::var_os("NPU_MOCK_DIR").map(PathBuf::from).or_else(find_machine_link);
     let opened = Machine::open(&dir.ok_or(abi::INNER_ERROR)?).and_then(Driver::new);
     let opened = opened.map_err(|error| {
         // The real library prints to standard output too.
@@ -79,16 +80,16 @@ fn driver() -> Reply<&'static Driver> {
     Ok(DRIVER.get_or_init(|| opened))
 }
 
-fn beside_library() -> Option<PathBuf> {
+fn find_machine_link() -> Option<PathBuf> {
     let mut info = std::mem::MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: on success `dladdr` fills `info` with a name that lives as long as this library.
     let file = unsafe {
-        if libc::dladdr(beside_library as *const _, info.as_mut_ptr()) == 0 {
+        if libc::dladdr(find_machine_link as *const _, info.as_mut_ptr()) == 0 {
             return None;
         }
         CStr::from_ptr(info.assume_init().dli_fname)
     };
-    Some(Path::new(OsStr::from_bytes(file.to_bytes())).with_file_name(BESIDE_LIBRARY))
+    Some(Path::new(OsStr::from_bytes(file.to_bytes())).with_file_name(MACHINE_LINK))
 }
 
 fn segfault() {
@@ -134,15 +135,16 @@ impl Driver {
         }
     }
 
-    /// What every call goes through first.
+    /// Starts a call: traces it, crashes if a crash was injected, and rejects functions of the
+    /// wrong API version.
     fn enter(&'static self, name: &'static str) -> Reply<Call> {
         self.trace(name);
         let state = self.state()?;
         if state.crash.always || state.crash.count != self.crashes_before {
             segfault();
         }
-        let flat = self.machine.spec().family == crate::spec::Family::A950;
-        if name.starts_with(if flat { "dcmi_" } else { "dcmiv2_" }) {
+        let uses_v2_api = self.machine.spec().family == crate::spec::Family::A950;
+        if name.starts_with(if uses_v2_api { "dcmi_" } else { "dcmiv2_" }) {
             return Err(abi::NOT_SUPPORTED);
         }
         Ok(Call { driver: self, name, state })
@@ -157,28 +159,33 @@ struct Call {
 }
 
 impl Call {
-    /// The trip to the kernel or the chip, which is what can be slow, hang or fail.
-    fn travel(&mut self, chip: Option<u8>) -> Reply {
-        self.spend_latency().map_err(|_| abi::INNER_ERROR)?;
-        self.troubles_of(self.name, chip)
+    /// Simulates the request to the kernel or the chip, which is the part of a call that can be
+    /// slow, hang or fail.
+    fn round_trip(&mut self, chip: Option<u8>) -> Reply {
+        self.simulate_latency().map_err(|_| abi::INNER_ERROR)?;
+        self.apply_troubles(self.name, chip)
     }
 
-    fn spend_latency(&self) -> std::io::Result<()> {
+    fn simulate_latency(&self) -> std::io::Result<()> {
         let State { latency, longest_latency, one_lock, .. } = *self.state;
         let spread = longest_latency.saturating_sub(latency);
         if (latency + spread).is_zero() {
             return Ok(());
         }
-        // Every process shares it, as they would a lock in the kernel.
-        let lock =
-            one_lock.then(|| File::open(self.driver.machine.dir().join(EVENTS))).transpose()?;
-        lock.as_ref().map(File::lock).transpose()?;
+        // All processes lock the same file, as they would share a lock in the kernel.
+        let _lock = if one_lock {
+            let file = File::open(self.driver.machine.dir().join(EVENTS))?;
+            file.lock()?;
+            Some(file)
+        } else {
+            None
+        };
         let random = RandomState::new().hash_one(self.name) as f64 / u64::MAX as f64;
         sleep(latency + spread.mul_f64(random));
         Ok(())
     }
 
-    fn troubles_of(&mut self, name: &str, chip: Option<u8>) -> Reply {
+    fn apply_troubles(&mut self, name: &str, chip: Option<u8>) -> Reply {
         loop {
             match self.state.effect(name, chip.map(u32::from)) {
                 Some(Effect::Hang) => sleep(HANG_RECHECK),
@@ -191,8 +198,8 @@ impl Call {
         }
     }
 
-    /// The troubles that wait until a call has taken effect.
-    fn troubles_after(&self, chip: u8) -> Reply {
+    /// Applies `HangAfter` and `FailAfter`, once the call has taken effect.
+    fn apply_troubles_after_effect(&self, chip: u8) -> Reply {
         loop {
             match self.driver.state()?.effect(self.name, Some(chip.into())) {
                 Some(Effect::HangAfter) => sleep(HANG_RECHECK),
@@ -203,7 +210,7 @@ impl Call {
     }
 
     fn init(&mut self) -> Reply {
-        self.travel(None)?;
+        self.round_trip(None)?;
         self.wait_for_silent_mcus();
         let table = Table::build(&self.driver.machine, &self.state)?;
         *self.driver.table.lock().map_err(|_| abi::INNER_ERROR)? = Some(Arc::new(table));

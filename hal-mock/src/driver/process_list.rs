@@ -5,7 +5,7 @@ use std::path::Path;
 
 use npu_hal::ascend::abi;
 
-use super::Reply;
+use super::reply::Reply;
 use crate::spec::Family;
 
 /// Where the library looks from inside a privileged container, in order.

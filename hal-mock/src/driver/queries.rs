@@ -1,4 +1,4 @@
-//! What a chip answers, in DCMI's units, and which families answer at all.
+//! The replies to chip queries, in DCMI's units, and which families support each query.
 
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use npu_hal::ascend::abi::{self, Plain};
 
 use super::events::fault_event;
 use super::table::Target;
+use super::text::c_text;
 use super::{Call, Reply};
 use crate::readings::Readings;
 use crate::spec::Family::{self, A3, A310, A310p, A910a, A910b, A950};
@@ -17,62 +18,50 @@ use crate::state::{ChipState, Effect, Presence, State};
 const MCU_READ_FAILED: c_int = 0x7fff;
 const MAX_PROCESSES: usize = 64;
 
-/// Like `strncpy`: text that fills the field gets no NUL.
-pub fn c_text<const N: usize>(text: &str) -> [u8; N] {
-    std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
-}
-
-pub fn fault_text(code: u32) -> String {
-    format!(
-        "simulated fault in module {:#04x}, sensor {:#04x}",
-        code >> 17 & 0xff,
-        code >> 9 & 0xff
-    )
-}
-
-/// A chip that a call has reached.
-pub struct Reached {
+/// The chip that a call's target refers to, with the machine's state at that time.
+pub struct ResolvedChip {
     pub spec: &'static Spec,
     pub chip: Chip,
     pub index_on_card: u32,
     state: Arc<State>,
-    garbled: bool,
+    returns_sentinel: bool,
 }
 
 impl Call {
-    /// Reaches a chip, up or not.
-    pub fn approach(&mut self, target: Target) -> Reply<Reached> {
+    /// Resolves the target and makes the round trip to its chip, whether or not the chip is up.
+    pub fn chip_in_any_state(&mut self, target: Target) -> Reply<ResolvedChip> {
         let table = self.table()?;
         let chip = table.chip(table.logical(target)?, &self.state)?;
-        self.travel(Some(chip.physical))?;
+        self.round_trip(Some(chip.physical))?;
         let spec = self.driver.machine.spec();
         let earlier = spec.chips.iter().take_while(|other| other.physical != chip.physical);
         let before_it_on_card =
             earlier.filter(|other| chip.card.is_some() && other.card == chip.card);
-        Ok(Reached {
+        Ok(ResolvedChip {
             spec,
             chip,
             index_on_card: before_it_on_card.count() as u32,
             state: self.state.clone(),
-            garbled: self.state.effect(self.name, Some(chip.physical.into()))
+            returns_sentinel: self.state.effect(self.name, Some(chip.physical.into()))
                 == Some(Effect::Sentinel),
         })
     }
 
-    pub fn chip(&mut self, target: Target) -> Reply<Reached> {
-        let reached = self.approach(target)?;
-        match self.state.presence(reached.chip.physical) {
-            Presence::Up => Ok(reached),
+    pub fn chip(&mut self, target: Target) -> Reply<ResolvedChip> {
+        let resolved = self.chip_in_any_state(target)?;
+        match self.state.presence(resolved.chip.physical) {
+            Presence::Up => Ok(resolved),
             Presence::Absent => Err(abi::NO_SUCH_DEVICE),
             Presence::NotReady | Presence::Unlisted => Err(abi::NOT_READY),
         }
     }
 
-    /// The kernel answers this, so a hung chip does not hold it up, and an unlisted one has an id.
+    /// The kernel answers this call, so it does not block on a hung chip, and it works for a chip
+    /// that the table omits.
     pub fn physical_id(&mut self, logical: c_int) -> Reply<c_uint> {
         let logical = logical.try_into().map_err(|_| abi::INVALID_PARAMETER)?;
         let physical = self.table()?.chip(logical, &self.state)?.physical;
-        self.travel(None)?;
+        self.round_trip(None)?;
         match self.state.presence(physical) {
             Presence::Unlisted => Err(abi::NO_SUCH_DEVICE),
             _ => Ok(physical.into()),
@@ -81,9 +70,9 @@ impl Call {
 
     pub fn health(&mut self, target: Target) -> Reply<c_uint> {
         match self.chip(target) {
-            Ok(reached) => {
-                self.ask_mcu_of_950(reached.chip.physical)?;
-                let chip = reached.state()?;
+            Ok(resolved) => {
+                self.ask_mcu_of_950(resolved.chip.physical)?;
+                let chip = resolved.state()?;
                 let severities = chip.faults.values().chain(chip.mcu_faults.values());
                 Ok(severities.max().map_or(0, |worst| *worst as c_uint))
             }
@@ -95,8 +84,8 @@ impl Call {
     /// The chip's own active faults, as events. The MCU's are not among them.
     pub fn current_events(&mut self, target: Target) -> Reply<Vec<abi::Event>> {
         let logical = self.table()?.logical(target)?;
-        let reached = self.chip(target)?;
-        let faults = reached.state()?.faults.iter();
+        let resolved = self.chip(target)?;
+        let faults = resolved.state()?.faults.iter();
         let raised = |(&code, &severity)| fault_event(logical, code, severity, Assertion::Raised);
         Ok(faults.map(raised).collect())
     }
@@ -105,15 +94,17 @@ impl Call {
     pub fn multi_utilization(&mut self, target: Target) -> Reply<abi::MultiUtilization> {
         match self.chip(target) {
             Err(abi::NOT_SUPPORTED) => Ok(Plain::zeroed()),
-            reached => reached?.multi_utilization(),
+            resolved => resolved?.multi_utilization(),
         }
     }
 
     /// Reads the host-wide policy, after setting it if one is given.
     pub fn die_policy(&mut self, new: Option<c_int>) -> Reply<c_int> {
         let machine = &self.driver.machine;
-        offered((machine.spec().family == A3).then_some(()))?;
-        self.travel(None)?;
+        if machine.spec().family != A3 {
+            return Err(abi::NOT_SUPPORTED);
+        }
+        self.round_trip(None)?;
         let Some(policy) = new else { return Ok(self.state.dies_independent.into()) };
         machine
             .update(|state| state.dies_independent = policy == 1)
@@ -121,7 +112,7 @@ impl Call {
         Ok(policy)
     }
 
-    /// Every failure below this call comes out as the catch-all.
+    /// The driver reports every failure to read the codes as the generic `INNER_ERROR`.
     pub fn fault_codes(&mut self, target: Target) -> Reply<Vec<c_uint>> {
         self.table()?.logical(target)?;
         let chip = self.chip(target).map_err(|_| abi::INNER_ERROR)?;
@@ -131,17 +122,17 @@ impl Call {
     }
 }
 
-fn offered<T>(value: Option<T>) -> Reply<T> {
+fn or_unsupported<T>(value: Option<T>) -> Reply<T> {
     value.ok_or(abi::NOT_SUPPORTED)
 }
 
-impl Reached {
+impl ResolvedChip {
     pub fn state(&self) -> Reply<&ChipState> {
         self.state.chips.get(&self.chip.physical.into()).ok_or(abi::INNER_ERROR)
     }
 
-    pub fn only(&self, families: &[Family]) -> Reply {
-        offered(families.contains(&self.spec.family).then_some(()))
+    pub fn require_family(&self, families: &[Family]) -> Reply {
+        if families.contains(&self.spec.family) { Ok(()) } else { Err(abi::NOT_SUPPORTED) }
     }
 
     pub fn readings(&self) -> Reply<Readings> {
@@ -149,7 +140,7 @@ impl Reached {
     }
 
     fn measured(&self, value: f64) -> c_int {
-        if self.garbled { MCU_READ_FAILED } else { value.round() as c_int }
+        if self.returns_sentinel { MCU_READ_FAILED } else { value.round() as c_int }
     }
 
     pub fn info(&self) -> abi::ChipInfoV2 {
@@ -168,19 +159,19 @@ impl Reached {
     }
 
     pub fn mainboard_id(&self) -> Reply<c_uint> {
-        offered(self.spec.mainboard_id)
+        or_unsupported(self.spec.mainboard_id)
     }
 
     pub fn product(&self) -> Reply<&str> {
-        offered(self.spec.products.get(&self.chip.physical).or(self.spec.product.as_ref()))
+        or_unsupported(self.spec.products.get(&self.chip.physical).or(self.spec.product.as_ref()))
             .map(String::as_str)
     }
 
     pub fn die_id(&self, kind: c_int) -> Reply<abi::DieId> {
         match kind {
-            0 => self.only(&[A910a]),
-            abi::DIE_VDIE => self.only(&[A310, A310p, A910a, A910b, A3]),
-            abi::DIE_DDIE => self.only(&[A950]),
+            0 => self.require_family(&[A910a]),
+            abi::DIE_VDIE => self.require_family(&[A310, A310p, A910a, A910b, A3]),
+            abi::DIE_DDIE => self.require_family(&[A950]),
             _ => Err(abi::INVALID_PARAMETER),
         }?;
         let chip = u32::from(self.chip.physical);
@@ -190,12 +181,12 @@ impl Reached {
     }
 
     pub fn pcie(&self) -> Reply<abi::PcieInfo> {
-        let bus = offered(self.chip.pci_bus)?.into();
+        let bus = or_unsupported(self.chip.pci_bus)?.into();
         Ok(abi::PcieInfo { vendor_id: 0x19e5, bus, ..Plain::zeroed() })
     }
 
     pub fn super_pod(&self) -> Reply<abi::SuperPodInfo> {
-        let pod = offered(self.spec.super_pod)?;
+        let pod = or_unsupported(self.spec.super_pod)?;
         let (card, die) = (u32::from(self.chip.card.unwrap_or(0)), self.index_on_card);
         Ok(abi::SuperPodInfo {
             sdid: pod.server_index << 22 | card << 18 | die << 16 | (card * 2 + die),
@@ -208,7 +199,9 @@ impl Reached {
     }
 
     pub fn address(&self, is_v6: c_int) -> Reply<abi::IpAddress> {
-        offered(self.spec.roce.then_some(()))?;
+        if !self.spec.roce {
+            return Err(abi::NOT_SUPPORTED);
+        }
         let [a, b, c, d] = self.chip.address();
         let bytes = [a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         if is_v6 == 0 { Ok(abi::IpAddress { bytes, is_v6 }) } else { Err(abi::NOT_CONFIGURED) }
@@ -223,7 +216,11 @@ impl Reached {
     }
 
     pub fn deciwatts(&self, through_mcu: bool) -> Reply<c_int> {
-        self.only(if through_mcu { &[A310, A310p] } else { &[A310, A910a, A910b, A3, A950] })?;
+        self.require_family(if through_mcu {
+            &[A310, A310p]
+        } else {
+            &[A310, A910a, A910b, A3, A950]
+        })?;
         Ok(self.measured(self.readings()?.watts * 10.0))
     }
 
@@ -242,16 +239,20 @@ impl Reached {
             abi::UTILIZATION_HBM => {
                 self.hbm().map(|hbm| hbm.used_mb as f64 / hbm.size_mb as f64)?
             }
-            abi::UTILIZATION_VECTOR => self.only(&[A310p, A910b, A3, A950]).map(|()| load * 0.4)?,
-            abi::UTILIZATION_OVERALL => self.only(&[A910b, A3, A950]).map(|()| load * 0.95)?,
-            abi::UTILIZATION_CUBE => self.only(&[A950]).map(|()| load * 0.8)?,
+            abi::UTILIZATION_VECTOR => {
+                self.require_family(&[A310p, A910b, A3, A950]).map(|()| load * 0.4)?
+            }
+            abi::UTILIZATION_OVERALL => {
+                self.require_family(&[A910b, A3, A950]).map(|()| load * 0.95)?
+            }
+            abi::UTILIZATION_CUBE => self.require_family(&[A950]).map(|()| load * 0.8)?,
             _ => return Err(abi::NOT_SUPPORTED),
         };
         Ok(self.measured(share * 100.0).cast_unsigned())
     }
 
     fn multi_utilization(&self) -> Reply<abi::MultiUtilization> {
-        self.only(&[A910b, A3, A950])?;
+        self.require_family(&[A910b, A3, A950])?;
         let load = self.readings()?.load;
         let [cube, vector, core, overall] =
             [80.0, 40.0, 100.0, 95.0].map(|full| self.measured(load * full).cast_unsigned());
@@ -259,10 +260,10 @@ impl Reached {
     }
 
     pub fn hbm(&self) -> Reply<abi::HbmInfo> {
-        let (size_mb, now) = (offered(self.spec.hbm_mb)?, self.readings()?);
+        let (size_mb, now) = (or_unsupported(self.spec.hbm_mb)?, self.readings()?);
         let held = self.state()?.held;
         let size_mb = held.total_memory_mb.unwrap_or(size_mb);
-        // Where there is DDR as well, the chip's own system lives there.
+        // On a chip that also has DDR, the chip's operating system uses DDR and not HBM.
         let system = self.spec.ddr_mb.map_or(0, |_| self.spec.readings.idle_memory_mb);
         Ok(abi::HbmInfo {
             size_mb,
@@ -274,7 +275,7 @@ impl Reached {
     }
 
     pub fn ddr(&self) -> Reply<abi::DdrInfo> {
-        let size_mb = offered(self.spec.ddr_mb)?;
+        let size_mb = or_unsupported(self.spec.ddr_mb)?;
         let held = self.state()?.held;
         let (size_mb, used) = match self.spec.hbm_mb {
             Some(_) => (size_mb, self.spec.readings.idle_memory_mb),
@@ -288,8 +289,8 @@ impl Reached {
 
     pub fn ecc(&self, kind: c_int) -> Reply<abi::EccInfo> {
         match kind {
-            abi::ECC_HBM => self.only(&[A910a, A910b, A3, A950]),
-            abi::ECC_DDR => self.only(&[A310p]),
+            abi::ECC_HBM => self.require_family(&[A910a, A910b, A3, A950]),
+            abi::ECC_DDR => self.require_family(&[A310p]),
             _ => Err(abi::NOT_SUPPORTED),
         }?;
         let usual = [1, 0, 0, (self.chip.physical % 4).into(), 0, 0, 0];
@@ -308,7 +309,10 @@ impl Reached {
     pub fn processes(&self) -> Reply<Vec<abi::ProcessInfo>> {
         let all = self.state()?.processes.iter().take(MAX_PROCESSES);
         Ok(all
-            .map(|it| abi::ProcessInfo { pid: it.pid, memory_bytes: it.memory_mb << 20 })
+            .map(|process| abi::ProcessInfo {
+                pid: process.pid,
+                memory_bytes: process.memory_mb << 20,
+            })
             .collect())
     }
 }

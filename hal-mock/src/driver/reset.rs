@@ -13,7 +13,7 @@ use crate::state::Presence;
 impl Call {
     pub fn boot_status(&mut self, target: Target) -> Reply<c_int> {
         const OS_UP: c_int = 3;
-        let chip = self.approach(target)?.chip.physical;
+        let chip = self.chip_in_any_state(target)?.chip.physical;
         Ok(match self.state.presence(chip) {
             Presence::Up if self.state.boot_left(chip).is_zero() => abi::BOOT_READY,
             Presence::Up => OS_UP,
@@ -22,13 +22,14 @@ impl Call {
     }
 
     pub fn out_of_band_state(&mut self, target: Target) -> Reply<c_int> {
-        self.out_of_band_chips(target).map(|_| 1)
+        self.out_of_band_chips(target)?;
+        Ok(1)
     }
 
     pub fn pre_reset(&mut self, target: Target) -> Reply {
         let chips = self.out_of_band_chips(target)?;
         process_list::open(self.driver.machine.spec().family)?;
-        if chips.iter().any(|chip| self.state.chips.get(chip).is_some_and(|it| it.off_bus)) {
+        if chips.iter().any(|chip| self.state.chips.get(chip).is_some_and(|state| state.off_bus)) {
             return Err(abi::TIMED_OUT);
         }
         // A 950 that never came back from an in-band reset is offline already.
@@ -47,14 +48,15 @@ impl Call {
         self.set_off_bus(&chips, false)
     }
 
-    /// A step of the layer below DCMI. It needs no place in the table, and only rescan is simulated.
+    /// Runs one reset step in the library below DCMI. It also works on a chip that was not up at
+    /// init. Only the rescan step is simulated.
     pub fn reset_step(&mut self, logical: c_int, step: c_int) -> Reply {
         if step != abi::RESET_STEP_RESCAN {
             return Err(abi::NOT_SUPPORTED);
         }
         let logical = logical.try_into().map_err(|_| abi::INVALID_PARAMETER)?;
         let chip = self.table()?.chip(logical, &self.state)?.physical;
-        self.travel(Some(chip))?;
+        self.round_trip(Some(chip))?;
         self.set_off_bus(&[chip.into()], false)
     }
 
@@ -70,7 +72,7 @@ impl Call {
     }
 
     fn reset_in_band(&mut self, target: Target) -> Reply {
-        let (chip, machine) = (self.approach(target)?.chip, &self.driver.machine);
+        let (chip, machine) = (self.chip_in_any_state(target)?.chip, &self.driver.machine);
         process_list::open(machine.spec().family)?;
         let reset = |chips| machine.reset(chips, false).map_err(|_| abi::RESET_FAILED);
         match (machine.spec().family, target) {
@@ -80,7 +82,7 @@ impl Call {
                 let dies = self.dies_of_both_cards(card)?;
                 self.set_off_bus(&dies, true)?;
                 reset(dies.clone())?;
-                self.troubles_after(chip.physical)?;
+                self.apply_troubles_after_effect(chip.physical)?;
                 self.set_off_bus(&dies, false)
             }
             _ if chip.reset_group.is_none() => reset(vec![chip.physical.into()]),
@@ -92,22 +94,24 @@ impl Call {
         }
     }
 
-    /// The chips that each step of an out-of-band reset hits, on a board that has such a reset.
+    /// The chips that each step of an out-of-band reset affects. Fails on a board with no such
+    /// reset.
     fn out_of_band_chips(&mut self, target: Target) -> Reply<Vec<u32>> {
-        let reached = self.approach(target)?;
-        let accepted = match (reached.spec.family, reached.spec.mainboard_id) {
+        let resolved = self.chip_in_any_state(target)?;
+        let accepted = match (resolved.spec.family, resolved.spec.mainboard_id) {
             (A3, Some(mainboard)) => [0x14, 0x18, 0x19, 0x1C, 0x1D].contains(&mainboard),
             (A950, Some(mainboard)) => mainboard < 0x40,
-            _ => reached.spec.has_plug_in_cards(),
+            _ => resolved.spec.has_plug_in_cards(),
         };
-        match (reached.spec.family, target) {
+        match (resolved.spec.family, target) {
             _ if !accepted => Err(abi::NOT_SUPPORTED),
             (A3, Target::Card(card, _)) => self.dies_of_both_cards(card),
-            _ => Ok(vec![reached.chip.physical.into()]),
+            _ => Ok(vec![resolved.chip.physical.into()]),
         }
     }
 
-    /// What the table has for an A3's card and for the one that is paired with it, right or wrong.
+    /// The dies that the chip table lists for an A3's card and its paired card, even if the table
+    /// is wrong.
     fn dies_of_both_cards(&self, card: c_int) -> Reply<Vec<u32>> {
         let (table, chips) = (self.table()?, &self.driver.machine.spec().chips);
         let named = chips.iter().find(|chip| chip.card.map(c_int::from) == Some(card));
@@ -127,7 +131,7 @@ impl Call {
         let changed = self.driver.machine.update(|state| {
             for (_, chip) in state.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
                 // A rescan succeeds, and finds nothing, while a chip's link is not up.
-                chip.off_bus = off_bus || chip.off_bus && chip.is_late();
+                chip.off_bus = off_bus || chip.off_bus && chip.is_temporarily_not_ready();
             }
         });
         changed.map_err(|_| abi::INNER_ERROR)

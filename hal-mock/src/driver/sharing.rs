@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering;
 use npu_hal::ascend::abi::{self, Plain};
 
 use super::caller::{self, Caller, Claim};
-use super::queries::{Reached, c_text};
+use super::queries::ResolvedChip;
 use super::table::Target;
+use super::text::c_text;
 use super::{Call, Reply};
 use crate::machine::CLAIMS;
 use crate::spec::Family::{A3, A310p, A910a, A910b, A950};
@@ -17,23 +18,24 @@ use crate::state::ChipState;
 const DESTROY_ALL: c_uint = 65535;
 
 impl Call {
-    /// Changes a chip for an administrator. Then come the troubles that wait for that moment.
+    /// Changes a chip if the caller is an administrator, then applies `HangAfter` and `FailAfter`.
     fn change<T>(
         &mut self,
-        at: &Reached,
+        resolved: &ResolvedChip,
         change: impl FnOnce(&mut ChipState) -> Reply<T>,
     ) -> Reply<T> {
         if !matches!(Caller::identify(&self.state), Caller::Administrator) {
             return Err(abi::NOT_PERMITTED);
         }
-        let chip = at.chip.physical;
+        let chip = resolved.chip.physical;
         let outcome = self.driver.machine.update_chip(chip.into(), change);
         let outcome = outcome.map_err(|_| abi::INNER_ERROR)?;
-        self.troubles_after(chip).and(outcome)
+        self.apply_troubles_after_effect(chip).and(outcome)
     }
 
-    /// Each change of a vNPU rewrites the driver's record of them all, under a lock that does not
-    /// keep out the threads of one process.
+    /// Runs a vNPU change. The real driver rewrites its record of all vNPUs on each change, under a
+    /// lock that does not exclude threads of the same process. Concurrent changes therefore damage
+    /// the record.
     pub fn rewriting_vnpu_record<T>(
         &mut self,
         change: impl FnOnce(&mut Self) -> Reply<T>,
@@ -48,31 +50,31 @@ impl Call {
         outcome
     }
 
-    pub fn make_vnpu(&mut self, at: Target, order: &abi::VdevOrder) -> Reply<abi::VdevMade> {
-        let at = self.chip(at)?;
+    pub fn make_vnpu(&mut self, target: Target, order: &abi::VdevOrder) -> Reply<abi::VdevMade> {
+        let resolved = self.chip(target)?;
         // The open driver has no templates for an A3.
-        at.only(&[A310p, A910a, A910b])?;
+        resolved.require_family(&[A310p, A910a, A910b])?;
         let name = order.template.split(|byte| *byte == 0).next().unwrap_or_default();
         let name = str::from_utf8(name).map_err(|_| abi::INVALID_PARAMETER)?;
-        let number = Some(order.number).filter(|it| *it != abi::VDEV_ANY);
-        self.change(&at, |chip| {
-            let made = chip.split(at.spec, at.chip.physical.into(), number, name);
+        let number = Some(order.number).filter(|number| *number != abi::VDEV_ANY);
+        self.change(&resolved, |chip| {
+            let made = chip.split(resolved.spec, resolved.chip.physical.into(), number, name);
             let number = made.map_err(|_| abi::INVALID_PARAMETER)?;
             Ok(abi::VdevMade { number, group: chip.vnpus[&number].group, ..Plain::zeroed() })
         })
     }
 
-    pub fn destroy_vnpu(&mut self, at: Target, number: c_uint) -> Reply {
-        let at = self.chip(at)?;
-        at.only(&[A310p, A910a, A910b, A3])?;
+    pub fn destroy_vnpu(&mut self, target: Target, number: c_uint) -> Reply {
+        let resolved = self.chip(target)?;
+        resolved.require_family(&[A310p, A910a, A910b, A3])?;
         let claims = self.claims()?;
-        self.change(&at, |chip| {
-            let named = |it: &u32| number == DESTROY_ALL || *it == number;
-            let doomed: Vec<_> = chip.vnpus.keys().copied().filter(named).collect();
-            if doomed.is_empty() {
+        self.change(&resolved, |chip| {
+            let named = |existing: &u32| number == DESTROY_ALL || *existing == number;
+            let to_destroy: Vec<_> = chip.vnpus.keys().copied().filter(named).collect();
+            if to_destroy.is_empty() {
                 return Err(abi::NO_SUCH_DEVICE);
             }
-            for number in doomed {
+            for number in to_destroy {
                 if chip.vnpus[&number].in_use || caller::is_claimed(&claims, Claim::Vnpu(number))? {
                     return Err(abi::INVALID_PARAMETER);
                 }
@@ -87,12 +89,12 @@ impl Call {
     }
 
     /// Reads whether several containers may open the chip, after setting it if `new` is given.
-    pub fn share(&mut self, at: Target, new: Option<c_int>) -> Reply<c_int> {
-        let at = self.chip(at)?;
-        at.only(&[A310p, A910b, A3, A950])?;
+    pub fn share(&mut self, target: Target, new: Option<c_int>) -> Reply<c_int> {
+        let resolved = self.chip(target)?;
+        resolved.require_family(&[A310p, A910b, A3, A950])?;
         match new {
-            None => Ok(at.state()?.shared.into()),
-            Some(flag @ (0 | 1)) => self.change(&at, |chip| {
+            None => Ok(resolved.state()?.shared.into()),
+            Some(flag @ (0 | 1)) => self.change(&resolved, |chip| {
                 chip.shared = flag == 1;
                 Ok(flag)
             }),
@@ -101,9 +103,9 @@ impl Call {
     }
 }
 
-impl Reached {
+impl ResolvedChip {
     pub fn total_resource(&self) -> Reply<abi::TotalResource> {
-        self.only(&[A310p, A910a, A910b, A3])?;
+        self.require_family(&[A310p, A910a, A910b, A3])?;
         let mut numbers = self.state()?.vnpus.keys().copied();
         Ok(abi::TotalResource {
             vdev_count: numbers.len() as c_uint,
@@ -115,8 +117,8 @@ impl Reached {
 
     pub fn free_resource(&self) -> Reply<abi::FreeResource> {
         self.total_resource()?;
-        let (cores, cpus) = self.state()?.unsplit(self.spec);
-        let taken = self.state()?.vnpus.values().map(|it| it.memory_mb).sum();
+        let (cores, cpus) = self.state()?.free_cores_and_cpus(self.spec);
+        let taken = self.state()?.vnpus.values().map(|vnpu| vnpu.memory_mb).sum();
         let computing = abi::Computing {
             ai_cores: cores as f32,
             ai_cpus: cpus as u16,
@@ -147,7 +149,7 @@ impl Reached {
     }
 
     pub fn vnpu_activity(&self, number: c_uint) -> Reply<abi::VdevQuery> {
-        self.only(&[A310p])?;
+        self.require_family(&[A310p])?;
         let vnpu = self.vnpu(number)?;
         let total_kb = vnpu.computing.memory_mb << 10;
         let (core_percent, free_kb) =

@@ -25,7 +25,7 @@ fn status(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> c_int {
         if call.state.fabric.switches_crash {
             segfault();
         }
-        call.travel(None)?;
+        call.round_trip(None)?;
         body(&call)
     };
     call().err().unwrap_or(0)
@@ -33,9 +33,9 @@ fn status(name: &'static str, body: impl FnOnce(&Call) -> Reply) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn lq_dcmi_init() -> c_int {
-    status("lq_dcmi_init", |_| match INITIALISED.swap(true, Ordering::SeqCst) {
-        true => Err(abi::OCCUPIED),
-        false => Ok(()),
+    status("lq_dcmi_init", |_| {
+        let already_initialised = INITIALISED.swap(true, Ordering::SeqCst);
+        if already_initialised { Err(abi::OCCUPIED) } else { Ok(()) }
     })
 }
 
@@ -45,7 +45,7 @@ unsafe extern "C" fn lq_dcmi_subscribe_fault_event() -> c_int {
     status("lq_dcmi_subscribe_fault_event", |_| Err(abi::NOT_SUPPORTED))
 }
 
-/// Like the real one, it cuts a list that is too long.
+/// Like the real function, this truncates a list that does not fit.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn lq_dcmi_get_fault_info(
     room: c_uint,

@@ -1,7 +1,7 @@
 //! The table of cards and chips. Init builds it, and nothing else refreshes it.
 //!
-//! The table holds logical ids. Which chip a logical id reaches is the kernel's business, and can
-//! change under a running process.
+//! The table holds logical ids. The kernel decides which chip a logical id refers to, and that can
+//! change while a process runs.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -9,8 +9,8 @@ use std::fs::File;
 
 use npu_hal::ascend::abi;
 
-use super::Reply;
 use super::caller::{Caller, Claim};
+use super::reply::Reply;
 use crate::machine::{CLAIMS, Machine};
 use crate::spec::{Chip, Family, Spec};
 use crate::state::{Presence, State};
@@ -51,8 +51,9 @@ fn visible_chips(spec: &Spec, state: &State, claims: &File) -> Reply<Vec<(usize,
             None if now.shared => {}
             None => caller.claim(claims, Claim::Chip(chip.physical))?,
         }
-        // On the host, a 950's logical id names its device node, and so cannot close up.
-        // Nor can one that the machine file gives.
+        // Logical ids are normally consecutive, skipping missing chips. On the host they stay fixed
+        // for a 950, whose logical id names its device node, and wherever the machine file sets
+        // one.
         let fixed = (chip.card.is_none() || chip.logical.is_some())
             && matches!(caller, Caller::Administrator);
         let next = visible.last().map_or(0, |(last, _)| last + 1);
@@ -93,7 +94,8 @@ impl Table {
         Ok(table)
     }
 
-    /// Each family has its own way to leave out a chip that is not among those that are `up`.
+    /// Adds a card whose chips with the logical ids in `up` are up. Families differ in how they
+    /// list a card with a chip that is down.
     fn add_card(&mut self, spec: &Spec, state: &State, card: u16, mut up: Vec<usize>) {
         let on_card = |chip: &&Chip| chip.card == Some(card);
         let seen = self.visible.iter().map(|(_, chip)| chip).filter(on_card).count();
