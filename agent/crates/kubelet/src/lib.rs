@@ -21,7 +21,7 @@ pub mod device_plugin {
 pub mod dra {
     tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
 
-    /// As a registration lists it.
+    /// The service's name in a plugin's registration.
     pub const SERVICE: &str = "v1.DRAPlugin";
 }
 
@@ -34,7 +34,7 @@ pub mod dra_health {
 pub mod plugin_registration {
     tonic::include_proto!("pluginregistration");
 
-    /// Under kubelet's root.
+    /// The directory of registration sockets, relative to kubelet's root directory.
     pub const FOLDER: &str = "plugins_registry";
     pub const DRA_PLUGIN: &str = "DRAPlugin";
 }

@@ -22,14 +22,14 @@ use crate::{Server, connect, pod_resources as pods};
 /// What kubelet knows.
 #[derive(Default)]
 pub struct View {
-    /// By resource name, for as long as the stream is open.
+    /// The registered plugins, by resource name. A plugin is removed when its stream ends.
     pub plugins: BTreeMap<String, Plugin>,
     /// Each list received, with its resource name. Only the last [`MAX_HISTORY`] are kept.
     pub lists: Vec<(String, Vec<api::Device>)>,
     pub pods: Vec<pods::PodResources>,
     pub registrations: usize,
     pub open_streams: usize,
-    /// Rises at a restart, which ends every stream.
+    /// Incremented when kubelet stops or restarts, which ends every stream.
     epoch: u64,
 }
 
@@ -47,12 +47,17 @@ impl View {
     /// The healthy ids of a resource.
     pub fn allocatable(&self, resource: &str) -> Vec<String> {
         let devices = self.plugins.get(resource).into_iter().flat_map(|plugin| &plugin.devices);
-        devices.filter(|it| it.health == api::HEALTHY).map(|it| it.id.clone()).collect()
+        devices
+            .filter(|device| device.health == api::HEALTHY)
+            .map(|device| device.id.clone())
+            .collect()
     }
 
     fn in_use(&self, id: &String) -> bool {
         let containers = self.pods.iter().flat_map(|pod| &pod.containers);
-        containers.flat_map(|it| &it.devices).any(|it| it.device_ids.contains(id))
+        containers
+            .flat_map(|container| &container.devices)
+            .any(|devices| devices.device_ids.contains(id))
     }
 }
 
@@ -78,20 +83,20 @@ impl Kubelet {
         }
     }
 
-    /// Starts, or restarts: deletes every socket in the plugin folder, then listens.
+    /// Starts, or restarts: deletes every socket in the plugin directory, then listens.
     pub fn start(&mut self) -> io::Result<()> {
         self.stop();
         fs::create_dir_all(&self.service.plugin_dir)?;
         for entry in fs::read_dir(&self.service.plugin_dir)?.flatten() {
             if entry.file_type().is_ok_and(|kind| kind.is_socket()) {
-                // Its owner may get there first.
+                // The plugin may have removed its socket already.
                 let _ = fs::remove_file(entry.path());
             }
         }
         self.replace_sockets()
     }
 
-    /// Listens anew, leaving plugins' sockets and streams as they are.
+    /// Recreates kubelet's own sockets, leaving plugins' sockets and streams as they are.
     pub fn replace_sockets(&mut self) -> io::Result<()> {
         self.servers.clear();
         fs::create_dir_all(self.pod_resources_socket.parent().unwrap_or(Path::new(".")))?;
@@ -103,7 +108,7 @@ impl Kubelet {
         Ok(())
     }
 
-    /// Pods run on.
+    /// Stops serving and ends every plugin stream. The pods stay listed.
     pub fn stop(&mut self) {
         self.servers.clear();
         self.service.view.send_modify(|view| {
@@ -133,7 +138,7 @@ impl Kubelet {
         if free.len() < count {
             return Err(Status::resource_exhausted(format!("only {} free", free.len())));
         }
-        // Kubelet's order is arbitrary, so a plugin must not lean on it.
+        // Kubelet's order is arbitrary, so a plugin must not rely on it.
         free.reverse();
         if options.get_preferred_allocation_available {
             let container_requests = vec![api::ContainerPreferredAllocationRequest {
@@ -142,9 +147,9 @@ impl Kubelet {
                 allocation_size: count as i32,
             }];
             let request = api::PreferredAllocationRequest { container_requests };
-            let advice = client.get_preferred_allocation(request).await?.into_inner();
-            let advice = advice.container_responses.into_iter().next().unwrap_or_default();
-            free.sort_by_key(|id| !advice.device_ids.contains(id));
+            let preferred = client.get_preferred_allocation(request).await?.into_inner();
+            let preferred = preferred.container_responses.into_iter().next().unwrap_or_default();
+            free.sort_by_key(|id| !preferred.device_ids.contains(id));
         }
         free.truncate(count);
         let container_requests = vec![api::ContainerAllocateRequest { device_ids: free.clone() }];
@@ -162,7 +167,7 @@ impl Kubelet {
         self.add(pod, pods::ContainerResources { devices, ..Default::default() });
     }
 
-    /// Lists a pod as holding these devices of a DRA driver, through a claim of the pod's name.
+    /// Lists a pod as holding these devices of a DRA driver, through a claim named after the pod.
     pub fn record_claim(&self, pod: &str, driver: &str, pool: &str, devices: &[&str]) {
         let resource = |device: &&str| pods::ClaimResource {
             driver_name: driver.into(),
@@ -188,7 +193,7 @@ impl Kubelet {
     }
 
     pub fn remove(&self, pod: &str) {
-        self.service.view.send_modify(|view| view.pods.retain(|it| it.name != pod));
+        self.service.view.send_modify(|view| view.pods.retain(|listed| listed.name != pod));
     }
 }
 
@@ -207,7 +212,7 @@ impl Service {
                 list = stream.message() => list.ok().flatten(),
                 _ = view.wait_for(|view| view.epoch != epoch) => None,
                 // A newer registration drops the sender, and leaves this stream running.
-                told = &mut closed, if !superseded => match told {
+                close_signal = &mut closed, if !superseded => match close_signal {
                     Ok(()) => None,
                     Err(_) => { superseded = true; continue }
                 },
@@ -224,8 +229,8 @@ impl Service {
         self.view.send_modify(|view| {
             view.open_streams -= 1;
             // Kubelet finds the connection by resource name, so it may close a newer one.
-            if let Some(newest) =
-                (view.epoch == epoch).then(|| view.plugins.remove(&resource)).flatten()
+            if view.epoch == epoch
+                && let Some(newest) = view.plugins.remove(&resource)
             {
                 let _ = newest.close.send(());
             }

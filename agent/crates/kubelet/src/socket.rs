@@ -16,7 +16,8 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::authority::AnyAuthority;
 
-/// The channel never dials again: a socket that was replaced is a different peer.
+/// Connects once. The channel never reconnects, because a new socket at the same path belongs to a
+/// different peer.
 pub async fn connect(path: &Path) -> io::Result<Channel> {
     let mut stream = Some(UnixStream::connect(path).await?);
     let once = tower::service_fn(move |_| {
@@ -27,7 +28,8 @@ pub async fn connect(path: &Path) -> io::Result<Channel> {
     endpoint.connect_with_connector(once).await.map_err(io::Error::other)
 }
 
-/// Tells a socket from a later one at the same path, which often gets the same inode.
+/// Distinguishes a socket from a later one at the same path. The later one often gets the same
+/// inode, so the modification time is compared too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SocketIdentity(u64, i64, i64);
 
@@ -50,7 +52,7 @@ impl Server {
         fs::set_permissions(&path, Permissions::from_mode(0o600))?;
         let incoming = UnixListenerStream::new(listener).then(|accepted| async {
             if accepted.is_err() {
-                // Out of descriptors: accepting again at once would spin.
+                // The process may be out of file descriptors. Retrying at once would spin.
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             accepted.map(AnyAuthority::new)

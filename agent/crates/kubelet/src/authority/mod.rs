@@ -1,8 +1,8 @@
 //! Lets a server accept any `:authority`.
 //!
-//! Kubelets before 1.26 send a device plugin its socket's path, and every plugin watcher sends a
-//! percent-encoded one. `h2` resets such streams before a handler runs, so the header is replaced
-//! on its way in.
+//! Kubelets before 1.26 send a device plugin's socket path as the authority, and the plugin watcher
+//! of every kubelet sends a percent-encoded path. `h2` resets such streams before a handler runs,
+//! so the header is replaced before `h2` reads it.
 
 mod rewriter;
 

@@ -14,7 +14,8 @@ const FRAME_HEAD: usize = 9;
 /// The protocol's defaults, which our servers do not raise.
 const MAX_FRAME: usize = 16_384;
 const MAX_TABLE: usize = 4096;
-/// Of one header block, as sent and as decoded. Kubelet's are about 200 bytes.
+/// The size limit of one header block, both encoded and decoded.
+/// Kubelet's are about 200 bytes.
 const MAX_BLOCK: usize = 16_384;
 
 const HEADERS: u8 = 0x1;
@@ -37,7 +38,7 @@ struct Block {
     stream: [u8; 4],
     end_stream: u8,
     encoded: Vec<u8>,
-    /// Counts frame heads too, so that empty frames cannot go on for ever.
+    /// Bytes received, including frame headers, so that empty frames cannot go on for ever.
     received: usize,
 }
 
@@ -129,13 +130,14 @@ impl Rewriter {
     }
 }
 
-/// A HEADERS payload less its padding and its priority, which `h2` ignores.
+/// Strips the padding and the priority fields from a HEADERS payload. `h2` ignores priorities.
 fn fragment(flags: u8, mut payload: &[u8]) -> Option<&[u8]> {
     if flags & PADDED != 0 {
         let (padding, rest) = payload.split_first()?;
         payload = rest.get(..rest.len().checked_sub((*padding).into())?)?;
     }
-    payload.get(if flags & PRIORITY == 0 { 0 } else { 5 }..)
+    let priority_bytes = if flags & PRIORITY == 0 { 0 } else { 5 };
+    payload.get(priority_bytes..)
 }
 
 #[cfg(test)]

@@ -9,9 +9,9 @@ const SETTINGS: u8 = 0x4;
 
 type Headers = Vec<(Vec<u8>, Vec<u8>)>;
 
-/// What a server makes of a connection.
+/// One item that a server decodes from a connection.
 #[derive(Debug, PartialEq)]
-enum Heard {
+enum Received {
     Headers { stream: Vec<u8>, ends_stream: bool, headers: Headers },
     Frame(Vec<u8>),
 }
@@ -29,7 +29,8 @@ fn blocks() -> [Vec<u8>; 3] {
         (":authority", "/var/lib/kubelet/device-plugins/npu-910.sock"),
         ("grpc-timeout", "10S"),
     ];
-    let mut request = || encoder.encode(headers.map(|it| (it.0.as_bytes(), it.1.as_bytes())));
+    let mut request =
+        || encoder.encode(headers.map(|(name, value)| (name.as_bytes(), value.as_bytes())));
     let (first, second) = (request(), request());
     let table_of_4096 = [0x3f, 0xe1, 0x1f];
     let authority_in_huffman_code = [0x41, 0x82, 0x00, 0x45];
@@ -69,9 +70,9 @@ fn connection() -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-/// Reads a connection all at once, and panics on a header block that is not sound.
-fn hear(connection: &[u8], table_size: usize) -> Vec<Heard> {
-    let (mut decoder, mut heard) = (Decoder::new(), Vec::new());
+/// Reads a connection all at once, and panics on a header block that is malformed.
+fn receive(connection: &[u8], table_size: usize) -> Vec<Received> {
+    let (mut decoder, mut received) = (Decoder::new(), Vec::new());
     decoder.set_max_table_size(table_size);
     let (mut rest, mut block, mut ends_stream) = (&connection[PREFACE..], Vec::new(), false);
     while let [high, middle, low, kind, flags, ..] = *rest {
@@ -88,14 +89,14 @@ fn hear(connection: &[u8], table_size: usize) -> Vec<Heard> {
                     (frame[start..frame.len() - padding].into(), has(END_STREAM));
             }
             CONTINUATION => block.extend(&frame[FRAME_HEAD..]),
-            _ => heard.push(Heard::Frame(frame.into())),
+            _ => received.push(Received::Frame(frame.into())),
         }
         if matches!(kind, HEADERS | CONTINUATION) && has(END_HEADERS) {
             let (stream, headers) = (frame[5..FRAME_HEAD].into(), decoder.decode(&block).unwrap());
-            heard.push(Heard::Headers { stream, ends_stream, headers });
+            received.push(Received::Headers { stream, ends_stream, headers });
         }
     }
-    heard
+    received
 }
 
 fn rewrite_in_pieces(input: &[u8], size: usize) -> (Result<(), Error>, Vec<u8>) {
@@ -103,7 +104,7 @@ fn rewrite_in_pieces(input: &[u8], size: usize) -> (Result<(), Error>, Vec<u8>) 
     let result = input.chunks(size).try_for_each(|piece| {
         rewriter.feed(piece, &mut out)?;
         assert!(rewriter.unparsed.len() < FRAME_HEAD + MAX_FRAME);
-        assert!(rewriter.block.as_ref().is_none_or(|it| it.encoded.len() <= MAX_BLOCK));
+        assert!(rewriter.block.as_ref().is_none_or(|block| block.encoded.len() <= MAX_BLOCK));
         Ok(())
     });
     (result, out)
@@ -115,15 +116,17 @@ fn a_server_hears_what_was_sent_but_for_the_authority_however_it_arrives() {
         let whole = rewrite_in_pieces(&input, input.len());
         assert_eq!(rewrite_in_pieces(&input, piece), whole);
         let (result, out) = whole;
-        let heard = hear(&out, 0);
+        let received = receive(&out, 0);
         if result.is_ok() {
-            let mut sent = hear(&input, MAX_TABLE);
-            for it in &mut sent {
-                let Heard::Headers { headers, .. } = it else { continue };
+            let mut sent = receive(&input, MAX_TABLE);
+            for item in &mut sent {
+                let Received::Headers { headers, .. } = item else { continue };
                 let authorities = headers.iter_mut().filter(|(name, _)| name == b":authority");
-                authorities.for_each(|(_, value)| *value = b"localhost".into());
+                for (_, value) in authorities {
+                    *value = b"localhost".into();
+                }
             }
-            assert_eq!(heard, sent);
+            assert_eq!(received, sent);
         }
         result.is_ok()
     });
