@@ -24,7 +24,7 @@ fn bench() -> Bench {
 fn a_number_names_the_chip_and_a_record_follows_no_other_device() {
     let mut bench = bench();
     bench.act(0, Action::Cordon { note: None }).unwrap();
-    assert_eq!([0, 1, 2].map(|it| bench.kinds(it)), [vec!["cordon"], vec![], vec![]]);
+    assert_eq!([0, 1, 2].map(|chip| bench.kinds(chip)), [vec!["cordon"], vec![], vec![]]);
     bench.observe(Observation::Described(Box::new(fpga("another", "b"))));
     assert_eq!(bench.decide().snapshot.chips.len(), 4);
 }
@@ -39,9 +39,9 @@ fn a_switch_alarm_passes_by_a_device_that_is_not_on_the_switch() {
 #[test]
 fn ports_are_judged_as_without_it() {
     let [alone, beside] = [Bench::with(2, |_| {}), bench()].map(|mut bench| {
-        bench.chips[..2].iter_mut().for_each(|it| it.codes.push(super::fabric::PORT_DOWN));
+        bench.chips[..2].iter_mut().for_each(|truth| truth.codes.push(super::fabric::PORT_DOWN));
         let reasons = bench.run(90).view(0).reasons;
-        Vec::from_iter(reasons.iter().map(|it| (it.cause.coded(), it.impact)))
+        Vec::from_iter(reasons.iter().map(|reason| (reason.cause.coded(), reason.impact)))
     });
     assert!(alone.len() > 1, "{alone:?}");
     assert_eq!(alone, beside);

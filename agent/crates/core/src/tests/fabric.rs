@@ -8,9 +8,9 @@ pub const PORT_DOWN: u64 = 0x81B1_8603;
 
 fn worst(bench: &mut Bench, chip: usize) -> Option<(String, Impact)> {
     let view = bench.view(chip);
-    view.reasons
-        .first()
-        .map(|it| (it.cause.coded().unwrap_or_else(|| panic!("{it:?}")).0, it.impact))
+    view.reasons.first().map(|reason| {
+        (reason.cause.coded().unwrap_or_else(|| panic!("{reason:?}")).0, reason.impact)
+    })
 }
 
 fn is(code: &str, impact: Impact) -> Option<(String, Impact)> {

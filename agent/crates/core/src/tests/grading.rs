@@ -192,7 +192,7 @@ fn a_network_code_never_speaks_of_the_chip() {
         (None, false),
     ] {
         let mut bench = Bench::with(1, |policy| {
-            policy.levels = level.map(|it| (link, it)).into_iter().collect()
+            policy.levels = level.map(|level| (link, level)).into_iter().collect()
         });
         let chip = bench.poll(Some(Severity::Critical), &[LINK_DOWN]).chip();
         assert_eq!((chip.network_healthy(), chip.offered()), (healthy, true), "{level:?}");

@@ -68,10 +68,14 @@ impl World {
             Ok(given) => {
                 let (chip, number) = (&asked.items[0].chip, given[0].number);
                 assert!(host.on_disk.allocation.leases.contains_key(&asked.key));
-                assert!(number.is_none_or(|it| host.real.get(&it).is_some_and(|it| it.ours)));
+                assert!(
+                    number
+                        .is_none_or(|number| host.real.get(&number).is_some_and(|vnpu| vnpu.ours))
+                );
                 assert_eq!(*self.given.entry(owner).or_insert(number), number);
                 let others = self.given.iter().filter(|(other, _)| **other != owner);
-                for (_, theirs) in others.filter(|(it, _)| lease(**it).items[0].chip == *chip) {
+                for (_, theirs) in others.filter(|(other, _)| lease(**other).items[0].chip == *chip)
+                {
                     assert!(number.is_some() && theirs.is_some() && *theirs != number);
                 }
             }
@@ -86,9 +90,12 @@ impl World {
         host.decide();
         let latest = host.unwritten.iter().map(|(_, state)| state);
         let records = latest.chain([&host.on_disk]).flat_map(|state| &state.allocation.vnpus);
-        let number = splittable(chip).partition_numbers.find(|it| !host.real.contains_key(it));
+        let number =
+            splittable(chip).partition_numbers.find(|number| !host.real.contains_key(number));
         let number = number.unwrap();
-        if records.filter(|it| it.number == number && it.template == template).count() == 0 {
+        if records.filter(|record| record.number == number && record.template == template).count()
+            == 0
+        {
             let _ = host.make(&device(chip).id, partition(number, template), false);
             host.list(&device(chip).id);
         }
@@ -125,11 +132,12 @@ impl World {
                 self.host.poll(Duration::from_secs(seconds));
             }
             Step::ByHand(chip, size) => self.by_hand(chip, TEMPLATES[size].0),
-            Step::UndoByHand => host.real.retain(|_, it| it.ours),
+            Step::UndoByHand => host.real.retain(|_, vnpu| vnpu.ours),
             Step::Crash(lands) => {
                 let orders = std::mem::take(&mut host.orders);
                 // The driver would serve a second Make of a number only after the first.
-                let makes = |it: &PartitionCommand| matches!(it, PartitionCommand::Create { .. });
+                let makes =
+                    |command: &PartitionCommand| matches!(command, PartitionCommand::Create { .. });
                 match lands {
                     Some(true) if orders.iter().all(makes) => self.late.extend(orders),
                     Some(_) => self.land(orders, false),
@@ -143,7 +151,7 @@ impl World {
                 host.decide();
                 self.land(if done { orders } else { Vec::new() }, false);
                 (0..CHIPS).for_each(|chip| self.host.list(&device(chip).id));
-                let described = (0..CHIPS).map(|it| device(it).id).collect();
+                let described = (0..CHIPS).map(|chip| device(chip).id).collect();
                 self.host.observe(Observation::Discovery(Discovery {
                     described,
                     ..Discovery::default()
@@ -165,11 +173,15 @@ impl World {
         assert_eq!(chips.len(), self.host.orders.len(), "two changes to one chip");
         for order in &self.host.orders {
             if let PartitionCommand::Destroy { number, .. } = order {
-                assert!(!self.given.values().any(|it| *it == Some(*number)), "{number} is held");
+                assert!(
+                    !self.given.values().any(|given| *given == Some(*number)),
+                    "{number} is held"
+                );
             }
         }
         // The driver changes one chip at a time, so a late call comes before any later one.
-        let overtaken = self.late.extract_if(.., |it| chips.contains(it.chip())).collect();
+        let overtaken =
+            self.late.extract_if(.., |command| chips.contains(command.chip())).collect();
         self.land(overtaken, true);
         assert!(self.given.keys().all(|owner| snapshot.leases.contains_key(&lease(*owner).key)));
         for chip in &snapshot.chips {
@@ -202,7 +214,7 @@ proptest! {
         world.apply(Step::UndoByHand);
         world.calm();
         let leases = world.host.decide().leases.into_values();
-        let wanted: BTreeSet<_> = leases.filter_map(|it| it.items[0].number).collect();
+        let wanted: BTreeSet<_> = leases.filter_map(|lease| lease.items[0].number).collect();
         prop_assert_eq!(world.host.real.keys().copied().collect::<BTreeSet<_>>(), wanted);
 
         (0..OWNERS).for_each(|owner| world.apply(Step::End(owner)));

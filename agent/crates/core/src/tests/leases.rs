@@ -11,7 +11,7 @@ pub const CLAIMS: Mode = Mode::Claims { partitions: true };
 
 fn template(name: &str) -> Template {
     let mut template = Template::default();
-    let (name, cores) = TEMPLATES.into_iter().find(|it| it.0 == name).unwrap();
+    let (name, cores) = TEMPLATES.into_iter().find(|template| template.0 == name).unwrap();
     (template.name, template.cores) = (name.to_owned(), cores);
     template
 }
@@ -106,7 +106,7 @@ impl Host {
             self.observe(Observation::Described(Box::new(splittable(number))));
             self.list(&device(number).id);
         }
-        let described = (0..CHIPS).map(|it| device(it).id).collect();
+        let described = (0..CHIPS).map(|chip| device(chip).id).collect();
         self.observe(Observation::Discovery(Discovery { described, ..Discovery::default() }));
         self.poll(Duration::ZERO)
     }
@@ -129,8 +129,8 @@ impl Host {
     }
 
     pub fn list(&mut self, chip: &DeviceId) {
-        let own = self.real.values().filter(|it| it.chip == *chip);
-        let listed = own.map(|it| it.partition.clone()).collect();
+        let own = self.real.values().filter(|vnpu| vnpu.chip == *chip);
+        let listed = own.map(|vnpu| vnpu.partition.clone()).collect();
         self.observe(Observation::Partitions(chip.clone(), Ok(listed)));
     }
 
@@ -153,7 +153,8 @@ impl Host {
 
     pub fn decide(&mut self) -> Snapshot {
         let decision = self.core.advance(self.now);
-        self.unwritten = decision.state.map(|it| (decision.revision, it)).or(self.unwritten.take());
+        self.unwritten =
+            decision.state.map(|state| (decision.revision, state)).or(self.unwritten.take());
         self.orders.extend(decision.partitions);
         Snapshot::clone(&decision.snapshot)
     }
@@ -166,8 +167,8 @@ impl Host {
     }
 
     pub fn cores_used(&self, chip: &DeviceId) -> u32 {
-        let own = self.real.values().filter(|it| it.chip == *chip);
-        own.map(|it| it.partition.template.cores).sum()
+        let own = self.real.values().filter(|vnpu| vnpu.chip == *chip);
+        own.map(|vnpu| vnpu.partition.template.cores).sum()
     }
 
     pub fn make(&mut self, chip: &DeviceId, partition: Partition, ours: bool) -> Result<(), Error> {
@@ -186,7 +187,10 @@ impl Host {
                 self.make(chip, partition(*number, template), true)
             }
             PartitionCommand::Destroy { number, .. } => {
-                assert!(self.real.remove(number).is_none_or(|it| it.ours), "{number} is foreign");
+                assert!(
+                    self.real.remove(number).is_none_or(|vnpu| vnpu.ours),
+                    "{number} is foreign"
+                );
                 Ok(())
             }
         }

@@ -253,8 +253,11 @@ impl Bench {
 
     fn decide(&mut self) -> Output {
         let decision = self.core.advance(self.now);
-        self.unwritten =
-            decision.state.clone().map(|it| (decision.revision, it)).or(self.unwritten.take());
+        self.unwritten = decision
+            .state
+            .clone()
+            .map(|state| (decision.revision, state))
+            .or(self.unwritten.take());
         self.resets.extend(decision.reset.clone());
         decision
     }

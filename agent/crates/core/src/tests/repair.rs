@@ -32,7 +32,7 @@ fn seconds_to_reset(bench: &mut Bench, limit: u32) -> Option<u32> {
 
 fn why_unrepaired(bench: &mut Bench) -> String {
     let reasons = bench.chip().reasons;
-    reasons.iter().find(|it| it.cause.kind() == "unrepaired").unwrap().cause.to_string()
+    reasons.iter().find(|reason| reason.cause.kind() == "unrepaired").unwrap().cause.to_string()
 }
 
 #[test]
@@ -199,10 +199,9 @@ fn doubt_that_keeps_returning_does_not_hold_the_group_for_ever() {
 #[test]
 fn chips_that_a_reset_broke_share_its_budget_and_its_fallback() {
     let mut bench = faulty();
-    bench
-        .chips
-        .iter_mut()
-        .for_each(|it| it.device.reset.as_mut().unwrap().channels.push(ResetChannel::OutOfBand));
+    bench.chips.iter_mut().for_each(|truth| {
+        truth.device.reset.as_mut().unwrap().channels.push(ResetChannel::OutOfBand)
+    });
     bench.open_driver();
     while seconds_to_reset(&mut bench, 3000).is_some() {
         bench.observe(Observation::Reset(ResetReport::Issued));

@@ -8,11 +8,11 @@ fn ids(snapshot: &Snapshot, resource: &str) -> Vec<String> {
 }
 
 fn names(holders: &[ContainerRef]) -> Vec<&str> {
-    holders.iter().map(|it| it.pod.as_str()).collect()
+    holders.iter().map(|holder| holder.pod.as_str()).collect()
 }
 
 fn kinds(snapshot: &Snapshot) -> Vec<&str> {
-    snapshot.chips[0].reasons.iter().map(|it| it.cause.kind()).collect()
+    snapshot.chips[0].reasons.iter().map(|reason| reason.cause.kind()).collect()
 }
 
 #[test]
@@ -56,9 +56,9 @@ fn leased_ids_follow_their_chip_and_each_chip_keeps_its_count() {
     let mut host = Host::new(Mode::Cores);
     host.take(&for_pod("a", &["npu-core-0", "npu-core-15"], 1, part_of("two"))).unwrap();
     let snapshot = host.decide();
-    let of_chip_1 = snapshot.units(CORE_RESOURCE).filter(|it| it.chip.device.physical.0 == 1);
-    let expected = [0, 9, 10, 11, 12, 13, 14, 15].map(|it| format!("npu-core-{it}"));
-    assert_eq!(Vec::from_iter(of_chip_1.map(|it| it.id.0)), expected);
+    let of_chip_1 = snapshot.units(CORE_RESOURCE).filter(|unit| unit.chip.device.physical.0 == 1);
+    let expected = [0, 9, 10, 11, 12, 13, 14, 15].map(|core| format!("npu-core-{core}"));
+    assert_eq!(Vec::from_iter(of_chip_1.map(|unit| unit.id.0)), expected);
     assert_eq!(ids(&snapshot, CORE_RESOURCE).len(), 16);
 }
 

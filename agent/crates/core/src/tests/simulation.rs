@@ -171,7 +171,7 @@ impl World {
                 !offered || !(harmful || truth.gone || self.cordoned[chip] || self.banned[chip]),
                 "chip {chip} was offered while unfit"
             );
-            let for_good = |it: &Reason| matches!(it.cause, Cause::Escalation { rule: Rule::Frequency, code, .. } if code.0 == TWO_STRIKES);
+            let for_good = |reason: &Reason| matches!(reason.cause, Cause::Escalation { rule: Rule::Frequency, code, .. } if code.0 == TWO_STRIKES);
             self.banned[chip] |= self.bench.view(chip).reasons.iter().any(for_good);
             seen.separations += usize::from(self.banned[chip]);
         }

@@ -110,7 +110,7 @@ fn a_process_that_outlives_its_pod_is_flagged_after_the_grace_even_under_the_nex
     bench.run(4).chips[0].pod = Some("second".into());
     let reasons = bench.run(300).chip().reasons;
     assert_eq!(
-        reasons.iter().map(|it| it.cause.to_string()).collect::<Vec<_>>(),
+        reasons.iter().map(|reason| reason.cause.to_string()).collect::<Vec<_>>(),
         ["PIDs [7] outlived pod default/first"]
     );
 }
