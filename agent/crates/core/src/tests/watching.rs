@@ -1,4 +1,4 @@
-//! Hung jobs, and processes that are where they should not be.
+//! The detectors, and processes that are where they should not be.
 
 use npu_hal::Memory::Hbm;
 use npu_hal::Quantity;
