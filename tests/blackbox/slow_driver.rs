@@ -55,8 +55,9 @@ async fn behind_one_slow_lock_health_goes_first_and_no_healthy_chip_is_withheld(
 async fn a_restart_waits_past_the_answer_timeout_for_a_driver_that_is_only_slow() {
     let mut node = Node::running("atlas-300t-a2", &[]).await;
     node.stop(Signal::SIGTERM).await;
-    // A chip's first description and health take 16 calls.
-    node.mock("slow 200ms --one-lock").await;
+    // A chip's first description and health take 16 calls. The two calls of a health check must
+    // take over a tenth of the time-out even if they do not wait for the lock.
+    node.mock("slow 260ms --one-lock").await;
     node.start(&["--answer-timeout=5s"]);
     node.unhealthy(&[]).await;
     assert_eq!(node.history(), [NONE]);
