@@ -58,10 +58,11 @@ ensure_rustfmt_and_clippy() {
   fi
 }
 
-# One command builds every test, which keeps all cores busy. Later commands must say --workspace
-# too: another choice of packages changes the features of dependencies, and builds them again.
+# Later commands must say --workspace too: another choice of packages changes the features of
+# dependencies, and builds them again.
 build_tests() {
-  cargo build --locked --workspace --tests --examples --test cluster
+  cargo build --locked --workspace --tests --examples
+  cargo build --locked --workspace --test cluster
 }
 
 cluster_tests() {

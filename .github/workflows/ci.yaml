@@ -22,7 +22,8 @@ jobs:
       - run: cargo run --release -- demo --for 10s
       - run: cargo test --workspace
       - run: cargo fmt --all --check
-      - run: cargo clippy --locked --workspace --all-targets --test cluster -- -D warnings
+      - run: cargo clippy --locked --workspace --all-targets -- -D warnings
+      - run: cargo clippy --locked --workspace --test cluster -- -D warnings
       - run: tests/packaging/install
       - run: helm lint --strict deploy/helm/npu-agent
 
