@@ -177,5 +177,5 @@ impl Spec {
 /// Runtimes read only `.json` and `.yaml` files, so they ignore the temporary file.
 fn replace(path: &Path, contents: &str) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
-    atomic_file::replace_synced(path, contents.as_bytes(), 0o644, FILE_PREFIX)
+    atomic_file::replace(path, contents.as_bytes(), 0o644, FILE_PREFIX)
 }
