@@ -345,12 +345,14 @@ fn vnpus_have_the_drivers_layouts_and_limits() {
 fn a_reset_loses_vnpus_and_so_does_a_reboot_unless_they_are_kept() {
     let dcmi = Dcmi::new("atlas-300v");
     dcmi.init();
-    dcmi.machine.update(|it| (it.boot_time, it.keeps_vnpus) = (Duration::ZERO, true)).unwrap();
+    dcmi.machine
+        .update(|state| (state.boot_time, state.keeps_vnpus) = (Duration::ZERO, true))
+        .unwrap();
     assert_eq!((dcmi.create(2, 100, "vir01").0, dcmi.create(6, 116, "vir01").0), (0, 0));
     assert_eq!(call!(dcmi.library, dcmi_set_device_reset(2 => i32, 0 => i32, 1 => i32)), 0);
     dcmi.machine.reboot().unwrap();
     assert_eq!((dcmi.vnpus(2), dcmi.vnpus(6)), (vec![], vec![116]));
-    dcmi.machine.update(|it| it.keeps_vnpus = false).unwrap();
+    dcmi.machine.update(|state| state.keeps_vnpus = false).unwrap();
     dcmi.machine.reboot().unwrap();
     assert_eq!(dcmi.vnpus(6), [0; 0]);
 }

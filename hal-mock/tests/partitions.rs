@@ -28,11 +28,12 @@ fn a_partition_is_made_listed_measured_and_destroyed() {
     driver.make_partition(slot, 140, "vir04_3c_ndvpp").unwrap();
     machine.make_vnpu(2, "vir02", None).unwrap();
     let listed = driver.partitions(slot).unwrap();
-    let ids: Vec<_> = listed.iter().map(|it| (it.id.0.as_str(), it.group)).collect();
+    let ids: Vec<_> =
+        listed.iter().map(|partition| (partition.id.0.as_str(), partition.group)).collect();
     assert_eq!(ids, [("Ascend310P-2c-132-2", 1), ("Ascend310P-4c.3cpu.ndvpp-140-2", 0)]);
     assert_eq!(listed[0].resource, "huawei.com/Ascend310P-2c");
     let access = &listed[0].access;
-    let nodes: Vec<_> = access.nodes.iter().map(|it| it.container.to_str().unwrap()).collect();
+    let nodes: Vec<_> = access.nodes.iter().map(|node| node.container.to_str().unwrap()).collect();
     assert_eq!(
         nodes,
         ["/dev/davinci_manager", "/dev/hisi_hdc", "/dev/devmm_svm", "/dev/davinci132"]

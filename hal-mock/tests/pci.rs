@@ -62,7 +62,7 @@ fn only_matching_devices_are_listed_and_none_is_renamed_when_a_neighbour_leaves(
     bench.card.set("numa_node", "-1").unwrap();
     let pci = bench.open();
     let before = devices(&pci);
-    let seen = Vec::from_iter(before.iter().map(|it| (it.id.0.as_str(), it.numa_node)));
+    let seen = Vec::from_iter(before.iter().map(|device| (device.id.0.as_str(), device.numa_node)));
     assert_eq!(seen, [("pci-0000-3b-00-1", None), ("pci-0000-d8-00-1", Some(0))]);
     assert_eq!((before[0].physical.0, pci.outdated()), (0x1_3B01, None));
 
@@ -151,7 +151,7 @@ fn readings_are_in_their_units_and_unknown_ones_are_left_out() {
     let link = pci.sample(FIRST, Group::Pcie);
     let correctable = PcieErrors(PcieError::Correctable);
     let read = [PcieGigatransfers, PcieMaxGigatransfers, PcieLanes, PcieMaxLanes, correctable];
-    assert_eq!(read.map(|it| link.get(it).unwrap()), [2.5, 8.0, 4.0, 16.0, 7.0]);
+    assert_eq!(read.map(|metric| link.get(metric).unwrap()), [2.5, 8.0, 4.0, 16.0, 7.0]);
 
     bench.card.set("current_link_speed", "Unknown").unwrap();
     bench.card.set("current_link_width", "0").unwrap();

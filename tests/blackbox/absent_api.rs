@@ -44,7 +44,7 @@ async fn under_volcano_an_unseen_pod_is_refused_and_the_whole_node_needs_no_look
 async fn under_volcano_a_held_chip_stays_healthy_at_kubelet_until_its_pod_has_gone() {
     let (node, _listener) = with_stalled_api(&VOLCANO).await;
     node.kubelet.record("job", ASCEND910, vec!["Ascend910-0".into(), "Ascend910-1".into()]);
-    node.status_when("the pod", |it| it["chips"][0]["pods"][0].is_object()).await;
+    node.status_when("the pod", |status| status["chips"][0]["pods"][0].is_object()).await;
     node.succeed("cordon 0").await;
     node.mock("raise 1 80E18402").await;
     node.unhealthy(&[1]).await;

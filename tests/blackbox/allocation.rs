@@ -25,14 +25,19 @@ fn nodes(response: &ContainerAllocateResponse) -> Vec<&str> {
         response
             .devices
             .iter()
-            .all(|it| it.permissions == "rw" && it.host_path == it.container_path)
+            .all(|device| device.permissions == "rw" && device.host_path == device.container_path)
     );
-    response.devices.iter().map(|it| it.host_path.as_str()).collect()
+    response.devices.iter().map(|device| device.host_path.as_str()).collect()
 }
 
 fn mounts(response: &ContainerAllocateResponse) -> Vec<&str> {
-    assert!(response.mounts.iter().all(|it| it.read_only && it.host_path == it.container_path));
-    response.mounts.iter().map(|it| it.host_path.as_str()).collect()
+    assert!(
+        response
+            .mounts
+            .iter()
+            .all(|mount| mount.read_only && mount.host_path == mount.container_path)
+    );
+    response.mounts.iter().map(|mount| mount.host_path.as_str()).collect()
 }
 
 #[tokio::test]
@@ -51,8 +56,10 @@ async fn i1_each_kind_of_id_goes_where_it_belongs() {
 async fn i1_a_950_is_named_by_its_physical_id_and_opened_by_its_logical_one() {
     let node = Node::running("atlas-850", &["--inject=runtime"]).await;
     fs::write(node.host_path("/dev/devmm_svm"), "").unwrap();
-    node.metrics_when("a new probe", |it| it.node("npu_agent_probe_restarts_total") == Some(1.0))
-        .await;
+    node.metrics_when("a new probe", |page| {
+        page.node("npu_agent_probe_restarts_total") == Some(1.0)
+    })
+    .await;
     let response = allocate(&node, &["npu-1"]).await.unwrap();
     let expected = [
         "/dev/davinci_manager",
@@ -138,7 +145,8 @@ async fn the_mock_backend_asks_nothing_of_the_real_host() {
     let node = Node::running(SERVER, &["--backend=mock"]).await;
     let response = allocate(&node, &["Ascend910-1"]).await.unwrap();
     assert!(
-        response.mounts.is_empty() && response.devices.iter().all(|it| it.host_path == "/dev/null")
+        response.mounts.is_empty()
+            && response.devices.iter().all(|device| device.host_path == "/dev/null")
     );
     assert_eq!(response.devices[3].container_path, "/dev/davinci1");
 }
@@ -163,13 +171,13 @@ async fn status_follows_which_pod_holds_each_chip() {
     node.kubelet.record("other", "example.com/other", vec!["Ascend910-7".into()]);
     node.admit("train", 2).await;
     let holder = json!([{"namespace": "default", "pod": "train", "container": "main"}]);
-    let status = node.status_when("the pod", |it| it["chips"][1]["pods"] == holder).await;
+    let status = node.status_when("the pod", |status| status["chips"][1]["pods"] == holder).await;
     assert_eq!(status["chips"][7]["pods"], json!([]));
 
     node.kubelet.start().unwrap();
     node.kubelet.remove("train");
-    node.status_when("no pod", |it| {
-        it["chips"][1]["pods"] == json!([]) && it["problems"] == json!([])
+    node.status_when("no pod", |status| {
+        status["chips"][1]["pods"] == json!([]) && status["problems"] == json!([])
     })
     .await;
 }

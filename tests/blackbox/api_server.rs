@@ -118,19 +118,19 @@ impl ApiServer {
 
     fn forbids(&self, uri: &Uri) -> bool {
         let mut objects = self.objects();
-        let forbidden = objects.forbidden.iter().any(|it| uri.path().contains(it));
+        let forbidden = objects.forbidden.iter().any(|path| uri.path().contains(path));
         objects.refused.extend(forbidden.then(|| uri.path().to_owned()));
         forbidden
     }
 
     async fn answer(&self, method: Method, uri: Uri, body: &str) -> Option<String> {
-        let query = |key| uri.query()?.split('&').find_map(|it| it.strip_prefix(key));
+        let query = |key| uri.query()?.split('&').find_map(|parameter| parameter.strip_prefix(key));
         let (parent, last) = uri.path().rsplit_once('/')?;
         if query("watch=").is_some() {
             let seen: usize = query("resourceVersion=")?.parse().ok()?;
             let mut events = self.events.subscribe();
-            let news = events.wait_for(|it| last == "pods" && it.len() > seen).await;
-            return Some(news.ok()?[seen..].iter().map(|it| format!("{it}\n")).collect());
+            let news = events.wait_for(|log| last == "pods" && log.len() > seen).await;
+            return Some(news.ok()?[seen..].iter().map(|event| format!("{event}\n")).collect());
         }
         let body: Value = serde_json::from_str(body).unwrap_or_default();
         self.objects().written.extend(body.is_object().then(|| body.clone()));
@@ -160,15 +160,15 @@ impl ApiServer {
             "resourceslices" => objects.slices.values().cloned().collect(),
             _ => Vec::new(),
         };
-        items.retain(|it| name.is_none_or(|name| it["metadata"]["name"] == name));
+        items.retain(|item| name.is_none_or(|name| item["metadata"]["name"] == name));
         json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})
     }
 
     fn annotate(&self, pod: &str, annotations: &Value) -> Option<Value> {
         self.objects().pods.get(pod)?;
         for (key, value) in annotations.as_object().into_iter().flatten() {
-            self.change_pod("MODIFIED", pod, |it| {
-                it["metadata"]["annotations"][key] = value.clone()
+            self.change_pod("MODIFIED", pod, |object| {
+                object["metadata"]["annotations"][key] = value.clone()
             });
         }
         self.objects().pods.get(pod).cloned()
@@ -198,7 +198,7 @@ fn failure(status: StatusCode, reason: &str) -> (StatusCode, String) {
 fn secure(node: &Node, address: SocketAddr, days: i64) -> TlsAcceptor {
     let (certificate, key) = self_signed(days);
     let [pem, key_pem] =
-        [certificate.pem(), key.serialize_pem()].map(|it| BASE64_STANDARD.encode(it));
+        [certificate.pem(), key.serialize_pem()].map(|pem| BASE64_STANDARD.encode(pem));
     node.write_kubeconfig(
         json!({"server": format!("https://{address}"), "certificate-authority-data": pem}),
         json!({"client-certificate-data": pem, "client-key-data": key_pem}),

@@ -20,13 +20,16 @@ fn spec(node: &Node) -> Value {
 }
 
 fn edits<'a>(spec: &'a Value, name: &str) -> &'a Value {
-    let entry = spec["devices"].as_array().into_iter().flatten().find(|it| it["name"] == name);
-    entry.map_or(&Value::Null, |it| &it["containerEdits"])
+    let entry =
+        spec["devices"].as_array().into_iter().flatten().find(|device| device["name"] == name);
+    entry.map_or(&Value::Null, |entry| &entry["containerEdits"])
 }
 
 fn chip_nodes(spec: &Value, name: &str) -> Vec<u32> {
     let nodes = edits(spec, name)["deviceNodes"].as_array().into_iter().flatten();
-    nodes.filter_map(|it| it["path"].as_str()?.strip_prefix("/dev/davinci")?.parse().ok()).collect()
+    nodes
+        .filter_map(|node| node["path"].as_str()?.strip_prefix("/dev/davinci")?.parse().ok())
+        .collect()
 }
 
 #[tokio::test]
@@ -34,7 +37,10 @@ async fn a_container_is_given_names_that_the_spec_resolves() {
     let node = Node::running(SERVER, &CDI).await;
     let response = allocate(&node, &["Ascend910-3", "Ascend910-0"]).await.unwrap();
     let names = ["huawei.com/Ascend910=Ascend910-0", "huawei.com/Ascend910=Ascend910-3"];
-    assert_eq!(Vec::from_iter(response.cdi_devices.iter().map(|it| it.name.as_str())), names);
+    assert_eq!(
+        Vec::from_iter(response.cdi_devices.iter().map(|device| device.name.as_str())),
+        names
+    );
     let annotation = ("cdi.k8s.io/huawei.com_Ascend910".to_owned(), names.join(","));
     assert_eq!(response.annotations, [annotation].into());
     assert!(response.devices.is_empty() && response.mounts.is_empty() && response.envs.is_empty());
@@ -51,8 +57,12 @@ async fn a_container_is_given_names_that_the_spec_resolves() {
     ];
     let options = ["rbind", "ro", "nosuid", "nodev"];
     let expected = json!({
-        "deviceNodes": nodes.map(|it| json!({"path": it, "hostPath": it, "permissions": "rw"})),
-        "mounts": files.map(|it| json!({"hostPath": it, "containerPath": it, "options": options})),
+        "deviceNodes": nodes.map(|path| {
+            json!({"path": path, "hostPath": path, "permissions": "rw"})
+        }),
+        "mounts": files.map(|path| {
+            json!({"hostPath": path, "containerPath": path, "options": options})
+        }),
     });
     assert_eq!(edits(&spec, "Ascend910-3"), &expected);
 }
@@ -84,7 +94,10 @@ async fn k6_the_spec_follows_the_host_and_chips_without_one_are_withheld() {
     let mut node = Node::new(SERVER);
     node.mock("drop 7 --as unlisted").await;
     node.start(&CDI);
-    node.kubelet_sees("7 chips", |it| it.plugins.values().any(|it| it.devices.len() == 7)).await;
+    node.kubelet_sees("7 chips", |view| {
+        view.plugins.values().any(|plugin| plugin.devices.len() == 7)
+    })
+    .await;
     assert_eq!(chip_nodes(&spec(&node), "Ascend910-7"), NONE);
     node.mock("mend").await;
     node.unhealthy(&[]).await;

@@ -69,7 +69,7 @@ async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours
         &["state/state.json", "state/state.json.new", "state/holder", "admin.sock", &socket],
     ]
     .concat();
-    let present = |files: &[&str]| files.iter().filter(|it| node.path(it).exists()).count();
+    let present = |files: &[&str]| files.iter().filter(|file| node.path(file).exists()).count();
     assert_eq!(present(&ours), ours.len());
     let report = node.succeed(&host_only).await;
     assert_eq!((present(&ours), present(&theirs)), (0, theirs.len()), "{report}");

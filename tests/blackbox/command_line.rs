@@ -34,7 +34,7 @@ async fn bad_settings_are_refused_by_name_and_line() {
     ] {
         fs::write(node.path("settings.yaml"), file).unwrap();
         let error = node.fail("run --config settings.yaml").await;
-        assert!(words.iter().all(|it| error.contains(it)), "{error}");
+        assert!(words.iter().all(|word| error.contains(word)), "{error}");
     }
     assert!(node.fail("run --config absent.yaml").await.contains("absent.yaml: No such file"));
 }
@@ -56,7 +56,11 @@ async fn a_flag_beats_a_variable_which_beats_a_file_as_windows_saves_it() {
     }
     let entries: Vec<Value> =
         node.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(entries.iter().any(|it| it["message"] == "allocated" && it["chips"] == "Ascend910-1"));
+    assert!(
+        entries
+            .iter()
+            .any(|entry| entry["message"] == "allocated" && entry["chips"] == "Ascend910-1")
+    );
 }
 
 #[tokio::test]
@@ -64,8 +68,8 @@ async fn status_says_why_capacity_fell() {
     let node = Node::running(SERVER, &[]).await;
     node.admit("train", 4).await;
     node.mock("raise Ascend910-3 0x80e18402").await;
-    node.status_when("both", |it| {
-        it["chips"][3]["must_leave"] == true && it["chips"][3]["pods"][0].is_object()
+    node.status_when("both", |status| {
+        status["chips"][3]["must_leave"] == true && status["chips"][3]["pods"][0].is_object()
     })
     .await;
     let table = node.succeed("status").await;
@@ -129,7 +133,7 @@ async fn the_demo_tells_its_story_and_its_hint_works() {
     assert!(
         !fs::read_dir(node.path(""))
             .unwrap()
-            .any(|it| text(it.unwrap().file_name().as_encoded_bytes()).contains("demo"))
+            .any(|entry| text(entry.unwrap().file_name().as_encoded_bytes()).contains("demo"))
     );
 }
 

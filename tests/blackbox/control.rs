@@ -11,7 +11,7 @@ use crate::node::*;
 async fn n4_a_cordon_has_a_note_spares_the_pod_and_survives_a_restart() {
     let mut node = Node::running(SERVER, &[]).await;
     node.admit("job", 1).await;
-    node.status_when("the pod", |it| it["chips"][0]["pods"][0].is_object()).await;
+    node.status_when("the pod", |status| status["chips"][0]["pods"][0].is_object()).await;
     let done = node.succeed("cordon ascend910-0 --note fan").await;
     assert_eq!(done, "Ascend910-0 is cordoned, and takes no new work. Pod default/job runs on.\n");
     node.stop(Signal::SIGKILL).await;
@@ -30,7 +30,7 @@ async fn n4_a_cordon_has_a_note_spares_the_pod_and_survives_a_restart() {
 async fn h7_metrics_status_and_one_log_entry_say_why_capacity_fell() {
     let node = Node::running(SERVER, &[]).await;
     node.admit("train", 2).await;
-    node.status_when("the pod", |it| it["chips"][1]["pods"][0].is_object()).await;
+    node.status_when("the pod", |status| status["chips"][1]["pods"][0].is_object()).await;
     node.mock("raise 1 80E0020B").await;
     let reason = node.reasons(1, &["fault"]).await["chips"][1]["reasons"][0].clone();
     node.polls(5).await;

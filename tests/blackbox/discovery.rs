@@ -42,8 +42,12 @@ async fn every_server_is_recognised_through_both_faces_of_the_mock() {
             let ids = node.kubelet.view().borrow().allocatable(&format!("huawei.com/{kind}"));
             assert_eq!((ids.len(), &ids[0]), (chips, &format!("{kind}-0")), "{machine}");
 
-            let read = |it: &Value| {
-                it["chips"][0]["readings"].as_object().unwrap().values().all(|it| !it.is_null())
+            let read = |status: &Value| {
+                status["chips"][0]["readings"]
+                    .as_object()
+                    .unwrap()
+                    .values()
+                    .all(|reading| !reading.is_null())
             };
             let status = node.status_when(machine, read).await;
             assert_eq!(column(&status, "board"), json!(vec![board; chips]));
@@ -68,8 +72,11 @@ async fn kubelet_gets_each_chips_numa_node_from_sysfs_and_none_is_made_up() {
     {
         let node = Node::running(machine, &[]).await;
         let devices = node.kubelet.view().borrow().plugins[ASCEND910].devices.clone();
-        let nodes = devices.into_iter().filter_map(|it| it.topology).flat_map(|it| it.nodes);
-        assert_eq!(nodes.map(|it| it.id).collect::<Vec<_>>(), expected);
+        let nodes = devices
+            .into_iter()
+            .filter_map(|device| device.topology)
+            .flat_map(|topology| topology.nodes);
+        assert_eq!(nodes.map(|numa_node| numa_node.id).collect::<Vec<_>>(), expected);
     }
 }
 
@@ -78,7 +85,7 @@ async fn s1_a_late_card_appears_and_the_others_keep_their_ids() {
     let mut node = Node::new("atlas-300i-pro");
     node.mock("drop 2 --as unlisted").await;
     node.start(&[]);
-    let status = node.status_when("readiness", |it| it["ready"] == true).await;
+    let status = node.status_when("readiness", |status| status["ready"] == true).await;
     assert_eq!(column(&status, "id"), json!(["Ascend310P-0", "Ascend310P-3", "Ascend310P-5"]));
     assert_eq!(column(&status, "logical_id"), json!([0, 1, 2]));
 
@@ -108,8 +115,10 @@ async fn s2_an_unknown_chip_is_offered_by_its_own_name_with_one_warning_and_no_w
     node.start(&[]);
     node.unhealthy(&[]).await;
     node.mock("crash").await;
-    node.metrics_when("a new probe", |it| it.node("npu_agent_probe_restarts_total") == Some(1.0))
-        .await;
+    node.metrics_when("a new probe", |page| {
+        page.node("npu_agent_probe_restarts_total") == Some(1.0)
+    })
+    .await;
 
     let status = node.status().await;
     assert_eq!(column(&status, "model"), json!(vec!["910Z9"; 8]));
@@ -183,8 +192,9 @@ async fn an_old_library_loses_only_the_features_that_it_lacks() {
     node.mock("raise 1 80E18402").await;
     node.unhealthy(&[1]).await;
 
-    let page =
-        node.metrics_when("readings", |it| it.chip("npu_chip_info_temperature", 0).is_some()).await;
+    let page = node
+        .metrics_when("readings", |page| page.chip("npu_chip_info_temperature", 0).is_some())
+        .await;
     assert_eq!(page.chip("npu_chip_info_overall_utilization", 0), Some(0.0));
     assert_eq!(page.chip("npu_chip_info_voltage", 0), None);
     assert_eq!(page.node("npu_agent_driver_errors_total"), None);
@@ -196,7 +206,7 @@ async fn an_upgraded_driver_is_loaded_with_its_folders_on_the_library_path() {
     let first = node.probes();
     node.machine.install_library(&mock_library()).unwrap();
     let probe = eventually("one new probe", async || {
-        Some(node.probes()).filter(|it| it.len() == 1 && *it != first)
+        Some(node.probes()).filter(|probes| probes.len() == 1 && *probes != first)
     })
     .await;
 

@@ -24,7 +24,9 @@ impl Report {
         let checks = report["checks"].as_array().unwrap();
         let ok = checks.iter().all(|check| check["status"] != "fail");
         assert_eq!((output.status.success(), &report["ok"]), (ok, &ok.into()), "{report:#}");
-        for check in checks.iter().filter(|it| it["status"] == "fail" || it["status"] == "warn") {
+        for check in
+            checks.iter().filter(|check| check["status"] == "fail" || check["status"] == "warn")
+        {
             assert!(check["cures"][0].is_string(), "{check}");
         }
         Self(report)
@@ -33,10 +35,13 @@ impl Report {
     /// `words` are in what was seen, or in a cure.
     #[track_caller]
     pub fn has(&self, name: &str, status: &str, words: &[&str]) -> &Self {
-        let check = self.0["checks"].as_array().unwrap().iter().find(|it| it["name"] == name);
+        let check = self.0["checks"].as_array().unwrap().iter().find(|check| check["name"] == name);
         let check = check.unwrap();
         let said = format!("{} {}", check["seen"], check["cures"]);
-        assert!(check["status"] == status && words.iter().all(|it| said.contains(it)), "{check:#}");
+        assert!(
+            check["status"] == status && words.iter().all(|word| said.contains(word)),
+            "{check:#}"
+        );
         self
     }
 }

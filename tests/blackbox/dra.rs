@@ -52,7 +52,7 @@ impl Cluster {
 
     fn files(&self, folder: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.node.path(folder)).into_iter().flatten();
-        entries.map(|it| it.unwrap().path()).collect()
+        entries.map(|entry| entry.unwrap().path()).collect()
     }
 
     async fn dial(&self) -> Channel {
@@ -78,17 +78,22 @@ impl Cluster {
     pub async fn listed(&self, expected: &str) -> Vec<Value> {
         eventually(expected, async || {
             let slices = self.api.objects().slices.clone();
-            let all = slices.values().filter_map(|it| it["spec"]["devices"].as_array()).flatten();
-            let names = all.clone().filter_map(|it| Some(it["name"].as_str()?.split_once('-')?.1));
+            let all =
+                slices.values().filter_map(|slice| slice["spec"]["devices"].as_array()).flatten();
+            let names =
+                all.clone().filter_map(|device| Some(device["name"].as_str()?.split_once('-')?.1));
             names.eq(expected.split(' ')).then(|| all.cloned().collect())
         })
         .await
     }
 
-    /// As the scheduler would.
+    /// Allocates `devices` to the claim `name`, as the scheduler would.
     pub fn allocate(&self, name: &str, devices: &[&str], config: Value) {
-        let result =
-            |it| json!({"request": "npu/first", "driver": DRIVER, "pool": "node", "device": it});
+        let result = |device| {
+            json!({
+                "request": "npu/first", "driver": DRIVER, "pool": "node", "device": device,
+            })
+        };
         let nic = json!({"request": "nic", "driver": "nic.example", "pool": "x", "device": "y"});
         let results = Vec::from_iter(devices.iter().map(result).chain([nic]));
         let object = json!({
@@ -123,10 +128,11 @@ impl Cluster {
         for file in self.files("cdi") {
             let spec: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
             for entry in spec["devices"].as_array().unwrap() {
-                let name = [&spec["kind"], &entry["name"]].map(|it| it.as_str().unwrap()).join("=");
-                if devices.iter().any(|it| it.cdi_device_ids.contains(&name)) {
+                let name =
+                    [&spec["kind"], &entry["name"]].map(|part| part.as_str().unwrap()).join("=");
+                if devices.iter().any(|device| device.cdi_device_ids.contains(&name)) {
                     let all = entry["containerEdits"]["deviceNodes"].as_array().unwrap().iter();
-                    nodes.extend(all.map(|it| it["hostPath"].as_str().unwrap().to_owned()));
+                    nodes.extend(all.map(|node| node["hostPath"].as_str().unwrap().to_owned()));
                 }
             }
         }
@@ -177,7 +183,10 @@ async fn slices_describe_the_chips_that_can_take_a_claim_and_change_only_with_th
     cluster.allocate("job", &["ascend910-1"], json!([]));
     cluster.prepare(claim("job")).await.unwrap();
     cluster.node.kubelet.record_claim("job", DRIVER, "node", &["ascend910-1"]);
-    cluster.node.status_when("the pod", |it| it["chips"][1]["pods"][0]["pod"] == "job").await;
+    cluster
+        .node
+        .status_when("the pod", |status| status["chips"][1]["pods"][0]["pod"] == "job")
+        .await;
     cluster.node.stop(Signal::SIGKILL).await;
     cluster.start(&[]).await;
     cluster.unprepare("job").await;

@@ -18,7 +18,7 @@ async fn a_tool_that_cannot_start_is_shown_in_its_own_words() {
     doctor(&node, &[]).await.has("driver-calls", "warn", &["all chips: hccn_tool", WORDS]);
     node.start(&[]);
     node.unhealthy(&[]).await;
-    let on_all = |it: &Value| it["problems"].to_string().contains("all chips");
+    let on_all = |status: &Value| status["problems"].to_string().contains("all chips");
     let problems = node.status_when("the failure", on_all).await["problems"].to_string();
     assert!(problems.contains(WORDS) && !problems.contains("more"), "{problems}");
     assert!(!problems.contains("\\u001b"), "{problems}");
@@ -52,7 +52,7 @@ async fn a_failed_call_is_shown_with_the_first_line_that_the_library_logged_for_
         .await;
     }
     node.mock("mend").await;
-    node.status_when("the readings", |it| it["problems"][0] == Value::Null).await;
+    node.status_when("the readings", |status| status["problems"][0] == Value::Null).await;
 }
 
 #[tokio::test]
@@ -60,7 +60,8 @@ async fn firmware_that_answers_the_combined_load_call_with_zeros_still_shows_its
     let node = Node::running(SERVER, &[]).await;
     node.mock("fail 2 --call multi_utilization --status -8255").await;
     node.mock("add-process 2 4242").await;
-    node.metrics_when("the load", |it| it.chip("npu_chip_info_utilization", 2) > Some(10.0)).await;
+    node.metrics_when("the load", |page| page.chip("npu_chip_info_utilization", 2) > Some(10.0))
+        .await;
 }
 
 fn runs(pid: &str) -> bool {

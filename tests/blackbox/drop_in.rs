@@ -66,16 +66,17 @@ async fn the_plugin_and_the_exporter_work_side_by_side() {
     }
 
     let reply = allocate(&node, &["Ascend910-5"]).await.unwrap();
-    assert!(reply.devices.iter().any(|it| it.host_path == "/dev/davinci5"));
+    assert!(reply.devices.iter().any(|device| device.host_path == "/dev/davinci5"));
     assert_eq!(reply.mounts, []);
     assert_eq!(node.admit("job", 1).await, [0]);
     let labels = [("id", "0"), ("pod_name", "job")];
-    scrape(&metrics, "the pod", |it| it.find("npu_chip_info_temperature", &labels).is_some()).await;
+    scrape(&metrics, "the pod", |page| page.find("npu_chip_info_temperature", &labels).is_some())
+        .await;
     assert_eq!(get(&metrics, "/readyz").await.0, 200);
 
     node.mock("raise 3 80E18402").await;
     node.unhealthy(&[3]).await;
-    let sick = |it: &Page| it.chip("npu_chip_info_health_status", 3) == Some(0.0);
+    let sick = |page: &Page| page.chip("npu_chip_info_health_status", 3) == Some(0.0);
     assert_eq!(scrape(&metrics, "the fault", sick).await.chip("npu_agent_chip_offered", 3), None);
     let log = node.log();
     for once in ["-logFile has no effect", "-containerMode has no effect", "registered with"] {
@@ -91,7 +92,7 @@ async fn the_exporter_stores_registers_and_resets_nothing_whatever_the_settings(
     let _exporter = node.spawn(exporter.env("NODE_NAME", "node"));
     let metrics = address(&node, " http=", 0).await;
     node.mock("raise 3 80E18000").await;
-    scrape(&metrics, "the fault", |it| it.chip("npu_chip_info_health_status", 3) == Some(0.0))
+    scrape(&metrics, "the fault", |page| page.chip("npu_chip_info_health_status", 3) == Some(0.0))
         .await;
     node.polls(30).await;
     assert_eq!(node.machine.state().unwrap().resets, []);

@@ -14,7 +14,7 @@ async fn node_with_a_job(forbidden: &'static str) -> (Node, ApiServer) {
     api.change_pod("ADDED", "job", |pod| *pod = json!({"metadata": metadata}));
     node.kubelet.record("job", ASCEND910, vec!["Ascend910-0".into()]);
     node.start(&["--node-name=node", "--poll-interval=200ms"]);
-    node.status_when("the pod", |it| it["chips"][0]["pods"][0].is_object()).await;
+    node.status_when("the pod", |status| status["chips"][0]["pods"][0].is_object()).await;
     (node, api)
 }
 

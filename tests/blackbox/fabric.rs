@@ -14,7 +14,8 @@ const LINK_DOWN: &str = "[0x08520003,na,npu,na]";
 /// Waits until a chip's worst reason has this code and impact, and returns it.
 async fn worst(node: &Node, chip: usize, code: &str, impact: &str) -> Value {
     let reason = |status: &Value| status["chips"][chip]["reasons"][0].clone();
-    let found = |it: &Value| reason(it)["code"] == code && reason(it)["impact"] == impact;
+    let found =
+        |status: &Value| reason(status)["code"] == code && reason(status)["impact"] == impact;
     reason(&node.status_when(&format!("{code} to {impact}"), found).await)
 }
 
@@ -142,7 +143,8 @@ async fn a_bond_is_asked_for_by_its_slot_and_measured_briefly() {
     node.start(&[]);
     // The chip in slot 1 has logical id 5.
     let port = [("id", "1"), ("port", "4")];
-    node.metrics_when("a rate", |it| it.find("npu_chip_info_bandwidth_tx", &port).is_some()).await;
+    node.metrics_when("a rate", |page| page.find("npu_chip_info_bandwidth_tx", &port).is_some())
+        .await;
     let runs = fs::read_to_string(runs).unwrap();
     assert!(runs.contains("-g -bandwidth -i 5 -d bond1 -time 100\n"), "{runs}");
 }

@@ -56,8 +56,10 @@ async fn h1_with_every_event_lost_kubelet_metrics_and_status_still_agree() {
 async fn a_chip_stays_out_for_the_recovery_delay() {
     let node = Node::running(SERVER, &["--recovery-delay=1h"]).await;
     node.mock("raise 1 80E18000 --once").await;
-    let settling = |it: &Value| {
-        it["chips"][1]["reasons"][0]["way_out"].as_str().is_some_and(|it| it.starts_with("over"))
+    let settling = |status: &Value| {
+        status["chips"][1]["reasons"][0]["way_out"]
+            .as_str()
+            .is_some_and(|way_out| way_out.starts_with("over"))
     };
     node.status_when("the fault to be over", settling).await;
     node.polls(5).await;
@@ -69,7 +71,8 @@ async fn a_chip_stays_out_for_the_recovery_delay() {
 async fn a_harmless_code_is_shown_and_kubelet_hears_nothing() {
     let node = Node::running(SERVER, &[]).await;
     node.mock("raise 2 80E00209").await;
-    node.status_when("the fault", |it| verdict(it, 2) == json!(["fault", true, false])).await;
+    node.status_when("the fault", |status| verdict(status, 2) == json!(["fault", true, false]))
+        .await;
     node.polls(3).await;
     assert_eq!(node.history(), [NONE]);
 }
@@ -80,15 +83,18 @@ async fn h4_a_lost_chip_stays_listed_and_the_others_carry_on() {
         let node = Node::running(SERVER, &[]).await;
         node.mock(&format!("drop 0 --as {how}")).await;
         node.unhealthy(&[0]).await;
-        node.metrics_when("a new probe", |it| {
-            it.node("npu_agent_probe_restarts_total") > Some(0.0)
+        node.metrics_when("a new probe", |page| {
+            page.node("npu_agent_probe_restarts_total") > Some(0.0)
         })
         .await;
         // A new probe cannot tell which chip is absent, so the old one may be the last to say so.
-        let lost =
-            |it: &Value| it["kind"] == "lost" && (it["impact"] == "evict" || how != "not-ready");
-        node.status_when(how, |it| it["chips"][0]["reasons"].as_array().unwrap().iter().any(lost))
-            .await;
+        let lost = |reason: &Value| {
+            reason["kind"] == "lost" && (reason["impact"] == "evict" || how != "not-ready")
+        };
+        node.status_when(how, |status| {
+            status["chips"][0]["reasons"].as_array().unwrap().iter().any(lost)
+        })
+        .await;
         assert_eq!(node.admit("job", 7).await, [1, 2, 3, 4, 5, 6, 7]);
 
         node.mock("mend").await;
@@ -149,8 +155,8 @@ async fn h6_a_hung_chip_costs_only_itself_and_piles_up_no_threads() {
     assert_eq!(verdict(&node.status().await, 4), json!(["no-answer", false, false]));
     assert!(node.metrics().await.chip("npu_chip_info_temperature", 5).is_some());
     node.ready().await;
-    node.metrics_when("two new probes", |it| {
-        it.node("npu_agent_probe_restarts_total") >= Some(2.0)
+    node.metrics_when("two new probes", |page| {
+        page.node("npu_agent_probe_restarts_total") >= Some(2.0)
     })
     .await;
     let probes = node.probes();
@@ -167,7 +173,11 @@ async fn h6_a_hang_of_the_whole_driver_is_reported_as_such() {
     node.not_ready("the whole driver gives no answer").await;
     node.unhealthy(&[0, 1, 2, 3, 4, 5, 6, 7]).await;
     assert!(
-        node.status().await["chips"].as_array().unwrap().iter().all(|it| it["must_leave"] == false)
+        node.status().await["chips"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|chip| chip["must_leave"] == false)
     );
     assert_eq!(node.get("/healthz").await.0, 200);
     node.mock("mend").await;
@@ -203,8 +213,8 @@ async fn kubelet_notices_nothing_of_a_driver_crash() {
     node.unhealthy(&[7]).await;
     for crashes in [1.0, 2.0] {
         node.mock("crash").await;
-        node.metrics_when("a new probe", |it| {
-            it.node("npu_agent_probe_restarts_total") == Some(crashes)
+        node.metrics_when("a new probe", |page| {
+            page.node("npu_agent_probe_restarts_total") == Some(crashes)
         })
         .await;
     }
@@ -240,8 +250,10 @@ async fn a_slow_successor_takes_over_only_once_it_has_heard_from_the_chips() {
     let node = Node::running(SERVER, &["--answer-timeout=3s"]).await;
     node.mock("slow 500ms").await;
     node.mock("drop 3").await;
-    node.metrics_when("a new probe", |it| it.node("npu_agent_probe_restarts_total") > Some(0.0))
-        .await;
+    node.metrics_when("a new probe", |page| {
+        page.node("npu_agent_probe_restarts_total") > Some(0.0)
+    })
+    .await;
     node.polls(2).await;
     assert_eq!(node.history(), [vec![], vec![3]]);
 }

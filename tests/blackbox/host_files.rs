@@ -83,7 +83,8 @@ async fn a_950_is_not_given_a_root_info_file_that_would_break_its_jobs() {
     let becomes = async |given: bool| {
         eventually("the mounts to follow the file", async || {
             let response = allocate(&node, &["npu-0"]).await.ok()?;
-            (response.mounts.iter().any(|it| it.host_path == ROOT_INFO) == given).then_some(())
+            (response.mounts.iter().any(|mount| mount.host_path == ROOT_INFO) == given)
+                .then_some(())
         })
         .await;
     };
@@ -123,16 +124,17 @@ async fn an_older_server_gets_its_root_info_file_and_the_tool_that_gives_address
 async fn every_inject_mode_gives_the_same_nodes_files_and_variables() {
     let node = unified_bus_node(&["--inject=devices"]).await;
     let devices = allocate(&node, &["npu-1"]).await.unwrap();
-    let nodes = BTreeSet::from_iter(devices.devices.iter().map(|it| it.container_path.clone()));
+    let nodes =
+        BTreeSet::from_iter(devices.devices.iter().map(|device| device.container_path.clone()));
     let files = mounts(&node, "npu-1").await;
 
     let printed = node.command(&["cdi", "--print"]).env("TMPDIR", node.path("")).output().await;
     let spec: Value = serde_json::from_slice(&printed.unwrap().stdout).unwrap();
-    let entry = spec["devices"].as_array().unwrap().iter().find(|it| it["name"] == "npu-1");
+    let entry = spec["devices"].as_array().unwrap().iter().find(|device| device["name"] == "npu-1");
     let edits = &entry.unwrap()["containerEdits"];
     let listed = |list: &str, key: &str| -> BTreeSet<String> {
         let entries = edits[list].as_array().unwrap().iter();
-        entries.map(|it| it[key].as_str().unwrap().to_owned()).collect()
+        entries.map(|entry| entry[key].as_str().unwrap().to_owned()).collect()
     };
     assert_eq!(listed("deviceNodes", "path"), nodes);
     assert_eq!(listed("mounts", "hostPath"), files);

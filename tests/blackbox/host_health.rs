@@ -38,13 +38,15 @@ fn start(node: &mut Node, flags: &[&str]) {
 async fn impacts(node: &Node, expected: &[&str]) -> Value {
     node.status_when(&format!("the host to have {expected:?}"), |status| {
         let reasons = status["host"]["reasons"].as_array();
-        reasons.is_some_and(|all| all.iter().map(|it| &it["impact"]).eq(expected.iter().copied()))
+        reasons.is_some_and(|all| {
+            all.iter().map(|reason| &reason["impact"]).eq(expected.iter().copied())
+        })
     })
     .await
 }
 
 fn requests(node: &Node) -> BTreeSet<String> {
-    node.calls().iter().filter_map(|it| Some(it.strip_prefix("ipmi ")?.to_owned())).collect()
+    node.calls().iter().filter_map(|call| Some(call.strip_prefix("ipmi ")?.to_owned())).collect()
 }
 
 #[tokio::test]
@@ -167,7 +169,7 @@ async fn a_host_with_no_bmc_of_huaweis_says_so_once_and_sends_it_nothing_of_huaw
     fs::rename(node.host_path("/dev/ipmi0"), node.path("later")).unwrap();
     start(&mut node, &[ON]);
     let says = async |words: &str| {
-        node.status_when(words, |it| it["host"]["no_bmc"].to_string().contains(words)).await
+        node.status_when(words, |status| status["host"]["no_bmc"].to_string().contains(words)).await
     };
     says("no BMC at /dev/ipmi0").await;
     node.unhealthy(&NONE).await;

@@ -35,7 +35,7 @@ async fn a_lost_chip_is_reset_by_the_probe_that_can_still_address_it() {
         outcome(&node, chip, "succeeded").await;
         node.unhealthy(&[]).await;
         assert_eq!(chips_reset(&node), [group], "{machine}");
-        assert!(node.history().concat().iter().all(|it| group.contains(it)), "{machine}");
+        assert!(node.history().concat().iter().all(|chip| group.contains(chip)), "{machine}");
     };
     tokio::join!(
         reset(SERVER, 3, &[0, 1, 2, 3, 4, 5, 6, 7]),
@@ -63,7 +63,8 @@ async fn the_sibling_of_a_lost_die_keeps_its_readings_and_the_old_probe_ends_onc
     node.mock("drop 4").await;
     node.successor().await;
     node.mock("add-process 5 4242").await;
-    node.status_when("a new reading", |it| it["chips"][5]["readings"]["pids"][0] == 4242).await;
+    node.status_when("a new reading", |status| status["chips"][5]["readings"]["pids"][0] == 4242)
+        .await;
     node.mock("raise 5 80E18000 --once").await;
     node.unhealthy(&[4, 5]).await;
     node.unhealthy(&[4]).await;
@@ -167,7 +168,7 @@ async fn a_fault_goes_to_the_right_chip_after_the_logical_ids_have_changed() {
         node.mock(&format!("raise 6 80E01801{how}")).await;
         node.unhealthy(&[6]).await;
         assert!(node.history().concat().iter().all(|chip| [2, 6].contains(chip)), "{how}");
-        node.status_when("the new ids", |it| it["chips"][6]["logical_id"] == 0).await;
+        node.status_when("the new ids", |status| status["chips"][6]["logical_id"] == 0).await;
     }
 }
 
@@ -198,7 +199,7 @@ async fn a_chip_that_is_not_ready_at_first_start_is_missing_until_it_is_up() {
         assert_eq!(status["chips"][2]["logical_id"], if machine == "atlas-850" { 6 } else { 2 });
         node.mock("late 2 200ms").await;
         node.unhealthy(&[]).await;
-        node.status_when("no problem", |it| it["problems"][0] == Value::Null).await;
+        node.status_when("no problem", |status| status["problems"][0] == Value::Null).await;
         assert!(node.history().concat().iter().all(|chip| out.contains(chip)), "{machine}");
     }
 }

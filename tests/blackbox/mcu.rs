@@ -38,7 +38,7 @@ async fn a_silent_mcu_withholds_no_950_and_hides_no_fault_of_the_chip() {
 
         node.mock("mend").await;
         node.unhealthy(&[]).await;
-        node.status_when("its answer", |it| it["problems"][0] == Value::Null).await;
+        node.status_when("its answer", |status| status["problems"][0] == Value::Null).await;
     };
     tokio::join!(silence("hang"), silence("fail"));
 }
@@ -59,7 +59,7 @@ async fn a_950_that_is_gone_for_one_poll_is_only_withheld() {
     set_all(Presence::Up);
     let back = |chip: &Value| chip["reasons"][0]["ends_in_seconds"].is_number();
     let status = node
-        .status_when("their return", |it| it["chips"].as_array().unwrap().iter().all(back))
+        .status_when("their return", |status| status["chips"].as_array().unwrap().iter().all(back))
         .await;
     assert!(status["chips"].as_array().unwrap().iter().all(|chip| chip["must_leave"] == false));
 }
@@ -112,7 +112,7 @@ async fn a_subscription_that_failed_early_is_shown_and_tried_again() {
     node.start(&[]);
     node.problem("fault events are off").await;
     node.mock("mend").await;
-    node.status_when("events", |it| it["problems"][0] == Value::Null).await;
+    node.status_when("events", |status| status["problems"][0] == Value::Null).await;
     node.mock("raise 3 80E18000 --once").await;
     node.kubelet_sees("the event", |view| view.allocatable("huawei.com/npu").len() == 7).await;
     assert_eq!(node.count_calls("dcmiv2_init"), 1);
@@ -121,7 +121,7 @@ async fn a_subscription_that_failed_early_is_shown_and_tried_again() {
 #[tokio::test]
 async fn a_driver_without_events_is_noted_and_is_no_problem() {
     let node = Node::running("atlas-300i", &[]).await;
-    let status = node.status_when("no problem", |it| it["problems"] == json!([])).await;
+    let status = node.status_when("no problem", |status| status["problems"] == json!([])).await;
     assert!(status["notes"][0].as_str().unwrap().contains("fault events are off"));
     assert!(node.succeed("status").await.contains("Note: fault events are off"));
 }
@@ -130,7 +130,8 @@ async fn a_driver_without_events_is_noted_and_is_no_problem() {
 async fn a_950s_unknown_code_has_the_drivers_words() {
     let node = Node::running(A950, &[]).await;
     node.mock("raise 2 12345678 --no-event").await;
-    let described = |it: &Value| it["chips"][2]["reasons"].to_string().contains("simulated fault");
+    let described =
+        |status: &Value| status["chips"][2]["reasons"].to_string().contains("simulated fault");
     node.status_when("its meaning", described).await;
 }
 

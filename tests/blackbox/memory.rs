@@ -80,8 +80,10 @@ async fn a_chip_that_is_gone_at_start_stays_listed_until_it_is_forgotten() {
     node.reasons(5, &["missing"]).await;
     node.unhealthy(&[5]).await;
     assert!(node.succeed("release npu-5").await.contains("is forgotten"));
-    node.kubelet_sees("7 chips", |view| view.plugins.values().any(|it| it.devices.len() == 7))
-        .await;
+    node.kubelet_sees("7 chips", |view| {
+        view.plugins.values().any(|plugin| plugin.devices.len() == 7)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -93,10 +95,10 @@ async fn a_damaged_state_is_kept_aside_and_reported() {
     node.unhealthy(&[]).await;
     node.problem("the state was damaged").await;
     node.succeed("cordon 1").await;
-    let files = fs::read_dir(node.path("state")).unwrap().map(|it| it.unwrap().path());
+    let files = fs::read_dir(node.path("state")).unwrap().map(|entry| entry.unwrap().path());
     let aside: Vec<_> = files
-        .filter(|it| it.to_string_lossy().contains("damaged"))
-        .map(|it| fs::read(it).unwrap())
+        .filter(|path| path.to_string_lossy().contains("damaged"))
+        .map(|path| fs::read(path).unwrap())
         .collect();
     assert_eq!(aside, [br#"{"version": 1, "mem"#]);
 }
@@ -138,7 +140,7 @@ async fn a_full_disk_stops_nothing_confirms_nothing_and_loses_nothing() {
     assert_eq!(node.metrics().await.node("npu_agent_state_stored"), Some(0.0));
 
     fs::remove_file(node.path("state/state.json.new")).unwrap();
-    node.status_when("the write", |it| it["problems"] == json!([])).await;
+    node.status_when("the write", |status| status["problems"] == json!([])).await;
     crash_and_start(&mut node).await;
     node.unhealthy(&[0, 1, 4]).await;
 }
@@ -163,8 +165,10 @@ async fn a_second_agent_names_the_holder_touches_nothing_and_takes_over() {
     assert_ne!(node.status().await["http_address"], address);
 
     first.kill().await.unwrap();
-    node.status_when("the second agent", |it| it["http_address"] == address && it["ready"] == true)
-        .await;
+    node.status_when("the second agent", |status| {
+        status["http_address"] == address && status["ready"] == true
+    })
+    .await;
     node.unhealthy(&[6]).await;
 }
 
@@ -196,7 +200,7 @@ async fn a_state_folder_that_could_not_be_made_at_start_is_used_once_it_can() {
     node.unhealthy(&[]).await;
     assert!(node.fail("cordon 1").await.contains("not stored"));
     fs::remove_file(node.path("state")).unwrap();
-    node.status_when("the write", |it| it["problems"] == json!([])).await;
+    node.status_when("the write", |status| status["problems"] == json!([])).await;
     crash_and_start(&mut node).await;
     node.unhealthy(&[1]).await;
 }

@@ -8,11 +8,11 @@ async fn a_busy_chip_has_the_vendors_series_labels_and_units() {
     node.admit("train", 1).await;
     node.mock("add-process 0 4242 --memory-mb 50000").await;
     let page = node
-        .metrics_when("the job", |it| {
-            it.find("npu_chip_info_process_info_num", &[("pod_name", "train")])
-                .is_some_and(|it| it.value == 1.0)
-                && it.chip("npu_chip_info_hbm_used_memory", 0) == Some(53_300.0)
-                && it.chip("npu_chip_info_aicore_current_freq", 0) == Some(1800.0)
+        .metrics_when("the job", |page| {
+            page.find("npu_chip_info_process_info_num", &[("pod_name", "train")])
+                .is_some_and(|series| series.value == 1.0)
+                && page.chip("npu_chip_info_hbm_used_memory", 0) == Some(53_300.0)
+                && page.chip("npu_chip_info_aicore_current_freq", 0) == Some(1800.0)
         })
         .await;
 
@@ -50,8 +50,9 @@ async fn a_busy_chip_has_the_vendors_series_labels_and_units() {
 #[tokio::test]
 async fn a_310p_reports_its_cards_power_and_its_ddr() {
     let node = Node::running("atlas-300i-duo", &[]).await;
-    let page =
-        node.metrics_when("readings", |it| it.chip("npu_chip_info_used_memory", 1).is_some()).await;
+    let page = node
+        .metrics_when("readings", |page| page.chip("npu_chip_info_used_memory", 1).is_some())
+        .await;
     assert_eq!(page.chip("npu_chip_info_used_memory", 1), Some(1500.0));
     assert!((41.0..=43.0).contains(&page.chip("npu_chip_info_power", 1).unwrap()));
     assert_eq!(page.node("machine_card_nums"), Some(3.0));
@@ -77,12 +78,12 @@ async fn a_success_that_means_failure_is_no_reading() {
 #[tokio::test]
 async fn m1_old_readings_are_dropped_readiness_fails_and_the_driver_is_reopened() {
     let node = Node::running(SERVER, &[QUICK_TIMEOUT]).await;
-    node.metrics_when("readings", |it| it.chip("npu_chip_info_temperature", 0).is_some()).await;
+    node.metrics_when("readings", |page| page.chip("npu_chip_info_temperature", 0).is_some()).await;
     node.mock("hang --call utilization").await;
     node.not_ready("the driver gives no readings").await;
 
     let page = node
-        .metrics_when("a new probe", |it| it.node("npu_agent_probe_restarts_total") > Some(0.0))
+        .metrics_when("a new probe", |page| page.node("npu_agent_probe_restarts_total") > Some(0.0))
         .await;
     assert_eq!(page.node("npu_chip_info_temperature"), None);
     assert_eq!(page.node("npu_chip_info_utilization"), None);
@@ -92,7 +93,7 @@ async fn m1_old_readings_are_dropped_readiness_fails_and_the_driver_is_reopened(
 
     node.mock("mend").await;
     node.ready().await;
-    node.metrics_when("readings", |it| it.chip("npu_chip_info_temperature", 0).is_some()).await;
+    node.metrics_when("readings", |page| page.chip("npu_chip_info_temperature", 0).is_some()).await;
 }
 
 #[tokio::test]
@@ -101,7 +102,7 @@ async fn outside_text_stays_text_in_labels_logs_and_tables() {
     node.kubelet.start().unwrap();
     node.kubelet.record("x\nERROR\x1b[2J", ASCEND910, vec!["Ascend910-0".into()]);
     node.start(&[]);
-    node.status_when("the pod", |it| it["chips"][0]["pods"][0].is_object()).await;
+    node.status_when("the pod", |status| status["chips"][0]["pods"][0].is_object()).await;
     node.mock("raise 0 80E18402").await;
     node.unhealthy(&[0]).await;
 

@@ -7,7 +7,7 @@ use crate::node::*;
 const A3: &str = "atlas-900-a3";
 
 fn count(node: &Node, call: &str) -> usize {
-    node.calls().iter().filter(|it| *it == call).count()
+    node.calls().iter().filter(|made| *made == call).count()
 }
 
 #[tokio::test]
@@ -29,7 +29,7 @@ async fn a_mode_that_the_hardware_rules_out_ends_the_start_and_changes_nothing()
         let refusal = node.fail(&format!("run {flags}")).await;
         let named = refusal.contains(&format!("{setting} conflicts with the hardware"));
         assert!(named && refusal.contains(why), "{machine} {flags}: {refusal}");
-        assert!(node.calls().iter().all(|it| !it.contains("_set_")), "{machine} {flags}");
+        assert!(node.calls().iter().all(|call| !call.contains("_set_")), "{machine} {flags}");
     }
 }
 
@@ -40,7 +40,8 @@ async fn the_die_mode_changes_only_if_asked_and_different_and_never_under_a_proc
     node.mock("add-process 15 4242").await;
     node.succeed("mock record --single-die=true").await;
     node.start(&["--single-die=true"]);
-    node.status_when("why it waits", |it| it["problems"].to_string().contains("PID 4242")).await;
+    node.status_when("why it waits", |status| status["problems"].to_string().contains("PID 4242"))
+        .await;
     node.ready().await;
     assert_eq!(count(&node, SET), 0);
 
@@ -48,7 +49,7 @@ async fn the_die_mode_changes_only_if_asked_and_different_and_never_under_a_proc
     node.mock("end-process 15").await;
     eventually("the change", async || (count(&node, SET) == 1).then_some(())).await;
     node.mock("mend").await;
-    node.status_when("the change", |it| !it["problems"].to_string().contains("mode")).await;
+    node.status_when("the change", |status| !status["problems"].to_string().contains("mode")).await;
     for flags in [&["--single-die=true"][..], &[]] {
         node.stop(Signal::SIGTERM).await;
         node.start(flags);
@@ -66,9 +67,10 @@ async fn sharing_is_switched_on_where_it_is_off_and_tried_until_it_is() {
     node.mock("fail --call set_device_share --status -8002").await;
     node.start(&["--share-count=4"]);
     let problem = "Ascend310P-1 is not in the mode that was set: dcmi_set_device_share_enable";
-    node.status_when("the refusal", |it| it["problems"].to_string().contains(problem)).await;
+    node.status_when("the refusal", |status| status["problems"].to_string().contains(problem))
+        .await;
     node.mock("mend").await;
-    node.status_when("its end", |it| !it["problems"].to_string().contains(problem)).await;
+    node.status_when("its end", |status| !status["problems"].to_string().contains(problem)).await;
     assert!(node.machine.state().unwrap().chips.values().all(|chip| chip.shared));
 }
 
@@ -90,13 +92,13 @@ async fn mixed_cards_are_each_a_resource_and_keep_their_records() {
     ];
     node.kubelet_sees("three resources", |view| {
         let listed = view.plugins.iter().flat_map(|(resource, plugin)| {
-            plugin.devices.iter().map(move |it| (resource.as_str(), it.id.as_str()))
+            plugin.devices.iter().map(move |device| (resource.as_str(), device.id.as_str()))
         });
         listed.filter(|(resource, _)| *resource != "huawei.com/Ascend310P").eq(expected)
     })
     .await;
     let chips = node.status().await["chips"].as_array().unwrap().clone();
     assert_eq!(chips.len(), 4, "the old names are forgotten");
-    let renamed = chips.iter().find(|it| it["physical_id"] == 2).unwrap();
+    let renamed = chips.iter().find(|chip| chip["physical_id"] == 2).unwrap();
     assert_eq!(renamed["reasons"][0]["kind"], "cordon");
 }

@@ -247,9 +247,9 @@ impl Node {
     pub async fn unhealthy(&self, expected: &[u32]) {
         let all = self.machine.spec().chips.len();
         self.kubelet_sees(&format!("unhealthy chips {expected:?}"), |view| {
-            view.plugins
-                .values()
-                .any(|it| it.devices.len() == all && unhealthy_in(&it.devices) == expected)
+            view.plugins.values().any(|plugin| {
+                plugin.devices.len() == all && unhealthy_in(&plugin.devices) == expected
+            })
         })
         .await;
     }
@@ -257,7 +257,8 @@ impl Node {
     /// Waits until kubelet has this many healthy ids of a resource, and returns them.
     pub async fn offers(&self, resource: &str, count: usize) -> Vec<String> {
         let offered = |view: &View| view.allocatable(resource);
-        self.kubelet_sees(&format!("{count} of {resource}"), |it| offered(it).len() == count).await;
+        self.kubelet_sees(&format!("{count} of {resource}"), |view| offered(view).len() == count)
+            .await;
         offered(&self.kubelet.view().borrow())
     }
 
@@ -290,26 +291,29 @@ impl Node {
 
     /// Waits until one of the agent's problems has these words.
     pub async fn problem(&self, words: &str) {
-        self.status_when(words, |it| it["problems"].to_string().contains(words)).await;
+        self.status_when(words, |status| status["problems"].to_string().contains(words)).await;
     }
 
     /// Waits until a chip's reasons are of exactly these kinds.
     pub async fn reasons(&self, chip: usize, kinds: &[&str]) -> Value {
         self.status_when(&format!("{kinds:?} on chip {chip}"), |status| {
             let reasons = status["chips"][chip]["reasons"].as_array();
-            reasons.is_some_and(|all| all.iter().map(|it| &it["kind"]).eq(kinds.iter().copied()))
+            reasons.is_some_and(|all| {
+                all.iter().map(|reason| &reason["kind"]).eq(kinds.iter().copied())
+            })
         })
         .await
     }
 
     /// One fault, seen to come and to go.
     pub async fn blip(&self, chip: usize, code: &str) {
-        let active =
-            |it: &Value| it["chips"][chip]["reasons"].to_string().contains(r#""kind":"fault""#);
+        let active = |status: &Value| {
+            status["chips"][chip]["reasons"].to_string().contains(r#""kind":"fault""#)
+        };
         self.mock(&format!("raise {chip} {code}")).await;
         self.status_when("the fault", active).await;
         self.mock(&format!("clear {chip}")).await;
-        self.status_when("its end", |it| !active(it)).await;
+        self.status_when("its end", |status| !active(status)).await;
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {

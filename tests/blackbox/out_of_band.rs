@@ -28,7 +28,8 @@ async fn an_a3_falls_back_to_one_pass_out_of_band() {
     node.mock("raise 3 80E18000").await;
     outcome(&node, 3, "succeeded").await;
     assert_eq!(made(&node), [(GROUP.to_vec(), false), (GROUP.to_vec(), true)]);
-    let steps: Vec<_> = node.calls().into_iter().filter(|it| it.starts_with("dcmi_set_")).collect();
+    let steps: Vec<_> =
+        node.calls().into_iter().filter(|call| call.starts_with("dcmi_set_")).collect();
     assert_eq!(
         steps[1..],
         ["dcmi_set_device_pre_reset", "dcmi_set_device_reset", "dcmi_set_device_rescan"]

@@ -24,10 +24,10 @@ fn card(page: &str, chip: u32) -> &str {
     between(page, &format!(r#"id="Ascend910-{chip}""#), "</article>")
 }
 
-/// Each group's heading, and how its chips' names end.
+/// One line per group: its heading, then each chip's name from after the first hyphen.
 fn groups(page: &str) -> Vec<String> {
     let describe = |group: &str| {
-        let names = group.split("<h3>").skip(1).map(|it| between(it, "-", "</h3>"));
+        let names = group.split("<h3>").skip(1).map(|heading| between(heading, "-", "</h3>"));
         format!("{}: {}", between(group, "<h2>", "</h2>"), names.collect::<Vec<_>>().join(" "))
     };
     page.split(r#"<section class="group""#).skip(1).map(describe).collect()

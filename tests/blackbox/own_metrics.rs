@@ -16,7 +16,7 @@ fn value(page: &Page, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
 }
 
 fn sum(page: &Page, name: &str) -> f64 {
-    page.0.iter().filter(|it| it.name == name).map(|it| it.value).sum()
+    page.0.iter().filter(|series| series.name == name).map(|series| series.value).sum()
 }
 
 fn holder(page: &Page) -> Option<&str> {
@@ -35,14 +35,14 @@ async fn a_fault_counts_once_however_it_is_seen() {
     assert_eq!(count(&node.metrics().await), Some(0.0));
     for (how, expected) in [("", 1.0), (" --no-event", 2.0), (" --once", 3.0)] {
         node.mock(&format!("raise 1 80E01801{how}")).await;
-        node.metrics_when("the fault", |it| count(it) >= Some(expected)).await;
+        node.metrics_when("the fault", |page| count(page) >= Some(expected)).await;
         node.polls(5).await;
         assert_eq!(sum(&node.metrics().await, FAULTS), expected, "{how}");
         node.mock("clear 1").await;
-        let active = |it: &serde_json::Value| {
-            it["chips"][1]["reasons"].to_string().contains(r#""kind":"fault""#)
+        let active = |status: &serde_json::Value| {
+            status["chips"][1]["reasons"].to_string().contains(r#""kind":"fault""#)
         };
-        node.status_when("its end", |it| !active(it)).await;
+        node.status_when("its end", |status| !active(status)).await;
     }
 }
 
@@ -54,14 +54,15 @@ async fn the_time_until_release_is_shown_only_when_time_alone_will_do() {
     assert_eq!(node.metrics().await.node(RELEASE), None);
 
     node.mock("clear 1").await;
-    let page = node.metrics_when("a time", |it| it.chip(RELEASE, 1).is_some()).await;
+    let page = node.metrics_when("a time", |page| page.chip(RELEASE, 1).is_some()).await;
     let first = page.chip(RELEASE, 1).unwrap();
     assert!((500.0..=600.0).contains(&first), "{first}");
     assert_eq!(page.chip(RELEASE, 0), None);
-    node.metrics_when("less", |it| it.chip(RELEASE, 1).is_some_and(|it| it < first)).await;
+    node.metrics_when("less", |page| page.chip(RELEASE, 1).is_some_and(|seconds| seconds < first))
+        .await;
 
     node.succeed("cordon 1").await;
-    node.metrics_when("no time", |it| it.node(RELEASE).is_none()).await;
+    node.metrics_when("no time", |page| page.node(RELEASE).is_none()).await;
 }
 
 #[tokio::test]
@@ -71,8 +72,10 @@ async fn a_chip_that_will_wait_for_an_operator_has_no_time_until_release() {
     node.mock("raise 1 80E18402").await;
     node.unhealthy(&[1]).await;
     node.mock("clear 1").await;
-    node.status_when("its end", |it| it["chips"][1]["reasons"][0]["ends_in_seconds"].is_u64())
-        .await;
+    node.status_when("its end", |status| {
+        status["chips"][1]["reasons"][0]["ends_in_seconds"].is_u64()
+    })
+    .await;
     assert_eq!(node.metrics().await.node(RELEASE), None);
 }
 
@@ -83,22 +86,22 @@ async fn idle_time_is_that_of_one_pod_on_a_chip_whose_load_is_known() {
         value(page, IDLE, &[("id", "0"), ("namespace", "default"), ("pod_name", pod)])
     };
     hold(&node, "first");
-    let page = node.metrics_when("idleness", |it| idle(it, "first") > Some(1.0)).await;
+    let page = node.metrics_when("idleness", |page| idle(page, "first") > Some(1.0)).await;
     assert_eq!(page.chip(IDLE, 1), None, "no pod holds it");
 
     let handed_over = Instant::now();
     hold(&node, "second");
     node.kubelet.remove("first");
-    let page = node.metrics_when("the next pod", |it| idle(it, "second").is_some()).await;
+    let page = node.metrics_when("the next pod", |page| idle(page, "second").is_some()).await;
     assert!(idle(&page, "second") <= Some(handed_over.elapsed().as_secs_f64()));
 
     node.mock("add-process 0 4242").await;
-    node.metrics_when("load", |it| it.chip(LOAD, 0) > Some(0.0)).await;
+    node.metrics_when("load", |page| page.chip(LOAD, 0) > Some(0.0)).await;
     node.polls(5).await;
     assert_eq!(idle(&node.metrics().await, "second"), Some(0.0));
 
     node.mock("fail 0 --call utilization").await;
-    let page = node.metrics_when("no load", |it| it.chip(LOAD, 0).is_none()).await;
+    let page = node.metrics_when("no load", |page| page.chip(LOAD, 0).is_none()).await;
     assert_eq!(page.node(IDLE), None);
 }
 
@@ -108,7 +111,7 @@ async fn watts(node: &Node, chips: &[u32]) -> (f64, f64) {
     // The total at some reading, and two times that the reading lies between.
     let step = async || {
         let before = Instant::now();
-        let old = joules(&node.metrics_when("energy", |it| joules(it).is_some()).await);
+        let old = joules(&node.metrics_when("energy", |page| joules(page).is_some()).await);
         let moved = |page: &Page| joules(page) > old;
         let new = joules(&node.metrics_when("more energy", moved).await).unwrap();
         (new, before, Instant::now())
@@ -129,9 +132,9 @@ async fn energy_follows_power_and_is_absent_without_it() {
     assert!((low * 0.9..high * 1.1).contains(&power), "{power} W against {low} to {high}");
 
     node.mock("fail 0 --call power").await;
-    node.metrics_when("no energy", |it| it.chip(ENERGY, 0).is_none()).await;
+    node.metrics_when("no energy", |page| page.chip(ENERGY, 0).is_none()).await;
     node.mock("mend").await;
-    let after = node.metrics_when("energy", |it| it.chip(ENERGY, 0).is_some()).await;
+    let after = node.metrics_when("energy", |page| page.chip(ENERGY, 0).is_some()).await;
     assert!(after.chip(ENERGY, 0) >= page.chip(ENERGY, 0));
 }
 
@@ -154,17 +157,18 @@ async fn slow_driver_calls_show_in_the_histogram_which_outlives_a_probe() {
         Some(part(page, "count", &health)? - quick)
     };
     node.metrics_when("each operation", |page| {
-        (["health", "utilization", "sensors", "memory"].iter())
-            .all(|it| part(page, "bucket", &[("operation", it), ("le", "10")]) > Some(0.0))
+        (["health", "utilization", "sensors", "memory"].iter()).all(|operation| {
+            part(page, "bucket", &[("operation", operation), ("le", "10")]) > Some(0.0)
+        })
     })
     .await;
     node.mock("slow 110ms").await;
-    let before = node.metrics_when("slow calls", |it| slow(it) >= Some(16.0)).await;
+    let before = node.metrics_when("slow calls", |page| slow(page) >= Some(16.0)).await;
     assert!(part(&before, "sum", &health) > Some(1.6));
 
     node.mock("slow 0s").await;
     node.mock("crash").await;
-    let restarted = |it: &Page| it.node("npu_agent_probe_restarts_total") > Some(0.0);
+    let restarted = |page: &Page| page.node("npu_agent_probe_restarts_total") > Some(0.0);
     assert!(slow(&node.metrics_when("a new probe", restarted).await) >= slow(&before));
 }
 
@@ -174,7 +178,8 @@ async fn the_agent_and_its_probe_show_what_they_cost() {
     let before = now();
     let node = Node::running(SERVER, &[]).await;
     let cpu = ["process_cpu_seconds_total", "npu_agent_probe_cpu_seconds_total"];
-    let page = node.metrics_when("CPU", |it| cpu.iter().all(|cpu| it.node(cpu) > Some(0.0))).await;
+    let page =
+        node.metrics_when("CPU", |page| cpu.iter().all(|cpu| page.node(cpu) > Some(0.0))).await;
     for (name, range) in [
         // The kernel gives the time of boot in whole seconds.
         ("process_start_time_seconds", before - 2.0..now() + 1.0),
@@ -187,7 +192,7 @@ async fn the_agent_and_its_probe_show_what_they_cost() {
         assert!(range.contains(&page.node(name).expect(name)), "{:?}", page.find(name, &[]));
     }
     node.mock("crash --always").await;
-    node.metrics_when("no probe", |it| it.node(cpu[1]).is_none()).await;
+    node.metrics_when("no probe", |page| page.node(cpu[1]).is_none()).await;
 }
 
 #[tokio::test]
@@ -195,17 +200,17 @@ async fn m2_a_finished_pod_that_is_still_listed_has_no_series() {
     let mut node = Node::running(SERVER, &[]).await;
     // The new owner's name sorts first, so that the order of names cannot pass for that of time.
     hold(&node, "old");
-    node.metrics_when("the first pod", |it| holder(it) == Some("old")).await;
+    node.metrics_when("the first pod", |page| holder(page) == Some("old")).await;
     hold(&node, "new");
-    let page = node.metrics_when("the second", |it| holder(it) == Some("new")).await;
-    let of_old = |it: &&crate::page::Series| it.labels.values().any(|it| it == "old");
+    let page = node.metrics_when("the second", |page| holder(page) == Some("new")).await;
+    let of_old = |series: &&crate::page::Series| series.labels.values().any(|label| label == "old");
     assert_eq!(page.0.iter().filter(of_old).count(), 0);
-    let loads = page.0.iter().filter(|it| it.name == LOAD && it.labels["id"] == "0");
+    let loads = page.0.iter().filter(|series| series.name == LOAD && series.labels["id"] == "0");
     assert_eq!(loads.count(), 1);
 
     let held = |page: &Page| holder(page).is_some_and(|pod| !pod.is_empty());
     node.kubelet.stop();
-    node.metrics_when("no attribution", |it| it.node(ATTRIBUTION) == Some(0.0)).await;
+    node.metrics_when("no attribution", |page| page.node(ATTRIBUTION) == Some(0.0)).await;
     node.kubelet.start().unwrap();
     assert_eq!(holder(&node.metrics_when("a pod", held).await), Some("new"), "after a break");
 
@@ -220,8 +225,10 @@ async fn m3_readings_need_no_pod_resources_socket_and_pods_return_with_it() {
     hold(&node, "train");
     node.start(&["--pod-resources-socket=elsewhere/kubelet.sock"]);
     node.ready().await;
-    let unattributed = |it: &Page| it.node(ATTRIBUTION) == Some(0.0) && holder(it) == Some("");
-    let attributed = |it: &Page| it.node(ATTRIBUTION) == Some(1.0) && holder(it) == Some("train");
+    let unattributed =
+        |page: &Page| page.node(ATTRIBUTION) == Some(0.0) && holder(page) == Some("");
+    let attributed =
+        |page: &Page| page.node(ATTRIBUTION) == Some(1.0) && holder(page) == Some("train");
     node.metrics_when("readings with no pod", unattributed).await;
 
     std::os::unix::fs::symlink(node.path("pods"), node.path("elsewhere")).unwrap();

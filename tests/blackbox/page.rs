@@ -32,9 +32,11 @@ impl Page {
 
     pub fn find(&self, name: &str, labels: &[(&str, &str)]) -> Option<&Series> {
         let has = |series: &Series, (label, value): &(&str, &str)| {
-            series.labels.get(*label).is_some_and(|it| it == value)
+            series.labels.get(*label).is_some_and(|found| found == value)
         };
-        self.0.iter().find(|it| it.name == name && labels.iter().all(|label| has(it, label)))
+        self.0
+            .iter()
+            .find(|series| series.name == name && labels.iter().all(|label| has(series, label)))
     }
 
     pub fn node(&self, name: &str) -> Option<f64> {

@@ -54,22 +54,22 @@ async fn fpgas(flags: &[&str]) -> (Node, [PciCard; 3]) {
 async fn a_device_is_placed_given_cordoned_and_shown() {
     let (mut node, cards) = fpgas(&["--inject=runtime", "--metric-groups=pcie=1s"]).await;
     let listed = node.kubelet.view().borrow().plugins[FPGA].devices.clone();
-    let numa = listed.iter().map(|it| it.topology.as_ref().unwrap().nodes[0].id);
+    let numa = listed.iter().map(|device| device.topology.as_ref().unwrap().nodes[0].id);
     assert_eq!(Vec::from_iter(numa), [0, 0, 1]);
     node.succeed(&format!("cordon {}", IDS[0].to_uppercase())).await;
     node.offers(FPGA, 2).await;
     let (ids, given) = node.kubelet.admit("job", FPGA, 1).await.unwrap();
     assert_eq!(ids, [IDS[1]]);
     assert_eq!(
-        Vec::from_iter(given.devices.iter().map(|it| &it.host_path)),
+        Vec::from_iter(given.devices.iter().map(|device| &device.host_path)),
         ["/dev/dri/renderD129"]
     );
     assert_eq!(given.mounts[0].host_path, "/opt/xrt", "no runtime mounts it for us");
 
     cards[1].set("current_link_width", "8").unwrap();
     cards[1].set_errors(PcieError::Correctable, 7).unwrap();
-    let shown = |it: &Value| {
-        let (chip, readings) = (&it["chips"][1], &it["chips"][1]["readings"]);
+    let shown = |status: &Value| {
+        let (chip, readings) = (&status["chips"][1], &status["chips"][1]["readings"]);
         readings["pcie"]["correctable_errors"] == 7.0
             && readings["pcie"]["lanes"] == 8.0
             && readings["celsius"] == 45.0
@@ -80,7 +80,10 @@ async fn a_device_is_placed_given_cordoned_and_shown() {
     assert_eq!([&chip["backend"], &chip["pci_address"]], ["pci", ADDRESSES[1]]);
     assert_eq!((&status["ready"], &chip["reasons"]), (&json!(true), &json!([])));
     let table = node.succeed("status").await;
-    assert!(["CORDONED", "45 C", "8/8 GT/s  8/16"].iter().all(|it| table.contains(it)), "{table}");
+    assert!(
+        ["CORDONED", "45 C", "8/8 GT/s  8/16"].iter().all(|word| table.contains(word)),
+        "{table}"
+    );
     let page = node.metrics().await;
     for (name, label, value) in [
         ("temperature_celsius", None, 45.0),
@@ -95,10 +98,13 @@ async fn a_device_is_placed_given_cordoned_and_shown() {
     ] {
         let labels = Vec::from_iter(label.into_iter().chain([("chip", IDS[1])]));
         let series = page.find(&format!("npu_agent_chip_{name}"), &labels);
-        assert_eq!(series.map(|it| it.value), Some(value), "{name}");
+        assert_eq!(series.map(|series| series.value), Some(value), "{name}");
     }
     assert!(
-        page.0.iter().all(|it| !it.name.starts_with("npu_chip") && !it.name.starts_with("machine"))
+        page.0
+            .iter()
+            .all(|series| !series.name.starts_with("npu_chip")
+                && !series.name.starts_with("machine"))
     );
 
     node.stop(Signal::SIGKILL).await;
@@ -117,13 +123,14 @@ async fn a_device_that_leaves_the_bus_loses_its_driver_or_logs_a_fatal_error_is_
     assert_eq!(node.offers(FPGA, 1).await, IDS[2..]);
     cards[2].set_errors(PcieError::Fatal, 1).unwrap();
     node.offers(FPGA, 0).await;
-    let says =
-        |it: &Value, chip: usize, words| it["chips"][chip]["reasons"].to_string().contains(words);
-    node.status_when("each one's reason, and readiness all the same", |it| {
-        (says(it, 0, "gone") || says(it, 0, "no longer lists"))
-            && says(it, 1, "kernel driver")
-            && says(it, 2, "fatal PCIe error")
-            && it["ready"] == true
+    let says = |status: &Value, chip: usize, words| {
+        status["chips"][chip]["reasons"].to_string().contains(words)
+    };
+    node.status_when("each one's reason, and readiness all the same", |status| {
+        (says(status, 0, "gone") || says(status, 0, "no longer lists"))
+            && says(status, 1, "kernel driver")
+            && says(status, 2, "fatal PCIe error")
+            && status["ready"] == true
     })
     .await;
 
@@ -156,7 +163,7 @@ async fn a_node_where_no_rule_matches_idles_until_a_device_appears() {
     let bus = write_rules(&node);
     bus.plug("0000:00:1f.0", [0x8086, 0x6a90, 0, 0]).unwrap();
     node.start(&ALONE);
-    let status = node.status_when("idleness", |it| it["idle"] == true).await;
+    let status = node.status_when("idleness", |status| status["idle"] == true).await;
     assert_eq!((&status["ready"], node.probes().len()), (&json!(true), 0));
     plug(&bus, 0);
     node.offers(FPGA, 1).await;
@@ -221,7 +228,7 @@ async fn a_reloaded_driver_awaits_no_operator_and_a_node_whose_cards_are_release
         let forgotten = async || node.succeed(&format!("release {id}")).await.contains("forgotten");
         eventually(id, async || forgotten().await.then_some(())).await;
     }
-    node.status_when("idleness", |it| it["idle"] == true && it["ready"] == true).await;
+    node.status_when("idleness", |status| status["idle"] == true && status["ready"] == true).await;
     eventually("the probe's end", async || node.probes().is_empty().then_some(())).await;
     plug(&write_rules(&node), 2);
     assert_eq!(node.offers(FPGA, 1).await, IDS[2..]);

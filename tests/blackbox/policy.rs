@@ -15,8 +15,10 @@ async fn explains(node: &Node, code: &str, words: &str) {
 }
 
 async fn refused(node: &Node, words: &str) {
-    node.status_when(words, |it| it["problems"][0].as_str().is_some_and(|it| it.contains(words)))
-        .await;
+    node.status_when(words, |status| {
+        status["problems"][0].as_str().is_some_and(|problem| problem.contains(words))
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -152,6 +154,8 @@ async fn an_unknown_code_is_explained_in_the_drivers_words() {
     let node = Node::running(SERVER, &[]).await;
     node.mock("raise 0 12345678 --no-event --severity critical").await;
     explains(&node, "12345678", "12345678: simulated fault in module 0x1a, sensor 0x2b").await;
-    node.status_when("its level", |it| it["chips"][0]["reasons"][0]["level"] == "SeparateNPU")
-        .await;
+    node.status_when("its level", |status| {
+        status["chips"][0]["reasons"][0]["level"] == "SeparateNPU"
+    })
+    .await;
 }

@@ -8,16 +8,18 @@ use crate::node::*;
 /// The mock's serial numbers, UUIDs and addresses, and the folder that stands for the host.
 const SECRETS: [&str; 5] = ["MOCK0", "5EED", "192.0.2.", "0000:", "/tmp"];
 
-/// What `status` shows once it has settled, less what depends on the moment.
+/// Starts the agent and returns its settled status, without the fields that vary over time.
 async fn shown(node: &mut Node, count: usize, read: impl Fn(&Value) -> bool) -> Value {
     node.start(&[]);
-    let settled = |it: &Value| {
-        it["chips"].as_array().is_some_and(|all| all.len() == count && all.iter().all(&read))
+    let settled = |status: &Value| {
+        status["chips"].as_array().is_some_and(|all| all.len() == count && all.iter().all(&read))
     };
     let mut status = node.status_when("settled chips", settled).await;
     for chip in status["chips"].as_array_mut().unwrap() {
         let reasons = chip["reasons"].as_array().unwrap().iter();
-        chip["reasons"] = reasons.map(|it| json!([it["kind"], it["code"], it["level"]])).collect();
+        chip["reasons"] = reasons
+            .map(|reason| json!([reason["kind"], reason["code"], reason["level"]]))
+            .collect();
         // A recording numbers the buses anew.
         chip["pci_address"] = chip["pci_address"].is_null().into();
         for drifting in ["celsius", "watts", "utilization_percent"] {
@@ -46,7 +48,7 @@ async fn every_shipped_machine_replays_as_it_was_and_keeps_its_secrets() {
             !recording.contains("unsupported") && !recording.contains("Not replayed"),
             "{recording}"
         );
-        assert!(real.calls().iter().all(|it| !it.contains("set_") && !it.contains("rescan")));
+        assert!(real.calls().iter().all(|call| !call.contains("set_") && !call.contains("rescan")));
 
         let mut replay = Node::bare(&recording);
         assert_eq!(replay.succeed("mock record").await, recording, "{name}");
@@ -109,7 +111,7 @@ async fn vnpus_products_and_the_die_mode_are_recorded() {
         let replay = Node::bare(&real.succeed("mock record").await);
         let [real, replay] = [real, replay].map(|node| {
             let state = node.machine.state().unwrap();
-            let vnpus: Vec<_> = state.chips.into_values().flat_map(|it| it.vnpus).collect();
+            let vnpus: Vec<_> = state.chips.into_values().flat_map(|chip| chip.vnpus).collect();
             (vnpus, state.dies_independent, node.machine.spec().products.clone())
         });
         assert_eq!((replay.0.len(), replay), (2, real));
@@ -124,7 +126,10 @@ async fn a_hung_call_is_recorded_and_a_dead_driver_is_named() {
     let recording = real.succeed("mock record --timeout=4s").await;
     assert!(recording.starts_with("# Cut short: the driver did not answer"), "{recording}");
     let troubles = Node::bare(&recording).machine.state().unwrap().troubles;
-    let troubles: Vec<_> = troubles.iter().map(|it| json!([it.chip, it.call, it.effect])).collect();
+    let troubles: Vec<_> = troubles
+        .iter()
+        .map(|trouble| json!([trouble.chip, trouble.call, trouble.effect]))
+        .collect();
     assert_eq!(troubles, [json!([0, null, "Hang"]), json!([5, "temperature", "Hang"])]);
 
     real.mock("crash --always").await;

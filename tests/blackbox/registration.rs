@@ -168,7 +168,9 @@ async fn a_hung_probe_dies_with_a_killed_agent() {
 }
 
 async fn ended(pid: u32) {
-    let running =
-        || fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|it| !it.contains("zombie"));
+    let running = || {
+        fs::read_to_string(format!("/proc/{pid}/status"))
+            .is_ok_and(|status| !status.contains("zombie"))
+    };
     eventually("the probe to end", async || (!running()).then_some(())).await;
 }

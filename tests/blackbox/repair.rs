@@ -22,15 +22,19 @@ pub fn resets(node: &Node) -> Vec<Reset> {
 
 pub async fn outcome(node: &Node, chip: u32, outcome: &str) {
     let labels = [("id", &*chip.to_string()), ("outcome", outcome)];
-    let counted = |it: &crate::page::Page| {
-        it.find("npu_agent_chip_resets_total", &labels).is_some_and(|it| it.value > 0.0)
+    let counted = |metrics: &crate::page::Page| {
+        metrics
+            .find("npu_agent_chip_resets_total", &labels)
+            .is_some_and(|series| series.value > 0.0)
     };
     node.metrics_when(outcome, counted).await;
 }
 
 pub async fn waits_because(node: &Node, chip: usize, words: &str) {
-    node.status_when(words, |it: &Value| it["chips"][chip]["reasons"].to_string().contains(words))
-        .await;
+    node.status_when(words, |status: &Value| {
+        status["chips"][chip]["reasons"].to_string().contains(words)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -58,7 +62,7 @@ async fn exactly_the_chips_that_a_reset_hits_are_withheld_for_it() {
         let history = node.history();
         assert!(
             history.contains(&group.to_vec())
-                && history.concat().iter().all(|it| group.contains(it)),
+                && history.concat().iter().all(|chip| group.contains(chip)),
             "{machine}"
         );
         assert!(
@@ -102,9 +106,10 @@ async fn an_allocate_at_the_same_moment_is_either_refused_or_calls_the_reset_off
     // Allocate first, both together, and the fault first.
     for order in [Some(true), None, None, None, Some(false)] {
         let node = repairing(SERVER, &["--hot-reset", "--reset-idle=1s"]).await;
-        let sampled = |it: &Value| it["readings"]["pids"].is_array();
-        let idle = |it: &Value| {
-            it["problems"][0].is_null() && it["chips"].as_array().unwrap().iter().all(sampled)
+        let sampled = |chip: &Value| chip["readings"]["pids"].is_array();
+        let idle = |status: &Value| {
+            status["problems"][0].is_null()
+                && status["chips"].as_array().unwrap().iter().all(sampled)
         };
         node.status_when("an idle node", idle).await;
         let raise =
@@ -183,7 +188,8 @@ async fn a_reset_that_the_driver_refuses_is_given_up_visibly() {
 #[tokio::test]
 async fn an_operator_can_reset_without_hot_reset() {
     let node = repairing("atlas-300i-pro", &["--reset-idle=200ms"]).await;
-    let accepted = async || Some(node.output("reset 5").await).filter(|it| it.status.success());
+    let accepted =
+        async || Some(node.output("reset 5").await).filter(|output| output.status.success());
     let said = text(&eventually("the node to be known idle", accepted).await.stdout);
     assert!(said.starts_with("The reset group of Ascend310P-5 (1 in all) is withheld"), "{said}");
     outcome(&node, 5, "succeeded").await;

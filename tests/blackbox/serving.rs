@@ -39,7 +39,7 @@ async fn exchange(
     let mut bytes = Vec::new();
     // A refusal may be followed by a reset.
     let ended = timeout(PATIENCE, stream.read_to_end(&mut bytes)).await.unwrap();
-    let Some(end) = bytes.windows(4).position(|it| it == b"\r\n\r\n") else {
+    let Some(end) = bytes.windows(4).position(|window| window == b"\r\n\r\n") else {
         return Err(ended.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
     };
     let head = text(&bytes[..end]);
@@ -67,8 +67,10 @@ async fn https(address: SocketAddr, client: &TlsConnector, path: &str) -> Option
 }
 
 async fn served_to(address: SocketAddr, client: &TlsConnector) {
-    eventually("a page", async || https(address, client, "/metrics").await.filter(|it| *it == 200))
-        .await;
+    eventually("a page", async || {
+        https(address, client, "/metrics").await.filter(|code| *code == 200)
+    })
+    .await;
 }
 
 async fn start(node: &mut Node, flags: &[&str]) -> SocketAddr {
@@ -260,8 +262,10 @@ async fn only_the_probes_need_no_client_certificate() {
         (servers.client(Some(&ours.issue())), servers.client(Some(&theirs.issue())));
 
     for path in ["/healthz", "/readyz", "/healthz?verbose"] {
-        eventually(path, async || https(address, &anonymous, path).await.filter(|it| *it == 200))
-            .await;
+        eventually(path, async || {
+            https(address, &anonymous, path).await.filter(|code| *code == 200)
+        })
+        .await;
     }
     for path in ["/metrics", "/", "/unknown", "/healthz/../metrics", "/metrics?/healthz"] {
         assert_eq!(https(address, &anonymous, path).await, Some(403), "{path}");

@@ -61,8 +61,9 @@ async fn a_soft_share_has_a_quota_file_for_as_long_as_its_pod_lasts() {
         files.push(file);
     }
     assert_eq!(volcano.annotation("b", REAL).await, "Ascend910-6");
-    let free =
-        |chips: &[u32]| Vec::from_iter(chips.iter().map(|it| format!("Ascend910-{it}"))).join(",");
+    let free = |chips: &[u32]| {
+        Vec::from_iter(chips.iter().map(|chip| format!("Ascend910-{chip}"))).join(",")
+    };
     volcano.reports(ASCEND910, &free(&[0, 1, 2, 3, 4, 5, 7])).await;
 
     node.stop(Signal::SIGKILL).await;

@@ -11,10 +11,10 @@ const FAULT: &str = "80E18402";
 
 /// The pod of each of a metric's series for chip 0.
 fn pods_in<'a>(page: &'a Page, name: &str) -> Vec<&'a str> {
-    let series = page.0.iter().filter(|it| it.name == name);
-    let of_chip =
-        series.filter(|it| it.labels.get("id").or(it.labels.get("npuID")).unwrap() == "0");
-    of_chip.map(|it| it.labels["pod_name"].as_str()).collect()
+    let series = page.0.iter().filter(|series| series.name == name);
+    let of_chip = series
+        .filter(|series| series.labels.get("id").or(series.labels.get("npuID")).unwrap() == "0");
+    of_chip.map(|series| series.labels["pod_name"].as_str()).collect()
 }
 
 #[tokio::test]
@@ -27,7 +27,7 @@ async fn every_pod_on_a_shared_chip_is_named_and_its_use_stands_once() {
     node.start(&["--share-count=4"]);
     let both = ["first", "second"];
     let page = node
-        .metrics_when("both pods", |it| pods_in(it, "npu_agent_chip_idle_seconds") == both)
+        .metrics_when("both pods", |page| pods_in(page, "npu_agent_chip_idle_seconds") == both)
         .await;
     assert_eq!(pods_in(&page, "npu_container_info"), both);
     assert_eq!(pods_in(&page, "npu_chip_info_utilization"), [SEVERAL]);
@@ -49,7 +49,8 @@ async fn every_pod_on_a_shared_chip_is_named_and_its_use_stands_once() {
     assert!(node.log().contains("default/first,default/second"));
 
     node.kubelet.remove("first");
-    node.metrics_when("one pod", |it| pods_in(it, "container_npu_utilization") == ["second"]).await;
+    node.metrics_when("one pod", |page| pods_in(page, "container_npu_utilization") == ["second"])
+        .await;
 }
 
 #[tokio::test]
@@ -67,11 +68,11 @@ async fn a_vnpu_has_its_own_pod_and_readings_and_the_health_of_its_chip() {
         ("pod_name", "infer"),
         ("container_name", "main"),
     ];
-    let value = |page: &Page, name| page.find(name, &labels).map(|it| it.value);
+    let value = |page: &Page, name| page.find(name, &labels).map(|series| series.value);
     let page = node
-        .metrics_when("its load", |it| {
-            value(it, "vnpu_pod_aicore_utilization") > Some(0.0)
-                && it.chip("npu_agent_chip_idle_seconds", 0) == Some(0.0)
+        .metrics_when("its load", |page| {
+            value(page, "vnpu_pod_aicore_utilization") > Some(0.0)
+                && page.chip("npu_agent_chip_idle_seconds", 0) == Some(0.0)
         })
         .await;
     assert_eq!(value(&page, "vnpu_pod_total_memory"), Some(6144.0 * 1024.0));
@@ -82,7 +83,8 @@ async fn a_vnpu_has_its_own_pod_and_readings_and_the_health_of_its_chip() {
     node.mock(&format!("raise 0 {FAULT}")).await;
     let status = node.reasons(0, &["fault"]).await;
     let vnpus = status["chips"][0]["vnpus"].as_array().unwrap();
-    let facts = vnpus.iter().map(|it| json!([it["id"], it["dynamic"], it["pods"][0]["pod"]]));
+    let facts =
+        vnpus.iter().map(|vnpu| json!([vnpu["id"], vnpu["dynamic"], vnpu["pods"][0]["pod"]]));
     let expected = [json!([HELD, false, "infer"]), json!(["Ascend310P-4c-101-0", false, null])];
     assert_eq!(Vec::from_iter(facts), expected);
     let table = node.succeed("status").await;
@@ -98,7 +100,7 @@ async fn the_vnpu_group_can_be_switched_off() {
     node.mock("make-vnpu 0 vir02").await;
     node.kubelet.record("infer", "huawei.com/Ascend310P-2c", vec!["Ascend310P-2c-100-0".into()]);
     node.start(&["--metric-groups=vnpu=off"]);
-    node.metrics_when("the pod", |it| pods_in(it, "npu_container_info") == ["infer"]).await;
+    node.metrics_when("the pod", |page| pods_in(page, "npu_container_info") == ["infer"]).await;
     node.polls(70).await;
     assert_eq!(node.metrics().await.node("vnpu_pod_total_memory"), None);
 }
@@ -119,7 +121,7 @@ async fn a_stored_claim_is_shown_and_gets_its_vnpu_back() {
     let flags = [("kubelet-root", "kubelet"), ("cdi-dir", "cdi")]
         .map(|(flag, folder)| format!("--{flag}={}", node.path(folder).display()));
     node.start(&["--dra", "--dynamic-vnpu", "--node-name=node", &flags[0], &flags[1]]);
-    let made = |it: &serde_json::Value| it["chips"][0]["vnpus"][0]["dynamic"] == true;
+    let made = |status: &serde_json::Value| status["chips"][0]["vnpus"][0]["dynamic"] == true;
     let chip = &node.status_when("the vNPU", made).await["chips"][0];
     assert_eq!(chip["vnpus"][0]["id"], "Ascend310P-2c-103-0");
     assert_eq!(chip["leases"][0]["uid"], "u1");

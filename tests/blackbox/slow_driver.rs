@@ -48,7 +48,7 @@ async fn behind_one_slow_lock_health_goes_first_and_no_healthy_chip_is_withheld(
     assert_eq!((node.history(), node.count_calls("dcmi_init")), (vec![vec![], vec![9]], 1));
 
     node.mock("mend").await;
-    node.status_when("the usual pace", |it| it["problems"][0] == Value::Null).await;
+    node.status_when("the usual pace", |status| status["problems"][0] == Value::Null).await;
 }
 
 #[tokio::test]

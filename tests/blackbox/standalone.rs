@@ -19,7 +19,8 @@ fn host() -> Node {
 }
 
 async fn reset_waits(node: &Node, words: &str) {
-    node.status_when(words, |it| it["chips"][3]["reasons"].to_string().contains(words)).await;
+    node.status_when(words, |status| status["chips"][3]["reasons"].to_string().contains(words))
+        .await;
     node.polls(20).await;
     assert_eq!(node.machine.state().unwrap().resets, []);
 }
@@ -35,7 +36,7 @@ async fn the_service_is_ready_with_no_kubelet_and_resets_once_processes_have_end
     node.ready().await;
     node.mock("boot-time 100ms").await;
     node.mock("add-process 1 4242").await;
-    let runs = |it: &Value| it["chips"][1]["readings"]["pids"] == json!([4242]);
+    let runs = |status: &Value| status["chips"][1]["readings"]["pids"] == json!([4242]);
     node.status_when("the process", runs).await;
     node.polls(5).await;
     let status = node.status().await;
@@ -54,7 +55,8 @@ async fn a_kubelet_that_is_merely_down_blocks_resets() {
     let checkpoint = node.path("plugins/kubelet_internal_checkpoint");
     fs::create_dir_all(node.path("plugins")).unwrap();
     fs::write(&checkpoint, "").unwrap();
-    node.status_when("the trace", |it| it["problems"].to_string().contains("checkpoint")).await;
+    node.status_when("the trace", |status| status["problems"].to_string().contains("checkpoint"))
+        .await;
     node.mock("boot-time 100ms").await;
     node.mock("raise 3 80E18000").await;
     reset_waits(&node, "no current list of pods").await;

@@ -31,7 +31,8 @@ async fn it_registers_and_reports_faults_though_the_api_server_is_down_from_the_
     drop(node.api_listener().await);
     node.start(&VOLCANO);
     node.unhealthy(&[]).await;
-    node.status_when("the outage", |it| it["problems"].to_string().contains("API server")).await;
+    node.status_when("the outage", |status| status["problems"].to_string().contains("API server"))
+        .await;
     node.mock("raise 3 80E18402").await;
     node.unhealthy(&[3]).await;
     node.ready().await;
@@ -97,7 +98,8 @@ async fn no_chip_is_reset_while_kubelet_may_not_know_its_pods() {
     node.mock("raise 3 80E18000").await;
     node.start(&["--node-name=node", "--hot-reset", "--reset-idle=200ms"]);
     let unrepaired = async |words| {
-        node.status_when(words, |it| it["chips"][3]["reasons"].to_string().contains(words)).await
+        node.status_when(words, |status| status["chips"][3]["reasons"].to_string().contains(words))
+            .await
     };
     unrepaired("the API server has not named this node's pods").await;
 

@@ -21,8 +21,9 @@ async fn h8_a_process_that_outlives_its_pod_is_flagged_avoided_and_never_killed(
     let node = watchful("").await;
     node.admit("job", 1).await;
     node.mock("add-process 0 4242").await;
-    let both = |it: &serde_json::Value| {
-        it["chips"][0]["readings"]["pids"][0] == 4242 && it["chips"][0]["pods"][0].is_object()
+    let both = |status: &serde_json::Value| {
+        status["chips"][0]["readings"]["pids"][0] == 4242
+            && status["chips"][0]["pods"][0].is_object()
     };
     node.status_when("the pod and its process", both).await;
     node.kubelet.remove("job");

@@ -13,8 +13,8 @@ async fn shows(node: &Node, expected: &[(&str, f64)]) -> Page {
         let mut words = series.split(' ');
         let name = format!("npu_chip_{}", words.next().unwrap());
         let labels: Vec<_> =
-            words.filter_map(|it| it.split_once('=')).chain([("id", "1")]).collect();
-        page.find(&name, &labels).is_some_and(|it| it.value == *value)
+            words.filter_map(|word| word.split_once('=')).chain([("id", "1")]).collect();
+        page.find(&name, &labels).is_some_and(|series| series.value == *value)
     };
     for one in expected {
         node.metrics_when(one.0, |page| has(page, one)).await;
@@ -43,7 +43,7 @@ async fn a_910b_shows_its_links_and_its_port() {
     node.mock("link 1 down").await;
     let page = shows(&node, &[("info_network_status", 0.0), ("info_link_status", 0.0)]).await;
     assert_eq!(page.chip("npu_chip_info_link_status", 0), Some(1.0));
-    node.metrics_when("no speed", |it| it.chip("npu_chip_link_speed", 1).is_none()).await;
+    node.metrics_when("no speed", |page| page.chip("npu_chip_link_speed", 1).is_none()).await;
 }
 
 #[tokio::test]
@@ -85,7 +85,7 @@ async fn every_name_of_the_reference_is_shown_by_some_machine() {
     let names = include_str!("../../docs/vendor-metrics.md").lines();
     let names = names.filter_map(|line| line.strip_prefix("| `")?.split(['`', '[']).next());
     let unseen: BTreeSet<_> =
-        names.map(|it| it.replace("{1..7}", "7").replace("{0..3}", "3")).collect();
+        names.map(|name| name.replace("{1..7}", "7").replace("{0..3}", "3")).collect();
     assert!(unseen.len() > 100);
     let mut nodes = Vec::new();
     for machine in [SERVER, "atlas-850", "atlas-300i-duo"] {
@@ -123,13 +123,14 @@ async fn a_process_is_its_pods_only_if_it_runs_in_a_container() {
 
     let container = [("npuID", "0"), ("containerID", &id), ("containerName", "default_train_main")];
     let page = node
-        .metrics_when("the job", |it| {
-            it.find("npu_container_info", &container).is_some()
-                && it.chip("npu_chip_info_process_info_num", 0) == Some(2.0)
-                && it.chip("container_npu_used_memory", 0) == Some(3820.0)
+        .metrics_when("the job", |page| {
+            page.find("npu_container_info", &container).is_some()
+                && page.chip("npu_chip_info_process_info_num", 0) == Some(2.0)
+                && page.chip("container_npu_used_memory", 0) == Some(3820.0)
         })
         .await;
-    let memory = |labels: &[_]| page.find("npu_chip_info_process_info", labels).map(|it| it.value);
+    let memory =
+        |labels: &[_]| page.find("npu_chip_info_process_info", labels).map(|series| series.value);
     let own =
         [("process_id", "4242"), ("container_id", &id), ("container_name", "default_train_main")];
     assert_eq!(memory(&own), Some(500.0));
@@ -142,14 +143,14 @@ async fn a_stuck_link_reading_or_tool_costs_only_its_own_series() {
     let node = Node::running(SERVER, &[QUICK_TIMEOUT]).await;
     shows(&node, &[("info_hccs_bandwidth_info_profiling_time", 200.0)]).await;
     node.mock("hang 1 --call hccs_link").await;
-    let gone = |it: &Page| it.chip("npu_chip_info_hccs_bandwidth_info_total_tx", 1).is_none();
+    let gone = |page: &Page| page.chip("npu_chip_info_hccs_bandwidth_info_total_tx", 1).is_none();
     let page = node.metrics_when("no stale value", gone).await;
     assert!(page.chip("npu_chip_info_temperature", 1).is_some());
     assert!(page.chip("npu_chip_info_hccs_bandwidth_info_total_tx", 0).is_some());
 
     fs::remove_file(node.host_path(TOOL)).unwrap();
     std::os::unix::fs::symlink("/etc/hccn.conf", node.host_path(TOOL)).unwrap();
-    let unknown = |it: &Page| it.chip("npu_chip_info_link_status", 0) == Some(-1.0);
+    let unknown = |page: &Page| page.chip("npu_chip_info_link_status", 0) == Some(-1.0);
     let page = node.metrics_when("an unknown link", unknown).await;
     assert_eq!(page.chip("npu_chip_info_bandwidth_tx", 0), None);
     assert_eq!(node.history(), [NONE]);
@@ -178,7 +179,10 @@ async fn the_vendors_file_chooses_groups_and_the_setting_wins() {
         !node.calls().iter().any(|call| call.contains("hccs")),
         "a group that is off is not read"
     );
-    node.status_when("a temperature", |it| it["chips"][0]["readings"]["celsius"].is_number()).await;
+    node.status_when("a temperature", |status| {
+        status["chips"][0]["readings"]["celsius"].is_number()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -191,7 +195,7 @@ async fn a_bad_choice_of_groups_is_named() {
         let mut node = Node::new(SERVER);
         fs::write(node.path(CONFIGURATION), format!("[{{{entry}}}]")).unwrap();
         node.start(&[]);
-        node.status_when(words, |it| it["problems"].to_string().contains(words)).await;
+        node.status_when(words, |status| status["problems"].to_string().contains(words)).await;
         shows(&node, &[("info_health_status", 1.0)]).await;
     }
     let error = Node::new(SERVER).fail("run --metric-groups=hccs=10").await;

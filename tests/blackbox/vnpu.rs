@@ -19,12 +19,22 @@ const DYNAMIC: [&str; 4] = ["--volcano", "--node-name=node", "--dynamic-vnpu", Q
 
 /// The nodes of chips and vNPUs, as `host:container`.
 pub fn chip_nodes(reply: &ContainerAllocateResponse) -> Vec<String> {
-    let chips = reply.devices.iter().filter(|it| it.host_path.ends_with(char::is_numeric));
-    chips.map(|it| format!("{}:{}", it.host_path, it.container_path).replace("/dev/", "")).collect()
+    let chips = reply.devices.iter().filter(|device| device.host_path.ends_with(char::is_numeric));
+    chips
+        .map(|device| {
+            format!("{}:{}", device.host_path, device.container_path).replace("/dev/", "")
+        })
+        .collect()
 }
 
 fn vnpus(node: &Node) -> Vec<u32> {
-    node.machine.state().unwrap().chips.into_values().flat_map(|it| it.vnpus.into_keys()).collect()
+    node.machine
+        .state()
+        .unwrap()
+        .chips
+        .into_values()
+        .flat_map(|chip| chip.vnpus.into_keys())
+        .collect()
 }
 
 async fn only_vnpus(node: &Node, expected: &[u32]) {
@@ -79,18 +89,18 @@ async fn static_vnpus_come_and_go_and_their_chip_is_never_given_whole() {
         node.mock(&format!("destroy-vnpu 2 {number}")).await;
     }
     node.offers(ASCEND310P, 4).await;
-    node.kubelet_sees("an empty list", |it| it.plugins[resource].devices.is_empty()).await;
+    node.kubelet_sees("an empty list", |view| view.plugins[resource].devices.is_empty()).await;
 }
 
 #[tokio::test]
 async fn a_vnpu_made_under_a_pod_that_has_the_whole_chip_waits_for_it() {
     let node = Node::running(CARDS, &["--inject=cdi", "--cdi-dir=cdi"]).await;
     assert_eq!(node.admit("whole", 1).await, [0]);
-    node.status_when("the pod", |it| it["chips"][0]["pods"][0].is_object()).await;
+    node.status_when("the pod", |status| status["chips"][0]["pods"][0].is_object()).await;
     node.mock("make-vnpu 0 vir04_3c").await;
     let resource = "huawei.com/Ascend310P-4c.3cpu";
-    node.kubelet_sees("the vNPU", |it| {
-        it.plugins.get(resource).is_some_and(|it| it.devices.len() == 1)
+    node.kubelet_sees("the vNPU", |view| {
+        view.plugins.get(resource).is_some_and(|plugin| plugin.devices.len() == 1)
     })
     .await;
     assert_eq!(node.kubelet.view().borrow().allocatable(resource), [""; 0]);
@@ -106,7 +116,7 @@ async fn a_vnpu_made_under_a_pod_that_has_the_whole_chip_waits_for_it() {
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["name"] == name)
+            .find(|device| device["name"] == name)
             .unwrap()
             .to_string()
     };
@@ -214,7 +224,7 @@ async fn killed_in(call: &str, took_effect: bool) {
         }
     };
     let kill = async {
-        let called = async || node.calls().iter().any(|it| it.ends_with(call)).then_some(());
+        let called = async || node.calls().iter().any(|made| made.ends_with(call)).then_some(());
         eventually(call, called).await;
         only_vnpus(&node, if making == took_effect { &[100, 115] } else { &[115] }).await;
         signal(node.pid(), Signal::SIGKILL);
@@ -287,6 +297,7 @@ async fn a_chip_that_the_vendors_plugin_gave_as_cores_is_not_given_again() {
     })
     .await;
     node.mock("make-vnpu 2 vir01").await;
-    let named = |it: &Value| it["problems"].to_string().contains("keeps Volcano off Ascend310P-2");
+    let named =
+        |status: &Value| status["problems"].to_string().contains("keeps Volcano off Ascend310P-2");
     node.status_when("the vendor's vNPU", named).await;
 }

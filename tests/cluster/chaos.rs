@@ -81,8 +81,9 @@ fn round(run: &Run, witness: &mut Witness, random: &mut Rng) {
     let plan = abuse::plan(random, witness.jobs.resident_chip());
     let mut churn = random.fork();
     thread::scope(|scope| {
-        let abuses = Vec::from_iter(plan.into_iter().map(|it| scope.spawn(|| it.commit(run))));
-        while !abuses.iter().all(|it| it.is_finished()) {
+        let abuses =
+            Vec::from_iter(plan.into_iter().map(|abuse| scope.spawn(|| abuse.commit(run))));
+        while !abuses.iter().all(|thread| thread.is_finished()) {
             if let Some(cluster) = witness.look() {
                 witness.jobs.churn(&cluster, &mut churn);
             }
@@ -94,8 +95,9 @@ fn round(run: &Run, witness: &mut Witness, random: &mut Rng) {
 #[test]
 fn no_abuse_doubles_a_chip_loses_a_separation_or_harms_a_job() {
     let setting = |name| std::env::var(name).ok();
-    let seed = setting("CHAOS_SEED").map_or(DEFAULT_SEED, |it| it.parse().expect("CHAOS_SEED"));
-    let length = setting("CHAOS_FOR").map(|it| humantime::parse_duration(&it).expect("CHAOS_FOR"));
+    let seed = setting("CHAOS_SEED").map_or(DEFAULT_SEED, |seed| seed.parse().expect("CHAOS_SEED"));
+    let length =
+        setting("CHAOS_FOR").map(|length| humantime::parse_duration(&length).expect("CHAOS_FOR"));
     let volcano = seed % 2 == 1;
     println!("CHAOS_SEED={seed}, volcano: {volcano}");
 

@@ -50,7 +50,7 @@ fn n1_the_chart_serves_a_tainted_node_and_a_job_outlives_upgrade_and_uninstall()
 
     node.sh("helm get values npu-agent -n npu -o yaml >values.yaml
              helm uninstall npu-agent -n npu --wait");
-    node.until("pods -n npu", "none", |it| it["items"] == json!([]));
+    node.until("pods -n npu", "none", |pods| pods["items"] == json!([]));
     let cleanup = "-n npu -f values.yaml --set cleanup=true";
     node.sh(&format!("helm install npu-agent '{CHART}' {cleanup}"));
     eventually("a refusal", || {
@@ -118,14 +118,16 @@ fn the_agent_writes_its_own_objects_and_no_others(node: &Node) {
 
     node.mock("raise 1 80E18402");
     node.reports(&[("-Unhealthy", "1")]);
-    node.until("pod/job", "its chips", |it| {
-        it["metadata"]["annotations"]["huawei.com/AscendReal"] == chips("0,1")
+    node.until("pod/job", "its chips", |pod| {
+        pod["metadata"]["annotations"]["huawei.com/AscendReal"] == chips("0,1")
     });
-    node.until("node/lab", "its label and condition", |it| {
-        it["metadata"]["labels"]["npu-agent.io/healthy"] == "7"
-            && it["status"]["conditions"].to_string().contains("ChipsUnfit")
+    node.until("node/lab", "its label and condition", |node_object| {
+        node_object["metadata"]["labels"]["npu-agent.io/healthy"] == "7"
+            && node_object["status"]["conditions"].to_string().contains("ChipsUnfit")
     });
-    node.until("events --field-selector reason=NPUFaulty", "two", |it| it["items"][1].is_object());
+    node.until("events --field-selector reason=NPUFaulty", "two", |events| {
+        events["items"][1].is_object()
+    });
     let status = embedded(&json!(in_agent(node, "npu-agent status --json")));
     assert_eq!(status["problems"], json!([]));
     node.mock("mend");
@@ -149,9 +151,11 @@ fn the_mock_runs_the_examples_on_a_node_without_a_driver() {
     node.sh(&format!("kubectl apply --validate=strict -f '{REPOSITORY}/deploy/examples'"));
     node.running("npu-pod");
     assert_eq!(node.exec("npu-pod", "ls /dev/davinci[0-9]*").unwrap().lines().count(), 1);
-    node.until("job/npu-job", "its end", |it| it["status"]["succeeded"] == 1);
+    node.until("job/npu-job", "its end", |job| job["status"]["succeeded"] == 1);
     assert_eq!(node.sh("kubectl logs job/npu-job").lines().count(), 4);
-    node.until("deployment/npu-service", "ready", |it| it["status"]["readyReplicas"] == 2);
+    node.until("deployment/npu-service", "ready", |deployment| {
+        deployment["status"]["readyReplicas"] == 2
+    });
 
     assert!(in_agent(&node, "npu-agent explain 80E00209").contains("SeparateNPU"));
     in_agent(&node, "npu-agent mock raise 7 80E00209");

@@ -17,9 +17,9 @@ fn example(name: &str) -> String {
 
 /// Waits until the node's one slice has exactly these devices.
 fn slice(node: &Node, devices: &[&str]) -> Value {
-    let listing = node.until("resourceslices", &format!("{devices:?}"), |it| {
-        let found = it["items"][0]["spec"]["devices"].as_array().into_iter().flatten();
-        let names = found.filter_map(|it| it["name"].as_str()?.strip_prefix("ascend910-"));
+    let listing = node.until("resourceslices", &format!("{devices:?}"), |listing| {
+        let found = listing["items"][0]["spec"]["devices"].as_array().into_iter().flatten();
+        let names = found.filter_map(|device| device["name"].as_str()?.strip_prefix("ascend910-"));
         names.eq(devices.iter().copied())
     });
     assert_eq!(listing["items"].as_array().unwrap().len(), 1);
@@ -79,7 +79,7 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
     let checks = in_agent(&node, "npu-agent doctor --json || true");
     let checks = embedded(&json!(checks))["checks"].as_array().unwrap().clone();
     for name in ["rbac", "kubelet", "cdi"] {
-        let check = checks.iter().find(|it| it["name"] == name).unwrap();
+        let check = checks.iter().find(|check| check["name"] == name).unwrap();
         assert_eq!(check["status"], "pass", "{check}");
     }
 
@@ -100,8 +100,8 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
         let health = |chip: &str| {
             let mut devices = shown["resources"].as_array().into_iter().flatten();
             devices
-                .find(|it| it["resourceID"].as_str().unwrap().ends_with(chip))
-                .map(|it| &it["health"])
+                .find(|device| device["resourceID"].as_str().unwrap().ends_with(chip))
+                .map(|device| &device["health"])
         };
         health("-5") == Some(&json!("Unhealthy")) && health("-7") == Some(&json!("Healthy"))
     });

@@ -87,10 +87,10 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     inside("device-plugin", "npu-agent cordon 6").unwrap();
     node.allocatable(6);
     node.reports(&[("", "1,2,3,4,7")]);
-    node.until("pod/job", "its annotation", |it| {
-        it["metadata"]["annotations"]["huawei.com/AscendReal"] == "Ascend910-0"
+    node.until("pod/job", "its annotation", |pod| {
+        pod["metadata"]["annotations"]["huawei.com/AscendReal"] == "Ascend910-0"
     });
-    node.until("events", "an Event", |it| it.to_string().contains("NPUWithheld"));
+    node.until("events", "an Event", |events| events.to_string().contains("NPUWithheld"));
     eventually("the pod in the exporter's series", || {
         let page = inside("npu-exporter", "wget -qO- http://127.0.0.1:8082/metrics").ok()?;
         page.contains(r#"pod_name="job""#).then_some(())
@@ -105,7 +105,7 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     let checks = inside("device-plugin", "sh -c 'npu-agent doctor --json || true'").unwrap();
     let checks = serde_json::from_str::<Value>(&checks).unwrap()["checks"].take();
     for name in ["api-server", "rbac", "other-plugin"] {
-        let check = checks.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+        let check = checks.as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
         assert_eq!(check["status"], "pass", "{check}");
     }
     let log = node.sh("cat /var/log/pods/*{device-plugin,npu-exporter}*/*/*.log");
@@ -113,6 +113,6 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
 
     node.sh("kubectl delete -n kube-system ds device-plugin npu-exporter");
     node.deploy();
-    node.status_when("the cordon", |it| it["chips"][6]["reasons"][0]["kind"] == "cordon");
+    node.status_when("the cordon", |status| status["chips"][6]["reasons"][0]["kind"] == "cordon");
     assert_eq!(Node::incarnation(&node.get("pod/job")), job);
 }

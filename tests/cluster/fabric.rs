@@ -27,8 +27,8 @@ fn an_a3_reports_its_switches(node: &Node) {
         json!({format!("{LINK_DOWN}_2_5"): {"fault_time": fault["AlarmRaisedTime"], "fault_level": "PreSeparate"}})
     );
     node.reports(&[("", ""), ("-Recovering", ALL), ("-Unhealthy", "")]);
-    node.until("node/lab", "the condition", |it| {
-        it["status"]["conditions"].to_string().contains(&format!("switch {LINK_DOWN}"))
+    node.until("node/lab", "the condition", |node_object| {
+        node_object["status"]["conditions"].to_string().contains(&format!("switch {LINK_DOWN}"))
     });
     let levels = json!({"NotHandleFaultCodes": [LINK_DOWN]}).to_string();
     let data = json!({"SwitchFaultCode.json": levels});
@@ -39,10 +39,13 @@ fn an_a3_reports_its_switches(node: &Node) {
 fn a_950_has_level_lists(node: &Node) {
     // The agent's pod cannot see this interface.
     node.sh("ip link add ens0f0 type bridge; ip address add 192.0.2.200/32 dev ens0f0");
-    let list = |it: &Value| {
-        embedded(&it["metadata"]["annotations"]["baseDeviceInfos"])["npu-0"]["levelList"].clone()
+    let list = |node_object: &Value| {
+        embedded(&node_object["metadata"]["annotations"]["baseDeviceInfos"])["npu-0"]["levelList"]
+            .clone()
     };
-    let list = list(&node.until("node/lab", "three levels", |it| list(it)[2]["level"] == 3));
+    let with_three_levels =
+        node.until("node/lab", "three levels", |node_object| list(node_object)[2]["level"] == 3);
+    let list = list(&with_three_levels);
     assert_eq!(list[0]["info"]["UB"]["net_instance_id"], "3_1");
     assert_eq!(
         list[1]["info"]["UB"]["rank_addr_list"][1],
@@ -50,13 +53,15 @@ fn a_950_has_level_lists(node: &Node) {
     );
     assert_eq!(list[2]["info"]["ROCE"]["rank_addr_list"][0]["addr"], "192.0.2.200");
 
-    node.until("node/lab", "chips", |it| it["status"]["allocatable"]["huawei.com/npu"] == "8");
+    node.until("node/lab", "chips", |node_object| {
+        node_object["status"]["allocatable"]["huawei.com/npu"] == "8"
+    });
     let mut job = pod("job", 8);
     job["spec"]["containers"][0]["resources"] = json!({"limits": {"huawei.com/npu": 8}});
     node.apply(&job.to_string());
-    node.until("pod/job", "its configuration", |it| {
+    node.until("pod/job", "its configuration", |pod| {
         let key = "ascend.kubectl.kubernetes.io/ascend-npu-configuration";
-        embedded(&it["metadata"]["annotations"][key])["devices"][0]["levelList"] == list
+        embedded(&pod["metadata"]["annotations"][key])["devices"][0]["levelList"] == list
     });
 }
 

@@ -26,7 +26,7 @@ fn install_bmc(node: &Node) {
 
 fn condition(object: &Value, name: &str) -> Value {
     let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
-    all.find(|it| it["type"] == name).cloned().unwrap_or_default()
+    all.find(|condition| condition["type"] == name).cloned().unwrap_or_default()
 }
 
 /// Waits for exactly this text, as Go would print it, and its hash.
@@ -39,8 +39,8 @@ fn published(node: &Node, level: &str, status: &str) -> Value {
 }
 
 fn withdrawn(node: &Node) {
-    node.until("-n mindx-dl configmaps", "no report", |it| {
-        it["items"].is_array() && !it.to_string().contains("nodeinfo")
+    node.until("-n mindx-dl configmaps", "no report", |configmaps| {
+        configmaps["items"].is_array() && !configmaps.to_string().contains("nodeinfo")
     });
 }
 
@@ -53,9 +53,9 @@ fn an_alarm_of_the_bmc_reaches_the_cluster_and_clears() {
         &node,
         "--set image.tag=bmc,settings.host-health=true,settings.poll-interval=50ms,settings.recovery-delay=100ms",
     );
-    node.until("node/lab", "a healthy host with a serial number", |it| {
-        condition(it, "HostHealthy")["status"] == "True"
-            && it["metadata"]["annotations"]["product-serial-number"] == "MOCK0000001"
+    node.until("node/lab", "a healthy host with a serial number", |node_object| {
+        condition(node_object, "HostHealthy")["status"] == "True"
+            && node_object["metadata"]["annotations"]["product-serial-number"] == "MOCK0000001"
     });
 
     // A code in no list is not published.
@@ -65,10 +65,10 @@ fn an_alarm_of_the_bmc_reaches_the_cluster_and_clears() {
     assert_eq!(map["metadata"]["labels"]["mx-consumer-cim"], "true");
     humantime::parse_rfc3339(map["data"]["updateTime"].as_str().unwrap()).unwrap();
     node.reports(&[("", ""), ("-Recovering", ALL), ("-Unhealthy", "")]);
-    node.until("node/lab", "the fault", |it| {
-        condition(it, "HostHealthy")["message"] == "2C000031 (PreSeparateNPU) at System 4"
-            && condition(it, "NPUHealthy")["message"].to_string().contains("host 2C000031")
-            && it["status"]["allocatable"][ASCEND910] == "0"
+    node.until("node/lab", "the fault", |node_object| {
+        condition(node_object, "HostHealthy")["message"] == "2C000031 (PreSeparateNPU) at System 4"
+            && condition(node_object, "NPUHealthy")["message"].to_string().contains("host 2C000031")
+            && node_object["status"]["allocatable"][ASCEND910] == "0"
     });
     let seen = in_agent(
         &node,
@@ -94,15 +94,17 @@ fn an_alarm_of_the_bmc_reaches_the_cluster_and_clears() {
     published(&node, "PreSeparateFault", "PreSeparate");
     node.mock("clear-host");
     withdrawn(&node);
-    node.until("node/lab", "health", |it| {
-        ["HostHealthy", "NPUHealthy"].iter().all(|name| condition(it, name)["status"] == "True")
+    node.until("node/lab", "health", |node_object| {
+        ["HostHealthy", "NPUHealthy"]
+            .iter()
+            .all(|name| condition(node_object, name)["status"] == "True")
     });
 
     node.mock("raise-host 2C000031 --number 4");
     install(&node, "--reuse-values --set settings.host-eviction=true");
     published(&node, "SeparateFault", "UnHealthy");
-    node.until("node/lab", "the level", |it| {
-        condition(it, "HostHealthy")["message"] == "2C000031 (SeparateNPU) at System 4"
+    node.until("node/lab", "the level", |node_object| {
+        condition(node_object, "HostHealthy")["message"] == "2C000031 (SeparateNPU) at System 4"
     });
 
     install(&node, "--reuse-values --set cleanup=true");

@@ -7,11 +7,11 @@ use crate::node::*;
 
 fn condition(node: &Value) -> Value {
     let conditions = node["status"]["conditions"].as_array().cloned().unwrap_or_default();
-    conditions.into_iter().find(|it| it["type"] == "NPUHealthy").unwrap_or_default()
+    conditions.into_iter().find(|condition| condition["type"] == "NPUHealthy").unwrap_or_default()
 }
 
 fn labelled(node: &Node, key: &str, value: Value) -> Value {
-    node.until("node/lab", key, |it| it["metadata"]["labels"][key] == value)
+    node.until("node/lab", key, |node_object| node_object["metadata"]["labels"][key] == value)
 }
 
 fn counter(node: &Node, name: &str) -> u64 {
@@ -48,19 +48,19 @@ fn n2_a_job_is_placed_by_derived_labels_a_toleration_and_the_resource() {
     job["spec"]["tolerations"] = json!([{"key": "nvidia.com/gpu", "value": "present"}]);
     node.run(&job);
     node.apply(&intolerant.to_string());
-    node.until("pod/intolerant", "a refusal", |it| {
-        it["status"]["conditions"].to_string().contains("untolerated taint")
+    node.until("pod/intolerant", "a refusal", |pod| {
+        pod["status"]["conditions"].to_string().contains("untolerated taint")
     });
     labelled(&node, "npu-agent.io/largest-free-group", json!("3"));
     node.sh("kubectl delete pod intolerant");
 
     let tainted = |keys: &[&str]| {
-        let has = |it: &Value| {
-            it["spec"]["taints"]
+        let has = |node_object: &Value| {
+            node_object["spec"]["taints"]
                 .as_array()
                 .unwrap()
                 .iter()
-                .map(|it| &it["key"])
+                .map(|taint| &taint["key"])
                 .eq(keys.iter().copied())
         };
         node.until("node/lab", &format!("taints {keys:?}"), has)
@@ -78,18 +78,21 @@ fn n2_a_job_is_placed_by_derived_labels_a_toleration_and_the_resource() {
 fn n3_the_cluster_is_told_of_each_change_once_and_catches_up_after_an_outage() {
     let node = Node::serving(SERVER, "");
     node.run(&pod("job", 2));
-    node.until("pod/job", "its chips", |it| {
-        it["metadata"]["annotations"]["huawei.com/AscendReal"] == chips("0,1")
+    node.until("pod/job", "its chips", |pod| {
+        pod["metadata"]["annotations"]["huawei.com/AscendReal"] == chips("0,1")
     });
     node.mock("raise 1 80E0020B");
     let message = "Ascend910-1: fault 80E0020B (SeparateNPU): HBM critically hot";
-    let sick = node.until("node/lab", "the condition", |it| condition(it)["status"] == "False");
+    let sick = node.until("node/lab", "the condition", |node_object| {
+        condition(node_object)["status"] == "False"
+    });
     assert_eq!(condition(&sick)["message"], message);
     node.sh("kubectl annotate node lab npu-agent.io/cordon='2, Ascend910-5'");
     node.allocatable(5);
     node.sh("kubectl annotate --overwrite node lab npu-agent.io/cordon=2.5");
-    let status = node
-        .status_when("the complaint", |it| it["problems"].to_string().contains("lifts no cordon"));
+    let status = node.status_when("the complaint", |status| {
+        status["problems"].to_string().contains("lifts no cordon")
+    });
     assert_eq!(status["chips"][5]["offered"], false);
     node.reports(&[("", "3,4,6,7"), ("-Recovering", "2,5")]);
     labelled(&node, "npu-agent.io/healthy", json!("5"));
@@ -111,7 +114,9 @@ fn n3_the_cluster_is_told_of_each_change_once_and_catches_up_after_an_outage() {
     node.control("start-apiserver", &[]);
     node.reports(&[("-Unhealthy", ""), ("-Recovering", "2,5")]);
     node.sh("kubectl annotate node lab npu-agent.io/cordon-");
-    node.until("node/lab", "the condition", |it| condition(it)["status"] == "True");
+    node.until("node/lab", "the condition", |node_object| {
+        condition(node_object)["status"] == "True"
+    });
 
     let expected = [
         "Node NPUFaulty",
@@ -132,7 +137,7 @@ fn n3_the_cluster_is_told_of_each_change_once_and_catches_up_after_an_outage() {
 
     node.reports(&[("", "2,3,4,5,6,7")]);
     labelled(&node, "npu-agent.io/largest-free-group", json!("6"));
-    node.status_when("calm", |it| it["problems"] == json!([]));
+    node.status_when("calm", |status| status["problems"] == json!([]));
     let writes = counter(&node, "npu_agent_api_writes_total");
     // Each of these wakes every writer, and must not make it write.
     for round in 0..10 {

@@ -20,13 +20,13 @@ fn template(flags: &str) -> Result<String, String> {
 
 fn rendered(flags: &str, kind: &str) -> Value {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&template(flags).unwrap()).unwrap();
-    objects.into_iter().find(|it| it["kind"] == kind).unwrap_or_default()
+    objects.into_iter().find(|object| object["kind"] == kind).unwrap_or_default()
 }
 
 fn host_paths(flags: &str) -> Vec<String> {
     let set = rendered(flags, "DaemonSet");
     let volumes = set["spec"]["template"]["spec"]["volumes"].as_array().unwrap().iter();
-    volumes.filter_map(|it| Some(it["hostPath"]["path"].as_str()?.to_owned())).collect()
+    volumes.filter_map(|volume| Some(volume["hostPath"]["path"].as_str()?.to_owned())).collect()
 }
 
 fn is_current(path: &str, wanted: &str) {
@@ -40,11 +40,11 @@ fn is_current(path: &str, wanted: &str) {
 fn generated_files_are_current() {
     let help = stdout(Command::new(BINARY).args(["run", "--help"]).output().unwrap()).unwrap();
     let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--"));
-    let names = flags.filter_map(|it| it.split(' ').next()).filter(|it| *it != "config");
+    let names = flags.filter_map(|flag| flag.split(' ').next()).filter(|name| *name != "config");
     let names = json!({"enum": Vec::from_iter(names.chain(["pci", "policy"]))});
     let path = format!("{CHART}/values.schema.json");
     let schema = fs::read_to_string(&path).unwrap();
-    let line = schema.lines().map(str::trim).find(|it| it.starts_with(r#""settingName":"#));
+    let line = schema.lines().map(str::trim).find(|line| line.starts_with(r#""settingName":"#));
     is_current(&path, &schema.replace(line.unwrap(), &format!(r#""settingName": {names},"#)));
 
     for (file, flags) in [
@@ -57,7 +57,7 @@ fn generated_files_are_current() {
         ("device-classes", "--set settings.dra=true -s templates/device-classes.yaml"),
     ] {
         let text = template(flags).unwrap();
-        let lines = text.lines().filter(|it| !it.is_empty() && !it.starts_with("# Source:"));
+        let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
         let text: String = lines.map(|line| format!("{line}\n")).collect();
         is_current(&format!("{REPOSITORY}/deploy/{file}.yaml"), &format!("{GENERATED}{text}"));
     }

@@ -18,7 +18,9 @@ fn edit(node: &Node, key: &str, value: &str) {
 
 fn explains(node: &Node, code: &str, words: &str) {
     eventually(words, || {
-        node.agent(&format!("explain {code}")).ok().filter(|it| it.contains(words))
+        node.agent(&format!("explain {code}"))
+            .ok()
+            .filter(|explanation| explanation.contains(words))
     });
 }
 
@@ -57,12 +59,12 @@ fn operators_steer_the_node_through_the_vendors_objects() {
         embedded(&separated["data"]["UpgradeFaultReason"])["Ascend910-3"][0]["fault_code"],
         "80e00209"
     );
-    let to_reset = |it: &Value| {
-        embedded(&it["metadata"]["annotations"]["ResetInfo"])["ManualResetDevs"].clone()
+    let to_reset = |node_object: &Value| {
+        embedded(&node_object["metadata"]["annotations"]["ResetInfo"])["ManualResetDevs"].clone()
     };
     let entry =
         json!({"CardId": 3, "DeviceId": 0, "AssociatedCardId": 0, "PhyID": 3, "LogicID": 3});
-    node.until("node/lab", "ResetInfo", |it| to_reset(it) == json!([entry]));
+    node.until("node/lab", "ResetInfo", |node_object| to_reset(node_object) == json!([entry]));
 
     node.sh(&format!("kubectl delete {DEVICE_INFO}"));
     assert_eq!(
@@ -72,7 +74,7 @@ fn operators_steer_the_node_through_the_vendors_objects() {
     );
     edit(&node, "ManuallySeparateNPU", "");
     node.allocatable(8);
-    node.until("node/lab", "ResetInfo", |it| to_reset(it) == json!([]));
+    node.until("node/lab", "ResetInfo", |node_object| to_reset(node_object) == json!([]));
 
     node.sh("kubectl delete -n cluster-system configmap clusterd-config-cm");
     explains(&node, "80E00209", "3 times within 24h");
@@ -80,8 +82,8 @@ fn operators_steer_the_node_through_the_vendors_objects() {
     {
         node.mock(change);
     }
-    node.until("node/lab", "the labels", |it| {
-        let labels = &it["metadata"]["labels"];
+    node.until("node/lab", "the labels", |node_object| {
+        let labels = &node_object["metadata"]["labels"];
         labels["huawei.com/Ascend910-Recover"] == "4.6"
             && labels["huawei.com/Ascend910-NetworkRecover"] == "5"
     });

@@ -60,9 +60,10 @@ pub fn the_alerts_and_the_dashboard_work_on_a_real_prometheus(node: &Node) {
 
     let scrape = format!("busybox wget -qO- http://{address}/metrics");
     let words = rules.iter().flat_map(|rule| {
-        text(&rule["expr"]).split(|it: char| !it.is_ascii_alphanumeric() && it != '_')
+        text(&rule["expr"])
+            .split(|character: char| !character.is_ascii_alphanumeric() && character != '_')
     });
-    for name in words.filter(|it| it.contains("npu_")).collect::<BTreeSet<_>>() {
+    for name in words.filter(|word| word.contains("npu_")).collect::<BTreeSet<_>>() {
         eventually(name, || node.sh(&scrape).contains(&format!("# TYPE {name} ")).then_some(()));
     }
     each_dashboard_query_has_data(node);
@@ -80,11 +81,11 @@ fn each_alert_has_a_runbook_and_a_test() {
     let rules = alert_rules();
     let alerts: BTreeSet<_> = rules.iter().map(|rule| text(&rule["alert"])).collect();
     let runbook = read("docs/alerts.md");
-    assert_eq!(alerts, runbook.lines().filter_map(|it| it.strip_prefix("### ")).collect());
+    assert_eq!(alerts, runbook.lines().filter_map(|line| line.strip_prefix("### ")).collect());
 
     let tests: Value = serde_saphyr::from_str(&read("tests/monitoring/alerts.yaml")).unwrap();
     let checks: Vec<_> =
-        items(&tests["tests"]).flat_map(|it| items(&it["alert_rule_test"])).collect();
+        items(&tests["tests"]).flat_map(|test| items(&test["alert_rule_test"])).collect();
     let fires = |check: &Value| items(&check["exp_alerts"]).next().is_some();
     let cleared = checks.windows(2).filter(|pair| {
         pair[0]["alertname"] == pair[1]["alertname"] && fires(pair[0]) && !fires(pair[1])
@@ -98,17 +99,20 @@ fn each_dashboard_query_has_data(node: &Node) {
     let mut values = vec![("$__rate_interval".to_owned(), "1m".to_owned())];
     values.push(("$__range".to_owned(), "1h".to_owned()));
     let series = |query: &str, values: &[(String, String)]| {
-        let query = values.iter().fold(query.to_owned(), |it, (name, to)| it.replace(name, to));
-        eventually(&query, || ask(node, &query).filter(|it| it[0].is_object()))
+        let query =
+            values.iter().fold(query.to_owned(), |query, (name, to)| query.replace(name, to));
+        eventually(&query, || ask(node, &query).filter(|answer| answer[0].is_object()))
     };
     // Each variable takes the first value that its own query offers.
-    for variable in items(&dashboard["templating"]["list"]).filter(|it| it["type"] == "query") {
+    for variable in
+        items(&dashboard["templating"]["list"]).filter(|variable| variable["type"] == "query")
+    {
         let call = text(&variable["query"]).strip_prefix("label_values(").unwrap();
         let (selector, label) = call.strip_suffix(')').unwrap().rsplit_once(", ").unwrap();
         let value = text(&series(selector, &values)[0]["metric"][label]).to_owned();
         values.push((format!("${}", text(&variable["name"])), value));
     }
-    for panel in items(&dashboard["panels"]).filter(|it| it["type"] != "row") {
+    for panel in items(&dashboard["panels"]).filter(|panel| panel["type"] != "row") {
         for target in items(&panel["targets"]) {
             series(text(&target["expr"]), &values);
         }

@@ -36,7 +36,7 @@ fn held(node: &Node, expected: &[(usize, &str)]) -> Value {
         let chips = status["chips"].as_array().unwrap().iter().enumerate();
         let pods = chips.flat_map(|(number, chip)| {
             let pods = chip["pods"].as_array().into_iter().flatten();
-            pods.map(move |it| (number, it["pod"].as_str().unwrap()))
+            pods.map(move |holder| (number, holder["pod"].as_str().unwrap()))
         });
         pods.eq(expected.iter().copied())
     })
@@ -54,19 +54,21 @@ fn serves_a_job(node: &Node) {
 
     node.mock("raise 0 80E18402");
     node.allocatable(7);
-    node.until("node/lab", "the fault in a label and a condition", |it| {
-        let mut conditions = it["status"]["conditions"].as_array().unwrap().iter();
-        it["metadata"]["labels"]["npu-agent.io/healthy"] == "7"
-            && conditions.any(|it| it["type"] == "NPUHealthy" && it["status"] == "False")
+    node.until("node/lab", "the fault in a label and a condition", |node_object| {
+        let mut conditions = node_object["status"]["conditions"].as_array().unwrap().iter();
+        node_object["metadata"]["labels"]["npu-agent.io/healthy"] == "7"
+            && conditions.any(|condition| {
+                condition["type"] == "NPUHealthy" && condition["status"] == "False"
+            })
     });
-    node.until("events --field-selector reason=NPUFaulty", "the node's and the job's", |it| {
-        let events = it["items"].as_array().into_iter().flatten();
-        let names: Vec<_> = events.map(|it| &it["involvedObject"]["name"]).collect();
-        ["lab", "job"].iter().all(|name| names.iter().any(|it| it == name))
+    node.until("events --field-selector reason=NPUFaulty", "the node's and the job's", |listing| {
+        let events = listing["items"].as_array().into_iter().flatten();
+        let names: Vec<_> = events.map(|event| &event["involvedObject"]["name"]).collect();
+        ["lab", "job"].iter().all(|name| names.iter().any(|involved| involved == name))
     });
 
     // Kubelet 1.25 goes on listing the chips of the pod that it admitted last.
-    node.until("pod/brief", "its end", |it| it["status"]["phase"] == "Succeeded");
+    node.until("pod/brief", "its end", |pod| pod["status"]["phase"] == "Succeeded");
     held(node, &[(0, "job")]);
     node.reports(&[("", "1,2,3,4,5,6,7"), ("-Unhealthy", "0")]);
 

@@ -48,7 +48,7 @@ fn the_f3_example_runs_on_the_sound_card_of_two_beside_ascend_chips() {
     assert_eq!(offered("1")["status"]["capacity"][F3], "2");
 
     lab.sh(&format!("kubectl apply --validate=strict -f '{example}-job.yaml'"));
-    lab.until("job/fpga-job", "its end", |it| it["status"]["succeeded"] == 1);
+    lab.until("job/fpga-job", "its end", |job| job["status"]["succeeded"] == 1);
     assert_eq!(
         lab.sh("kubectl logs job/fpga-job"),
         "PCI_DEVICE_0000_00_09_0=0000:00:09.0\n/dev/dri/renderD129"
@@ -73,9 +73,15 @@ fn this_hosts_sysfs_reads_as_lspci_reads_it() {
         BTreeMap::from_iter(record.lines().filter_map(|line| line.split_once(":\t")))
     });
     let records: Vec<_> =
-        records.filter(|it| it.get("Slot").is_some_and(|it| it.len() == 12)).collect();
+        records.filter(|record| record.get("Slot").is_some_and(|slot| slot.len() == 12)).collect();
     assert!(!records.is_empty(), "this test needs a host with a PCI device");
-    let rule = |it: &BTreeMap<&str, &str>| json!({"resource": "example.com/any", "vendor": it["Vendor"], "device": it["Device"]});
+    let rule = |record: &BTreeMap<&str, &str>| {
+        json!({
+            "resource": "example.com/any",
+            "vendor": record["Vendor"],
+            "device": record["Device"],
+        })
+    };
     let rules = serde_json::from_value(records.iter().map(rule).collect()).unwrap();
     let pci = Pci::open(Host::new("/"), rules).unwrap();
     let slots = pci.list().slots;
@@ -87,7 +93,7 @@ fn this_hosts_sysfs_reads_as_lspci_reads_it() {
         assert_eq!(device.identity.pci_address.as_deref(), Some(address));
         assert_eq!(device.identity.name, pair("Vendor", "Device"), "{address}");
         // lspci leaves out a subsystem whose vendor is 0000 or ffff.
-        let board = device.identity.board.filter(|it| !["0000", "ffff"].contains(&&it[..4]));
+        let board = device.identity.board.filter(|board| !["0000", "ffff"].contains(&&board[..4]));
         assert_eq!(board, record.get("SVendor").map(|_| pair("SVendor", "SDevice")), "{address}");
         let numa_node = record.get("NUMANode").map(|node| node.parse().unwrap());
         assert_eq!(device.numa_node, numa_node, "{address}");

@@ -23,7 +23,8 @@ fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
     assert!(address.unwrap().starts_with("ipaddr:192.0.2.12\n"));
     let write = node.exec("second", "touch /usr/local/Ascend/driver/lib64/x").unwrap_err();
     assert!(write.contains("Read-only file system"), "{write}");
-    let status = node.status_when("attribution", |it| it["chips"][2]["pods"][0]["pod"] == "second");
+    let status =
+        node.status_when("attribution", |status| status["chips"][2]["pods"][0]["pod"] == "second");
     assert_eq!(status["chips"][0]["pods"][0]["pod"], "first");
 
     // As recipes written for the vendor's plugin do: a parent of our mounts, and one of the same.
@@ -49,7 +50,7 @@ fn a_reset_works_although_the_hosts_files_are_read_only(node: &Node) {
         node.try_sh(&format!("jq -e '.resets != []' {machine}")).ok()
     });
     node.status_when("every chip to be offered again", |status| {
-        status["chips"].as_array().is_some_and(|all| all.iter().all(|it| it["offered"] == true))
+        status["chips"].as_array().is_some_and(|all| all.iter().all(|chip| chip["offered"] == true))
     });
     node.allocatable(8);
 }
@@ -74,7 +75,7 @@ fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade
     let logged = || {
         node.try_sh("kubectl logs -n kube-system ds/npu-agent")
             .ok()
-            .filter(|it| it.contains("SIGSEGV"))
+            .filter(|log| log.contains("SIGSEGV"))
     };
     eventually("the crash", logged);
     fault_comes_and_goes(5);
@@ -90,10 +91,11 @@ fn a_job_runs_on_through_a_fault_a_kubelet_restart_a_driver_crash_and_an_upgrade
 fn a_driver_installed_late_is_served() {
     let node = Node::bare();
     node.deploy();
-    node.status_when("an idle node", |it| it["idle"] == true && it["ready"] == true);
+    node.status_when("an idle node", |status| status["idle"] == true && status["ready"] == true);
     node.sh("mknod /dev/davinci_manager_docker c 1 5");
-    let unloadable =
-        |it: &Value| it["problems"][0].as_str().is_some_and(|it| it.contains("cannot load"));
+    let unloadable = |status: &Value| {
+        status["problems"][0].as_str().is_some_and(|problem| problem.contains("cannot load"))
+    };
     node.status_when("the lack of a driver", unloadable);
     eventually("the pod to be unready", || {
         (node.agent_pod()["status"]["containerStatuses"][0]["ready"] == false).then_some(())

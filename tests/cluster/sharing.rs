@@ -36,8 +36,8 @@ fn start(node: &Node, flags: &str) {
 }
 
 fn offers(node: &Node, resource: &str, count: u32) {
-    node.until("node/lab", &format!("{count} of {resource}"), |it| {
-        it["status"]["allocatable"][resource] == count.to_string().as_str()
+    node.until("node/lab", &format!("{count} of {resource}"), |node_object| {
+        node_object["status"]["allocatable"][resource] == count.to_string().as_str()
     });
 }
 
@@ -52,7 +52,7 @@ fn bind(node: &Node, name: &str, limits: Value, annotations: Value) {
 
 fn found(node: &Node, pod: &str) -> String {
     let line = format!("cut -d' ' -f4- /var/log/pods/default_{pod}_*/main/0.log");
-    eventually(&format!("{pod} to start"), || node.try_sh(&line).ok().filter(|it| !it.is_empty()))
+    eventually(&format!("{pod} to start"), || node.try_sh(&line).ok().filter(|log| !log.is_empty()))
 }
 
 fn run(node: &Node, name: &str, limits: Value, annotations: Value) -> String {
@@ -62,7 +62,7 @@ fn run(node: &Node, name: &str, limits: Value, annotations: Value) -> String {
 
 fn annotation(node: &Node, pod: &str, key: &str) -> Value {
     let value = |pod: &Value| pod["metadata"]["annotations"][key].clone();
-    value(&node.until(&format!("pod/{pod}"), key, |it| value(it).is_string()))
+    value(&node.until(&format!("pod/{pod}"), key, |pod| value(pod).is_string()))
 }
 
 fn vnpus(node: &Node, expected: &str) {
@@ -135,7 +135,7 @@ fn dynamic_vnpus(node: &Node) {
     assert_eq!(node.get("node/lab")["metadata"]["labels"]["servertype"], "Ascend310P-8");
 
     bind(node, "late", json!({CORES: 4}), json!({CORES: "0-vir04"}));
-    let refused = node.until("pod/late", "a refusal", |it| it["status"]["phase"] == "Failed");
+    let refused = node.until("pod/late", "a refusal", |pod| pod["status"]["phase"] == "Failed");
     assert!(refused["status"]["message"].as_str().unwrap().contains("NoNPUResource"), "{refused}");
 
     // One pod ends while the agent is dead, and the other outlives it and kubelet.

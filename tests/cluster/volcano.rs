@@ -20,14 +20,14 @@ fn found(node: &Node, pod: &str, container: &str) -> String {
     let logged = || {
         node.try_sh(&format!("cat /var/log/pods/default_{pod}_*/{container}/0.log"))
             .ok()
-            .filter(|it| !it.is_empty())
+            .filter(|log| !log.is_empty())
     };
     let line = eventually(&format!("{pod} to start"), logged);
     line.split("/dev/davinci").skip(1).map(str::trim).collect::<Vec<_>>().join(",")
 }
 
 fn annotations(node: &Node, pod: &str) -> Value {
-    let annotated = |it: &Value| it["metadata"]["annotations"]["huawei.com/kltDev"].is_string();
+    let annotated = |pod: &Value| pod["metadata"]["annotations"]["huawei.com/kltDev"].is_string();
     node.until(&format!("pod/{pod}"), "its annotations", annotated)["metadata"]["annotations"]
         .clone()
 }
@@ -36,7 +36,7 @@ fn refused(node: &Node, pod: &Value, words: &str) {
     node.apply(&pod.to_string());
     let name = format!("pod/{}", pod["metadata"]["name"].as_str().unwrap());
     let status =
-        node.until(&name, "a refusal", |it| it["status"]["phase"] == "Failed")["status"].clone();
+        node.until(&name, "a refusal", |pod| pod["status"]["phase"] == "Failed")["status"].clone();
     let message = status["message"].as_str().unwrap();
     assert!(message.contains("not get valid pod") && message.contains(words), "{message}");
     assert_eq!(status["reason"], "UnexpectedAdmissionError");
@@ -178,10 +178,10 @@ fn taking_over_from_the_vendor_keeps_every_pods_chips_and_every_separation() {
     // From here on only the stored remap can say who has what.
     node.sh("kubectl annotate pod new huawei.com/AscendReal- huawei.com/Ascend910-");
     node.restart_agent();
-    let holders = |it: &Value| {
-        Vec::from_iter([0, 1, 6, 7].map(|chip| it["chips"][chip]["pods"][0]["pod"].clone()))
+    let holders = |status: &Value| {
+        Vec::from_iter([0, 1, 6, 7].map(|chip| status["chips"][chip]["pods"][0]["pod"].clone()))
     };
-    node.status_when("the real holders", |it| holders(it) == ["new", "new", "old", "old"]);
+    node.status_when("the real holders", |status| holders(status) == ["new", "new", "old", "old"]);
     node.mock("raise 0 80E18402");
     node.allocatable(5);
     node.run(&bound("last", "2,5"));

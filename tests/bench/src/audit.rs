@@ -24,7 +24,7 @@ impl Requests {
         let quoted = format!(r#""authentication.kubernetes.io/node-name":["{}"]"#, node.name);
         let (mut received, mut watches) = (Vec::new(), BTreeMap::new());
         for line in
-            log.split_inclusive('\n').filter(|it| it.ends_with('\n') && it.contains(&quoted))
+            log.split_inclusive('\n').filter(|line| line.ends_with('\n') && line.contains(&quoted))
         {
             let entry: Value = serde_json::from_str(line)?;
             let text = |pointer| entry.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
@@ -56,12 +56,17 @@ impl Requests {
 }
 
 fn timeout(uri: &str) -> Option<f64> {
-    uri.split(['?', '&']).find_map(|it| it.strip_prefix("timeoutSeconds="))?.parse().ok()
+    uri.split(['?', '&'])
+        .find_map(|parameter| parameter.strip_prefix("timeoutSeconds="))?
+        .parse()
+        .ok()
 }
 
-/// Such as `3 create events, 1 patch nodes`.
+/// Counts the requests by kind, such as `3 create events, 1 patch nodes`.
 pub fn summary(requests: &[String]) -> String {
     let mut counts = BTreeMap::<_, usize>::new();
-    requests.iter().for_each(|it| *counts.entry(it).or_default() += 1);
+    for request in requests {
+        *counts.entry(request).or_default() += 1;
+    }
     counts.iter().map(|(kind, count)| format!("{count} {kind}")).collect::<Vec<_>>().join(", ")
 }

@@ -13,9 +13,9 @@ use crate::samples::Samples;
 /// Each call finds the program asleep, as a real one does.
 const PAUSE: Duration = Duration::from_millis(5);
 
-/// A call that does no work.
+/// Times `count` round trips of a plugin call that does no work.
 pub async fn round_trips(node: &Node, count: usize) -> Result<Samples> {
-    let mut client = plugin(node, |it| it.client.clone())?;
+    let mut client = plugin(node, |plugin| plugin.client.clone())?;
     let mut samples = Samples::default();
     for _ in 0..count {
         sleep(PAUSE).await;
@@ -48,15 +48,19 @@ pub async fn allocations_in_a_row(node: &Node, ids: &[String], count: usize) -> 
 
 /// Fails unless the container would get `chip`.
 pub async fn allocate(node: &Node, id: &str, chip: u32) -> Result<Duration> {
-    let mut client = plugin(node, |it| it.client.clone())?;
+    let mut client = plugin(node, |plugin| plugin.client.clone())?;
     let container_requests = vec![ContainerAllocateRequest { device_ids: vec![id.to_owned()] }];
     let began = Instant::now();
     let reply = timeout(PATIENCE, client.allocate(AllocateRequest { container_requests })).await?;
     let took = began.elapsed();
     let reply = reply.with_context(|| format!("{}: Allocate {id}", node.label()))?.into_inner();
-    let mut given = reply.container_responses.iter().flat_map(|it| &it.devices);
+    let mut given = reply.container_responses.iter().flat_map(|device| &device.devices);
     let wanted = format!("/dev/davinci{chip}");
-    ensure!(given.any(|it| it.host_path == wanted), "{}: no {wanted} in {reply:?}", node.label());
+    ensure!(
+        given.any(|device| device.host_path == wanted),
+        "{}: no {wanted} in {reply:?}",
+        node.label()
+    );
     Ok(took)
 }
 

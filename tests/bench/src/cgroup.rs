@@ -28,7 +28,8 @@ impl Cgroup {
     pub fn new(name: &str) -> Result<Self> {
         let own = fs::read_to_string("/proc/self/cgroup")?;
         let mut mounts = own.lines().filter_map(|line| line.split(':').nth(1));
-        let mount = mounts.find(|it| it.contains("cpuacct")).context("no cpuacct controller")?;
+        let mount =
+            mounts.find(|mount| mount.contains("cpuacct")).context("no cpuacct controller")?;
         let folder = PathBuf::from(format!("/sys/fs/cgroup/{mount}/{name}"));
         fs::create_dir(&folder)?;
         Ok(Self(folder))

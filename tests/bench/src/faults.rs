@@ -64,5 +64,5 @@ impl Timings {
 
 pub fn is_unhealthy(view: &View, chip: u32) -> bool {
     let mut devices = view.plugins.values().flat_map(|plugin| &plugin.devices);
-    devices.any(|it| it.health == UNHEALTHY && chip_of(&it.id) == Some(chip))
+    devices.any(|device| device.health == UNHEALTHY && chip_of(&device.id) == Some(chip))
 }

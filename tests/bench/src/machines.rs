@@ -26,7 +26,7 @@ impl Model {
     }
 
     pub fn machine_file(&self) -> Result<String> {
-        let (_, file) = CATALOGUE.iter().find(|it| it.0 == self.name).context(self.name)?;
+        let (_, file) = CATALOGUE.iter().find(|(name, _)| *name == self.name).context(self.name)?;
         let Some(count) = self.chips else { return Ok((*file).to_owned()) };
         let mut spec = serde_json::to_value(Spec::parse(file)?)?;
         let chip =

@@ -58,10 +58,12 @@ impl Report {
     pub fn figure(&self, side: &Side, row: Row, value: f64) {
         self.progress(&format!("{}: {}: {}", side.name(), row.name, row.unit.show(value)));
         let mut all = self.comparisons.borrow_mut();
-        let at = all.iter().position(|it| it.row.name == row.name).unwrap_or_else(|| {
-            all.push(Comparison { row, ours: None, vendor: None });
-            all.len() - 1
-        });
+        let at = all.iter().position(|comparison| comparison.row.name == row.name).unwrap_or_else(
+            || {
+                all.push(Comparison { row, ours: None, vendor: None });
+                all.len() - 1
+            },
+        );
         match side {
             Side::Ours(_) => all[at].ours = Some(value),
             Side::Vendor(_) => all[at].vendor = Some(value),
@@ -84,8 +86,8 @@ impl Report {
     pub fn markdown(&self) -> String {
         let all = self.comparisons.borrow();
         let rows = |targets: bool, columns: usize| -> Vec<_> {
-            let chosen = all.iter().filter(|it| it.row.target.is_some() == targets);
-            chosen.map(|it| it.cells()[..columns].to_vec()).collect()
+            let chosen = all.iter().filter(|comparison| comparison.row.target.is_some() == targets);
+            chosen.map(|comparison| comparison.cells()[..columns].to_vec()).collect()
         };
         let ratios = table(
             &["Against the targets", "Ours", "Vendor", "Ratio", "Target", ""],
@@ -93,7 +95,7 @@ impl Report {
         );
         let others = table(&["Other figures", "Ours", "Vendor", "Ratio"], &rows(false, 4));
         let sections = [ratios, others].into_iter().chain(self.sections.borrow().clone());
-        sections.filter(|it| !it.is_empty()).collect::<Vec<_>>().join("\n")
+        sections.filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
     }
 
     /// In seconds and bytes.
@@ -104,9 +106,10 @@ impl Report {
 
 impl Comparison {
     fn cells(&self) -> [String; 6] {
-        let show = |value: Option<f64>| value.map(|it| self.row.unit.show(it)).unwrap_or_default();
+        let show =
+            |value: Option<f64>| value.map(|value| self.row.unit.show(value)).unwrap_or_default();
         let ratio = self.ours.zip(self.vendor).map(|(ours, vendor)| ours / vendor);
-        let ratio = ratio.filter(|it| it.is_normal());
+        let ratio = ratio.filter(|ratio| ratio.is_normal());
         let fraction = |ratio: f64| match ratio < 1.0 {
             true => format!("1/{}", rounded(ratio.recip())),
             false => rounded(ratio),

@@ -100,7 +100,8 @@ impl Scraper {
             let body = body.collect().await?;
             let took = self.asked.elapsed();
             ensure!(head.status.is_success(), "the answer is {}", head.status);
-            let compressed = head.headers.get(CONTENT_ENCODING).is_some_and(|it| it == "gzip");
+            let compressed =
+                head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip");
             ensure!(compressed == gzip, "the answer has the wrong encoding");
             Ok((took, body.to_bytes()))
         };

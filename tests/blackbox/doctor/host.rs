@@ -58,8 +58,10 @@ async fn a_kubelet_without_the_v1_listing_is_said_to_be_too_old() {
     // It answers "unimplemented", as a kubelet before 1.20 does.
     let flag = format!("--pod-resources-socket={}", node.path("plugins/kubelet.sock").display());
     node.start(&[&flag]);
-    node.status_when("the cause", |it| it["problems"].to_string().contains("Kubernetes 1.20"))
-        .await;
+    node.status_when("the cause", |status| {
+        status["problems"].to_string().contains("Kubernetes 1.20")
+    })
+    .await;
     (doctor(&node, &[&flag]).await).has(
         "pod-resources",
         "warn",
@@ -71,8 +73,8 @@ async fn a_kubelet_without_the_v1_listing_is_said_to_be_too_old() {
 async fn silent_sockets_and_a_file_that_blocks_cost_only_their_checks() {
     let node = Node::bare(machine_file(SERVER));
     fs::create_dir(node.path("plugins")).unwrap();
-    let _silent =
-        ["plugins/kubelet.sock", "admin.sock"].map(|it| UnixListener::bind(node.path(it)).unwrap());
+    let _silent = ["plugins/kubelet.sock", "admin.sock"]
+        .map(|socket| UnixListener::bind(node.path(socket)).unwrap());
     fs::create_dir_all(node.host_path("/etc/kubernetes/pki")).unwrap();
     let pipe = node.host_path("/etc/kubernetes/pki/ca.crt");
     nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();

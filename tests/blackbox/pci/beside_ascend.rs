@@ -80,7 +80,7 @@ async fn a_reset_hits_no_fpga_and_waits_for_none() {
         .await;
     let done = [("chip", "Ascend910-0"), ("outcome", "succeeded")];
     node.metrics_when("its end", |page| {
-        page.find("npu_agent_chip_resets_total", &done).is_some_and(|it| it.value == 1.0)
+        page.find("npu_agent_chip_resets_total", &done).is_some_and(|series| series.value == 1.0)
     })
     .await;
     assert_eq!((probe(&node, false).await, lists(&node, FPGA)), (pid, told));
@@ -94,9 +94,9 @@ async fn sharing_modes_and_volcano_leave_fpgas_whole() {
     {
         let (node, _) = both("atlas-300i-pro", flags).await;
         let chips = node.machine.spec().chips.len();
-        node.kubelet_sees("parts of chips", |it| it.allocatable(resource).len() > chips).await;
+        node.kubelet_sees("parts of chips", |view| view.allocatable(resource).len() > chips).await;
         assert_eq!(node.kubelet.admit("job", FPGA, 1).await.unwrap().0, [IDS[0]]);
-        let held = |it: &Value| it["chips"][chips]["pods"][0]["pod"] == "job";
+        let held = |status: &Value| status["chips"][chips]["pods"][0]["pod"] == "job";
         assert_eq!(node.status_when("the pod", held).await["chips"][chips]["reasons"], json!([]));
     }
 }
@@ -114,16 +114,19 @@ async fn the_vendors_series_and_objects_are_of_ascend_chips_alone() {
         [page.node("machine_npu_nums"), page.chip("npu_chip_info_health_status", 0)],
         [Some(8.0), Some(1.0)]
     );
-    let named = page.0.iter().filter(|it| it.name.starts_with("npu_chip"));
-    assert_eq!(BTreeSet::from_iter(named.filter_map(|it| it.labels.get("model_name"))).len(), 1);
+    let named = page.0.iter().filter(|series| series.name.starts_with("npu_chip"));
+    assert_eq!(
+        BTreeSet::from_iter(named.filter_map(|series| series.labels.get("model_name"))).len(),
+        1
+    );
     assert!(page.find("npu_agent_probe_cpu_seconds_total", &[("backend", "pci")]).is_some());
 
     let written = async |what: &str, wanted: fn(&Value) -> bool| {
-        eventually(what, async || api.objects().written.iter().rfind(|it| wanted(it)).cloned())
+        eventually(what, async || api.objects().written.iter().rfind(|body| wanted(body)).cloned())
             .await
     };
-    let patch = written("both backends' labels", |it| {
-        let labels = &it["metadata"]["labels"];
+    let patch = written("both backends' labels", |patch| {
+        let labels = &patch["metadata"]["labels"];
         labels["example.com/board"] == "f3" && labels["accelerator"] == "huawei-Ascend910"
     })
     .await;
@@ -132,8 +135,9 @@ async fn the_vendors_series_and_objects_are_of_ascend_chips_alone() {
     assert_eq!(labels, ["module-910b-8", "8"]);
     let base = metadata["annotations"]["baseDeviceInfos"].as_str().unwrap();
     assert!(base.contains("Ascend910-7") && !base.contains("pci-"), "{base}");
-    let report = written("the device info", |it| it["data"]["DeviceInfoCfg"].is_string()).await;
+    let report = written("the device info", |body| body["data"]["DeviceInfoCfg"].is_string()).await;
     assert!(!report.to_string().contains("pci-"), "{report}");
-    written("the condition", |it| it["status"]["conditions"].to_string().contains(IDS[0])).await;
+    written("the condition", |body| body["status"]["conditions"].to_string().contains(IDS[0]))
+        .await;
     doctor(&node, &[RULES]).await.has("driver", "pass", &["the library loads", "pci: sysfs"]);
 }

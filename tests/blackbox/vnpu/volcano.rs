@@ -80,8 +80,11 @@ impl Volcano {
     pub async fn reports(&self, key: &str, expected: &str) {
         eventually(&format!("{key} to be {expected:?}"), async || {
             let objects = self.0.objects();
-            let last =
-                objects.written.iter().rev().find_map(|it| it["data"]["DeviceInfoCfg"].as_str())?;
+            let last = objects
+                .written
+                .iter()
+                .rev()
+                .find_map(|body| body["data"]["DeviceInfoCfg"].as_str())?;
             let report: Value = serde_json::from_str(last).ok()?;
             (report["DeviceInfo"]["DeviceList"][key] == expected).then_some(())
         })

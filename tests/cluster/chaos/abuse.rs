@@ -76,7 +76,7 @@ fn bad_policy(random: &mut Rng) -> Value {
 }
 
 fn reset_group(chip: u32) -> Chips {
-    (0..CHIPS).filter(|it| it / RESET_GROUP == chip / RESET_GROUP).collect()
+    (0..CHIPS).filter(|other| other / RESET_GROUP == chip / RESET_GROUP).collect()
 }
 
 /// One round. The resident job's chip never has a grave fault. A neighbour needs a reset throughout.
@@ -166,7 +166,9 @@ impl Abuse {
             Kind::BadPolicy => {
                 set_policy(run, bad_policy(&mut random));
                 eventually("the policy's refusal", || {
-                    stage.status().filter(|it| it["problems"].to_string().contains("is refused"))
+                    stage
+                        .status()
+                        .filter(|status| status["problems"].to_string().contains("is refused"))
                 });
                 raise_everywhere(run, length * 2);
                 set_policy(run, policy());
@@ -231,7 +233,7 @@ fn repair(run: &Run, chip: u32) {
     run.deeds().draining = reset_group(chip);
     let end = Instant::now() + Duration::from_secs(15);
     while is_sick() && Instant::now() < end {
-        if run.stage.status().is_some_and(|it| has_reason(&it, chip, "resetting")) {
+        if run.stage.status().is_some_and(|status| has_reason(&status, chip, "resetting")) {
             run.deeds().draining.clear();
         }
         sleep(TICK * 4);
@@ -247,7 +249,7 @@ fn separate(run: &Run, chip: u32) {
         sleep(TICK * 2);
         clear(run, chip, TWO_STRIKES, true);
         sleep(TICK * 2);
-        run.stage.status().filter(|it| has_reason(it, chip, "separation"))
+        run.stage.status().filter(|status| has_reason(status, chip, "separation"))
     });
     hold(run, chip, "separation");
 }
@@ -263,7 +265,7 @@ fn hang(run: &Run, chip: Option<u32>, length: Duration) {
     let machine = &run.stage.machine;
     machine.trouble(Trouble { chip, call: None, effect: Effect::Hang }).unwrap();
     sleep(length);
-    machine.update(|state| state.troubles.retain(|it| it.chip != chip)).unwrap();
+    machine.update(|state| state.troubles.retain(|trouble| trouble.chip != chip)).unwrap();
 }
 
 /// Kills `npu-agent VERB` on the node, and returns its PID there.
@@ -280,7 +282,7 @@ fn with_full_disk(run: &Run, meanwhile: impl FnOnce() + Send) {
     let mut filler = File::create(&path).unwrap();
     let mut fill = || {
         let error = (0..1000).find_map(|_| filler.write_all(&[0; 4096]).err());
-        assert_eq!(error.map(|it| it.kind()), Some(std::io::ErrorKind::StorageFull));
+        assert_eq!(error.map(|error| error.kind()), Some(std::io::ErrorKind::StorageFull));
     };
     fill();
     thread::scope(|scope| {

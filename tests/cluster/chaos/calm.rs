@@ -29,7 +29,7 @@ pub fn settle(run: &Run, witness: &mut Witness) {
     agree(run, witness);
     let holds = std::mem::take(&mut run.deeds().holds);
     for chip in 0..CHIPS {
-        let cordoned = holds.get(&chip).is_some_and(|it| it.kind == "cordon");
+        let cordoned = holds.get(&chip).is_some_and(|hold| hold.kind == "cordon");
         // A release also clears the counts and the reset budget, which a long run would use up.
         for verb in ["release"].into_iter().chain(cordoned.then_some("uncordon")) {
             run.stage.agent(&format!("{verb} {chip}")).unwrap();
@@ -93,13 +93,13 @@ fn agree(run: &Run, witness: &mut Witness) -> Cluster {
 
 fn label<'a>(series: &'a str, name: &str) -> Option<&'a str> {
     let (_, rest) =
-        [",", "{"].iter().find_map(|it| series.split_once(&format!("{it}{name}=\"")))?;
-    rest.split('"').next().filter(|it| !it.is_empty())
+        [",", "{"].iter().find_map(|opening| series.split_once(&format!("{opening}{name}=\"")))?;
+    rest.split('"').next().filter(|value| !value.is_empty())
 }
 
 /// Each series of a metric, by its chip.
 fn series<'a>(page: &'a str, name: &'a str) -> impl Iterator<Item = (u32, &'a str)> {
-    let lines = page.lines().filter(move |it| it.split('{').next() == Some(name));
+    let lines = page.lines().filter(move |line| line.split('{').next() == Some(name));
     lines.map(|line| (label(line, "id").unwrap().parse().unwrap(), line))
 }
 
@@ -110,39 +110,49 @@ fn compare(run: &Run, witness: &Witness, cluster: &Cluster) -> Option<Vec<Compar
     let agent = agents["items"][0]["metadata"]["name"].as_str()?;
     let page = stage.request("GET", &format!("{SYSTEM}/pods/{agent}:8082/proxy/metrics"), "")?;
 
-    let held_by =
-        |kind| Chips::from_iter(holds.iter().filter(|it| it.1.kind == kind).map(|it| *it.0));
+    let held_by = |kind| {
+        Chips::from_iter(holds.iter().filter(|(_, hold)| hold.kind == kind).map(|(chip, _)| *chip))
+    };
     let (separated, cordoned) = (held_by("separation"), held_by("cordon"));
     let held = &separated | &cordoned;
     let fit = &Chips::from_iter(0..CHIPS) - &held;
     let containers = || witness.containers.iter();
     let owners = BTreeMap::from_iter(
-        containers().flat_map(|it| it.chips.iter().map(|chip| (*chip, [&it.pod]))),
+        containers()
+            .flat_map(|container| container.chips.iter().map(|chip| (*chip, [&container.pod]))),
     );
     let busy = Chips::from_iter(owners.keys().copied());
     let kept_for_volcano = if stage.volcano { (&cordoned & &busy).len() } else { 0 };
-    let running = containers()
-        .map(|it| (&it.pod, json!(["Running", format!("containerd://{}", it.id), it.chips])));
-    let staying = containers().all(|it| !witness.jobs.all[&it.pod].may_end);
+    let running = containers().map(|container| {
+        (
+            &container.pod,
+            json!(["Running", format!("containerd://{}", container.id), container.chips]),
+        )
+    });
+    let staying = containers().all(|container| !witness.jobs.all[&container.pod].may_end);
 
     let chips = || (0..CHIPS).zip(items(&status["chips"]));
-    let in_status =
-        |field| Chips::from_iter(chips().filter(|it| it.1[field] == true).map(|it| it.0));
+    let in_status = |field| {
+        Chips::from_iter(chips().filter(|(_, chip)| chip[field] == true).map(|(number, _)| number))
+    };
     let status_owners = chips()
         .map(|(number, chip)| {
-            (number, Vec::from_iter(items(&chip["pods"]).iter().map(|it| &it["pod"])))
+            (number, Vec::from_iter(items(&chip["pods"]).iter().map(|holder| &holder["pod"])))
         })
         .filter(|(_, pods)| !pods.is_empty());
     let in_metrics = |name| {
-        Chips::from_iter(series(&page, name).filter(|it| it.1.ends_with(" 1")).map(|it| it.0))
+        Chips::from_iter(
+            series(&page, name).filter(|(_, line)| line.ends_with(" 1")).map(|(chip, _)| chip),
+        )
     };
     let metrics_owners = series(&page, "npu_chip_info_health_status")
         .filter_map(|(chip, line)| Some((chip, [label(line, "pod_name")?])));
-    let condition =
-        items(&node["status"]["conditions"]).iter().find(|it| it["type"] == "NPUHealthy")?;
+    let condition = items(&node["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == "NPUHealthy")?;
     let message = condition["message"].as_str()?;
     let named =
-        Chips::from_iter((0..CHIPS).filter(|it| message.contains(&format!("Ascend910-{it}:"))));
+        Chips::from_iter((0..CHIPS).filter(|chip| message.contains(&format!("Ascend910-{chip}:"))));
     let pods = cluster.pods.iter().map(|(name, pod)| {
         let (state, real) =
             (&pod["status"], &pod["metadata"]["annotations"]["huawei.com/AscendReal"]);

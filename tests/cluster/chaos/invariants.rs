@@ -69,9 +69,9 @@ impl<'a> Witness<'a> {
             // A chip that boots is reported as lost.
             self.run.deeds().faulted.extend(&reset.chips);
             let mut hit = self.run.stage.containers();
-            hit.retain(|it| {
-                self.containers.contains(it)
-                    && reset.chips.iter().any(|chip| it.chips.contains(chip))
+            hit.retain(|container| {
+                self.containers.contains(container)
+                    && reset.chips.iter().any(|chip| container.chips.contains(chip))
             });
             let harmless = hit.is_empty() && reset.victims.is_empty();
             self.run.check(NO_RESET, harmless, || format!("{reset:?} hit {hit:?}"));
@@ -81,7 +81,8 @@ impl<'a> Witness<'a> {
 
     fn check_containers(&mut self) {
         let (run, now) = (self.run, self.run.stage.containers());
-        let taken = Vec::from_iter(now.iter().flat_map(|it| it.chips.iter().copied()));
+        let taken =
+            Vec::from_iter(now.iter().flat_map(|container| container.chips.iter().copied()));
         let distinct = Chips::from_iter(taken.iter().copied());
         run.check(ONE_OWNER, taken.len() == distinct.len(), || format!("{now:?}"));
         now.iter().for_each(|container| self.note_start(container));
@@ -118,12 +119,15 @@ impl<'a> Witness<'a> {
 
     /// Only some jobs have opened their chips, so the agent must spare the others for their pods' sake.
     fn show_the_driver(&self, containers: &[Container]) {
-        let working = || containers.iter().filter(|it| it.pod.ends_with(['1', '3', '5', '7', '9']));
+        let working = || {
+            containers.iter().filter(|container| container.pod.ends_with(['1', '3', '5', '7', '9']))
+        };
         let update = self.run.stage.machine.update(|state| {
             for (number, chip) in &mut state.chips {
-                let users = working().filter(|it| it.chips.contains(number));
-                chip.processes =
-                    users.map(|it| Process { pid: it.pid, memory_mb: 1024, busy: true }).collect();
+                let users = working().filter(|container| container.chips.contains(number));
+                chip.processes = users
+                    .map(|container| Process { pid: container.pid, memory_mb: 1024, busy: true })
+                    .collect();
             }
         });
         update.unwrap();

@@ -92,7 +92,8 @@ impl<'a> Jobs<'a> {
             if status["phase"] == "Failed" {
                 self.run.count("pods refused");
             }
-            let state = ["phase", "message"].map(|it| status[it].as_str().unwrap_or_default());
+            let state =
+                ["phase", "message"].map(|field| status[field].as_str().unwrap_or_default());
             self.run.step("DeletePod", &format!("{name}: {}", state.join(" ")));
         }
     }
@@ -106,10 +107,11 @@ impl<'a> Jobs<'a> {
         let draining = self.run.deeds().draining.clone();
         let mut staying = Vec::new();
         for (name, pod) in
-            cluster.pods.iter().filter(|(it, pod)| *it != RESIDENT && !is_deleted(pod))
+            cluster.pods.iter().filter(|(name, pod)| *name != RESIDENT && !is_deleted(pod))
         {
             let container = self.all[name].container.as_ref();
-            let in_the_way = container.is_some_and(|it| !it.chips.is_disjoint(&draining));
+            let in_the_way =
+                container.is_some_and(|container| !container.chips.is_disjoint(&draining));
             match has_ended(pod) || in_the_way {
                 true => self.delete(name, pod),
                 false => staying.push((name, pod)),
@@ -132,7 +134,7 @@ impl<'a> Jobs<'a> {
         if random.u8(..8) == 0 {
             free = (0..CHIPS).collect();
         } else {
-            free.retain(|chip| cluster.pods.keys().all(|it| !self.all[it].asked.contains(chip)));
+            free.retain(|chip| cluster.pods.keys().all(|pod| !self.all[pod].asked.contains(chip)));
         }
         let chosen = random.choose_multiple(free.difference(draining).copied(), count);
         (!chosen.is_empty()).then(|| chosen.into_iter().collect())

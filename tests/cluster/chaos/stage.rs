@@ -90,16 +90,21 @@ impl Report {
     pub fn condemned(&self) -> Chips {
         let mild = ["NotHandleFault", "SubHealthFault", "PreSeparateNPU"];
         let faults = embedded(&self.lists[format!("{ASCEND910}-Fault")]);
-        let grave =
-            items(&faults).iter().filter(|it| mild.iter().all(|level| it["fault_level"] != *level));
-        grave.flat_map(|it| numbers(&it["npu_name"])).chain(self.list("-Unhealthy")).collect()
+        let grave = items(&faults)
+            .iter()
+            .filter(|fault| mild.iter().all(|level| fault["fault_level"] != *level));
+        grave.flat_map(|fault| numbers(&fault["npu_name"])).chain(self.list("-Unhealthy")).collect()
     }
 }
 
 fn root_of(node: &Node) -> PathBuf {
     let mut script = Command::new(Path::new(REPOSITORY).join("tests/lab/node-lab"));
     let exports = stdout(script.arg("env").arg(node.scratch("lab")).output().unwrap()).unwrap();
-    exports.split_whitespace().find_map(|it| it.strip_prefix("NODE_LAB_ROOT=")).unwrap().into()
+    exports
+        .split_whitespace()
+        .find_map(|export| export.strip_prefix("NODE_LAB_ROOT="))
+        .unwrap()
+        .into()
 }
 
 impl Stage {
@@ -124,7 +129,7 @@ impl Stage {
         let stage = Self { _proxy, node, volcano, machine, api_server, kubelet, root };
         eventually("the agent to have the policy", || {
             let explained = stage.agent(&format!("explain {:08X}", super::abuse::PARDONED));
-            explained.ok().filter(|it| it.contains("NotHandleFault"))
+            explained.ok().filter(|explanation| explanation.contains("NotHandleFault"))
         });
         stage
     }
@@ -182,7 +187,7 @@ impl Stage {
         let entries = fs::read_dir(self.root.join("proc")).unwrap().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let arguments = |pid| fs::read_to_string(self.process_file(pid, "cmdline"));
-        pids.filter(|pid| arguments(*pid).is_ok_and(|it| wanted(&it))).collect()
+        pids.filter(|pid| arguments(*pid).is_ok_and(|command_line| wanted(&command_line))).collect()
     }
 
     /// The PID on the node of `npu-agent VERB`.
@@ -195,18 +200,24 @@ impl Stage {
         let container = |pid| {
             let read = |name| fs::read_to_string(self.process_file(pid, name)).ok();
             let environment = read("environ")?;
-            let mut variables = environment.split('\0').filter_map(|it| it.split_once('='));
+            let mut variables =
+                environment.split('\0').filter_map(|variable| variable.split_once('='));
             let pod = variables.find(|(name, _)| *name == JOB_VARIABLE)?.1.to_owned();
             let groups = read("cgroup")?;
-            let id = groups.lines().find(|it| it.contains(":memory:"))?.rsplit('/').next()?;
+            let id = groups.lines().find(|line| line.contains(":memory:"))?.rsplit('/').next()?;
             let nodes = fs::read_dir(self.process_file(pid, "root/dev")).ok()?.flatten();
-            let chips = nodes
-                .filter_map(|it| it.file_name().to_str()?.strip_prefix("davinci")?.parse().ok());
+            let chips = nodes.filter_map(|entry| {
+                entry.file_name().to_str()?.strip_prefix("davinci")?.parse().ok()
+            });
             let found = Container { pod, pid, id: id.to_owned(), chips: chips.collect() };
-            // What was read of a process that was ending is not whole.
-            read("environ").filter(|it| *it == environment).map(|_| found)
+            // A process that is exiting gives incomplete reads. Keep the result only if its
+            // environment still reads the same.
+            read("environ").filter(|reread| *reread == environment).map(|_| found)
         };
-        self.processes(|it| it.starts_with("sleep\0")).into_iter().filter_map(container).collect()
+        self.processes(|command_line| command_line.starts_with("sleep\0"))
+            .into_iter()
+            .filter_map(container)
+            .collect()
     }
 
     /// Runs the command line against the agent's socket, with no need of kubelet or the API server.
@@ -227,5 +238,5 @@ impl Stage {
 }
 
 pub fn has_reason(status: &Value, chip: u32, kind: &str) -> bool {
-    items(&status["chips"][chip as usize]["reasons"]).iter().any(|it| it["kind"] == kind)
+    items(&status["chips"][chip as usize]["reasons"]).iter().any(|reason| reason["kind"] == kind)
 }

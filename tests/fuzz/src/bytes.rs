@@ -64,7 +64,7 @@ pub fn edits(count: Range<usize>) -> impl Strategy<Value = Vec<Edit>> {
 /// One of the samples, with up to three edits.
 #[allow(dead_code, reason = "not every crate reads text")]
 pub fn text(samples: &[&str]) -> impl Strategy<Value = String> + use<> {
-    let samples = select(Vec::from_iter(samples.iter().map(|it| it.to_string())));
+    let samples = select(Vec::from_iter(samples.iter().map(|sample| sample.to_string())));
     (samples, edits(0..4)).prop_map(|(sample, edits)| {
         String::from_utf8_lossy(&mutate(sample.into(), &edits)).into_owned()
     })
@@ -103,9 +103,11 @@ impl Edit {
             7 => (at..at, choice.get(&TOKENS).repeat(300).into()),
             8 => (word(place), bytes[word(choice)].into()),
             9 => changed(word(place), &<[u8]>::to_ascii_uppercase),
-            10 => changed(word(place), &|it| it.repeat(*choice.get(&[0, 2, 100]))),
-            11 => changed(line(), &|it| it.repeat(*choice.get(&[0, 2, 20]))),
-            12 => changed(byte, &|it| it.iter().map(|it| it ^ 1 << choice.index(8)).collect()),
+            10 => changed(word(place), &|word| word.repeat(*choice.get(&[0, 2, 100]))),
+            11 => changed(line(), &|line| line.repeat(*choice.get(&[0, 2, 20]))),
+            12 => changed(byte, &|part| {
+                part.iter().map(|byte| byte ^ (1 << choice.index(8))).collect()
+            }),
             13 => (byte, vec![*choice.get(&[0, 1, 0x3f, 0x7f, 0x80, 0xff])]),
             14 => (at..bytes.len().min(at + 1 + choice.index(8)), Vec::new()),
             _ => (at..bytes.len(), Vec::new()),

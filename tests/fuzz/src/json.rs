@@ -42,7 +42,7 @@ fn change(json: &mut Value, edit: Edit) {
     let namesakes = edit.place.get(&Vec::from_iter(found.values())).as_slice();
     let one = edit.choice.get(namesakes);
     let namesake = json.pointer(&namesakes[usize::from(edit.kind) % namesakes.len()]).cloned();
-    for pointer in namesakes.iter().filter(|it| edit.kind >= 128 || *it == one) {
+    for pointer in namesakes.iter().filter(|pointer| edit.kind >= 128 || *pointer == one) {
         if let (Some(value), Some(namesake)) = (json.pointer_mut(pointer), &namesake) {
             *value = changed(value.take(), namesake, edit);
         }

@@ -61,8 +61,10 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         let watches = calm[at].open_watches as f64;
         let figures = [periods[0].len() as f64, watches, idle_rate * 60.0, storm_rate]
             .into_iter()
-            .chain([watches, idle_rate, storm_rate].map(|it| it * FLEET));
-        rates.push([name.clone()].into_iter().chain(figures.map(|it| Count.show(it))).collect());
+            .chain([watches, idle_rate, storm_rate].map(|figure| figure * FLEET));
+        rates.push(
+            [name.clone()].into_iter().chain(figures.map(|figure| Count.show(figure))).collect(),
+        );
         kinds.push([name].into_iter().chain(periods.map(summary)).collect());
     }
     let header = [

@@ -85,7 +85,8 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     };
     let both = tokio::try_join!(side(Some(&bench.ours)), side(bench.vendor.as_ref()))?;
     if let (Some(ours), Some(vendor)) = both {
-        let missing: Vec<_> = vendor.difference(&ours).map(|it| format!("- `{it}`\n")).collect();
+        let missing: Vec<_> =
+            vendor.difference(&ours).map(|name| format!("- `{name}`\n")).collect();
         bench.report.section(format!(
             "Of the vendor's {} kinds of series (a name and its labels' names), we lack {}.\n{}",
             vendor.len(),
@@ -111,7 +112,8 @@ async fn ages(bench: &Bench, side: &Side) -> Result<String> {
 
     let began = Instant::now();
     let mut watches = READINGS.map(|reading| (reading, Watch::default()));
-    while began.elapsed() < bench.plan.minute || watches.iter().any(|(_, it)| it.waits.0.is_empty())
+    while began.elapsed() < bench.plan.minute
+        || watches.iter().any(|(_, watch)| watch.waits.0.is_empty())
     {
         let page = scraper.page().await?;
         for (chip, (reading, watch)) in (0..).zip(&mut watches) {
@@ -149,7 +151,7 @@ async fn driver_use(bench: &Bench, side: &Side) -> Result<()> {
     let all = fs::read_to_string(&trace)?;
     node.check_alive()?;
     let (runs, calls): (Vec<_>, Vec<_>) =
-        all.lines().skip(before).partition(|it| *it == "hccn_tool");
+        all.lines().skip(before).partition(|program| *program == "hccn_tool");
     let minutes = bench.plan.minute.as_secs_f64() / 60.0;
     bench.report.figure(side, CALLS, calls.len() as f64 / minutes);
     bench.report.figure(side, TOOL_RUNS, runs.len() as f64 / minutes);

@@ -46,7 +46,9 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         report.median(side, MEMORY, &memory);
         report.figure(side, CPU, cores);
         let programs = side.programs(Mode::default(), node.port);
-        let sizes = programs.iter().map(|(file, _)| fs::metadata(file).map(|it| it.len() as f64));
+        let sizes = programs
+            .iter()
+            .map(|(file, _)| fs::metadata(file).map(|metadata| metadata.len() as f64));
         report.figure(side, SIZE, sizes.sum::<Result<_, _>>()?);
     }
     Ok(())
