@@ -173,7 +173,13 @@ fn busy_state() -> Value {
     node.core.act("2", Action::Cordon { note: Some("fan".into()) }, node.now).unwrap();
     let (code, level) = (FaultCode(0x80E1_8005), Level::ManuallySeparate);
     node.core.handle(
-        Input::Operator(OperatorEdit::Adopt { chip: id(2), code, level, unix_ms: None }),
+        Input::Operator(OperatorEdit::Adopt {
+            chip: id(2),
+            die_id: None,
+            code,
+            level,
+            unix_ms: None,
+        }),
         node.now,
     );
     let mapping = IdMapping { chip: id(2), pod: holder("job").pod_name(), uid: "job".into() };

@@ -9,6 +9,7 @@
 
 mod backend;
 mod bmc;
+mod cards;
 mod condition;
 mod defaults;
 mod driver;

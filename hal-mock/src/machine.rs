@@ -118,7 +118,7 @@ impl Machine {
         self.update(|state| change(state.chips.entry(chip).or_default()))
     }
 
-    fn check_chip(&self, physical: u32) -> Result<()> {
+    pub(crate) fn check_chip(&self, physical: u32) -> Result<()> {
         if self.spec.chips.iter().any(|chip| u32::from(chip.physical) == physical) {
             return Ok(());
         }

@@ -52,6 +52,11 @@ pub struct State {
     /// The mount namespace in which the machine was created. Like the real driver, the library
     /// treats callers in it as administrators.
     pub(crate) host_namespace: u64,
+    /// The number in the die id of each slot's chip, where that is not the slot's physical id.
+    #[serde(default)]
+    pub(crate) dies: BTreeMap<u32, u32>,
+    #[serde(default)]
+    pub(crate) spares_used: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -211,6 +216,10 @@ impl Trouble {
 }
 
 impl State {
+    pub(crate) fn die(&self, slot: u32) -> u32 {
+        self.dies.get(&slot).copied().unwrap_or(slot)
+    }
+
     pub(crate) fn effect(&self, call: &str, chip: Option<u32>) -> Option<Effect> {
         let latest = self.troubles.iter().rfind(|trouble| trouble.applies(call, chip));
         latest.map(|trouble| trouble.effect)

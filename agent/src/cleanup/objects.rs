@@ -9,7 +9,8 @@ use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use npu_agent_api::reduce_pod;
-use npu_agent_cluster::node_plan::{CONDITION, LastApplied, MANAGER};
+use npu_agent_cluster::node_plan::CONDITION;
+use npu_agent_cluster::withdraw::metadata_patch;
 use npu_agent_cluster::{host, node_info};
 use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 use npu_agent_mindcluster::separations;
@@ -115,38 +116,6 @@ impl Objects {
         }
         Ok(())
     }
-}
-
-/// The `labels` or `annotations` that the agent was the last to change, according to the node's
-/// managed fields. Each is `null`, which a merge patch reads as "remove".
-fn our_keys(node: &Node, section: &str) -> BTreeMap<String, Value> {
-    node.managed_fields()
-        .iter()
-        .filter(|entry| entry.manager.as_deref() == Some(MANAGER))
-        .filter_map(|entry| entry.fields_v1.as_ref())
-        .filter_map(|fields| fields.0["f:metadata"][format!("f:{section}")].as_object())
-        .flat_map(|fields| fields.keys())
-        .filter_map(|field| Some((field.strip_prefix("f:")?.to_owned(), Value::Null)))
-        .collect()
-}
-
-/// A merge patch that fails if the node has changed since it was read, and what it removes.
-fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
-    let labels = our_keys(node, "labels");
-    let annotations = our_keys(node, "annotations");
-    let last_applied = LastApplied::of(node);
-    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-    let (our_taints, other_taints): (Vec<_>, Vec<_>) = taints.partition(|taint| {
-        last_applied.taints.contains(&(taint.key.clone(), taint.effect.clone()))
-    });
-    let mut removes = Vec::new();
-    removes.extend(labels.keys().map(|key| format!("label {key}")));
-    removes.extend(annotations.keys().map(|key| format!("annotation {key}")));
-    removes.extend(our_taints.iter().map(|taint| format!("taint {}", taint.key)));
-    let version = node.resource_version();
-    let metadata =
-        json!({"resourceVersion": version, "labels": labels, "annotations": annotations});
-    (json!({"metadata": metadata, "spec": {"taints": other_taints}}), removes)
 }
 
 /// A strategic patch, and what it removes.

@@ -78,6 +78,8 @@ impl Settings {
 
     pub fn cluster_config(&self) -> ClusterConfig {
         ClusterConfig {
+            simulated: self.backend == npu_agent_probe::BackendChoice::Mock,
+            state_dir: self.state_dir.clone(),
             program: self.program,
             mindcluster: self.mindcluster,
             volcano: self.volcano,

@@ -174,9 +174,9 @@ impl ResolvedChip {
             abi::DIE_DDIE => self.require_family(&[A950]),
             _ => Err(abi::INVALID_PARAMETER),
         }?;
-        let chip = u32::from(self.chip.physical);
+        let die = self.state.die(self.chip.physical.into());
         Ok(abi::DieId {
-            words: [0x5EED_0000 | chip, self.spec.board_id, 0x0A0B_0C0D, 0x2000, 0xC0DE],
+            words: [0x5EED_0000 | die, self.spec.board_id, 0x0A0B_0C0D, 0x2000, 0xC0DE],
         })
     }
 

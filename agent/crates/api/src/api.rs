@@ -121,6 +121,15 @@ impl Api {
         request: impl Future<Output = kube::Result<T>>,
     ) -> WriteResult<T> {
         self.counters.api_writes.fetch_add(1, Ordering::Relaxed);
+        self.read(purpose, request).await
+    }
+
+    /// Like [`Self::write`], for a request that changes nothing.
+    pub async fn read<T>(
+        &self,
+        purpose: &'static str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> WriteResult<T> {
         let (result, problem) = match timeout(REQUEST_TIMEOUT, request).await {
             Ok(Ok(written)) => (Ok(written), None),
             Ok(Err(kube::Error::Api(status))) if status.code == CONFLICT => {

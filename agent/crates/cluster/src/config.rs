@@ -4,13 +4,16 @@ use std::path::PathBuf;
 
 use npu_agent_model::{Labels, Program, Taint, Timing};
 
-/// Apart from `program` and `timing`, each field is the setting of the same name.
+/// Apart from `program`, `timing` and `simulated`, each field is the setting of the same name.
 #[derive(Clone, Debug)]
 pub struct ClusterConfig {
     /// `None` outside a cluster.
     pub node_name: Option<String>,
     pub program: Program,
     pub timing: Timing,
+    /// The chips are the mock backend's.
+    pub simulated: bool,
+    pub state_dir: PathBuf,
     pub mindcluster: bool,
     pub volcano: bool,
     pub host_health: bool,

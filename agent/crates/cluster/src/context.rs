@@ -1,21 +1,22 @@
 //! What every task of this crate needs once there is a client.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::Client;
-use kube::api::{Patch, PatchParams};
+use kube::api::{ListParams, Patch, PatchParams};
 use npu_agent_api::{Api, WriteResult, watch};
 use npu_agent_engine::clock::rfc3339;
 use npu_agent_engine::{EngineHandle, NodeReader};
 use npu_agent_model::{Input, OperatorEdit, Program};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::ClusterConfig;
+use crate::ownership::MANAGER;
 
-/// The agent's name in the node's `managedFields`, by which `cleanup` knows what the agent wrote.
-pub const MANAGER: &str = "npu-agent";
 const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -59,6 +60,28 @@ impl Context {
         } else {
             watch::object(&self.api, purpose, self.nodes(), &self.node_name)
         }
+    }
+
+    /// Reads the node with its managed fields, which the watch drops.
+    pub async fn fetch_node(&self) -> WriteResult<Option<Node>> {
+        self.fetch("read the node", self.nodes(), &self.node_name).await
+    }
+
+    /// Reads one object, with the verb that the role has: the vendor's can get, and ours can list.
+    pub async fn fetch<K>(
+        &self,
+        purpose: &'static str,
+        kind: kube::Api<K>,
+        name: &str,
+    ) -> WriteResult<Option<K>>
+    where
+        K: Clone + DeserializeOwned + Debug,
+    {
+        if self.config.program == Program::DevicePlugin {
+            return self.api.read(purpose, kind.get_opt(name)).await;
+        }
+        let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+        Ok(self.api.read(purpose, kind.list(&by_name)).await?.items.pop())
     }
 
     /// Applies a merge patch to the node, and returns the patched node.

@@ -1,5 +1,6 @@
 //! Reconciles MindCluster's device-info ConfigMap, and takes operators' edits from it.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -9,8 +10,11 @@ use kube::ResourceExt;
 use kube::api::PostParams;
 use npu_agent_api::{Outcome, Reconciler, WriteResult, reconcile_loop};
 use npu_agent_engine::clock::unix_time;
-use npu_agent_mindcluster::device_info::{self, LABEL, NAME_PREFIX, NAMESPACE, Report};
-use npu_agent_mindcluster::separations::{self, RECEIPT};
+use npu_agent_mindcluster::device_info::{self, Data, LABEL, NAME_PREFIX, NAMESPACE, Report};
+use npu_agent_mindcluster::separations::{self, OWNERS, Owners, RECEIPT};
+use npu_agent_model::{Pods, Snapshot, excerpt};
+use tokio::time::{Instant, sleep_until};
+use tracing::info;
 
 use crate::context::Context;
 use crate::watched::Watched;
@@ -24,7 +28,40 @@ pub async fn reconcile_device_info(context: Context, first_start: bool) -> Resul
     let name = format!("{NAME_PREFIX}{}", context.node_name);
     let watch = context.watch_config_map("watch the device info", NAMESPACE, &name);
     let map = Watched::listed(&context.api, watch).await?;
-    reconcile_loop(DeviceInfoWriter { context, name, map, first_start, last_update_time: 0 }).await
+    let writer = DeviceInfoWriter {
+        refresh_at: next_refresh(&context),
+        context,
+        name,
+        map,
+        first_start,
+        last_update_time: 0,
+        pods: NpuPods::new(),
+    };
+    reconcile_loop(writer).await
+}
+
+/// The vendor's plugin writes at least every 5 minutes. Volcano corrects its own list of free chips
+/// only when `UpdateTime` rises, and restarts its informer after 10 minutes without news.
+fn next_refresh(context: &Context) -> Option<Instant> {
+    let interval = context.config.timing.intervals().device_info_refresh;
+    context.config.volcano.then(|| Instant::now() + interval)
+}
+
+/// Whether each pod that asks for our resources has finished, by its UID.
+type NpuPods = BTreeMap<String, bool>;
+
+fn npu_pods(pods: &Pods, snapshot: &Snapshot) -> NpuPods {
+    pods.values()
+        .filter(|pod| pod.requests.iter().any(|request| snapshot.is_ours(&request.resource)))
+        .map(|pod| (pod.uid.clone(), pod.finished))
+        .collect()
+}
+
+/// A pod that kubelet refused may be finished already when it is first seen.
+fn any_has_ended(before: &NpuPods, now: &NpuPods) -> bool {
+    let finished = now.iter().any(|(uid, finished)| *finished && before.get(uid) != Some(&true));
+    let deleted = before.iter().any(|(uid, finished)| !finished && !now.contains_key(uid));
+    finished || deleted
 }
 
 struct DeviceInfoWriter {
@@ -35,6 +72,10 @@ struct DeviceInfoWriter {
     first_start: bool,
     /// The highest `UpdateTime` that was seen or written.
     last_update_time: i64,
+    /// When to write even if nothing has changed.
+    refresh_at: Option<Instant>,
+    /// The NPU pods as of the last pass that left the ConfigMap up to date.
+    pods: NpuPods,
 }
 
 impl Reconciler for DeviceInfoWriter {
@@ -42,7 +83,10 @@ impl Reconciler for DeviceInfoWriter {
         let context = &self.context;
         self.map.refresh();
         let mut wanted = self.map.current.clone().unwrap_or_default();
-        let present = wanted.data.take().unwrap_or_default();
+        let mut present = wanted.data.take().unwrap_or_default();
+        if self.first_start && !context.reader.mindcluster().chips.is_empty() {
+            adopt_by_die_id(context, wanted.annotations().get(OWNERS), &mut present).await;
+        }
         // The annotation records which separations the agent wrote. An agent without state ignores
         // it, so that it adopts those too.
         let last_applied =
@@ -58,7 +102,6 @@ impl Reconciler for DeviceInfoWriter {
         if snapshot.chips.is_empty() {
             return Ok(Outcome::Settled);
         }
-        self.first_start = false;
 
         let pods = context.api.pods().unwrap_or_default();
         let render = |update_time| {
@@ -69,9 +112,18 @@ impl Reconciler for DeviceInfoWriter {
         wanted.metadata.name = Some(self.name.clone());
         wanted.labels_mut().insert(LABEL.0.to_owned(), LABEL.1.to_owned());
         wanted.annotations_mut().insert(RECEIPT.to_owned(), separations::receipt(&snapshot));
+        let owners = Owners::of(&snapshot, context.config.simulated);
+        wanted.annotations_mut().insert(OWNERS.to_owned(), owners.annotation());
+        // Volcano takes a pod's chips out of its own list, and puts them back only at the next
+        // `UpdateTime`. If kubelet refused the pod, nothing else in the ConfigMap would change.
+        let npu_pods = npu_pods(&pods, &snapshot);
+        let is_due = any_has_ended(&self.pods, &npu_pods)
+            || self.refresh_at.is_some_and(|time| Instant::now() >= time);
         // Compare at the present time stamp, so that time alone causes no write.
         wanted.data = Some(render(present_time));
-        if self.map.current.as_ref() == Some(&wanted) {
+        self.first_start = false;
+        if self.map.current.as_ref() == Some(&wanted) && !is_due {
+            self.pods = npu_pods;
             return Ok(Outcome::Settled);
         }
 
@@ -81,12 +133,38 @@ impl Reconciler for DeviceInfoWriter {
         let Ok(written) = self.write(&wanted).await else { return Ok(Outcome::Failed) };
         self.map.current = Some(written);
         self.last_update_time = update_time;
+        self.pods = npu_pods;
+        self.refresh_at = next_refresh(&self.context);
         Ok(Outcome::RepeatAfter(PAUSE_AFTER_WRITE))
     }
 
     async fn wait_for_change(&mut self) -> Result<()> {
-        self.map.wait_for_change().await
+        // Without chips nothing is written, so the time can be in the past.
+        let Some(refresh_at) =
+            self.refresh_at.filter(|_| !self.context.reader.mindcluster().chips.is_empty())
+        else {
+            return self.map.wait_for_change().await;
+        };
+        tokio::select! {
+            changed = self.map.wait_for_change() => changed,
+            () = sleep_until(refresh_at) => Ok(()),
+        }
     }
+}
+
+/// Takes the entries out of `present` for which an earlier agent recorded the chip, and gives each
+/// to that chip.
+async fn adopt_by_die_id(context: &Context, annotation: Option<&String>, present: &mut Data) {
+    let Some(owners) = Owners::read(annotation) else { return };
+    if owners.simulated == context.config.simulated {
+        context.apply_edits(owners.take_edits(present)).await;
+        return;
+    }
+    if let Some(chips) = present.get(separations::LIST).filter(|chips| !chips.is_empty()) {
+        let chips = excerpt(chips);
+        info!(chips, simulated = owners.simulated, "ignoring the separations of another machine");
+    }
+    present.retain(|key, _| !separations::is_key(key));
 }
 
 impl DeviceInfoWriter {

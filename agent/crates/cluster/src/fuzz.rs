@@ -35,6 +35,8 @@ fn default_config() -> ClusterConfig {
         node_name: None,
         program: Program::Agent,
         timing,
+        simulated: false,
+        state_dir: Default::default(),
         mindcluster: true,
         volcano: false,
         host_health: false,
@@ -110,10 +112,10 @@ fn one_patch_settles_a_node_whatever_its_annotations_held() {
                 .all(|edit| matches!(edit, OperatorEdit::Awaiting { held: true, .. }))
         );
 
-        let first = patch(&node, &snapshot, &Default::default(), &config).unwrap();
+        let first = patch(&node, None, &snapshot, &Default::default(), &config).unwrap();
         merge(node.labels_mut(), &first["metadata"]["labels"]);
         merge(node.annotations_mut(), &first["metadata"]["annotations"]);
-        assert_eq!(patch(&node, &snapshot, &Default::default(), &config), None);
+        assert_eq!(patch(&node, None, &snapshot, &Default::default(), &config), None);
         assert_eq!(edits(&node), []);
         // Volcano crashes on a chip that is missing from this annotation.
         let base: Value = serde_json::from_str(&node.annotations()["baseDeviceInfos"]).unwrap();

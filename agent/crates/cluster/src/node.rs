@@ -14,6 +14,7 @@ use npu_agent_model::OperatorEdit;
 
 use crate::context::Context;
 use crate::node_plan::{self, LastApplied};
+use crate::ownership::OwnedKeys;
 use crate::watched::Watched;
 use crate::{cordon, host};
 
@@ -82,7 +83,12 @@ async fn write_differences(context: &Context, node: &mut Node) -> Outcome {
         return Outcome::Settled;
     }
     let pods = context.api.pods().unwrap_or_default();
-    let patch = node_plan::patch(node, &snapshot, &pods, &context.config);
+    let mut owned = None;
+    if node_plan::may_be_outdated(node, &snapshot, &context.config) {
+        let Ok(Some(whole)) = context.fetch_node().await else { return Outcome::Failed };
+        owned = Some(OwnedKeys::of(&whole));
+    }
+    let patch = node_plan::patch(node, owned, &snapshot, &pods, &context.config);
     let status_patch = node_plan::status_patch(node, &snapshot, &context.now());
     let differs = patch.is_some() || status_patch.is_some();
 

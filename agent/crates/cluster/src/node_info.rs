@@ -17,7 +17,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::context::{Context, MANAGER};
+use crate::context::Context;
+use crate::ownership::MANAGER;
 use crate::watched::Watched;
 
 const WRITER_ANNOTATION: &str = "npu-agent.io/written-by";

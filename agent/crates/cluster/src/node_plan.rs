@@ -12,7 +12,8 @@ use serde_json::{Map, Value, json};
 
 use crate::condition::{self, Condition, chip_summary};
 use crate::config::ClusterConfig;
-pub use crate::context::MANAGER;
+use crate::machine::{Machine, without_removed_models};
+use crate::ownership::OwnedKeys;
 use crate::taints;
 
 pub const CONDITION: &str = "NPUHealthy";
@@ -33,6 +34,8 @@ pub struct LastApplied {
     /// Key and effect.
     pub taints: BTreeSet<(String, String)>,
     pub recovering: recover_labels::LastApplied,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    machine: Option<Machine>,
 }
 
 impl LastApplied {
@@ -44,29 +47,56 @@ impl LastApplied {
     }
 
     fn annotation(&self) -> Option<String> {
-        let is_empty =
-            self.labels.is_empty() && self.taints.is_empty() && self.recovering.is_empty();
+        let is_empty = self.labels.is_empty()
+            && self.taints.is_empty()
+            && self.recovering.is_empty()
+            && self.machine.is_none();
         (!is_empty).then(|| json!(self).to_string())
+    }
+}
+
+/// Whether the agent may have labelled the node for another machine than the one that it has now.
+pub(crate) fn may_be_outdated(node: &Node, snapshot: &Snapshot, config: &ClusterConfig) -> bool {
+    let installed = without_removed_models(npu_agent_mindcluster::view(snapshot));
+    let Some(machine) = Machine::of(&installed, config.simulated) else { return false };
+    match LastApplied::of(node).machine {
+        Some(before) => !before.is_like(&machine),
+        None => node.labels().contains_key(HEALTHY_LABEL),
     }
 }
 
 /// A merge patch for labels, annotations and taints, if any differ. It names the node's version, so
 /// the API server refuses it if the node has changed since.
+///
+/// `owned` must be given if [`may_be_outdated`] says so. Those keys are then worked out afresh.
 pub(crate) fn patch(
     node: &Node,
+    owned: Option<OwnedKeys>,
     snapshot: &Snapshot,
     pods: &Pods,
     config: &ClusterConfig,
 ) -> Option<Value> {
     let before = LastApplied::of(node);
     let vendor_view = npu_agent_mindcluster::view(snapshot);
+    let installed = without_removed_models(vendor_view.clone());
+    let machine = match (&owned, before.machine.clone()) {
+        (None, Some(same)) => Some(same),
+        _ => Machine::of(&installed, config.simulated),
+    };
+    let mut outdated = owned.unwrap_or_default();
+    if before.machine.is_none() {
+        // It is probably the same machine, and the annotations hold what cannot always be read again.
+        outdated.annotations.clear();
+    }
 
     let configured = configured_labels(snapshot, config);
-    let mut wanted_labels = node_metadata::labels(&vendor_view, node.labels());
+    let mut wanted_labels =
+        node_metadata::labels(&installed, &without(node.labels(), &outdated.labels));
     wanted_labels.extend(count_labels(snapshot, pods));
     wanted_labels.extend(configured.clone());
     // Each label that was applied before is deleted, unless it is set again below.
-    let mut labels: Edits = before.labels.iter().map(|key| (key.clone(), None)).collect();
+    let mut labels: Edits =
+        before.labels.iter().chain(&outdated.labels).map(|key| (key.clone(), None)).collect();
     for (key, value) in wanted_labels {
         labels.insert(key, Some(Labels::valid_value(&value)));
     }
@@ -81,10 +111,16 @@ pub(crate) fn patch(
     let (taints, our_taints) =
         taints::merge(&present_taints, &wanted_taints(snapshot, config), &before.taints);
 
-    let applied =
-        LastApplied { labels: configured.into_keys().collect(), taints: our_taints, recovering };
-    let mut annotations =
-        node_metadata::annotations(&vendor_view, node.annotations(), config.hot_reset);
+    let applied = LastApplied {
+        labels: configured.into_keys().collect(),
+        taints: our_taints,
+        recovering,
+        machine,
+    };
+    let mut annotations: Edits =
+        outdated.annotations.iter().map(|key| (key.clone(), None)).collect();
+    let kept = without(node.annotations(), &outdated.annotations);
+    annotations.extend(node_metadata::annotations(&vendor_view, &kept, config.hot_reset));
     level_list::add_to(&mut annotations, &vendor_view, internal_ip(node));
     annotations.insert(LAST_APPLIED_ANNOTATION.to_owned(), applied.annotation());
 
@@ -103,6 +139,15 @@ pub(crate) fn patch(
         patch["spec"] = json!({"taints": taints});
     }
     Some(patch)
+}
+
+fn without(
+    entries: &BTreeMap<String, String>,
+    keys: &BTreeSet<String>,
+) -> BTreeMap<String, String> {
+    let mut entries = entries.clone();
+    entries.retain(|key, _| !keys.contains(key));
+    entries
 }
 
 /// The labels from the devices' own descriptions and from the `node-labels` setting.

@@ -23,6 +23,7 @@ use crate::pod_annotator::reconcile_pod_annotations;
 use crate::pod_ends::watch_pod_ends;
 use crate::pods::watch_pods;
 use crate::policy::{POLICY, watch_policy};
+use crate::withdraw::{has_no_chips, reconcile_withdrawal};
 
 /// Runs until a task fails. `documents` receives the policy that the cluster holds.
 ///
@@ -41,14 +42,15 @@ pub async fn run(
         engine.send([Input::Operator(OperatorEdit::Cordoned(BTreeSet::new()))]).await;
         return std::future::pending().await;
     };
-    // A node without chips puts no load on the API server, unless it reports the host's health.
     let mut snapshots = reader.snapshot.clone();
-    snapshots.wait_for(|snapshot| config.host_health || has_all_chips(snapshot)).await?;
+    let is_known = |snapshot: &Snapshot| has_all_chips(snapshot) || has_no_chips(snapshot);
+    snapshots.wait_for(|snapshot| config.host_health || is_known(snapshot)).await?;
     let client = api.connect().await;
     let config = Arc::new(config);
     let context = Context { config: config.clone(), api, engine, reader, client, node_name };
 
     let mut tasks = JoinSet::new();
+    tasks.spawn(reconcile_withdrawal(context.clone()));
     if config.host_health {
         let (enabled_sender, enabled) = watch::channel(None);
         tasks.spawn(reconcile_host(context.clone(), documents.clone(), enabled_sender));
@@ -56,8 +58,9 @@ pub async fn run(
             tasks.spawn(reconcile_node_info(context.clone(), enabled));
             tasks.spawn(watch_policy(context.clone(), host::POLICY, documents.clone()));
         }
-        snapshots.wait_for(|snapshot| has_all_chips(snapshot)).await?;
     }
+    // A node without chips watches nothing, unless it reports the host's health.
+    snapshots.wait_for(|snapshot| has_all_chips(snapshot)).await?;
     tasks.spawn(watch_pods(context.clone()));
     tasks.spawn(reconcile_node(context.clone()));
     tasks.spawn(reconcile_events(context.clone()));

@@ -75,6 +75,9 @@ fn release(parts: &mut Parts, chip: DeviceId, now: Timestamp) -> CommandOutcome 
     parts.allocations.release_from_other_mode(&chip);
     let missing = parts.health.chip(&chip).is_some_and(ChipHealth::is_missing);
     if missing && !parts.remediation.is_in_reset(&chip) {
+        // This reports any separation that goes with the record.
+        parts.release(&chip);
+        parts.transitions.extend(parts.health.take_transitions());
         let change = parts.inventory.forget(&chip);
         parts.change_inventory(&[change], now);
         return CommandOutcome::Forgotten { chip };

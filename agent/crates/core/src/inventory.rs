@@ -1,15 +1,19 @@
 //! The node's drivers and the chips that they have shown. Each driver has its own probe, and a
 //! failure of one affects only its own chips.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use npu_agent_model::{BackendKind, Discovery, DriverState, InventoryChange, Moment};
+use npu_agent_model::{BackendKind, Discovery, DriverState, InventoryChange, Moment, die_id};
 use npu_hal::{Device, DeviceId};
 
 pub struct Inventory {
     devices: BTreeMap<DeviceId, Arc<Device>>,
+    /// The chips that a driver has described since the agent started.
+    described: BTreeSet<DeviceId>,
+    /// Some stored chip had a die id.
+    had_chips: bool,
     drivers: BTreeMap<BackendKind, DriverStatus>,
     /// When the wait for the chips' first answers began, less any time in which the agent did not run.
     first_wait_since: Moment,
@@ -55,8 +59,11 @@ impl Inventory {
         stored: impl Iterator<Item = Arc<Device>>,
         now: Moment,
     ) -> Self {
+        let devices: BTreeMap<_, _> = stored.map(|device| (device.id.clone(), device)).collect();
         Self {
-            devices: stored.map(|device| (device.id.clone(), device)).collect(),
+            had_chips: devices.values().any(|device| die_id(device).is_some()),
+            devices,
+            described: BTreeSet::new(),
             drivers: drivers.iter().map(|driver| (*driver, DriverStatus::default())).collect(),
             first_wait_since: now,
         }
@@ -64,6 +71,25 @@ impl Inventory {
 
     pub fn devices(&self) -> &BTreeMap<DeviceId, Arc<Device>> {
         &self.devices
+    }
+
+    pub fn die_id(&self, slot: &DeviceId) -> Option<&str> {
+        die_id(self.devices.get(slot)?)
+    }
+
+    pub fn slots_with<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a DeviceId> {
+        self.devices
+            .values()
+            .filter(move |device| die_id(device) == Some(id))
+            .map(|device| &device.id)
+    }
+
+    pub fn is_described(&self, slot: &DeviceId) -> bool {
+        self.described.contains(slot)
+    }
+
+    pub fn had_chips(&self) -> bool {
+        self.had_chips
     }
 
     pub fn drivers(&self) -> &BTreeMap<BackendKind, DriverStatus> {
@@ -108,34 +134,61 @@ impl Inventory {
         self.first_wait_since = self.first_wait_since + stall;
     }
 
-    pub fn describe(&mut self, mut device: Device) -> Vec<InventoryChange> {
+    /// Moves a known chip to the id that `device` gives it, if that is another.
+    pub fn rename_to(&mut self, device: &Device) -> Vec<InventoryChange> {
         let mut changes = Vec::new();
         let mut renamed: Vec<_> =
-            self.devices.extract_if(.., |_, old| is_renamed(old, &device)).collect();
+            self.devices.extract_if(.., |_, old| is_renamed(old, device)).collect();
         if let Some((from, old)) = renamed.pop() {
-            self.devices.insert(device.id.clone(), old);
+            let mut moved = Arc::unwrap_or_clone(old);
+            moved.id = device.id.clone();
+            self.devices.insert(device.id.clone(), Arc::new(moved));
             changes.push(InventoryChange::Renamed { from, to: device.id.clone() });
         }
         changes.extend(renamed.into_iter().map(|(id, _)| InventoryChange::Removed(id)));
+        changes
+    }
 
-        let new = &mut device.identity;
-        let change = match self.devices.get(&device.id).map(|known| &known.identity) {
-            None => InventoryChange::Added,
-            Some(old) if old.uuid.is_some() && new.uuid.is_some() && old.uuid != new.uuid => {
-                InventoryChange::Replaced
-            }
-            Some(old) => {
-                // A new probe reads these only later.
-                new.uuid = new.uuid.take().or_else(|| old.uuid.clone());
-                new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
-                new.product = new.product.take().or_else(|| old.product.clone());
-                InventoryChange::Updated
-            }
+    pub fn describe(&mut self, mut device: Device) -> InventoryChange {
+        self.described.insert(device.id.clone());
+        let Some(old) = self.devices.get(&device.id) else {
+            return InventoryChange::Added(self.insert(device));
         };
+        match (die_id(old), die_id(&device)) {
+            (Some(before), Some(now)) if before != now => {
+                return InventoryChange::Replaced(self.insert(device));
+            }
+            (Some(_), None) => device.identity.uuid = None,
+            _ => {}
+        }
+        // A new probe reads these only later.
+        let (old, new) = (&old.identity, &mut device.identity);
+        new.uuid = new.uuid.take().or_else(|| old.uuid.clone());
+        new.serial_number = new.serial_number.take().or_else(|| old.serial_number.clone());
+        new.product = new.product.take().or_else(|| old.product.clone());
+        InventoryChange::Updated(self.insert(device))
+    }
+
+    /// Forgets which chip is in a slot.
+    pub fn vacate(&mut self, slot: &DeviceId) -> Option<InventoryChange> {
+        let mut device = Device::clone(self.devices.get(slot)?);
+        device.identity.uuid = None;
+        device.identity.serial_number = None;
+        Some(InventoryChange::Replaced(self.insert(device)))
+    }
+
+    /// Gives this die id to a slot whose own is unknown. `None` if there is no such slot.
+    pub fn assume_die_id(&mut self, slot: &DeviceId, id: &str) -> Option<InventoryChange> {
+        let unidentified = self.devices.get(slot).filter(|device| die_id(device).is_none())?;
+        let mut device = Device::clone(unidentified);
+        device.identity.uuid = Some(id.to_owned());
+        Some(InventoryChange::Updated(self.insert(device)))
+    }
+
+    fn insert(&mut self, device: Device) -> Arc<Device> {
         let device = Arc::new(device);
         self.devices.insert(device.id.clone(), device.clone());
-        changes.push(change(device));
-        changes
+        device
     }
 
     pub fn discovered(&mut self, discovery: &Discovery) -> Vec<InventoryChange> {
@@ -144,22 +197,21 @@ impl Inventory {
         let earlier = &status.discovery.unlisted;
         let newly_unlisted =
             discovery.unlisted.iter().filter(|new| earlier.iter().all(|old| old.id != new.id));
-        let mut changes = Vec::new();
+        let mut new_devices = Vec::new();
         for device in discovery.sketches.iter().chain(newly_unlisted) {
             if !self.devices.contains_key(&device.id) {
-                let device = Arc::new(device.clone());
-                self.devices.insert(device.id.clone(), device.clone());
-                changes.push(InventoryChange::Added(device));
+                new_devices.push(device.clone());
             }
         }
         status.state = DriverState::Open;
         status.discovery = discovery.clone();
         status.outdated = None;
-        changes
+        new_devices.into_iter().map(|device| InventoryChange::Added(self.insert(device))).collect()
     }
 
     pub fn forget(&mut self, id: &DeviceId) -> InventoryChange {
         self.devices.remove(id);
+        self.described.remove(id);
         InventoryChange::Removed(id.clone())
     }
 }

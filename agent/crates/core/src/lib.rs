@@ -3,12 +3,14 @@
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
+mod absent_chips;
 mod checkpoint;
 mod command;
 mod inventory;
 mod node;
 mod parts;
 mod publish;
+mod records;
 #[cfg(test)]
 mod tests;
 mod transitions;

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use npu_agent_allocation::Fitness;
 use npu_agent_model::{
     Action, BackendKind, CommandError, CommandOutcome, DriverState, HostLinks, Input, Lease,
-    LeaseItem, LeaseRefusal, LeasedDevice, Mode, Moment, PartitionCommand, Policy, ResetCommand,
-    Snapshot, Timestamp, Timing, Transition,
+    LeaseItem, LeaseRefusal, LeasedDevice, Mode, Moment, Observation, OperatorEdit,
+    PartitionCommand, Policy, ResetCommand, Snapshot, Timestamp, Timing, Transition,
 };
 use npu_agent_remediation::NodeFacts;
 use npu_agent_state::PersistedState;
 use npu_hal::DeviceId;
 
 use crate::parts::{Decisions, Parts};
+use crate::records::{self, Adoption};
 use crate::{command, publish, transitions};
 
 pub struct CoreConfig {
@@ -28,8 +29,6 @@ pub struct Core {
     /// These only pass through to the snapshot.
     host_links: HostLinks,
     published: Arc<Snapshot>,
-    /// The operators' commands since the last output.
-    commands: Vec<Transition>,
 }
 
 /// What follows from all that the core has been told.
@@ -60,7 +59,6 @@ impl Core {
             parts: Parts::restore(timing, mode, &drivers, policy, state, now),
             host_links: HostLinks::new(),
             published: Arc::default(),
-            commands: Vec::new(),
         }
     }
 
@@ -71,13 +69,17 @@ impl Core {
                 parts.health.set_policy(policy.clone());
                 parts.policy = policy;
             }
+            Input::Driver(Observation::Described(device)) => {
+                parts.extend_first_wait(device.backend, now);
+                records::describe(parts, *device, now);
+            }
             Input::Driver(observation) => parts.observe(observation, now),
             Input::DriverNotOpen(driver, state) => {
                 parts.inventory.driver_mut(driver).state = state;
                 parts.allocations.driver_closed(driver);
             }
             Input::HostLinks(links) => self.host_links = links,
-            Input::Operator(edit) => parts.apply_edit(edit, now),
+            Input::Operator(edit) => apply_edit(parts, edit, now),
             Input::Pods(facts) => parts.allocations.set_pod_facts(facts),
             Input::IdsMapped(mappings) => parts.allocations.map_ids(mappings),
             Input::Allocated(ids) => parts.allocations.note_allocation(&ids, now.at),
@@ -102,7 +104,8 @@ impl Core {
         let Decisions { facts, reset, partitions } = self.parts.advance(now);
         let mut snapshot = publish::snapshot(&self.parts, &facts, now.at);
         snapshot.host_links.clone_from(&self.host_links);
-        let mut changes = std::mem::take(&mut self.commands);
+        let mut changes = std::mem::take(&mut self.parts.transitions);
+        changes.extend(self.parts.health.take_transitions());
         changes.extend(self.parts.remediation.take_transitions());
         if snapshot != *self.published {
             changes.extend(transitions::between(&self.published, &snapshot));
@@ -165,7 +168,20 @@ impl Core {
         now: Timestamp,
     ) -> Result<CommandOutcome, CommandError> {
         let outcome = command::execute(&mut self.parts, name, action, now)?;
-        self.commands.push(Transition::OperatorActed(outcome.clone()));
+        self.parts.transitions.push(Transition::OperatorActed(outcome.clone()));
         Ok(outcome)
+    }
+}
+
+fn apply_edit(parts: &mut Parts, edit: OperatorEdit, now: Timestamp) {
+    match edit {
+        OperatorEdit::Cordoned(chips) => parts.health.set_annotation_cordons(&chips, now),
+        OperatorEdit::Adopt { chip, die_id, code, level, unix_ms } => {
+            records::adopt(parts, Adoption { chip, die_id, code, level, unix_ms }, now);
+        }
+        OperatorEdit::Release(chip) => parts.release(&chip),
+        OperatorEdit::Awaiting { chip, network, held } => {
+            parts.remediation.set_awaiting(&chip, network, held, now);
+        }
     }
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use npu_agent_allocation::Allocations;
 use npu_agent_health::{ChipHealth, Health, Surroundings};
 use npu_agent_model::{
-    Activity, BackendKind, DriverState, InventoryChange, Mode, Moment, Observation, OperatorEdit,
-    PartitionCommand, Policy, ReportedHealth, ResetCommand, Timestamp, Timing,
+    Activity, BackendKind, DriverState, InventoryChange, Mode, Moment, Observation,
+    PartitionCommand, Policy, ReportedHealth, ResetCommand, Timestamp, Timing, Transition,
 };
 use npu_agent_remediation::{ChipFacts, NodeFacts, Remediation};
 use npu_agent_state::{PersistedChip, PersistedState};
-use npu_hal::{Device, DeviceId};
+use npu_hal::DeviceId;
 
+use crate::absent_chips::AbsentChips;
 use crate::checkpoint::Checkpoint;
 use crate::inventory::Inventory;
 
@@ -23,6 +24,9 @@ pub struct Parts {
     pub allocations: Allocations,
     pub remediation: Remediation,
     pub checkpoint: Checkpoint,
+    pub absent: AbsentChips,
+    /// What has happened since the last output, and cannot be seen from two snapshots.
+    pub transitions: Vec<Transition>,
     /// The stored chips of drivers that the settings leave out. Another plugin may be serving
     /// them, so their state is kept unchanged.
     dormant: Vec<PersistedChip>,
@@ -56,6 +60,8 @@ impl Parts {
             remediation: Remediation::restore(timing, &state, now.at),
             policy,
             checkpoint,
+            absent: AbsentChips(state.absent),
+            transitions: Vec::new(),
             dormant,
         }
     }
@@ -67,6 +73,7 @@ impl Parts {
         self.health.save(&mut state);
         self.allocations.save(&mut state, self.checkpoint.status());
         self.remediation.save(&mut state);
+        state.absent.clone_from(&self.absent.0);
         state.chips.extend(self.dormant.iter().cloned());
         self.checkpoint.update(state)
     }
@@ -79,9 +86,9 @@ impl Parts {
         }
     }
 
+    /// Takes every observation but a description, which `records::describe` applies.
     pub fn observe(&mut self, observation: Observation, now: Timestamp) {
         match observation {
-            Observation::Described(device) => self.describe(*device, now),
             Observation::Outdated(driver, change) => {
                 self.inventory.driver_mut(driver).outdated = Some(change);
             }
@@ -94,16 +101,13 @@ impl Parts {
         }
     }
 
-    fn describe(&mut self, device: Device, now: Timestamp) {
-        // A slow driver can take longer to describe all chips than a chip has to answer. So the
-        // wait for the first answers goes on for as long as descriptions keep coming.
-        let driver = device.backend;
+    /// A slow driver can take longer to describe all chips than a chip has to answer. So the wait
+    /// for the first answers goes on for as long as descriptions keep coming.
+    pub fn extend_first_wait(&mut self, driver: BackendKind, now: Timestamp) {
         if !self.inventory.is_announced(driver) && self.health.is_slow(driver, now.at) {
             self.inventory.restart_first_wait(now.at);
             self.health.restart_first_wait(driver, now);
         }
-        let changes = self.inventory.describe(device);
-        self.change_inventory(&changes, now);
     }
 
     fn pass_on(&mut self, observation: &Observation, now: Timestamp) {
@@ -117,19 +121,6 @@ impl Parts {
             self.health.observe(observation, &Surroundings { reset: reset.as_ref(), shared }, now);
         if let Some(id) = chip.filter(|_| !harmful.is_empty()) {
             self.health.record_harmful(id, &harmful, &self.allocations.pod_peers(id), now);
-        }
-    }
-
-    pub fn apply_edit(&mut self, edit: OperatorEdit, now: Timestamp) {
-        match edit {
-            OperatorEdit::Cordoned(chips) => self.health.set_annotation_cordons(&chips, now),
-            OperatorEdit::Adopt { chip, code, level, unix_ms } => {
-                self.health.adopt(&chip, code, level, unix_ms, now);
-            }
-            OperatorEdit::Release(chip) => self.release(&chip),
-            OperatorEdit::Awaiting { chip, network, held } => {
-                self.remediation.set_awaiting(&chip, network, held, now);
-            }
         }
     }
 

@@ -53,6 +53,25 @@ pub fn transition(transition: &Transition, timing: &Timing) {
         Transition::ResetEnded { chip, outcome } => {
             info!(chip = chip.0, outcome = <&str>::from(outcome), "reset over");
         }
+        Transition::CardChanged(change) => {
+            let from = change.from.as_ref().map(|slot| &slot.0);
+            let (chip, die_id, separated) = (&change.slot.0, &change.die_id, change.separated);
+            let message = if from.is_some() { "chip moved" } else { "new chip" };
+            info!(chip, die_id, from, separated, "{message}");
+        }
+        Transition::SeparationLifted { chip, code, by } => {
+            warn!(
+                chip = chip.0,
+                code = code.to_string(),
+                by = <&str>::from(by),
+                "separation lifted"
+            );
+        }
+        Transition::SeparatedChipAbsent { slot, die_id } => warn!(
+            chip = slot.0,
+            die_id,
+            "the ConfigMap separates a chip that has left; it stays separated if it returns"
+        ),
         Transition::OperatorActed(outcome) => {
             info!(outcome = describe_outcome(outcome, timing), "operator's command");
         }

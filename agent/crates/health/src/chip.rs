@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use npu_agent_model::{
     BOOT_FINISHED, CHIP_LOST, Cause, ChipCondition, EndCondition, FABRIC_PORT_DOWN, Impact, Level,
-    Moment, Observation, Policy, Reason, ReportedHealth, Timestamp, Timing, counts_as_repeat,
+    LiftedBy, Moment, Observation, Policy, Reason, ReportedHealth, Timestamp, Timing,
+    counts_as_repeat,
 };
 use npu_agent_state::{PersistedChip, health as stored};
 use npu_hal::{Device, Error, FaultCode, Group, Health, Quantity, Sample};
@@ -16,6 +17,7 @@ use crate::detectors;
 use crate::escalation::Escalations;
 use crate::faults::{Faults, GradedOccurrence};
 use crate::liveness::Liveness;
+use crate::permanent_rule::Lifted;
 use crate::port_faults::{FAILED_READINGS_TO_FORGET, FabricOverview, PortFaults};
 use crate::repeat_faults::RepeatFaults;
 
@@ -29,6 +31,8 @@ pub struct ChipHealth {
     escalations: Escalations,
     detectors: Vec<Box<dyn Detector>>,
     cordon: Option<Cordon>,
+    /// The separations that have ended, until they are reported.
+    pub(crate) lifted: Vec<Lifted>,
     /// The faults since the agent started, by level.
     fault_counts: [u64; Level::COUNT],
     /// Why polls lack the faults of the card's controller.
@@ -56,7 +60,7 @@ impl ChipHealth {
             device: stored.device.clone(),
             liveness: Liveness::restore(&stored.liveness, now),
             repeat_faults: RepeatFaults::restore(&record.repeat_faults),
-            overrides: ClusterOverrides::restore(&record.overrides),
+            overrides: ClusterOverrides::restore(&record.overrides, now.at),
             faults: Faults::restore(&record.faults),
             ports: PortFaults::restore(&record.ports),
             escalations: Escalations::restore(&record.escalations),
@@ -65,6 +69,7 @@ impl ChipHealth {
                 .cordon
                 .clone()
                 .map(|stored::Cordon { since, note }| Cordon { since: since.into(), note }),
+            lifted: Vec::new(),
             fault_counts: [0; Level::COUNT],
             controller_silent: None,
             last_readings: now.at,
@@ -95,14 +100,23 @@ impl ChipHealth {
         self.faults = Faults::default();
         self.ports = PortFaults::default();
         self.escalations = Escalations::default();
-        self.release();
+        self.repeat_faults = RepeatFaults::default();
+        self.overrides.release();
+    }
+
+    /// Replaces the separations and counts with those of `stored`.
+    pub(crate) fn set_record(&mut self, stored: &PersistedChip, now: Timestamp) {
+        let record = &stored.record;
+        self.escalations = Escalations::restore(&record.escalations);
+        self.repeat_faults = RepeatFaults::restore(&record.repeat_faults);
+        self.overrides = ClusterOverrides::restore(&record.overrides, now.at);
     }
 
     /// Lifts separations and clears counts. Cordons stay.
     pub fn release(&mut self) {
-        self.escalations.release();
-        self.overrides.release();
-        self.repeat_faults = RepeatFaults::default();
+        let codes =
+            [self.escalations.release(), self.overrides.release(), self.repeat_faults.release()];
+        self.lifted.extend(codes.concat().into_iter().map(|code| (code, LiftedBy::Operator)));
     }
 
     /// Without a new note, a cordon keeps the one that it has.
@@ -266,10 +280,10 @@ impl ChipHealth {
         now: Timestamp,
     ) {
         self.liveness.advance(timing, slow_until, now);
-        self.escalations.advance(&self.faults, policy, now.at);
-        self.repeat_faults.advance(policy, now.at);
+        self.lifted.extend(self.escalations.advance(&self.faults, policy, now.at));
+        self.lifted.extend(self.repeat_faults.advance(policy, now.at));
         self.faults.expire(timing.recovery_delay, now.at);
-        self.overrides.advance(policy, now.at);
+        self.lifted.extend(self.overrides.advance(policy, now.at));
         let context = Context { device: &self.device, policy, timing, now };
         for detector in &mut self.detectors {
             detector.advance(&context);

@@ -5,24 +5,41 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, Impact, Level, Moment, NO_CODE, Policy, Reason, Rule, Timestamp,
+    Cause, EndCondition, Impact, Level, LiftedBy, Moment, NO_CODE, Policy, Reason, Rule, Timestamp,
 };
 use npu_agent_state::health as stored;
 use npu_hal::FaultCode;
 
+use crate::permanent_rule::Lifted;
+
 const MAX_ADOPTED: usize = 64;
+/// At a first start, the cluster's policy can arrive just after the separations. So an adopted one
+/// becomes permanent only if no rule has given it a release time by then.
+const POLICY_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct ClusterOverrides {
     /// Since when the node's annotation has named the chip.
     cordon: Option<Timestamp>,
     /// Separations taken over from the node's ConfigMap.
-    adopted: BTreeMap<FaultCode, (Level, Timestamp)>,
+    adopted: BTreeMap<FaultCode, Adopted>,
 }
 
-/// An adopted separation is released like one that the code's frequency rule made.
-fn release_time(code: FaultCode, since: Timestamp, policy: &Policy) -> Option<Moment> {
-    Some(since.at + policy.frequency.get(&code)?.release?)
+struct Adopted {
+    level: Level,
+    since: Timestamp,
+    /// When this run of the agent first had it.
+    known_since: Moment,
+    /// Only an operator can lift it, whatever the policy comes to say.
+    permanent: bool,
+}
+
+impl Adopted {
+    /// It is released like a separation that the code's frequency rule made.
+    fn release_time(&self, code: FaultCode, policy: &Policy) -> Option<Moment> {
+        let release = policy.frequency.get(&code)?.release?;
+        (!self.permanent).then(|| self.since.at + release)
+    }
 }
 
 impl ClusterOverrides {
@@ -43,19 +60,25 @@ impl ClusterOverrides {
         let unix_ms = unix_ms.map_or(now.unix_ms, |began| began.min(now.unix_ms));
         let age = Duration::from_millis(now.unix_ms - unix_ms);
         if self.adopted.len() < MAX_ADOPTED {
-            self.adopted.entry(code).or_insert((level, Timestamp { at: now.at - age, unix_ms }));
+            let since = Timestamp { at: now.at - age, unix_ms };
+            let adopted = Adopted { level, since, known_since: now.at, permanent: false };
+            self.adopted.entry(code).or_insert(adopted);
         }
     }
 
-    /// Lifts the separations. The cordon stays.
-    pub fn release(&mut self) {
-        self.adopted.clear();
+    /// Lifts the separations, and returns their codes. The cordon stays.
+    pub fn release(&mut self) -> Vec<FaultCode> {
+        std::mem::take(&mut self.adopted).into_keys().collect()
     }
 
-    pub fn advance(&mut self, policy: &Policy, now: Moment) {
-        self.adopted.retain(|code, (_, since)| {
-            release_time(*code, *since, policy).is_none_or(|release| now < release)
+    /// Returns the separations that have ended.
+    pub fn advance(&mut self, policy: &Policy, now: Moment) -> Vec<Lifted> {
+        let ended = self.adopted.extract_if(.., |code, adopted| {
+            let release = adopted.release_time(*code, policy);
+            adopted.permanent |= release.is_none() && now.since(adopted.known_since) >= POLICY_WAIT;
+            release.is_some_and(|release| now >= release)
         });
+        ended.map(|(code, _)| (code, LiftedBy::Time)).collect()
     }
 
     pub fn cordon_reason(&self) -> Option<Reason> {
@@ -68,35 +91,39 @@ impl ClusterOverrides {
     }
 
     pub fn separations(&self, policy: &Policy) -> impl Iterator<Item = Reason> {
-        self.adopted.iter().map(move |(&code, &(level, since))| Reason {
-            cause: Cause::Escalation {
-                code,
-                level,
-                rule: Rule::Adopted,
-                why: policy.about(code, "separated by way of the node's ConfigMap"),
-            },
-            // Only a fault that the driver reported may make a job leave.
-            impact: if code == NO_CODE { Impact::Withhold } else { policy.impact(code, level) },
-            since,
-            end_condition: release_time(code, since, policy)
-                .map_or(EndCondition::OPERATOR, EndCondition::Released),
+        self.adopted.iter().map(move |(&code, adopted)| {
+            let Adopted { level, since, .. } = *adopted;
+            let why = policy.about(code, "separated by way of the node's ConfigMap");
+            Reason {
+                cause: Cause::Escalation { code, level, rule: Rule::Adopted, why },
+                // Only a fault that the driver reported may make a job leave.
+                impact: if code == NO_CODE { Impact::Withhold } else { policy.impact(code, level) },
+                since,
+                end_condition: adopted
+                    .release_time(code, policy)
+                    .map_or(EndCondition::OPERATOR, EndCondition::Released),
+            }
         })
     }
 
+    /// Fills in the separations and the cordon, which `stored` must not have yet.
     pub fn save(&self, stored: &mut stored::ClusterOverrides) {
-        let adopted = self.adopted.iter();
-        stored.adopted =
-            adopted.map(|(&code, &(level, since))| (code, (level.into(), since.into()))).collect();
+        for (&code, adopted) in &self.adopted {
+            stored.adopted.insert(code, (adopted.level.into(), adopted.since.into()));
+            if adopted.permanent {
+                stored.permanent.insert(code);
+            }
+        }
         stored.cordon = self.cordon.map(Into::into);
     }
 
-    pub fn restore(stored: &stored::ClusterOverrides) -> Self {
-        let adopted = stored.adopted.iter();
-        Self {
-            cordon: stored.cordon.map(Into::into),
-            adopted: adopted
-                .map(|(&code, &(level, since))| (code, (level.into(), since.into())))
-                .collect(),
+    pub fn restore(stored: &stored::ClusterOverrides, now: Moment) -> Self {
+        let mut adopted = BTreeMap::new();
+        for (&code, &(level, since)) in &stored.adopted {
+            let permanent = stored.permanent.contains(&code);
+            let (level, since) = (level.into(), since.into());
+            adopted.insert(code, Adopted { level, since, known_since: now, permanent });
         }
+        Self { cordon: stored.cordon.map(Into::into), adopted }
     }
 }

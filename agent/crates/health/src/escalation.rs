@@ -1,21 +1,26 @@
 //! Frequency and duration rules, which raise a code above its own level.
 //!
-//! Levels and times are always looked up in the current policy. So changing a rule changes what it
-//! has raised, and removing a rule releases it.
+//! Levels and times are looked up in the current policy. So changing a rule changes what it has
+//! raised, and removing a rule releases it. The exception is what only an operator may lift.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, Moment, Policy, Reason, Rule, Timestamp, format_duration,
+    Cause, EndCondition, FrequencyRule, HOUR, LiftedBy, Moment, Policy, Reason, Rule, Timestamp,
+    format_duration,
 };
 use npu_agent_state::health as stored;
 use npu_hal::FaultCode;
 
 use crate::faults::Faults;
+use crate::permanent_rule::{Lifted, PermanentRule};
 
 /// The most occurrences that a rule can ask for.
 const MAX_TIMES: usize = 100;
+/// The widest window that a rule can have. Counts are kept this long after their rule is removed,
+/// since that may be a mistake.
+const MAX_WINDOW: Duration = HOUR.saturating_mul(240);
 /// Rules wait for strictly longer than their times.
 const JUST_OVER: Duration = Duration::from_millis(1);
 const AFTER_CLEARING: EndCondition =
@@ -36,9 +41,19 @@ struct Raised {
     since: Timestamp,
     /// When the fault last cleared.
     quiet_since: Option<Moment>,
+    permanent: Option<PermanentRule>,
 }
 
 impl Raised {
+    fn new(since: Timestamp) -> Self {
+        Self { since, quiet_since: None, permanent: None }
+    }
+
+    fn frequency_rule(&self, code: FaultCode, policy: &Policy) -> Option<FrequencyRule> {
+        let current = policy.frequency.get(&code).copied();
+        self.permanent.map(PermanentRule::to_frequency).or(current)
+    }
+
     /// When it ends, if the fault has cleared and the rule releases it after some time.
     fn end(&self, release_after: Option<Duration>) -> Option<Moment> {
         Some(self.quiet_since? + release_after? + JUST_OVER)
@@ -69,7 +84,7 @@ impl Escalations {
         let in_window = times.iter().filter(|at| now.at.since(**at) <= rule.window).count();
         if in_window >= rule.times {
             self.counts.remove(&code);
-            self.frequent.insert(code, Raised { since: now, quiet_since: None });
+            self.frequent.insert(code, Raised::new(now));
         }
     }
 
@@ -86,15 +101,19 @@ impl Escalations {
         let overdue =
             policy.duration.get(&code).is_some_and(|rule| now.at.since(began) > rule.timeout);
         if overdue && !self.lasting.contains_key(&code) {
-            self.lasting.insert(code, Raised { since: now, quiet_since: None });
+            self.lasting.insert(code, Raised::new(now));
             if counts {
                 self.count(code, policy, now);
             }
         }
     }
 
-    pub fn advance(&mut self, faults: &Faults, policy: &Policy, now: Moment) {
-        self.counts.retain(|code, _| policy.frequency.contains_key(code));
+    /// Returns the frequency escalations that have ended.
+    pub fn advance(&mut self, faults: &Faults, policy: &Policy, now: Moment) -> Vec<Lifted> {
+        self.counts.retain(|code, times| {
+            policy.frequency.contains_key(code)
+                || times.last().is_some_and(|last| now.since(*last) <= MAX_WINDOW)
+        });
         self.lasting.retain(|code, raised| {
             if faults.is_active(*code) {
                 raised.quiet_since = None;
@@ -103,6 +122,7 @@ impl Escalations {
             }
             policy.duration.get(code).is_some_and(|rule| !raised.has_ended(Some(rule.recover), now))
         });
+        let mut lifted = Vec::new();
         self.frequent.retain(|code, raised| {
             let ongoing = if policy.duration.contains_key(code) {
                 self.lasting.contains_key(code)
@@ -112,14 +132,25 @@ impl Escalations {
             if !ongoing {
                 raised.quiet_since.get_or_insert(now);
             }
-            policy.frequency.get(code).is_some_and(|rule| !raised.has_ended(rule.release, now))
+            let by = match raised.frequency_rule(*code, policy) {
+                None => LiftedBy::Policy,
+                Some(rule) if raised.has_ended(rule.release, now) => LiftedBy::Time,
+                Some(rule) => {
+                    raised.permanent = PermanentRule::of_frequency(&rule);
+                    return true;
+                }
+            };
+            lifted.push((*code, by));
+            false
         });
+        lifted
     }
 
-    /// Clears the counts and what frequency rules have raised. Duration rules are not affected.
-    pub fn release(&mut self) {
+    /// Clears the counts and what frequency rules have raised, and returns the codes of the latter.
+    /// Duration rules are not affected.
+    pub fn release(&mut self) -> Vec<FaultCode> {
         self.counts.clear();
-        self.frequent.clear();
+        std::mem::take(&mut self.frequent).into_keys().collect()
     }
 
     pub fn reasons(&self, policy: &Policy) -> Vec<Reason> {
@@ -131,7 +162,7 @@ impl Escalations {
         };
         let mut reasons = Vec::new();
         for (&code, raised) in &self.frequent {
-            let Some(rule) = policy.frequency.get(&code) else { continue };
+            let Some(rule) = raised.frequency_rule(code, policy) else { continue };
             let end = match rule.release {
                 None => EndCondition::OPERATOR,
                 Some(_) => raised.end(rule.release).map_or(AFTER_CLEARING, EndCondition::Released),
@@ -149,8 +180,10 @@ impl Escalations {
     }
 
     pub fn save(&self) -> stored::Escalations {
-        let save = |(code, Raised { since, quiet_since }): (&FaultCode, &Raised)| {
-            (*code, stored::Raised { since: (*since).into(), quiet_since: *quiet_since })
+        let save = |(code, raised): (&FaultCode, &Raised)| {
+            let Raised { since, quiet_since, permanent } = *raised;
+            let permanent = permanent.map(PermanentRule::save);
+            (*code, stored::Raised { since: since.into(), quiet_since, permanent })
         };
         stored::Escalations {
             counts: self.counts.clone(),
@@ -161,7 +194,9 @@ impl Escalations {
 
     pub fn restore(stored: &stored::Escalations) -> Self {
         let restore = |(code, raised): (&FaultCode, &stored::Raised)| {
-            (*code, Raised { since: raised.since.into(), quiet_since: raised.quiet_since })
+            let stored::Raised { since, quiet_since, permanent } = *raised;
+            let permanent = permanent.map(PermanentRule::restore);
+            (*code, Raised { since: since.into(), quiet_since, permanent })
         };
         Self {
             counts: stored.counts.clone(),

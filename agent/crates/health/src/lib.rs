@@ -11,6 +11,7 @@ mod faults;
 mod liveness;
 mod node;
 mod node_alarms;
+mod permanent_rule;
 mod port_faults;
 mod repeat_faults;
 

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use npu_agent_model::{
     ActiveReset, Alarm, AlarmViews, BackendKind, ChipCondition, Discovery, InventoryChange, Level,
-    Moment, Observation, Origins, Policy, Reason, Source, Timestamp, Timing,
+    Moment, Observation, Origins, Policy, Reason, Source, Timestamp, Timing, Transition,
 };
-use npu_agent_state::{PersistedChip, PersistedState};
+use npu_agent_state::{PersistedChip, PersistedState, Record};
 use npu_hal::{Device, DeviceId, FaultCode, Health as Polled};
 
 use crate::chip::ChipHealth;
+use crate::cluster_overrides::ClusterOverrides;
 use crate::node_alarms::{self, NodeAlarms};
 use crate::port_faults::FabricOverview;
 
@@ -87,6 +88,24 @@ impl Health {
                 self.chips.remove(id);
             }
         }
+    }
+
+    /// Gives a chip the separations and counts of `stored`.
+    pub fn set_record(&mut self, stored: &PersistedChip, now: Timestamp) {
+        if let Some(chip) = self.chips.get_mut(&stored.device.id) {
+            chip.set_record(stored, now);
+        }
+    }
+
+    /// The separations that have ended since the last call.
+    pub fn take_transitions(&mut self) -> Vec<Transition> {
+        let mut transitions = Vec::new();
+        for (id, chip) in &mut self.chips {
+            for (code, by) in chip.lifted.drain(..) {
+                transitions.push(Transition::SeparationLifted { chip: id.clone(), code, by });
+            }
+        }
+        transitions
     }
 
     pub fn chip(&self, id: &DeviceId) -> Option<&ChipHealth> {
@@ -225,6 +244,20 @@ impl Health {
         if let Some(chip) = self.chips.get_mut(id) {
             chip.overrides.adopt(code, level, unix_ms, now);
         }
+    }
+
+    /// The record that [`Self::adopt`] would give a clean chip.
+    pub fn adopted_record(
+        code: FaultCode,
+        level: Level,
+        unix_ms: Option<u64>,
+        now: Timestamp,
+    ) -> Record {
+        let mut overrides = ClusterOverrides::default();
+        overrides.adopt(code, level, unix_ms, now);
+        let mut record = Record::default();
+        overrides.save(&mut record.overrides);
+        record
     }
 
     /// Applies all that is due by `now`.

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, HOUR, Impact, Level, Moment, Policy, Reason, RepeatRule, Rule, Timestamp,
-    format_duration,
+    Cause, EndCondition, HOUR, Impact, Level, LiftedBy, Moment, Policy, Reason, RepeatRule, Rule,
+    Timestamp, format_duration,
 };
 use npu_agent_state::health as stored;
 use npu_hal::{DeviceId, FaultCode};
+
+use crate::permanent_rule::{Lifted, PermanentRule};
 
 /// A code that appears on several chips of one pod within this time is caused by the job.
 const SAME_JOB_WINDOW: Duration = Duration::from_secs(30);
@@ -39,6 +41,18 @@ struct Separation {
     since: Timestamp,
     /// When the threshold was last reached. The release time counts from this.
     last_reached: Moment,
+    permanent: Option<PermanentRule>,
+}
+
+impl Separation {
+    fn rule(&self, policy: &Policy) -> Option<RepeatRule> {
+        self.permanent.map(PermanentRule::to_repeat).or(policy.repeat)
+    }
+}
+
+fn cause(code: FaultCode, level: Level, rule: &RepeatRule, policy: &Policy) -> Cause {
+    let what = format!("{} times within {}", rule.threshold, format_duration(rule.window));
+    Cause::Escalation { code, level, rule: Rule::Repeat, why: policy.about(code, &what) }
 }
 
 fn reaches_threshold(times: &[Moment], rule: &RepeatRule) -> bool {
@@ -89,37 +103,50 @@ impl RepeatFaults {
         let has_room = self.separated.len() < MAX_CODES || self.separated.contains_key(&code);
         if reaches_threshold(times, rule) && has_room {
             self.counts.remove(&code);
-            let new = Separation { since: at, last_reached: at.at };
+            let new = Separation { since: at, last_reached: at.at, permanent: None };
             self.separated.entry(code).or_insert(new).last_reached = at.at;
         }
     }
 
-    pub fn advance(&mut self, policy: &Policy, now: Moment) {
-        let Some(rule) = &policy.repeat else {
-            *self = Self::default();
-            return;
-        };
+    /// Returns the separations that have ended. Counts are kept while the rule is off, since that
+    /// may be a mistake.
+    pub fn advance(&mut self, policy: &Policy, now: Moment) -> Vec<Lifted> {
         let is_settled = |fault: &mut PendingFault| now.since(fault.at.at) > SAME_JOB_WINDOW;
         let settled: Vec<_> = self.pending.extract_if(.., is_settled).collect();
-        for fault in settled.into_iter().filter(|fault| !fault.caused_by_job) {
-            self.count(fault.code, rule, fault.at);
+        if let Some(rule) = &policy.repeat {
+            for fault in settled.into_iter().filter(|fault| !fault.caused_by_job) {
+                self.count(fault.code, rule, fault.at);
+            }
         }
         self.counts.retain(|_, times| times.last().is_some_and(|last| now.since(*last) < HISTORY));
-        if let Some(release) = rule.release {
-            self.separated.retain(|_, separation| now < separation.last_reached + release);
-        }
+        let mut lifted = Vec::new();
+        self.separated.retain(|code, separation| {
+            let is_due = |release| now >= separation.last_reached + release;
+            let by = match separation.rule(policy) {
+                None => LiftedBy::Policy,
+                Some(rule) if rule.release.is_some_and(is_due) => LiftedBy::Time,
+                Some(rule) => {
+                    separation.permanent = PermanentRule::of_repeat(&rule);
+                    return true;
+                }
+            };
+            lifted.push((*code, by));
+            false
+        });
+        lifted
+    }
+
+    /// Clears the counts and the separations, and returns the codes of the latter.
+    pub fn release(&mut self) -> Vec<FaultCode> {
+        std::mem::take(self).separated.into_keys().collect()
     }
 
     pub fn reasons(&self, policy: &Policy) -> Vec<Reason> {
-        let Some(rule) = &policy.repeat else { return Vec::new() };
-        let cause = |code, level| {
-            let what = format!("{} times within {}", rule.threshold, format_duration(rule.window));
-            Cause::Escalation { code, level, rule: Rule::Repeat, why: policy.about(code, &what) }
-        };
         let mut reasons = Vec::new();
         for (&code, separation) in &self.separated {
+            let Some(rule) = separation.rule(policy) else { continue };
             reasons.push(Reason {
-                cause: cause(code, Level::ManuallySeparate),
+                cause: cause(code, Level::ManuallySeparate, &rule, policy),
                 impact: policy.impact(code, Level::ManuallySeparate),
                 since: separation.since,
                 end_condition: match rule.release {
@@ -128,10 +155,11 @@ impl RepeatFaults {
                 },
             });
         }
+        let Some(rule) = &policy.repeat else { return reasons };
         // A job that started now would be evicted by the coming separation, so the chip is withheld.
         for (code, since) in self.likely_separations(rule) {
             reasons.push(Reason {
-                cause: cause(code, Level::PreSeparate),
+                cause: cause(code, Level::PreSeparate, rule, policy),
                 impact: policy.impact(code, Level::PreSeparate).min(Impact::Withhold),
                 since,
                 end_condition: EndCondition::Described(
@@ -164,10 +192,11 @@ impl RepeatFaults {
             pod_peers: fault.pod_peers.clone(),
             caused_by_job: fault.caused_by_job,
         });
-        let separated =
-            self.separated.iter().map(|(&code, &Separation { since, last_reached })| {
-                (code, stored::Separation { since: since.into(), last_reached })
-            });
+        let separated = self.separated.iter().map(|(&code, separation)| {
+            let Separation { since, last_reached, permanent } = *separation;
+            let permanent = permanent.map(PermanentRule::save);
+            (code, stored::Separation { since: since.into(), last_reached, permanent })
+        });
         stored::RepeatFaults {
             counts: self.counts.clone(),
             pending: pending.collect(),
@@ -183,8 +212,9 @@ impl RepeatFaults {
             caused_by_job: fault.caused_by_job,
         });
         let separated = stored.separated.iter().map(|(&code, separation)| {
-            let stored::Separation { since, last_reached } = *separation;
-            (code, Separation { since: since.into(), last_reached })
+            let stored::Separation { since, last_reached, permanent } = *separation;
+            let permanent = permanent.map(PermanentRule::restore);
+            (code, Separation { since: since.into(), last_reached, permanent })
         });
         Self {
             counts: stored.counts.clone(),

@@ -2,11 +2,12 @@
 //!
 //! Each write also records, in an annotation, which separations it lists. With that record the
 //! ConfigMap alone shows whether an operator has edited it or it is merely out of date, even if the
-//! edit was made while the agent was down.
+//! edit was made while the agent was down. A second annotation says which chips earned them, for an
+//! agent that starts without its state.
 
 use std::collections::BTreeMap;
 
-use npu_agent_model::{Cause, Level, NO_CODE, OperatorEdit, Reason, Rule, Snapshot, Value};
+use npu_agent_model::{Cause, Level, NO_CODE, OperatorEdit, Reason, Rule, Snapshot, Value, die_id};
 use npu_hal::{DeviceId, FaultCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,66 @@ pub const LIST: &str = "ManuallySeparateNPU";
 const UPGRADES: &str = "UpgradeFaultReason";
 /// The annotation that records which separations the agent last wrote.
 pub const RECEIPT: &str = "npu-agent.io/separated";
+/// The annotation that holds [`Owners`].
+pub const OWNERS: &str = "npu-agent.io/die-ids";
+/// A die id has 44 characters. The annotation is untrusted, and its ids are stored.
+const MAX_DIE_ID_BYTES: usize = 128;
+
+/// Which chips the ConfigMap's separations and escalations belong to.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owners {
+    /// The chips are the mock backend's.
+    pub simulated: bool,
+    /// The die id of each chip that has an entry, where it is known.
+    chips: BTreeMap<DeviceId, String>,
+}
+
+impl Owners {
+    pub fn of(snapshot: &Snapshot, simulated: bool) -> Self {
+        let mut chips = BTreeMap::new();
+        for chip in &snapshot.chips {
+            let has_entry = chip.reasons.iter().any(|reason| Upgrade::of(reason).is_some());
+            if let Some(id) = die_id(&chip.device).filter(|_| has_entry) {
+                chips.insert(chip.device.id.clone(), id.to_owned());
+            }
+        }
+        Self { simulated, chips }
+    }
+
+    /// `None` if the vendor's plugin, or an agent that did not record them, wrote the ConfigMap.
+    pub fn read(annotation: Option<&String>) -> Option<Self> {
+        let mut owners: Self = parse_json(annotation)?;
+        owners.chips.retain(|slot, id| id_prefix(slot).is_some() && id.len() <= MAX_DIE_ID_BYTES);
+        Some(owners)
+    }
+
+    pub fn annotation(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// Removes from `data` the entries whose owners are known, and returns the edits that give
+    /// each to its chip, wherever that is now.
+    pub fn take_edits(&self, data: &mut Data) -> Vec<OperatorEdit> {
+        let mut upgrades = upgrades_in(data);
+        let mut edits = Vec::new();
+        for (slot, id) in &self.chips {
+            let listed = names_in(data).any(|name| name.eq_ignore_ascii_case(&slot.0));
+            edits.extend(adopt(slot, Some(id), listed, &upgrades.remove(slot).unwrap_or_default()));
+        }
+        let is_owned =
+            |name: &str| self.chips.keys().any(|slot| name.eq_ignore_ascii_case(&slot.0));
+        let others = join(names_in(data).filter(|name| !is_owned(name)));
+        data.insert(LIST.to_owned(), others);
+        data.insert(UPGRADES.to_owned(), serde_json::to_string(&upgrades).unwrap_or_default());
+        edits
+    }
+}
+
+/// Whether this key of the ConfigMap holds separations.
+pub fn is_key(key: &str) -> bool {
+    [LIST, UPGRADES].contains(&key)
+}
 
 /// An escalation, which the vendor calls an upgrade.
 #[derive(Default, Serialize, Deserialize)]
@@ -148,7 +209,7 @@ pub fn edits(data: &Data, receipt: Option<&String>, snapshot: &Snapshot) -> Vec<
                 edits.push(OperatorEdit::Release(id.clone()));
             }
             (None, None) if listed || written.is_none() => {
-                edits.extend(adopt(id, listed, &upgrades.remove(id).unwrap_or_default()));
+                edits.extend(adopt(id, None, listed, &upgrades.remove(id).unwrap_or_default()));
             }
             _ => {}
         }
@@ -158,9 +219,19 @@ pub fn edits(data: &Data, receipt: Option<&String>, snapshot: &Snapshot) -> Vec<
 
 /// Takes over a chip's frequency escalations, and its separation if it is `listed`. A duration
 /// escalation is left out, since it comes back by itself if its fault goes on.
-fn adopt(chip: &DeviceId, listed: bool, upgrades: &[Upgrade]) -> Vec<OperatorEdit> {
-    let edit =
-        |code, level, unix_ms| OperatorEdit::Adopt { chip: chip.clone(), code, level, unix_ms };
+fn adopt(
+    chip: &DeviceId,
+    die_id: Option<&String>,
+    listed: bool,
+    upgrades: &[Upgrade],
+) -> Vec<OperatorEdit> {
+    let edit = |code, level, unix_ms| OperatorEdit::Adopt {
+        chip: chip.clone(),
+        die_id: die_id.cloned(),
+        code,
+        level,
+        unix_ms,
+    };
     let mut edits = Vec::new();
     let mut has_separation = false;
     for upgrade in upgrades.iter().filter(|upgrade| upgrade.upgrade_type == "FaultFrequency") {

@@ -329,7 +329,10 @@ fn a_separated_chip_that_is_away_at_takeover_is_adopted_when_it_returns() {
     let edits =
         separations::edits(&ours, Some(&separations::receipt(&without)), &server(8, |_| {}));
     let (code, level) = (FaultCode(0x80E0_1801), Level::ManuallySeparate);
-    assert_eq!(edits, [OperatorEdit::Adopt { chip: id(7), code, level, unix_ms: Some(5) }]);
+    assert_eq!(
+        edits,
+        [OperatorEdit::Adopt { chip: id(7), die_id: None, code, level, unix_ms: Some(5) }]
+    );
 }
 
 #[test]

@@ -53,6 +53,8 @@ pub enum OperatorEdit {
     /// A separation that the vendor's plugin or an operator wrote into the node's ConfigMap.
     Adopt {
         chip: DeviceId,
+        /// The die id of the chip that earned it, if known. That chip may have left the slot.
+        die_id: Option<String>,
         code: FaultCode,
         level: Level,
         unix_ms: Option<u64>,

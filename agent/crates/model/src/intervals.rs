@@ -83,6 +83,10 @@ pub struct Intervals {
     pub pod_annotation_retry: Duration,
     /// After the API server forbids an Event.
     pub event_retry: Duration,
+    /// The shortest time between two writes of the Events that wait.
+    pub event_file_pause: Duration,
+    /// Under Volcano, the device-info ConfigMap is written at least this often.
+    pub device_info_refresh: Duration,
 }
 
 impl Intervals {
@@ -131,6 +135,8 @@ impl Intervals {
             node_get: poll * 5,
             pod_annotation_retry: poll / 2,
             event_retry: poll * 3,
+            event_file_pause: poll * 2,
+            device_info_refresh: poll * 300,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! This crate is internal to npu-agent, and has no stable interface.
 
 mod alarm;
+mod card;
 mod codes;
 mod command;
 mod condition;
@@ -35,6 +36,7 @@ mod units;
 mod value;
 
 pub use alarm::{Alarm, AlarmPolicy, Origin, Origins, Source};
+pub use card::{CardChange, die_id};
 pub use codes::{
     BOOT_FINISHED, BOTH_NETWORK_PORTS_DOWN, CHIP_LOST, FABRIC_CUT_OFF, FABRIC_PORT_DOWN,
     FABRIC_REROUTED, JOB_HUNG, LINK_DOWN, NETWORK_CODES, NO_CODE, ONE_NETWORK_PORT_DOWN,
@@ -75,6 +77,6 @@ pub use reset::{ActiveReset, ResetBlocker, ResetCommand, ResetCounts, ResetOutco
 pub use snapshot::{AlarmView, AlarmViews, ChipView, DriverView, PartitionView, Snapshot, Verdict};
 pub use time::{HOUR, Moment, Timestamp, Uptime, format_duration};
 pub use timing::Timing;
-pub use transition::Transition;
+pub use transition::{LiftedBy, Transition};
 pub use units::Unit;
 pub use value::{Value, from_yaml, one_of};

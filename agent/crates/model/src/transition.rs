@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use npu_hal::{BackendKind, DeviceId, Error};
+use npu_hal::{BackendKind, DeviceId, Error, FaultCode};
 
+use crate::card::CardChange;
 use crate::command::CommandOutcome;
 use crate::inventory::ReopenReason;
 use crate::lease::Lease;
@@ -70,4 +71,27 @@ pub enum Transition {
         outcome: ResetOutcome,
     },
     OperatorActed(CommandOutcome),
+    CardChanged(CardChange),
+    /// A separation, or another escalation by a frequency rule, has ended.
+    SeparationLifted {
+        chip: DeviceId,
+        code: FaultCode,
+        by: LiftedBy,
+    },
+    /// The node's ConfigMap names a slot as separated, and the chip that earned it is not there.
+    SeparatedChipAbsent {
+        slot: DeviceId,
+        die_id: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum LiftedBy {
+    /// With `release`, or in the node's ConfigMap.
+    Operator,
+    /// Its release time has come.
+    Time,
+    /// Its rule is no longer in the policy.
+    Policy,
 }

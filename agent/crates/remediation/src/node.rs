@@ -112,6 +112,14 @@ impl Remediation {
         }
     }
 
+    /// Gives a chip the budget, and any wait for an operator, of `stored`.
+    pub fn set_record(&mut self, stored: &PersistedChip) {
+        if let Some(chip) = self.chips.get_mut(&stored.device.id) {
+            chip.budget = Budget::restore(&stored.record.budget);
+            chip.gate = ReturnGate::restore(stored);
+        }
+    }
+
     /// Renews a chip's budget, and ends its wait for an operator.
     pub fn release(&mut self, id: &DeviceId) {
         if let Some(chip) = self.chips.get_mut(id) {

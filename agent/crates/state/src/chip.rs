@@ -1,9 +1,11 @@
 //! What is stored about one chip.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use npu_hal::{Device, Partition};
+use npu_agent_model::Moment;
+use npu_hal::{Device, DeviceId, FaultCode, Partition};
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::ChipUsage;
@@ -43,6 +45,16 @@ pub struct Record {
     pub overrides: ClusterOverrides,
 }
 
+/// A chip that is no longer in any slot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AbsentChip {
+    pub die_id: String,
+    /// Where it was last seen.
+    pub slot: DeviceId,
+    pub record: Record,
+}
+
 impl PersistedChip {
     pub fn new(device: Arc<Device>) -> Self {
         Self {
@@ -61,19 +73,60 @@ impl PersistedChip {
         self.usage = ChipUsage::default();
         self.hung_since = None;
         self.partitions.clear();
-        let Record { ports, escalations, repeat_faults, budget, .. } = &mut self.record;
-        *ports = PortFaults::default();
+        self.record.ports = PortFaults::default();
+        self.record.age(age);
+    }
+}
+
+impl Record {
+    /// Moves counted faults and resets into the past.
+    pub(crate) fn age(&mut self, age: Duration) {
+        let Self { escalations, repeat_faults, budget, .. } = self;
         let faults = escalations.counts.values_mut().chain(repeat_faults.counts.values_mut());
         for moment in faults.flatten().chain(&mut budget.spent).chain(&mut budget.not_before) {
             *moment = *moment - age;
         }
     }
-}
 
-impl Record {
+    /// Adds the parts of `other` that belong to the chip itself: its separations, counts and reset
+    /// budget. Cordons stay with the slot, and the driver reports active faults again.
+    pub fn inherit(&mut self, other: Self) {
+        let Self { escalations, repeat_faults, budget, overrides, .. } = other;
+        add_counts(&mut self.escalations.counts, escalations.counts);
+        self.escalations.frequent.extend(escalations.frequent);
+        add_counts(&mut self.repeat_faults.counts, repeat_faults.counts);
+        self.repeat_faults.pending.extend(repeat_faults.pending);
+        self.repeat_faults.separated.extend(repeat_faults.separated);
+        self.overrides.adopted.extend(overrides.adopted);
+        self.overrides.permanent.extend(overrides.permanent);
+        for (own, inherited) in self.overrides.awaiting.iter_mut().zip(overrides.awaiting) {
+            *own = inherited.or(*own);
+        }
+        if budget != Budget::default() {
+            self.budget = budget;
+        }
+    }
+
+    /// Whether a rule or an operator has taken the chip out of service for its faults.
+    pub fn is_separated(&self) -> bool {
+        !self.escalations.frequent.is_empty()
+            || !self.repeat_faults.separated.is_empty()
+            || !self.overrides.adopted.is_empty()
+    }
+
     /// Whether anything in it changes with time. The last poll alone does not.
     pub(crate) fn has_clocks(&self) -> bool {
         let only_faults = Self { faults: self.faults.clone(), ..Self::default() };
         !self.faults.known.is_empty() || *self != only_faults
+    }
+}
+
+type Counts = BTreeMap<FaultCode, Vec<Moment>>;
+
+fn add_counts(counts: &mut Counts, more: Counts) {
+    for (code, times) in more {
+        let all = counts.entry(code).or_default();
+        all.extend(times);
+        all.sort();
     }
 }

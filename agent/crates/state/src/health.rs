@@ -1,6 +1,6 @@
 //! What the health crate stores. Its types of the same names say what each field means.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use npu_agent_model::Moment;
 use npu_hal::{Assertion, DeviceId, FaultCode, Severity};
@@ -111,6 +111,16 @@ pub struct Escalations {
 pub struct Raised {
     pub since: Timestamp,
     pub quiet_since: Option<Moment>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permanent: Option<PermanentRule>,
+}
+
+/// The rule, without a release time, that separated a chip.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PermanentRule {
+    pub window_seconds: u64,
+    pub times: usize,
+    pub level: Level,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -135,6 +145,8 @@ pub struct PendingFault {
 pub struct Separation {
     pub since: Timestamp,
     pub last_reached: Moment,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permanent: Option<PermanentRule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -148,6 +160,9 @@ pub struct Cordon {
 pub struct ClusterOverrides {
     pub cordon: Option<Timestamp>,
     pub adopted: BTreeMap<FaultCode, (Level, Timestamp)>,
+    /// The adopted separations that only an operator can lift.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub permanent: BTreeSet<FaultCode>,
     /// For the chip and for its network. Stored by remediation.
     pub awaiting: [Option<Timestamp>; 2],
 }

@@ -14,6 +14,6 @@ mod node;
 pub mod remediation;
 pub mod values;
 
-pub use chip::{PersistedChip, Record};
+pub use chip::{AbsentChip, PersistedChip, Record};
 pub use file::{Clocks, StateFile, VERSION};
 pub use node::PersistedState;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::{AllocationState, IdMapping};
-use crate::chip::PersistedChip;
+use crate::chip::{AbsentChip, PersistedChip};
 use crate::health::NodeAlarms;
 use crate::remediation::Reset;
 
@@ -16,6 +16,9 @@ use crate::remediation::Reset;
 pub struct PersistedState {
     pub alarms: NodeAlarms,
     pub chips: Vec<PersistedChip>,
+    /// In the order in which they left.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub absent: Vec<AbsentChip>,
     #[serde(rename = "repair")]
     pub reset: Option<Reset>,
     /// By kubelet's id.
@@ -41,6 +44,9 @@ impl PersistedState {
         }
         for chip in &mut self.chips {
             chip.rebooted(unmeasured);
+        }
+        for chip in &mut self.absent {
+            chip.record.age(unmeasured);
         }
     }
 

@@ -177,6 +177,21 @@ pub enum Change {
         #[arg(value_parser = duration)]
         time: Duration,
     },
+    /// Exchange the chips in two slots. The agent sees it when it next opens the driver.
+    Swap {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        #[arg(value_parser = chip)]
+        other: u32,
+    },
+    /// Put a new chip in a slot. The agent sees it when it next opens the driver.
+    Replace {
+        #[arg(value_parser = chip)]
+        chip: u32,
+        /// Put back the chip that the slot first had.
+        #[arg(long)]
+        original: bool,
+    },
     /// Give the host a new boot id, end every process and boot every chip.
     Reboot,
     /// End every fault and trouble of one chip, or of the whole machine.
@@ -307,6 +322,8 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
         Change::BootTime { time } => machine.update(|state| state.boot_time = time),
         Change::Fabric(change) => fabric::apply(machine, change),
         Change::Bmc(change) => bmc::apply(machine, change),
+        Change::Swap { chip, other } => machine.swap(chip, other),
+        Change::Replace { chip, original } => machine.replace(chip, original),
         Change::Reboot => machine.reboot(),
         Change::Mend { chip } => machine.mend(chip),
     }

@@ -74,9 +74,10 @@ fn a_frequency_escalation_is_refreshed_and_released_even_for_one_off_events() {
 }
 
 #[test]
-fn a_changed_rule_rewrites_its_escalations_and_a_removed_one_releases_them() {
+fn a_changed_rule_rewrites_its_timed_escalations_and_a_removed_one_releases_them() {
     let code = FaultCode(TWO_STRIKES);
-    let mut bench = with_defaults();
+    let mut bench =
+        running(1, |policy| policy.frequency.get_mut(&code).unwrap().release = Some(HOUR));
     bench
         .blip(0, TWO_STRIKES)
         .change_policy(|policy| policy.frequency.get_mut(&code).unwrap().window = 48 * HOUR);
@@ -179,18 +180,23 @@ fn reaching_the_threshold_again_moves_the_release_and_an_active_fault_outlasts_i
 }
 
 #[test]
-fn never_means_never_and_off_clears_separations_and_counts() {
+fn never_means_never_whatever_becomes_of_the_rule() {
     let mut bench = running(1, |policy| policy.repeat.as_mut().unwrap().release = None);
     bench.blip(0, RESTART).blip(0, RESTART).blip(0, RESTART);
-    assert!(bench.skip(100_000 * HOUR).blip(0, SEPARATE).blip(0, SEPARATE).separated());
+    assert!(bench.skip(100_000 * HOUR).separated());
+    assert!(bench.change_policy(|policy| policy.repeat = None).tick().restart().separated());
+    bench.change_policy(|policy| policy.repeat = Some(Default::default()));
+    assert!(bench.skip(100 * HOUR).chip().must_leave());
+}
+
+#[test]
+fn switching_repeat_offenders_off_lifts_timed_separations_and_keeps_the_counts() {
+    let mut bench = with_defaults();
+    bench.blip(0, RESTART).blip(0, RESTART).blip(0, RESTART).blip(0, SEPARATE).blip(0, SEPARATE);
     assert!(bench.change_policy(|policy| policy.repeat = None).chip().offered());
-    assert!(
-        bench
-            .change_policy(|policy| policy.repeat = Some(Default::default()))
-            .blip(0, SEPARATE)
-            .chip()
-            .offered()
-    );
+    bench.change_policy(|policy| policy.repeat = Some(Default::default()));
+    assert!(bench.chip().offered());
+    assert!(bench.blip(0, SEPARATE).separated());
 }
 
 #[test]
