@@ -1,16 +1,24 @@
 //! Sets up the log.
 
+mod stderr;
+
+use std::io::{self, Write};
+use std::sync::Mutex;
+
+use npu_agent_model::printable;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::fmt::{self, MakeWriter};
+use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
 
+pub use self::stderr::NonBlockingStderr;
 use crate::config::{LogFormat, Settings};
 
 /// A filter matches targets by prefix, so this covers the binary and every `npu-agent-*` crate.
 const OUR_TARGETS: &str = "npu_agent";
 
-pub fn start(settings: &Settings, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
+pub fn start(settings: &Settings, output: impl Write + Send + 'static) {
+    let writer = Mutex::new(PrintableLines(output));
     let lines = fmt::layer().with_target(false).with_writer(writer).log_internal_errors(false);
     let lines = match settings.log_format {
         LogFormat::Text => lines.boxed(),
@@ -24,4 +32,20 @@ pub fn start(settings: &Settings, writer: impl for<'a> MakeWriter<'a> + Send + S
         .with_target("kube_client::client", LevelFilter::OFF)
         .with_target(OUR_TARGETS, level);
     tracing_subscriber::registry().with(lines).with(filter).init();
+}
+
+/// Keeps control characters out of the log, whichever way a message or a library has included them.
+/// The log writes each line in one call.
+struct PrintableLines<W>(W);
+
+impl<W: Write> Write for PrintableLines<W> {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line));
+        self.0.write_all((printable(&text) + "\n").as_bytes())?;
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }

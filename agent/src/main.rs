@@ -15,12 +15,14 @@ mod state_fuzz;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use npu_agent_model::printable_lines;
+
 fn main() -> ExitCode {
     match cli::run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_stdout_closed(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "npu-agent: {error:#}");
+            let _ = writeln!(io::stderr(), "npu-agent: {}", printable_lines(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

@@ -1,6 +1,5 @@
 //! The subcommands, and the code that each one runs. The doc comments are the text of `--help`.
 
-use std::io;
 use std::pin::pin;
 
 use anyhow::Result;
@@ -10,7 +9,7 @@ use npu_hal::FaultCode;
 
 use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
-use super::runtime::block_on;
+use super::runtime::{block_on, exit_if_stopping_hangs};
 use super::{cdi, cleanup, doctor, fleet, mock};
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
@@ -108,12 +107,13 @@ pub fn run() -> Result<()> {
 }
 
 fn serve(settings: Settings, warnings: &[String]) -> Result<()> {
-    logging::start(&settings, io::stderr);
+    logging::start(&settings, logging::NonBlockingStderr::default());
     for warning in warnings {
         tracing::warn!("{warning}");
     }
     block_on(async {
         let mut stop = pin!(agent::termination()?);
+        exit_if_stopping_hangs()?;
         tokio::select! {
             started = Agent::start(settings) => started?.run_until(stop).await,
             stopped = &mut stop => stopped,

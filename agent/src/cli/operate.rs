@@ -13,7 +13,7 @@ use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN, printable};
 use npu_hal::FaultCode;
 use serde_json::json;
 
-use super::output::{print, print_json};
+use super::output::{print, print_json, printable_json};
 use crate::admin::{self, Request};
 use crate::config::SettingsFile;
 
@@ -77,10 +77,12 @@ fn watch_status(socket: &Path, json: bool) -> Result<()> {
     let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
     loop {
         let text = match admin::ask::<Status>(socket, &Request::Status) {
-            Ok(status) if json => serde_json::to_string(&status)? + "\n",
+            Ok(status) if json => printable_json(&serde_json::to_string(&status)?) + "\n",
             Ok(status) => separator.to_owned() + &table::render(&status),
-            Err(error) if json => json!({"error": format!("{error:#}")}).to_string() + "\n",
-            Err(error) => format!("{separator}{error:#}\n"),
+            Err(error) if json => {
+                json!({"error": printable(&format!("{error:#}"))}).to_string() + "\n"
+            }
+            Err(error) => format!("{separator}{}\n", printable(&format!("{error:#}"))),
         };
         print(&text)?;
         std::thread::sleep(Duration::from_secs(1));

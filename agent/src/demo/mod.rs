@@ -5,7 +5,6 @@ mod story;
 
 use std::fs::File;
 use std::net::SocketAddr;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -48,7 +47,7 @@ pub async fn run(options: Options) -> Result<()> {
         ..Overrides::default()
     };
     let settings = Settings::resolve(flags, Overrides::default())?;
-    logging::start(&settings, Mutex::new(File::create(path("agent.log"))?));
+    logging::start(&settings, File::create(path("agent.log"))?);
     let mut kubelet = Kubelet::new(&settings.device_plugin_dir, &settings.pod_resources_socket);
     kubelet.start()?;
     let agent = Agent::start(settings).await?;

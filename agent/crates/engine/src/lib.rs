@@ -5,6 +5,7 @@
 mod activity;
 pub mod atomic_file;
 mod backoff;
+mod blocking;
 pub mod clock;
 mod command_text;
 mod derived;
@@ -19,8 +20,11 @@ pub mod text_file;
 
 pub use activity::{Counters, Registration, TaskActivity};
 pub use backoff::Backoff;
+pub use blocking::{BlockingError, BlockingWorker};
 pub use derived::DerivedMetrics;
 pub use handle::{EngineError, EngineHandle};
-pub use problems::{DriverProblem, ProblemKind, ProblemReporter, Problems, events_off};
+pub use problems::{
+    DriverProblem, ProblemKind, ProblemReporter, Problems, ScopedReporter, events_off,
+};
 pub use reader::{IDLE, NodeReader};
 pub use task::{Engine, EngineConfig, Links};

@@ -57,7 +57,7 @@ impl NodeReader {
     }
 
     pub fn has_problem(&self, kind: ProblemKind) -> bool {
-        self.problems.borrow().contains_key(&kind)
+        self.problems.borrow().kinds().contains(&kind)
     }
 
     /// Why the agent is not serving chips. An unhealthy chip is not such a reason, since the agent

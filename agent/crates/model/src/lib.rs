@@ -24,6 +24,7 @@ mod partition_command;
 mod pod;
 mod policy;
 mod policy_values;
+mod printable;
 mod program;
 mod readings;
 mod reason;
@@ -70,6 +71,7 @@ pub use pod::{
 };
 pub use policy::{Check, DurationRule, FrequencyRule, HangRule, Policy, RepeatRule};
 pub use policy_values::{FreeHours, Threshold, WindowHours};
+pub use printable::{printable, printable_lines};
 pub use program::Program;
 pub use readings::{ChipReadings, Fresh, Readings};
 pub use reason::{Cause, EndCondition, Properties, Reason, Rule, sort_worst_first};

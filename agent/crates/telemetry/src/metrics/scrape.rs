@@ -30,7 +30,7 @@ impl Scrape {
             readings: reader.readings.borrow().clone(),
             derived: reader.derived.borrow().clone(),
             ready,
-            problems: reader.problems.borrow().keys().copied().collect(),
+            problems: reader.problems.borrow().kinds(),
             registrations: reader.registrations.borrow().clone(),
             probe_pids: reader.probe_pids.borrow().clone(),
             counters: reader.counters.clone(),

@@ -42,7 +42,7 @@ impl Status {
         let mut problems = reader.not_ready();
         let ready = problems.is_empty();
         add_snapshot_problems(&mut problems, &snapshot);
-        problems.extend(reader.problems.borrow().values().cloned());
+        problems.extend(reader.problems.borrow().lines());
 
         let chips = snapshot.chips.iter().map(|chip| {
             let fresh = readings.fresh(&chip.device.id, &reader.timing, now);
