@@ -1,12 +1,13 @@
 //! The connection to the API server that all tasks share, and the latest list of the node's pods.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as k8s;
 use kube::Client;
-use npu_agent_engine::{Counters, EngineHandle, NodeReader, ProblemKind, Problems};
+use npu_agent_engine::{Counters, EngineHandle, NodeReader, ProblemKind, Problems, ScopedReporter};
 use npu_agent_model::{Pod, PodName, Pods, Snapshot};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
@@ -25,6 +26,8 @@ pub struct Api {
     pods: Sender<Option<Pods>>,
     snapshot: Receiver<Arc<Snapshot>>,
     problems: Problems,
+    /// By purpose. Clones share them, except those from [`Self::scoped`].
+    reporters: Arc<Mutex<BTreeMap<&'static str, ScopedReporter>>>,
     counters: Arc<Counters>,
 }
 
@@ -56,8 +59,15 @@ impl Api {
             pods: Sender::default(),
             snapshot: reader.snapshot.clone(),
             problems: engine.problems.clone(),
+            reporters: Arc::default(),
             counters: engine.activity.counters.clone(),
         }
+    }
+
+    /// A clone with problems of its own, for one of several watches or objects that share a
+    /// purpose. No other request's success ends them, and they end when the clone is dropped.
+    pub fn scoped(&self) -> Self {
+        Self { reporters: Arc::default(), ..self.clone() }
     }
 
     /// Creates the shared client, and retries until that works.
@@ -110,7 +120,14 @@ impl Api {
             self.counters.api_errors.fetch_add(1, Ordering::Relaxed);
         }
         let problem = error.map(|why| format!("API server, {purpose}: {why}"));
-        self.problems.reporter(ProblemKind::Api(purpose)).report(problem);
+        let mut reporters = self.reporters.lock().unwrap_or_else(PoisonError::into_inner);
+        let new_reporter = || self.problems.scoped(ProblemKind::Api(purpose));
+        reporters.entry(purpose).or_insert_with(new_reporter).report(problem);
+    }
+
+    /// Ends the problem of a write that has failed and is no longer needed.
+    pub fn not_needed(&self, purpose: &'static str) {
+        self.report(purpose, None);
     }
 
     /// Sends a write with a time limit, counts it, and reports how it went. A conflict is routine,

@@ -87,7 +87,7 @@ where
     K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
 {
     let (sender, latest) = watch::channel(None);
-    let api = api.clone();
+    let api = api.scoped();
     let name = name.to_owned();
     let task = tokio::spawn(async move {
         let mut backoff = retries();
@@ -138,7 +138,7 @@ where
     Value: Clone + PartialEq + Send + Sync + 'static,
 {
     let (sender, latest) = watch::channel(None::<BTreeMap<Key, Value>>);
-    let api = api.clone();
+    let api = api.scoped();
     let task = tokio::spawn(async move {
         // Listing from the API server's cache spares etcd when thousands of nodes reconnect at once.
         let config = watcher::Config::default().fields(&field_selector).any_semantic();

@@ -1,7 +1,7 @@
 //! Node conditions, and the patches that set them.
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
-use npu_agent_model::{ChipView, Impact};
+use npu_agent_model::{ChipView, Impact, printable};
 use serde_json::{Value, json};
 
 const MAX_MESSAGE_CHARACTERS: usize = 2048;
@@ -42,7 +42,7 @@ pub fn conditions(node: &Node) -> impl Iterator<Item = &NodeCondition> {
 
 /// Joins problems into a message of bounded length.
 pub fn message(problems: &[String]) -> String {
-    problems.join("; ").chars().take(MAX_MESSAGE_CHARACTERS).collect()
+    printable(&problems.join("; ")).chars().take(MAX_MESSAGE_CHARACTERS).collect()
 }
 
 /// A chip's worst reason, in a text that stays the same while the reason lasts.
@@ -54,5 +54,6 @@ pub fn chip_summary(chip: &ChipView) -> Option<String> {
         Some((code, level)) => format!(" {code} ({level})"),
         None => String::new(),
     };
-    Some(format!("{}: {}{code}: {}", chip.device.id, worst.cause.kind(), worst.cause))
+    let summary = format!("{}: {}{code}: {}", chip.device.id, worst.cause.kind(), worst.cause);
+    Some(printable(&summary))
 }

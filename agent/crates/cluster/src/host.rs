@@ -25,6 +25,9 @@ pub const CONDITION: &str = "HostHealthy";
 /// The ConfigMap that holds the levels of the host's alarms: namespace, name and keys.
 pub const POLICY: PolicySource = (NAMESPACE, "mindx-dl-node-fault-config", &[HOST_LEVELS]);
 
+const SET_CONDITION: &str = "set the host's condition";
+const SET_SERIAL_NUMBER: &str = "set the serial number";
+
 pub fn has_condition(node: &Node) -> bool {
     conditions(node).any(|condition| condition.type_ == CONDITION)
 }
@@ -54,7 +57,11 @@ struct HostWriter {
 impl Reconciler for HostWriter {
     async fn reconcile(&mut self) -> Result<Outcome> {
         self.node.refresh();
-        let Some(node) = &mut self.node.current else { return Ok(Outcome::Settled) };
+        let Some(node) = &mut self.node.current else {
+            self.context.api.not_needed(SET_CONDITION);
+            self.context.api.not_needed(SET_SERIAL_NUMBER);
+            return Ok(Outcome::Settled);
+        };
         let enabled = is_enabled(node);
         let before = self.enabled.send_replace(Some(enabled));
         if before != Some(enabled) {
@@ -89,6 +96,8 @@ async fn write_differences(context: &Context, node: &mut Node, enabled: bool) ->
     };
     if let Some(condition) = condition {
         *node = write_condition(context, condition).await?;
+    } else {
+        context.api.not_needed(SET_CONDITION);
     }
 
     let serial_number = snapshot.origins.get(&Source::Host).and_then(Origin::serial_number);
@@ -97,7 +106,9 @@ async fn write_differences(context: &Context, node: &mut Node, enabled: bool) ->
         && node.annotations().get(SERIAL_ANNOTATION) != Some(serial_number)
     {
         let patch = json!({"metadata": {"annotations": {SERIAL_ANNOTATION: serial_number}}});
-        *node = context.patch_node("set the serial number", patch).await?;
+        *node = context.patch_node(SET_SERIAL_NUMBER, patch).await?;
+    } else {
+        context.api.not_needed(SET_SERIAL_NUMBER);
     }
     Ok(())
 }
@@ -126,7 +137,11 @@ fn serious_alarms(alarms: &[AlarmView]) -> Vec<String> {
 
 /// If `host-health` is off, removes what was published while it was on.
 pub(crate) async fn withdraw_if_off(context: &Context, node: &mut Node) -> WriteResult<()> {
-    if context.config.host_health || !has_condition(node) {
+    if context.config.host_health {
+        return Ok(());
+    }
+    if !has_condition(node) {
+        context.api.not_needed(SET_CONDITION);
         return Ok(());
     }
     if context.config.mindcluster {
@@ -137,5 +152,5 @@ pub(crate) async fn withdraw_if_off(context: &Context, node: &mut Node) -> Write
 }
 
 async fn write_condition(context: &Context, condition: Value) -> WriteResult<Node> {
-    context.patch_node_status("set the host's condition", json!({"conditions": [condition]})).await
+    context.patch_node_status(SET_CONDITION, json!({"conditions": [condition]})).await
 }

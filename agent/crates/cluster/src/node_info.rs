@@ -95,7 +95,7 @@ impl Reconciler for NodeInfoWriter {
             }
             None if current.is_some_and(is_ours) => self.delete().await.map(|_| None),
             _ => {
-                self.context.api.report(PURPOSE, None);
+                self.context.api.not_needed(PURPOSE);
                 return Ok(Outcome::Settled);
             }
         };

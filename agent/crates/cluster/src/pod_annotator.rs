@@ -10,7 +10,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1 as k8s;
 use kube::api::{Patch, PatchParams};
 use npu_agent_api::pod_resources::Lister;
-use npu_agent_api::{Changes, Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_api::{Api, Changes, Outcome, Reconciler, WriteResult, reconcile_loop};
 use npu_agent_engine::{ProblemKind, ProblemReporter};
 use npu_agent_mindcluster::admission::Admission;
 use npu_agent_mindcluster::pod_annotations;
@@ -27,6 +27,7 @@ pub async fn reconcile_pod_annotations(context: Context) -> Result<Infallible> {
         takeover_problem: context.engine.problems.reporter(ProblemKind::Takeover),
         chip_facts: ChipFacts::default(),
         checked: BTreeMap::new(),
+        api_by_pod: BTreeMap::new(),
         context,
     };
     reconcile_loop(annotator).await
@@ -40,6 +41,8 @@ struct PodAnnotator {
     chip_facts: ChipFacts,
     /// By UID, the annotations that each pod had when it was last found to need nothing more.
     checked: BTreeMap<String, BTreeMap<String, String>>,
+    /// By UID, for each pod that is due, so that a failed write is that pod's own problem.
+    api_by_pod: BTreeMap<String, Api>,
 }
 
 /// What the annotations depend on and can change while a pod runs. After a change, every pod is
@@ -83,6 +86,7 @@ impl Reconciler for PodAnnotator {
         self.checked.retain(|uid, _| pods.values().any(|pod| pod.uid == *uid));
 
         let due = self.due_pods(&pods, &snapshot);
+        self.api_by_pod.retain(|uid, _| due.iter().any(|pod| pod.uid == *uid));
         if due.is_empty() {
             self.takeover_problem.report(None);
             return Ok(Outcome::Settled);
@@ -147,7 +151,7 @@ impl PodAnnotator {
 
     /// Returns those of the `due` pods that need nothing more.
     async fn annotate<'a>(
-        &self,
+        &mut self,
         due: &[&'a Pod],
         pods: &Pods,
         listing: &PodListing,
@@ -191,11 +195,13 @@ impl PodAnnotator {
         done
     }
 
-    async fn write(&self, pod: &Pod, annotations: Value) -> WriteResult<k8s::Pod> {
+    async fn write(&mut self, pod: &Pod, annotations: Value) -> WriteResult<k8s::Pod> {
         // With the UID, the patch cannot land on a later pod of the same name.
         let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
         let pods = kube::Api::namespaced(self.context.client.clone(), &pod.name.namespace);
         let options = PatchParams::default();
-        self.context.api.write("annotate pods", pods.patch(&pod.name.name, &options, &patch)).await
+        let api =
+            self.api_by_pod.entry(pod.uid.clone()).or_insert_with(|| self.context.api.scoped());
+        api.write("annotate pods", pods.patch(&pod.name.name, &options, &patch)).await
     }
 }

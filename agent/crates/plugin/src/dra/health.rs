@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use npu_agent_engine::clock::unix_time;
-use npu_agent_model::{ReportedHealth, Snapshot};
+use npu_agent_model::{ReportedHealth, Snapshot, printable};
 use npu_kubelet::dra_health::dra_resource_health_server::DraResourceHealth;
 use npu_kubelet::dra_health::{DeviceHealth, DeviceIdentifier, HealthStatus, Report, WatchRequest};
 use tokio::sync::mpsc;
@@ -37,7 +37,7 @@ fn status(device: ClaimableDevice, snapshot: &Snapshot) -> HealthStatus {
 /// The times are left at zero, so that two lists can be compared.
 fn health_of_devices(snapshot: &Snapshot, pool: &str) -> Vec<DeviceHealth> {
     let health = |device: ClaimableDevice| {
-        let mut message = device.chip.unfit().unwrap_or_default();
+        let mut message = printable(&device.chip.unfit().unwrap_or_default());
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         let identifier =
             DeviceIdentifier { pool_name: pool.to_owned(), device_name: device.name() };

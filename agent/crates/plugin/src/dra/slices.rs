@@ -79,7 +79,10 @@ impl Reconciler for SliceWriter {
         self.last_generation = self.last_generation.max(highest_generation(&self.current));
         let written = match self.needed_writes(&wanted, waiting) {
             Some(slices) => self.write(slices).await,
-            None => Ok(()),
+            None => {
+                self.driver.api.not_needed(WRITE);
+                Ok(())
+            }
         };
         // An admission webhook may change what is written. The back-off then prevents a busy loop.
         let settled = self.needed_writes(&wanted, waiting).is_none();
