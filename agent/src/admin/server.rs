@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,11 +11,12 @@ use npu_agent_engine::policy::explain::explain;
 use npu_agent_engine::{EngineError, EngineHandle, NodeReader};
 use npu_agent_model::Action;
 use npu_agent_telemetry::status::Status;
+use npu_kubelet::{BoundedListener, Connection};
 use serde_json::{Value, json};
 use thiserror::Error;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::request::Request;
 
@@ -23,7 +25,6 @@ const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const STATUS_STORE_LIMIT: Duration = Duration::from_secs(1);
 const COMMAND_STORE_LIMIT: Duration = Duration::from_secs(10);
 const EXCHANGE_LIMIT: Duration = Duration::from_secs(15);
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Error)]
 enum RequestError {
@@ -36,7 +37,7 @@ enum RequestError {
 }
 
 pub struct Server {
-    listener: UnixListener,
+    listener: BoundedListener,
     path: PathBuf,
 }
 
@@ -49,23 +50,18 @@ impl Server {
                 ensure!(!answers, "another agent is using it");
                 fs::remove_file(path)?;
             }
-            let listener = UnixListener::bind(path)?;
+            let listener = BoundedListener::new(UnixListener::bind(path)?);
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
             Ok(Self { listener, path: path.to_owned() })
         };
         bind().with_context(|| format!("cannot make the admin socket {}", path.display()))
     }
 
-    pub async fn serve(self, engine: EngineHandle, reader: NodeReader) -> Result<()> {
+    pub async fn serve(mut self, engine: EngineHandle, reader: NodeReader) -> Result<()> {
         loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => {
-                    let exchange = exchange(stream, engine.clone(), reader.clone());
-                    tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
-                }
-                // The process is out of file descriptors, so accepting again at once would spin.
-                Err(_) => sleep(ACCEPT_RETRY).await,
-            }
+            let (stream, connection) = self.listener.accept().await;
+            let exchange = exchange(stream, connection, engine.clone(), reader.clone());
+            tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
         }
     }
 }
@@ -76,9 +72,15 @@ impl Drop for Server {
     }
 }
 
-async fn exchange(mut stream: UnixStream, engine: EngineHandle, reader: NodeReader) -> Result<()> {
+async fn exchange(
+    mut stream: UnixStream,
+    connection: Arc<Connection>,
+    engine: EngineHandle,
+    reader: NodeReader,
+) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
+    let _call = connection.begin_call();
     let reply = answer(&line, &engine, &reader).await.map_err(|error| error.to_string());
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
 }

@@ -4,9 +4,11 @@
 #![doc(hidden)]
 
 mod authority;
+mod listener;
 pub mod simulator;
 mod socket;
 
+pub use listener::{BoundedListener, Call, Connection};
 pub use socket::{Server, SocketIdentity, connect};
 
 pub mod device_plugin {

@@ -1,20 +1,26 @@
 //! gRPC on Unix sockets, as client and server.
 
+use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::Arc;
 
+use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::body::Body;
+use tonic::codegen::http::{Request, Response};
 use tonic::service::Routes;
 use tonic::transport::{Channel, Endpoint};
+use tower::ServiceExt;
 
 use crate::authority::AnyAuthority;
+use crate::listener::{BoundedListener, Connection};
 
 /// Connects once. The channel never reconnects, because a new socket at the same path belongs to a
 /// different peer.
@@ -50,19 +56,8 @@ impl Server {
     pub fn bind(path: PathBuf, routes: Routes) -> io::Result<Self> {
         let listener = UnixListener::bind(&path)?;
         fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-        let incoming = UnixListenerStream::new(listener).then(|accepted| async {
-            if accepted.is_err() {
-                // The process may be out of file descriptors. Retrying at once would spin.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-            accepted.map(AnyAuthority::new)
-        });
-        // With a shutdown signal, even one that never comes, dropping the server also ends its
-        // connections.
-        let serve = tonic::transport::Server::builder()
-            .add_routes(routes)
-            .serve_with_incoming_shutdown(incoming, std::future::pending());
-        Ok(Self { identity: SocketIdentity::of(&path), path, task: tokio::spawn(serve) })
+        let task = tokio::spawn(serve(BoundedListener::new(listener), routes));
+        Ok(Self { identity: SocketIdentity::of(&path), path, task })
     }
 
     pub fn is_reachable(&self) -> bool {
@@ -77,4 +72,41 @@ impl Drop for Server {
         }
         self.task.abort();
     }
+}
+
+async fn serve(
+    mut listener: BoundedListener,
+    routes: Routes,
+) -> Result<(), tonic::transport::Error> {
+    let (accepted, incoming) = mpsc::channel::<io::Result<AnyAuthority>>(1);
+    let accept = async {
+        while let Ok(permit) = accepted.reserve().await {
+            let (stream, connection) = listener.accept().await;
+            permit.send(Ok(AnyAuthority::new(stream, connection)));
+        }
+    };
+    let routes = routes.prepare();
+    let service = tower::service_fn(move |request| answer(routes.clone(), request));
+    // With a shutdown signal, even one that never comes, dropping the server also ends its
+    // connections.
+    let serving = tonic::transport::Server::builder().serve_with_incoming_shutdown(
+        service,
+        ReceiverStream::new(incoming),
+        std::future::pending(),
+    );
+    tokio::select! {
+        ended = serving => ended,
+        () = accept => Ok(()),
+    }
+}
+
+/// The connection counts as busy until the response has ended, which for a stream may be never.
+async fn answer(routes: Routes, request: Request<Body>) -> Result<Response<Body>, Infallible> {
+    let call = request.extensions().get::<Arc<Connection>>().map(Connection::begin_call);
+    let response = routes.oneshot(request).await?;
+    let hold_call = move |error| {
+        let _held = &call;
+        error
+    };
+    Ok(response.map(|body| Body::new(body.map_err(hold_call))))
 }

@@ -8,6 +8,7 @@ mod rewriter;
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rewriter::Rewriter;
@@ -15,23 +16,28 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
+use crate::listener::Connection;
+
 pub struct AnyAuthority {
     stream: UnixStream,
+    connection: Arc<Connection>,
     rewriter: Rewriter,
     rewritten: Vec<u8>,
     delivered: usize,
 }
 
 impl AnyAuthority {
-    pub fn new(stream: UnixStream) -> Self {
-        Self { stream, rewriter: Rewriter::new(), rewritten: Vec::new(), delivered: 0 }
+    pub fn new(stream: UnixStream, connection: Arc<Connection>) -> Self {
+        Self { stream, connection, rewriter: Rewriter::new(), rewritten: Vec::new(), delivered: 0 }
     }
 }
 
 impl Connected for AnyAuthority {
-    type ConnectInfo = ();
+    type ConnectInfo = Arc<Connection>;
 
-    fn connect_info(&self) {}
+    fn connect_info(&self) -> Arc<Connection> {
+        self.connection.clone()
+    }
 }
 
 impl AsyncRead for AnyAuthority {

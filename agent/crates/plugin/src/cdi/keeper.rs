@@ -8,14 +8,15 @@ use std::convert::Infallible;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind, ProblemReporter};
+use npu_agent_engine::{
+    BlockingError, BlockingWorker, EngineHandle, NodeReader, ProblemKind, ProblemReporter,
+};
 use npu_agent_model::Snapshot;
 use thiserror::Error;
-use tokio::sync::{Mutex, watch};
-use tokio::task::spawn_blocking;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::spec::Spec;
@@ -68,16 +69,14 @@ pub struct SpecKeeper {
     config: Arc<PluginConfig>,
     reader: NodeReader,
     problem: ProblemReporter,
-    /// Locked from taking a snapshot until its files are written, so that an older snapshot cannot
-    /// undo the work of a newer one.
+    /// It keeps the order of its jobs, so that an older snapshot cannot undo the work of a newer one.
+    worker: BlockingWorker,
     written: Arc<Mutex<Written>>,
     availability: watch::Sender<Availability>,
 }
 
 /// The result of one attempt to write every file.
-#[derive(Default)]
 struct Pass {
-    files: Vec<SpecFile>,
     availability: Availability,
     last_write_error: Option<String>,
 }
@@ -94,6 +93,7 @@ impl SpecKeeper {
             config,
             reader: reader.clone(),
             problem: engine.problems.reporter(ProblemKind::Cdi),
+            worker: BlockingWorker::default(),
             written: Arc::default(),
             availability: watch::Sender::default(),
         }
@@ -108,13 +108,16 @@ impl SpecKeeper {
     pub async fn reconcile_specs(self) -> Infallible {
         let interval = self.reader.timing.intervals().cdi_specs_check;
         let mut snapshots = self.reader.snapshot.clone();
-        let mut tried = Vec::new();
+        let mut tried = Vec::<SpecFile>::new();
         let mut next_check = Instant::now();
         loop {
             let snapshot = snapshots.borrow_and_update().clone();
-            let changed = (self.wanted_files)(&snapshot, &self.config) != tried;
-            if changed || next_check <= Instant::now() {
-                tried = self.write_files().await.files;
+            let wanted = (self.wanted_files)(&snapshot, &self.config);
+            if wanted != tried || next_check <= Instant::now() {
+                tried.clone_from(&wanted);
+                // Meanwhile the devices keep their availability, since the disk may only be busy.
+                let late = |error| self.problem.report(Some(self.describe_delay(error)));
+                let _ = self.worker.run_to_end(self.write_job(wanted), late).await;
                 next_check = Instant::now() + interval;
             }
             tokio::select! {
@@ -126,36 +129,45 @@ impl SpecKeeper {
 
     /// Writes the files of the current snapshot now.
     pub async fn sync(&self) -> Availability {
-        self.write_files().await.availability
+        let wanted = (self.wanted_files)(&self.reader.current(), &self.config);
+        let keys: Vec<_> = wanted.iter().flat_map(|file| file.keys.clone()).collect();
+        self.worker.run(self.write_job(wanted)).await.unwrap_or_else(|error| {
+            let failure = SpecError::WriteFailed(self.describe_delay(error));
+            keys.into_iter().map(|key| (key, Err(failure.clone()))).collect()
+        })
     }
 
     /// The keeper never removes a file by itself. A pod may still use one that the snapshot does
     /// not call for, as after the state file is lost.
     pub async fn remove(&self, path: PathBuf) -> Result<()> {
-        let _no_pass_under_way = self.written.lock().await;
         let remove_file = move || match fs::remove_file(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed.with_context(|| format!("cannot remove {}", path.display())),
         };
-        spawn_blocking(remove_file).await?
+        self.worker.run(remove_file).await.context("cannot remove a CDI spec")?
     }
 
-    async fn write_files(&self) -> Pass {
-        let mut written = self.written.clone().lock_owned().await;
-        let files = (self.wanted_files)(&self.reader.current(), &self.config);
-        let Ok(pass) = spawn_blocking(move || write_all(files, &mut written)).await else {
-            return Pass::default();
-        };
-        self.problem.report(pass.last_write_error.clone());
-        send_if_changed(&self.availability, pass.availability.clone());
-        pass
+    /// The job publishes its own result, which may come after its caller has given up.
+    fn write_job(&self, files: Vec<SpecFile>) -> impl FnOnce() -> Availability + Send + use<> {
+        let keeper = self.clone();
+        move || {
+            let mut written = keeper.written.lock().unwrap_or_else(PoisonError::into_inner);
+            let pass = write_all(&files, &mut written);
+            keeper.problem.report(pass.last_write_error);
+            send_if_changed(&keeper.availability, pass.availability.clone());
+            pass.availability
+        }
+    }
+
+    fn describe_delay(&self, error: BlockingError) -> String {
+        format!("cannot write the CDI specs in {}: {error}", self.config.cdi_dir.display())
     }
 }
 
-fn write_all(files: Vec<SpecFile>, written: &mut Written) -> Pass {
+fn write_all(files: &[SpecFile], written: &mut Written) -> Pass {
     let mut availability = Availability::new();
     let mut last_write_error = None;
-    for file in &files {
+    for file in files {
         let result = write_one(file, written);
         if let Err(SpecError::WriteFailed(why)) = &result {
             last_write_error = Some(why.clone());
@@ -166,7 +178,7 @@ fn write_all(files: Vec<SpecFile>, written: &mut Written) -> Pass {
             availability.insert(key.clone(), found);
         }
     }
-    Pass { files, availability, last_write_error }
+    Pass { availability, last_write_error }
 }
 
 fn write_one(file: &SpecFile, written: &mut Written) -> Result<(), SpecError> {
