@@ -1,12 +1,14 @@
 //! What the agent and a probe send each other over their socket, one JSON value on each line.
 //!
 //! The agent sends a [`ProbeConfig`], and then any number of [`DriverCommand`]s. The probe sends
-//! [`Observation`]s. Both ends are the same binary, so the format needs no version.
+//! [`Report`]s. Both ends are the same binary, so the format needs no version.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use npu_agent_model::{BackendKind, Observation, PartitionCommand, ResetCommand, Source, Timing};
+use npu_agent_model::{
+    BackendKind, Observation, PartitionCommand, ResetCommand, Source, Timing, Uptime,
+};
 use npu_hal::ascend::switches::Switches;
 use npu_hal::{Device, DeviceId, Error, ErrorKind, Host};
 use serde::{Deserialize, Serialize};
@@ -65,6 +67,9 @@ impl ProbeConfig {
         Host::new(&self.host_root).locate(&self.ipmi_device)
     }
 }
+
+/// An observation, with the time at which its poll began if it is a chip's health.
+pub type Report<O = Observation> = (O, Option<Uptime>);
 
 #[derive(Serialize, Deserialize)]
 pub enum DriverCommand {

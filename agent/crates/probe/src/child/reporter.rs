@@ -9,9 +9,10 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
-use npu_agent_model::Observation;
+use npu_agent_model::{Observation, Uptime};
 
 use crate::process_group::kill_own;
+use crate::protocol::Report;
 
 /// The queued reports of a large node go out in pieces of about this size.
 const MAX_QUEUED_BYTES: usize = 32 << 10;
@@ -29,28 +30,34 @@ impl Reporter {
 
     /// Sends the report at once. If the agent cannot be reached, the probe kills itself.
     pub fn send(&self, observation: &Observation) {
-        let mut queued = self.queued();
-        append(&mut queued, observation);
-        self.flush(&mut queued);
+        self.report(observation, true);
     }
 
     /// Queues a routine report for [`Self::send_batches`], or for the next [`Self::send`].
     pub fn queue(&self, observation: &Observation) {
-        let mut queued = self.queued();
-        let was_empty = queued.is_empty();
-        append(&mut queued, observation);
-        if queued.len() >= MAX_QUEUED_BYTES {
-            self.flush(&mut queued);
-        } else if was_empty {
-            drop(queued);
-            self.batch_started.notify_one();
-        }
+        self.report(observation, false);
     }
 
     /// Callers treat the first reading of each group as `urgent`. If it were queued, a later call
     /// that always crashes the probe would keep it from ever being sent.
     pub fn report(&self, observation: &Observation, urgent: bool) {
-        if urgent { self.send(observation) } else { self.queue(observation) }
+        self.add((observation, None), urgent);
+    }
+
+    pub fn report_poll(&self, health: &Observation, began: Uptime, urgent: bool) {
+        self.add((health, Some(began)), urgent);
+    }
+
+    fn add(&self, report: Report<&Observation>, urgent: bool) {
+        let mut queued = self.queued();
+        let was_empty = queued.is_empty();
+        append(&mut queued, report);
+        if urgent || queued.len() >= MAX_QUEUED_BYTES {
+            self.flush(&mut queued);
+        } else if was_empty {
+            drop(queued);
+            self.batch_started.notify_one();
+        }
     }
 
     /// Sends each queued report at most `delay` after it was queued.
@@ -75,8 +82,8 @@ impl Reporter {
     }
 }
 
-fn append(lines: &mut Vec<u8>, observation: &Observation) {
-    if serde_json::to_writer(&mut *lines, observation).is_err() {
+fn append(lines: &mut Vec<u8>, report: Report<&Observation>) {
+    if serde_json::to_writer(&mut *lines, &report).is_err() {
         kill_own();
     }
     lines.push(b'\n');

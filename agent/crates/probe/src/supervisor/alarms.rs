@@ -1,20 +1,25 @@
 //! Reads each source of node-wide alarms through a probe of its own, so that the source can
 //! neither delay nor crash the probes that watch the chips.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
-use npu_agent_engine::{Backoff, EngineHandle, NodeReader, ProblemKind, ProblemReporter};
+use npu_agent_engine::{
+    Backoff, BlockingWorker, EngineHandle, NodeReader, ProblemKind, ProblemReporter,
+};
 use npu_agent_model::{Input, Intervals, Observation, Origin, Source, Timing, format_duration};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::info;
 
+use super::library_path::library_path;
 use super::process::Probe;
 use crate::config::DriverConfig;
 use crate::protocol::ProbeConfig;
 
-pub trait AlarmSource {
+pub trait AlarmSource: 'static {
     const SOURCE: Source;
     const PROBLEM: ProblemKind;
     /// The source's name in a sentence, such as "the BMC".
@@ -29,7 +34,7 @@ pub trait AlarmSource {
     /// Returns once a probe that was started just before this call should be ended.
     async fn wait_until_obsolete(reader: &NodeReader) -> Result<()>;
 
-    /// Why the host has no such source, if that can be seen without a probe.
+    /// Why the host has no such source, if that can be seen without a probe. This may block.
     fn why_absent(config: &ProbeConfig) -> Option<String>;
 }
 
@@ -88,26 +93,24 @@ async fn supervise<S: AlarmSource>(
     let intervals = timing.intervals();
     // A source that fails is asked no more often than one that answers.
     let mut backoff = Backoff::new(S::read_interval(&intervals), intervals.driver_retry_longest);
+    let host_files = BlockingWorker::default();
     let mut absence_logged = false;
     loop {
         S::wait_until_needed(reader).await?;
-        let mut running = None;
-        let ending = match S::why_absent(&probe_config) {
-            Some(why) => Ending::Absent(why),
-            None => match Probe::spawn(&probe_config) {
-                Ok(probe) => {
-                    let probe = running.insert(probe);
-                    let reading = read_reports::<S>(probe, timing, problem, &reports, &mut backoff);
-                    tokio::select! {
-                        ending = reading => ending,
-                        obsolete = S::wait_until_obsolete(reader) => {
-                            obsolete?;
-                            Ending::Obsolete
-                        }
+        let mut running: Option<Probe> = None;
+        let ending = match start_probe::<S>(&probe_config, &host_files).await {
+            Ok(probe) => {
+                let probe = running.insert(probe);
+                let reading = read_reports::<S>(probe, timing, problem, &reports, &mut backoff);
+                tokio::select! {
+                    ending = reading => ending,
+                    obsolete = S::wait_until_obsolete(reader) => {
+                        obsolete?;
+                        Ending::Obsolete
                     }
                 }
-                Err(error) => Ending::Failed(format!("{error:#}")),
-            },
+            }
+            Err(ending) => ending,
         };
         let failure = match ending {
             Ending::Obsolete => None,
@@ -122,18 +125,39 @@ async fn supervise<S: AlarmSource>(
             }
         };
         problem.report(failure);
-        if let Some(probe) = running {
-            probe.kill().await;
-        }
+        // A killed probe may be stuck in the kernel, and no other starts until it has ended.
+        let mut dying = JoinSet::from_iter(running.map(Probe::kill));
+        let pause = async {
+            dying.join_next().await;
+            sleep(backoff.next_delay()).await;
+        };
         tokio::select! {
-            () = sleep(backoff.next_delay()) => {}
+            () = pause => {}
             obsolete = S::wait_until_obsolete(reader) => {
                 obsolete?;
                 // A failure must not stay in `status` once the source is no longer read.
                 problem.report(None);
             }
         }
+        dying.join_next().await;
     }
+}
+
+async fn start_probe<S: AlarmSource>(
+    config: &ProbeConfig,
+    host_files: &BlockingWorker,
+) -> Result<Probe, Ending> {
+    let failed = |error: anyhow::Error| Ending::Failed(format!("{error:#}"));
+    let own_config = config.clone();
+    let inspect_host = move || -> Result<OsString, Ending> {
+        match S::why_absent(&own_config) {
+            Some(why) => Err(Ending::Absent(why)),
+            None => library_path(&own_config).map_err(failed),
+        }
+    };
+    let library_path =
+        host_files.run(inspect_host).await.map_err(|error| failed(error.into()))??;
+    Probe::spawn(config, &library_path).map_err(failed)
 }
 
 /// Passes on one probe's reports, until it fails or finds that the source is absent.

@@ -1,29 +1,28 @@
 //! Keeps one driver's chips served by a working probe.
-//!
-//! A new probe starts beside the one that it replaces, and takes over only once the chips have
-//! answered it. So a slow or failed start never interrupts a chip's health reports.
 
-use std::sync::atomic::Ordering;
+mod takeover;
+
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use npu_agent_engine::{Backoff, EngineHandle, NodeReader};
+use anyhow::Result;
+use npu_agent_engine::{Backoff, BlockingWorker, EngineHandle, NodeReader};
 use npu_agent_model::{
-    BackendKind, Discovery, DriverState, DriverView, Input, Observation, PartitionCommand,
-    ReopenReason, ReportedHealth, ResetCommand, ResetReport,
+    BackendKind, DriverState, DriverView, Input, Observation, PartitionCommand, ReopenReason,
+    ReportedHealth, ResetCommand, ResetReport,
 };
 use npu_hal::{Device, DeviceId};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
-use tracing::{debug, warn};
+use tracing::warn;
 
+use self::takeover::HostState;
+use super::channel::SendError;
 use super::driver_problems::DriverProblemTracker;
 use super::open_probes::{OpenProbes, Role};
-use super::presence::is_absent;
-use super::process::{Probe, SendError, next_observation};
+use super::process::{Probe, next_observation};
 use crate::config::DriverConfig;
-use crate::protocol::{DriverCommand, ProbeConfig, unknown_outcome};
+use crate::protocol::{DriverCommand, unknown_outcome};
 
 /// No new probe is started while this many killed ones are stuck in the kernel.
 const MAX_STUCK_PROBES: usize = 3;
@@ -48,6 +47,9 @@ struct Supervisor {
     reader: NodeReader,
     problems: DriverProblemTracker,
     open: OpenProbes,
+    host_files: BlockingWorker,
+    /// The look at the host's files that precedes a start, while one is under way.
+    inspection: JoinSet<Result<HostState>>,
     /// A new probe that has not taken over yet.
     opening: Option<Probe>,
     /// The opening probe's observations, which the core gets when that probe takes over.
@@ -96,9 +98,10 @@ pub async fn run(
             observation = next_observation(&mut supervisor.opening) => {
                 supervisor.handle_opening_observation(observation).await?;
             }
-            () = supervisor.problems.report_readings_when_due() => {}
-            () = sleep_until(supervisor.next_rescan), if needs_rescan => supervisor.rescan().await,
-            () = sleep_until(start_time), if may_start => supervisor.start_probe().await,
+            () = supervisor.problems.report_when_due() => {}
+            () = sleep_until(supervisor.next_rescan), if needs_rescan => supervisor.rescan(),
+            () = sleep_until(start_time), if may_start => supervisor.inspect_host(),
+            Some(host) = supervisor.inspection.join_next() => supervisor.start_probe(host?).await,
             () = sleep_until(open_deadline.unwrap_or(start_time)), if open_deadline.is_some() => {
                 let limit = humantime::format_duration(open_limit);
                 supervisor.fail_opening(format!("the driver did not open within {limit}")).await;
@@ -132,6 +135,8 @@ impl Supervisor {
             engine,
             reader,
             open: OpenProbes::default(),
+            host_files: BlockingWorker::default(),
+            inspection: JoinSet::new(),
             opening: None,
             held_back: Vec::new(),
             dying: JoinSet::new(),
@@ -194,13 +199,13 @@ impl Supervisor {
 
     // Commands.
 
-    async fn send_command(
+    fn send_command(
         &mut self,
         chips: &[DeviceId],
         command: DriverCommand,
     ) -> Result<(), SendError> {
         let probe = self.open.responsible_for(chips).ok_or(SendError::DriverNotOpen)?;
-        probe.send(&command).await
+        probe.send(&command)
     }
 
     async fn reset(&mut self, command: ResetCommand) {
@@ -208,7 +213,7 @@ impl Supervisor {
         // initialised while a reset runs.
         self.discard_opening();
         let group = command.group.clone();
-        if let Err(error) = self.send_command(&group, DriverCommand::Reset(command)).await {
+        if let Err(error) = self.send_command(&group, DriverCommand::Reset(command)) {
             let report = ResetReport::Refused(error.to_string());
             self.engine.send([Input::Driver(Observation::Reset(report))]).await;
         }
@@ -218,18 +223,18 @@ impl Supervisor {
         self.open.serving.is_some() && self.view_matches(|view| !view.off_bus.is_empty())
     }
 
-    async fn rescan(&mut self) {
+    fn rescan(&mut self) {
         self.next_rescan = Instant::now() + self.config.timing.intervals().rescan;
         let chips = self.view().off_bus;
         let ids: Vec<_> = chips.iter().map(|device| device.id.clone()).collect();
         let devices = chips.iter().map(|device| Device::clone(device)).collect();
-        let _ = self.send_command(&ids, DriverCommand::Rescan(devices)).await;
+        let _ = self.send_command(&ids, DriverCommand::Rescan(devices));
     }
 
     async fn change_partition(&mut self, command: PartitionCommand) {
         self.pending_partition_commands.push(command.clone());
         let chips = [command.chip().clone()];
-        match self.send_command(&chips, DriverCommand::Partition(command)).await {
+        match self.send_command(&chips, DriverCommand::Partition(command)) {
             Ok(()) => {
                 // The partitions that an opening probe has listed would be stale.
                 self.discard_opening();
@@ -249,7 +254,7 @@ impl Supervisor {
 
     async fn handle_observation(&mut self, role: Role, observation: Observation) {
         if matches!(observation, Observation::Discovery(_)) {
-            if let Some(unneeded) = self.open.update_retained().await {
+            if let Some(unneeded) = self.open.update_retained() {
                 self.close(unneeded, REPLACED).await;
             }
             self.forward_discovery().await;
@@ -283,159 +288,12 @@ impl Supervisor {
         self.engine.send(observations.into_iter().map(Input::Driver)).await;
     }
 
-    // Starting a probe, and letting it take over.
-
-    fn may_start(&self) -> bool {
-        if self.opening.is_some() {
-            return false;
-        }
-        if self.open.serving.is_none() {
-            return self.dying.len() < MAX_STUCK_PROBES;
-        }
-        let wanted = self.reopen_reason.is_some()
-            || (!self.open.retained_chips().is_empty()
-                && self.view_matches(|view| !view.mid_reset));
-        // Optional restarts are skipped while a killed probe is stuck in the kernel, so that a
-        // crash can still be handled.
-        wanted && self.dying.is_empty()
-    }
-
-    /// If a new probe took over during a partition call, the call's outcome would be unknown. So
-    /// the start waits for the call, unless the call hangs.
-    fn start_time(&self) -> Instant {
-        if self.pending_partition_commands.is_empty() {
-            return self.next_start;
-        }
-        self.next_start.max(self.last_partition_command + self.config.timing.answer_timeout)
-    }
-
-    /// Known chips that vanish are a failure and not an absence, until an operator releases them.
-    fn nothing_to_serve(&self) -> bool {
-        self.reader.current().chips_under(self.driver).next().is_none()
-            && is_absent(self.driver, &self.config)
-    }
-
-    async fn start_probe(&mut self) {
-        let absent = self.nothing_to_serve();
-        if absent != self.absent {
-            self.absent = absent;
-            let state = if absent { DriverState::Absent } else { DriverState::Opening };
-            self.engine.send([Input::DriverNotOpen(self.driver, state)]).await;
-        }
-        if absent {
-            for role in [Role::Serving, Role::Retained] {
-                if let Some(probe) = self.open.take(role) {
-                    self.kill(probe);
-                }
-            }
-            self.publish_pid();
-            self.next_start = Instant::now() + self.config.timing.intervals().absent_driver_check;
-            return;
-        }
-        let check_boot = self.view().checking_boot;
-        match Probe::spawn(&ProbeConfig::for_driver(self.driver, &self.config, check_boot)) {
-            Ok(probe) => self.opening = Some(probe),
-            Err(error) => {
-                self.fail_opening(format!("cannot start the driver's process: {error:#}")).await;
-            }
-        }
-    }
-
-    /// `None` means that the opening probe has ended. An error stops the agent.
-    async fn handle_opening_observation(&mut self, observation: Option<Observation>) -> Result<()> {
-        let replaces_another = self.open.serving.is_some();
-        match observation {
-            // Once the agent has served, a conflict only withholds the chip that has it.
-            Some(Observation::Conflict(why)) if !self.ever_opened => bail!(why),
-            Some(Observation::Unavailable(why)) => self.fail_opening(why).await,
-            Some(Observation::Discovery(_)) => {}
-            // This gives the chips more time to answer, so it cannot wait for the takeover.
-            Some(slow @ Observation::Slow(_)) => self.forward(vec![slow]).await,
-            // Both probes get each event, and it must not count twice. The new probe's copy is
-            // used only if the serving probe delivers none.
-            Some(event @ Observation::Event(..)) if replaces_another => {
-                if self.reopen_reason == Some(ReopenReason::DriverSilent)
-                    || self.view().no_events.is_some()
-                {
-                    self.engine.send([Input::Driver(event)]).await;
-                }
-            }
-            Some(Observation::Health(..) | Observation::Answered(_)) if replaces_another => {}
-            Some(observation) => self.held_back.push(observation),
-            None => {
-                let Some(probe) = &mut self.opening else { return Ok(()) };
-                let why = probe.exit_reason().await;
-                self.fail_opening(why).await;
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether the opening probe has yet to describe a chip that answers the serving probe.
-    fn lags_behind_serving(&self, discovery: &Discovery) -> bool {
-        let snapshot = self.reader.current();
-        let mut answering = snapshot
-            .chips_under(self.driver)
-            .filter(|chip| chip.reported != ReportedHealth::Unknown);
-        self.open.serving.is_some() && answering.any(|chip| discovery.awaits(&chip.device.id))
-    }
-
-    async fn promote_if_ready(&mut self) {
-        let discovery = self.opening.as_ref().and_then(|probe| probe.discovery.as_ref());
-        if discovery.is_none_or(|discovery| self.lags_behind_serving(discovery)) {
-            return;
-        }
-        let Some(successor) = self.opening.take() else { return };
-        if let Some(old) = &mut self.open.serving {
-            let mut unread = old.take_unread().await;
-            unread.retain(|observation| !matches!(observation, Observation::Discovery(_)));
-            self.forward(unread).await;
-        }
-        for unneeded in self.open.promote(successor, &self.reader).await {
-            self.close(unneeded, REPLACED).await;
-        }
-        self.publish_pid();
-        self.abandon_partition_commands(REPLACED).await;
-        let reopened = self.ever_opened;
-        self.ever_opened = true;
-        if reopened {
-            self.engine.activity.counters.probe_restarts.fetch_add(1, Ordering::Relaxed);
-        }
-        self.next_start = Instant::now() + self.reopen_backoff.next_delay();
-        // These go as one message, so that kubelet's first list already reflects a health check.
-        let mut observations = std::mem::take(&mut self.held_back);
-        observations.extend(self.open.discovery().map(Observation::Discovery));
-        self.forward(observations).await;
-        // Pods may have been listed for another driver's chips, before these chips were known.
-        if !reopened && self.reader.current().no_attribution.is_none() {
-            let _ = self.engine.ping().await;
-            self.engine.request_pod_listing();
-        }
-    }
-
     fn publish_pid(&self) {
         let pid = self.open.serving.as_ref().and_then(Probe::pid);
         self.engine.activity.set_probe_pid(self.driver, pid);
     }
 
     // Ending a probe.
-
-    fn discard_opening(&mut self) {
-        if let Some(probe) = self.opening.take() {
-            self.kill(probe);
-        }
-        self.held_back.clear();
-    }
-
-    async fn fail_opening(&mut self, why: String) {
-        self.discard_opening();
-        if self.open.serving.is_some() {
-            debug!(why, "cannot open the driver afresh; keeping the open one");
-            self.next_start = Instant::now() + self.reopen_backoff.next_delay();
-        } else {
-            self.report_unavailable(why).await;
-        }
-    }
 
     /// Handles a serving or retained probe that has ended, or that must be ended.
     async fn end_probe(&mut self, role: Role) {

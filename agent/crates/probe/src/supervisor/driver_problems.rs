@@ -3,8 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use npu_agent_engine::{DriverProblem, NodeReader, ProblemKind, Problems, events_off};
-use npu_agent_model::{BackendKind, Observation, ReportedHealth, Snapshot, format_duration};
+use npu_agent_engine::{
+    DriverProblem, NodeReader, ProblemKind, Problems, ScopedReporter, events_off,
+};
+use npu_agent_model::{
+    BackendKind, Cause, DriverState, Observation, ReportedHealth, Snapshot, format_duration,
+};
 use npu_hal::{DeviceId, Error, ErrorKind, Group, Health};
 use tokio::time::{Instant, sleep_until};
 
@@ -22,23 +26,29 @@ pub struct DriverProblemTracker {
     reader: NodeReader,
     /// By chip and group of readings. The group `None` stands for the list of fault codes.
     failing: BTreeMap<(DeviceId, Option<Group>), FailingReading>,
-    /// When `failing` is next reported. The delay lets several chips' changes make one report.
-    readings_report_due: Option<Instant>,
-    rescan_error: Option<Error>,
-    /// Why chips are not in the modes that the settings ask for.
-    unprepared: BTreeMap<DeviceId, String>,
+    /// When `failing` and `conflicts` are next reported. The delay lets several chips' changes make
+    /// one report.
+    report_due: Option<Instant>,
+    /// Of each chip whose last rescan failed.
+    rescan_errors: BTreeMap<DeviceId, Error>,
+    /// When each conflict between the settings and a chip was last seen. The probe repeats it at
+    /// every poll, and says nothing when the chip has gone.
+    conflicts: BTreeMap<String, Instant>,
+    /// Other drivers have problems of this kind too.
+    modes_problem: ScopedReporter,
 }
 
 impl DriverProblemTracker {
     pub fn new(driver: BackendKind, problems: Problems, reader: NodeReader) -> Self {
         Self {
             driver,
+            modes_problem: problems.scoped(ProblemKind::Modes),
             problems,
             reader,
             failing: BTreeMap::new(),
-            readings_report_due: None,
-            rescan_error: None,
-            unprepared: BTreeMap::new(),
+            report_due: None,
+            rescan_errors: BTreeMap::new(),
+            conflicts: BTreeMap::new(),
         }
     }
 
@@ -53,22 +63,19 @@ impl DriverProblemTracker {
             // The readings failed because the chip is gone. They must not be shown once it is back.
             Observation::Health(chip, Ok(Health::Gone)) => {
                 self.failing.retain(|(failing, _), _| failing != chip);
-                self.schedule_readings_report();
+                self.schedule_report();
             }
-            Observation::Rescanned(_, Err(error)) => {
-                self.rescan_error = Some(error.clone());
+            Observation::Rescanned(chip, outcome) => {
+                match outcome {
+                    Ok(()) => self.rescan_errors.remove(chip),
+                    Err(error) => self.rescan_errors.insert(chip.clone(), error.clone()),
+                };
                 self.update();
             }
-            Observation::Conflict(why) => self.report_modes(Some(why.clone())),
-            Observation::Unprepared(chip, why) => {
-                match why {
-                    Some(why) => self.unprepared.insert(chip.clone(), why.clone()),
-                    None => self.unprepared.remove(chip),
-                };
-                let first = self.unprepared.first_key_value();
-                let describe =
-                    |(chip, why)| format!("{chip} is not in the mode that was set: {why}");
-                self.report_modes(first.map(describe));
+            Observation::Conflict(why) => {
+                self.conflicts.insert(why.clone(), Instant::now());
+                self.report_modes(&self.reader.current());
+                self.schedule_report();
             }
             _ => {}
         }
@@ -87,7 +94,7 @@ impl DriverProblemTracker {
                 let reading =
                     FailingReading { first_error: error.clone(), last_failed: Instant::now() };
                 self.failing.insert(key, reading);
-                self.schedule_readings_report();
+                self.schedule_report();
             }
             // A reading that fails now and then stays listed, so that it does not fill the log.
             (None, Some(reading)) => {
@@ -95,41 +102,50 @@ impl DriverProblemTracker {
                     > self.reader.timing.intervals().keep_reading_failure
                 {
                     self.failing.remove(&key);
-                    self.schedule_readings_report();
+                    self.schedule_report();
                 }
             }
             (None, None) => {}
         }
     }
 
-    /// Waits until a report of the failing readings is due, and makes it. Safe to cancel.
-    pub async fn report_readings_when_due(&mut self) {
-        match self.readings_report_due {
+    /// Waits until a report is due, and makes it. Safe to cancel.
+    pub async fn report_when_due(&mut self) {
+        match self.report_due {
             Some(due) => sleep_until(due).await,
             None => std::future::pending().await,
         }
-        self.readings_report_due = None;
+        self.report_due = None;
         let snapshot = self.reader.current();
         self.report(&snapshot, DriverProblem::Readings, self.failing_readings(&snapshot));
+
+        let timing = &self.reader.timing;
+        let keep_for = timing.poll_interval + timing.answer_timeout;
+        self.conflicts.retain(|_, last_seen| last_seen.elapsed() < keep_for);
+        self.report_modes(&snapshot);
+        if !self.conflicts.is_empty() {
+            self.schedule_report();
+        }
     }
 
     /// Call it after each change of the snapshot.
     pub fn update(&mut self) {
         let snapshot = self.reader.current();
         let view = snapshot.driver(self.driver);
-        if view.off_bus.is_empty() {
-            self.rescan_error = None;
-        }
+        self.rescan_errors.retain(|chip, _| view.off_bus.iter().any(|device| device.id == *chip));
         let slow = view.slow.then(|| {
             let limit = format_duration(self.reader.timing.slow_timeout());
             format!(
                 "the driver is slow, so readings wait for health, and a chip has {limit} to answer"
             )
         });
-        let no_events = view.no_events.filter(|error| error.kind != ErrorKind::Unsupported);
+        // The subscription belongs to a probe, and the view keeps the last one's.
+        let is_open = view.state == DriverState::Open;
+        let no_events =
+            view.no_events.filter(|error| is_open && error.kind != ErrorKind::Unsupported);
         let off_bus = (!view.off_bus.is_empty()).then(|| {
             let chips = self.name_chips(&snapshot, view.off_bus.iter().map(|device| &device.id));
-            let state = match &self.rescan_error {
+            let state = match self.rescan_errors.values().next() {
                 Some(error) => format!("the rescan fails: {error}"),
                 None => "the agent rescans".to_owned(),
             };
@@ -143,8 +159,9 @@ impl DriverProblemTracker {
         ] {
             self.report(&snapshot, kind, problem);
         }
+        self.report_modes(&snapshot);
         if !self.failing.is_empty() {
-            self.schedule_readings_report();
+            self.schedule_report();
         }
     }
 
@@ -153,12 +170,21 @@ impl DriverProblemTracker {
         self.problems.reporter(ProblemKind::Driver(self.driver, kind)).report(problem);
     }
 
-    fn report_modes(&self, problem: Option<String>) {
-        self.problems.reporter(ProblemKind::Modes).report(problem);
+    fn report_modes(&self, snapshot: &Snapshot) {
+        let unprepared = || {
+            snapshot.chips_under(self.driver).find_map(|chip| {
+                let why = chip.reasons.iter().find_map(|reason| match &reason.cause {
+                    Cause::Unprepared(why) => Some(why),
+                    _ => None,
+                })?;
+                Some(format!("{} is not in the mode that was set: {why}", chip.device.id))
+            })
+        };
+        self.modes_problem.report(self.conflicts.keys().next().cloned().or_else(unprepared));
     }
 
-    fn schedule_readings_report(&mut self) {
-        self.readings_report_due.get_or_insert(Instant::now() + self.reader.timing.poll_interval);
+    fn schedule_report(&mut self) {
+        self.report_due.get_or_insert(Instant::now() + self.reader.timing.poll_interval);
     }
 
     fn silent_controllers(&self, snapshot: &Snapshot) -> Option<String> {

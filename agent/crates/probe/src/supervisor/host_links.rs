@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind, text_file};
+use npu_agent_engine::{BlockingWorker, EngineHandle, NodeReader, ProblemKind, text_file};
 use npu_agent_mindcluster::level_list::{self, place_in_node};
-use npu_agent_model::{HostLink, HostLinks, Input, Snapshot};
+use npu_agent_model::{HostLink, HostLinks, Input, Policy, Snapshot};
 use npu_hal::{Device, Host};
 use tokio::time::timeout;
 
@@ -27,7 +27,7 @@ pub async fn watch(
     engine: &EngineHandle,
     reader: &NodeReader,
 ) -> Result<()> {
-    let host = Host::new(&config.host_root);
+    let host_files = BlockingWorker::default();
     let problem = engine.problems.reporter(ProblemKind::HostLinks);
     let read_interval = config.timing.intervals().host_links_read;
     let mut snapshots = reader.snapshot.clone();
@@ -42,31 +42,51 @@ pub async fn watch(
             found?;
         }
 
-        let mut last_failure = None;
+        let mut address_error = None;
         match host_addresses::read(&config.host_root).await {
             Ok(current) => addresses = current,
             // The previous addresses stay in use.
-            Err(error) => last_failure = Some(format!("{error:#}")),
+            Err(error) => address_error = Some(format!("{error:#}")),
         }
         let snapshot = reader.current();
         let policy = reader.policy.borrow().clone();
-        links.clear();
-        for chip in &snapshot.chips {
-            let Some(place) = place_in_node(&chip.device) else { continue };
-            let mut interfaces = policy.interfaces.get(&place).into_iter().flatten();
-            let address = interfaces.find_map(|name| addresses.get(name).copied());
-            let switch_ports = match switch_ports(&chip.device, &host) {
-                Ok(ports) => ports,
-                Err(error) => {
-                    last_failure = Some(error.to_string());
-                    Vec::new()
-                }
-            };
-            links.insert(chip.device.id.clone(), HostLink { address, switch_ports });
+        let host = Host::new(&config.host_root);
+        let known = addresses.clone();
+        let read = move || read_links(&snapshot, &policy, &known, &host);
+        let report =
+            |why: String| problem.report(Some(format!("rank tables may be incomplete: {why}")));
+        let (current, topology_error) =
+            host_files.run_to_end(read, |late| report(late.to_string())).await?;
+        links = current;
+        match topology_error.map(|error| error.to_string()).or(address_error) {
+            // Once no chip needs a link, nothing is read again, so a problem would stay for ever.
+            Some(why) if !links.is_empty() => report(why),
+            _ => problem.report(None),
         }
-        problem.report(last_failure.map(|why| format!("rank tables may be incomplete: {why}")));
         engine.send([Input::HostLinks(links.clone())]).await;
     }
+}
+
+/// Also returns the last error, if a topology file cannot be read. This may block.
+fn read_links(
+    snapshot: &Snapshot,
+    policy: &Policy,
+    addresses: &BTreeMap<String, IpAddr>,
+    host: &Host,
+) -> (HostLinks, Option<TopologyError>) {
+    let mut links = HostLinks::new();
+    let mut last_error = None;
+    for chip in &snapshot.chips {
+        let Some(place) = place_in_node(&chip.device) else { continue };
+        let mut interfaces = policy.interfaces.get(&place).into_iter().flatten();
+        let address = interfaces.find_map(|name| addresses.get(name).copied());
+        let switch_ports = switch_ports(&chip.device, host).unwrap_or_else(|error| {
+            last_error = Some(error);
+            Vec::new()
+        });
+        links.insert(chip.device.id.clone(), HostLink { address, switch_ports });
+    }
+    (links, last_error)
 }
 
 /// Whether a chip needs a host link and is not in `links` yet.

@@ -13,6 +13,7 @@ use super::umdk_links;
 use crate::protocol::ProbeConfig;
 
 /// The path is computed for each new probe, since a driver may be installed after the agent starts.
+/// This reads the host's files, and so may block.
 pub fn library_path(config: &ProbeConfig) -> Result<OsString> {
     let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let mut directories = match config.driver {

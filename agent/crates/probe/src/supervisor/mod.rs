@@ -2,6 +2,7 @@
 
 mod alarms;
 mod bmc;
+mod channel;
 mod driver;
 mod driver_problems;
 mod drivers;

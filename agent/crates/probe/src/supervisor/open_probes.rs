@@ -83,9 +83,12 @@ impl OpenProbes {
 
     /// Makes `successor` the serving probe. If it lacks chips, the earlier probe that can address
     /// the most of them is retained. Returns the probes that are no longer needed.
-    pub async fn promote(&mut self, mut successor: Probe, reader: &NodeReader) -> Vec<Probe> {
+    pub fn promote(&mut self, mut successor: Probe, reader: &NodeReader) -> Vec<Probe> {
         // If the probe has died, that is noticed when it is next read.
-        let _ = successor.send(&DriverCommand::TakeOver).await;
+        let _ = successor.send(&DriverCommand::TakeOver);
+        if self.serving.is_some() {
+            successor.distrust_earlier_polls();
+        }
         let successor_chips: BTreeSet<_> = addressable(&successor).cloned().collect();
         let snapshot = reader.current();
         let resettable =
@@ -107,7 +110,7 @@ impl OpenProbes {
         earlier.sort_by_key(|probe| extra_chips(probe).len());
         if let Some(mut best) = earlier.pop_if(|probe| !extra_chips(probe).is_empty()) {
             self.retained_chips = extra_chips(&best);
-            let _ = best.send(&DriverCommand::ServeOnly(self.retained_chips.clone())).await;
+            let _ = best.send(&DriverCommand::ServeOnly(self.retained_chips.clone()));
             self.retained = Some(best);
         }
         earlier
@@ -115,7 +118,7 @@ impl OpenProbes {
 
     /// Call this when either probe's discovery has changed. The retained probe keeps only the chips
     /// that it alone can still address. If there are none, it is removed and returned.
-    pub async fn update_retained(&mut self) -> Option<Probe> {
+    pub fn update_retained(&mut self) -> Option<Probe> {
         let retained = self.retained.as_mut()?;
         let serving_chips: BTreeSet<_> = self.serving.iter().flat_map(addressable).collect();
         let remaining: BTreeSet<_> = addressable(retained)
@@ -126,7 +129,7 @@ impl OpenProbes {
             return self.take(Role::Retained);
         }
         if remaining != self.retained_chips {
-            let _ = retained.send(&DriverCommand::ServeOnly(remaining.clone())).await;
+            let _ = retained.send(&DriverCommand::ServeOnly(remaining.clone()));
             self.retained_chips = remaining;
         }
         None

@@ -9,6 +9,7 @@ use crate::config::{BackendChoice, DriverConfig};
 
 /// Whether the host clearly has nothing for the driver. This is false if the host's root is not
 /// mounted, or if the settings name the Ascend driver, so that those cases are shown as failures.
+/// It reads the host's files, and so may block.
 pub fn is_absent(driver: BackendKind, config: &DriverConfig) -> bool {
     if !config.host_root.is_dir() {
         return false;

@@ -1,46 +1,33 @@
 //! One probe, as the agent sees it.
 
-use std::io::{self, Write};
+use std::ffi::OsStr;
+use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::unistd::Pid;
 use npu_agent_model::{Discovery, Observation};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::time::Instant;
-use tokio_stream::StreamExt;
-use tokio_util::codec::{FramedRead, LinesCodec};
 use tracing::info;
 
-use super::library_path::library_path;
+use super::channel::{Channel, SendError};
 use crate::process_group;
 use crate::protocol::{DriverCommand, ProbeConfig};
 
-const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_UNREAD_MESSAGES: usize = 1024;
 const MAX_OUTPUT_LINE_BYTES: u64 = 1024;
 const MAX_OUTPUT_LINES_PER_MINUTE: u32 = 60;
 /// How long a probe that has closed its socket has to exit, before it counts as still running.
 const EXIT_WAIT: Duration = Duration::from_millis(200);
 
-/// Why a command did not reach a probe.
-#[derive(Debug, thiserror::Error)]
-pub enum SendError {
-    #[error("the driver is not open")]
-    DriverNotOpen,
-    #[error(transparent)]
-    Encode(#[from] serde_json::Error),
-    #[error(transparent)]
-    Write(#[from] io::Error),
-}
-
 pub struct Probe {
     child: Child,
-    messages: FramedRead<UnixStream, LinesCodec>,
+    channel: Channel,
     /// The probe's process group. `child` cannot supply it, since it forgets its id once reaped.
     group: Option<Pid>,
     pub started: Instant,
@@ -60,16 +47,16 @@ pub async fn next_observation(probe: &mut Option<Probe>) -> Option<Observation> 
 }
 
 impl Probe {
-    pub fn spawn(config: &ProbeConfig) -> Result<Self> {
-        let (mut ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        writeln!(ours, "{}", serde_json::to_string(config)?)?;
-        ours.set_nonblocking(true)?;
+    pub fn spawn(config: &ProbeConfig, library_path: &OsStr) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut channel = Channel::new(ours)?;
+        channel.send(config)?;
         let (output_reader, output_writer) = io::pipe()?;
         // This path still works after the file has been replaced, so both ends are one version.
         let child = Command::new("/proc/self/exe")
             .arg0("npu-agent")
             .arg("probe")
-            .env("LD_LIBRARY_PATH", library_path(config)?)
+            .env("LD_LIBRARY_PATH", library_path)
             // glibc would give each of the many threads a heap of its own.
             .env("MALLOC_ARENA_MAX", "1")
             .stdin(OwnedFd::from(theirs))
@@ -80,12 +67,10 @@ impl Probe {
             .kill_on_drop(true)
             .spawn()?;
         tokio::spawn(log_output(pipe::Receiver::from_owned_fd(output_reader.into())?));
-        let codec = LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES);
-        let messages = FramedRead::new(UnixStream::from_std(ours)?, codec);
         let group = child.id().map(|id| Pid::from_raw(id.cast_signed()));
         Ok(Self {
             child,
-            messages,
+            channel,
             group,
             started: Instant::now(),
             last_message: Instant::now(),
@@ -100,8 +85,7 @@ impl Probe {
 
     /// `None` once the probe has ended, or has sent a line that cannot be parsed. Safe to cancel.
     pub async fn next(&mut self) -> Option<Observation> {
-        let line = self.messages.next().await?.ok()?;
-        let observation = serde_json::from_str(&line).ok()?;
+        let observation = self.channel.next().await?;
         self.last_message = Instant::now();
         match &observation {
             Observation::Discovery(discovery) => self.discovery = Some(discovery.clone()),
@@ -111,9 +95,13 @@ impl Probe {
         Some(observation)
     }
 
-    pub async fn send(&mut self, command: &DriverCommand) -> Result<(), SendError> {
-        let line = serde_json::to_string(command)? + "\n";
-        self.messages.get_mut().write_all(line.as_bytes()).await?;
+    /// See [`Channel::distrust_earlier_polls`].
+    pub fn distrust_earlier_polls(&mut self) {
+        self.channel.distrust_earlier_polls();
+    }
+
+    pub fn send(&mut self, command: &DriverCommand) -> Result<(), SendError> {
+        self.channel.send(command)?;
         self.resetting |= matches!(command, DriverCommand::Reset(_));
         Ok(())
     }

@@ -11,6 +11,7 @@ use npu_hal::{Device, DeviceId, Error, FaultCode, Group, Health, Partition, Samp
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::library_path::library_path;
 use super::presence::is_absent;
 use super::process::Probe;
 use crate::config::DriverConfig;
@@ -100,7 +101,8 @@ pub async fn survey(
     let mut collector = Collector { requested, discovery: None, chips: BTreeMap::new() };
     let mut probe_config = ProbeConfig::for_driver(driver, config, false);
     probe_config.modes = probe_config.modes.names_only();
-    let failure = match Probe::spawn(&probe_config) {
+    let spawned = library_path(&probe_config).and_then(|path| Probe::spawn(&probe_config, &path));
+    let failure = match spawned {
         Ok(mut probe) => {
             let outcome = timeout(limit, collector.collect(&mut probe)).await;
             let _ = timeout(KILL_WAIT, probe.kill()).await;
@@ -130,7 +132,7 @@ impl Collector {
                     if matches!(observation, Observation::Discovery(_)) && self.discovery.is_none()
                     {
                         // If the probe has died, the next read says how.
-                        let _ = probe.send(&DriverCommand::TakeOver).await;
+                        let _ = probe.send(&DriverCommand::TakeOver);
                     }
                     self.record(observation);
                 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use npu_agent_engine::{NodeReader, ProblemKind};
-use npu_agent_model::{Intervals, Source};
+use npu_agent_model::{Intervals, Snapshot, Source};
 use npu_hal::ascend::switches::LIBRARY;
 
 use super::alarms::AlarmSource;
@@ -24,9 +24,7 @@ impl AlarmSource for ServerSwitches {
 
     async fn wait_until_needed(reader: &NodeReader) -> Result<()> {
         let mut snapshots = reader.snapshot.clone();
-        snapshots
-            .wait_for(|snapshot| snapshot.chips.iter().any(|chip| chip.device.fabric.switched))
-            .await?;
+        snapshots.wait_for(|snapshot| has_switches(snapshot)).await?;
         Ok(())
     }
 
@@ -34,7 +32,9 @@ impl AlarmSource for ServerSwitches {
     async fn wait_until_obsolete(reader: &NodeReader) -> Result<()> {
         let version = reader.current().driver_version.clone();
         let mut snapshots = reader.snapshot.clone();
-        snapshots.wait_for(|snapshot| snapshot.driver_version != version).await?;
+        snapshots
+            .wait_for(|snapshot| snapshot.driver_version != version || !has_switches(snapshot))
+            .await?;
         Ok(())
     }
 
@@ -43,4 +43,8 @@ impl AlarmSource for ServerSwitches {
             config.backend != BackendChoice::Mock && config.locate_switch_library().is_none();
         absent.then(|| format!("the driver has no {LIBRARY}"))
     }
+}
+
+fn has_switches(snapshot: &Snapshot) -> bool {
+    snapshot.chips.iter().any(|chip| chip.device.fabric.switched)
 }

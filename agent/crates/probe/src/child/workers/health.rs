@@ -4,7 +4,8 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use npu_agent_model::Observation;
+use npu_agent_engine::clock::uptime;
+use npu_agent_model::{Observation, Uptime};
 use npu_hal::{Device, DeviceId, Error, ErrorKind, Health, Slot};
 
 use super::controller::Controller;
@@ -46,6 +47,7 @@ impl HealthWorker<'_> {
     fn poll(&mut self) {
         let Self { context, slot, .. } = *self;
         let chip = &context.chips[&slot];
+        let began = Uptime(uptime());
         // Health comes before the many calls of a description, so that a slow driver is noticed
         // in time. It is read again if the description took long.
         let mut own = self.own_health();
@@ -72,7 +74,7 @@ impl HealthWorker<'_> {
             None => context.id(slot),
         };
         if let Some(id) = id {
-            self.report(id, health);
+            self.report(id, health, began);
         }
         if let Some(device) = newly_described {
             let _ = chip.device.set(device);
@@ -99,7 +101,7 @@ impl HealthWorker<'_> {
     }
 
     /// `health` is `None` if the chip has answered and said nothing about its faults.
-    fn report(&mut self, id: DeviceId, health: Option<Result<Health, Error>>) {
+    fn report(&mut self, id: DeviceId, health: Option<Result<Health, Error>>, began: Uptime) {
         let context = self.context;
         let changed = health.is_some() && health != self.previous;
         if changed && self.previous.is_some() {
@@ -119,7 +121,8 @@ impl HealthWorker<'_> {
             return;
         };
         let healthy = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
-        context.reporter.report(&Observation::Health(id, health.clone()), changed || !healthy);
+        let observation = Observation::Health(id, health.clone());
+        context.reporter.report_poll(&observation, began, changed || !healthy);
         // This comes after the report, or a code's text could reach the agent before the code.
         if let Ok(Health::Present { codes: Ok(codes), .. }) = &health {
             let shared_codes = &context.chips[&self.slot].codes;
