@@ -113,8 +113,6 @@ async fn a_dead_die_that_the_library_lists_as_chip_0_does_not_misdirect_a_reset(
     let mut node = single_die_a3(&QUICK).await;
     node.mock("drop 4").await;
     node.successor().await;
-    // Polls that began before the takeover must not arrive after the fault's event.
-    node.polls(2).await;
     node.mock("raise 0 80E01801").await;
     outcome(&node, 0, "succeeded").await;
     assert_eq!(chips_reset(&node), [[0, 1, 8, 9]]);

@@ -51,6 +51,24 @@ async fn fpgas(flags: &[&str]) -> (Node, [PciCard; 3]) {
 }
 
 #[tokio::test]
+async fn rules_that_are_larger_than_a_sockets_buffer_reach_the_probe() {
+    let mut node = Node::new(SERVER);
+    equip(&node);
+    let mounts = Vec::from_iter((0..16).map(|index| format!("/opt/{}/{index}", "x".repeat(200))));
+    let rule = |index: u32| {
+        json!({
+            "resource": FPGA, "vendor": "10ee", "device": format!("{:x}", 0x6a90 + index),
+            "nodes": ["drm/renderD*"], "mounts": if index == 0 { &[][..] } else { &mounts },
+        })
+    };
+    let rules = json!({"pci": Vec::from_iter((0..256).map(rule))}).to_string();
+    assert!(rules.len() > 800_000);
+    fs::write(node.path("rules.yaml"), rules).unwrap();
+    node.start(&ALONE);
+    assert_eq!(node.offers(FPGA, 3).await, IDS);
+}
+
+#[tokio::test]
 async fn a_device_is_placed_given_cordoned_and_shown() {
     let (mut node, cards) = fpgas(&["--inject=runtime", "--metric-groups=pcie=1s"]).await;
     let listed = node.kubelet.view().borrow().plugins[FPGA].devices.clone();

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::unix::fs::symlink;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -17,8 +18,8 @@ use crate::certificates::{Authority, Pair};
 use crate::node::{BINARY, Node, PATIENCE, SERVER, eventually, text};
 use crate::page::Page;
 
-/// The cap on connections, which `start` sets through the limit on open files.
-const SEATS: usize = 256;
+/// The cap on connections. `start` allows twice as many open files, so that both limits meet.
+const SEATS: usize = 128;
 const TLS: [&str; 2] = ["--tls-cert-file=tls.crt", "--tls-key-file=tls.key"];
 const CLIENT_CA: &str = "--tls-client-ca-file=ca.crt";
 const SCRAPE: &str = "GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n";
@@ -112,14 +113,19 @@ fn is_whole(page: &[u8]) -> bool {
 async fn the_page_is_compressed_only_for_those_who_accept_it() {
     let mut node = Node::new(SERVER);
     let address = start(&mut node, &[]).await;
-    for accepted in ["gzip", "br, GZIP;q=0.5"] {
+    for accepted in ["gzip", "br, GZIP;q=0.5", "identity;q=0.5, gzip"] {
         let reply = http(address, "/metrics", &format!("Accept-Encoding: {accepted}\r\n")).await;
         assert!(reply.head.contains("content-encoding: gzip"), "{accepted}: {}", reply.head);
         let mut page = Vec::new();
         flate2::read::GzDecoder::new(&reply.body[..]).read_to_end(&mut page).unwrap();
         assert!(is_whole(&page) && reply.body.len() < page.len() / 2);
     }
-    for headers in ["", "Accept-Encoding: gzip;q=0\r\n", "Accept-Encoding: br\r\n"] {
+    for headers in [
+        "",
+        "Accept-Encoding: gzip;q=0\r\n",
+        "Accept-Encoding: br\r\n",
+        "Accept-Encoding: gzip;q=0.5, identity\r\n",
+    ] {
         let reply = http(address, "/metrics", headers).await;
         assert!(!reply.head.contains("content-encoding") && is_whole(&reply.body), "{headers}");
     }
@@ -191,6 +197,51 @@ async fn a_stall_in_the_handshake_the_request_or_the_download_ends_the_connectio
     logged(&node, "closed an idle or slow connection", 3).await;
     let received = exchange(deaf, "").await.map(|reply| text(&reply.body)).unwrap_or_default();
     assert!(received.matches("200 OK").count() < 999, "the download never stalled");
+}
+
+/// Asks for more than the kernel's buffers hold, and never reads.
+async fn never_read(address: SocketAddr) -> TcpStream {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_recv_buffer_size(4096).unwrap();
+    let mut stream = timeout(PATIENCE, socket.connect(address)).await.unwrap().unwrap();
+    stream.write_all(SCRAPE.repeat(4).as_bytes()).await.unwrap();
+    stream
+}
+
+#[tokio::test]
+async fn clients_that_never_read_are_dropped_and_others_are_served() {
+    let mut node = Node::new(SERVER);
+    let address = start(&mut node, &[]).await;
+    let mut deaf = Vec::new();
+    for _ in 0..4 * SEATS {
+        deaf.push(never_read(address).await);
+    }
+    assert_eq!(http(address, "/healthz", "").await.status, 200);
+    assert!(is_whole(&http(address, "/metrics", "").await.body));
+    logged(&node, "evicted a connection", 3 * SEATS).await;
+    node.succeed("cordon 3").await;
+    node.unhealthy(&[3]).await;
+    node.metrics_when("news", |page| page.chip("npu_agent_chip_offered", 3) == Some(0.0)).await;
+    assert!(!node.log().contains("idle or slow"), "room was made only by a time-out");
+}
+
+#[tokio::test]
+async fn clients_that_never_read_share_pages_and_lose_the_oldest() {
+    let mut node = Node::new(SERVER);
+    let address = start(&mut node, &[]).await;
+    let first = never_read(address).await;
+    let mut later = Vec::new();
+    while !node.log().contains("held an old page") {
+        assert!(later.len() < SEATS - 2, "every client keeps its page");
+        let stream = never_read(address).await;
+        timeout(PATIENCE, stream.readable()).await.unwrap().unwrap();
+        later.push(stream);
+        // This sets the pace of new clients. Nothing waits on it.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    let received = exchange(first, "").await.map(|reply| text(&reply.body)).unwrap_or_default();
+    assert!(received.matches("200 OK").count() < 3, "the first client was served to the end");
+    assert!(is_whole(&http(address, "/metrics", "").await.body));
 }
 
 #[tokio::test]
