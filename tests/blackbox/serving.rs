@@ -19,7 +19,7 @@ use crate::node::{BINARY, Node, PATIENCE, SERVER, eventually, text};
 use crate::page::Page;
 
 /// The cap on connections. `start` allows twice as many open files, so that both limits meet.
-const SEATS: usize = 128;
+const SEATS: usize = 80;
 const TLS: [&str; 2] = ["--tls-cert-file=tls.crt", "--tls-key-file=tls.key"];
 const CLIENT_CA: &str = "--tls-client-ca-file=ca.crt";
 const SCRAPE: &str = "GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n";

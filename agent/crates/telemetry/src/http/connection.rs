@@ -12,6 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
@@ -21,6 +22,10 @@ use super::limiter::Slot;
 use super::tls::Tls;
 
 const MAX_HEAD_BYTES: usize = 32 << 10;
+/// How much of an answer may wait for a slow client in the kernel, whose buffers count towards the
+/// container's memory, and in the TLS layer.
+const MAX_UNSENT_BYTES: u32 = 64 << 10;
+const MAX_UNSENT_TLS_BYTES: usize = 16 << 10;
 /// Kubelet calls these without a client certificate, and with a short timeout.
 const PROBE_PATHS: [&str; 2] = ["/healthz", "/readyz"];
 
@@ -41,10 +46,13 @@ impl HttpService {
 
     pub async fn serve(self, stream: TcpStream, slot: Slot) -> Result<()> {
         stream.set_nodelay(true)?;
+        // Some sandboxes lack this option.
+        let _ = SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
         let Some(tls) = &self.tls else {
             return self.serve_requests(stream, &slot, true).await;
         };
-        let stream = tls.acceptor().accept(stream).await?;
+        let mut stream = tls.acceptor().accept(stream).await?;
+        stream.get_mut().1.set_buffer_limit(Some(MAX_UNSENT_TLS_BYTES));
         // A certificate that does not verify has already failed the handshake.
         let trusted = !tls.checks_clients() || stream.get_ref().1.peer_certificates().is_some();
         self.serve_requests(stream, &slot, trusted).await
@@ -57,7 +65,8 @@ impl HttpService {
         slot: &Slot,
         trusted: bool,
     ) -> Result<()> {
-        let service = service_fn(|request| async move {
+        let service = service_fn(|mut request: Request<Incoming>| async move {
+            request.extensions_mut().insert(slot.clone());
             let mut response = slot.while_answering(self.answer(request, trusted)).await;
             // Only a connection that waits for its client can be evicted. A client that sends
             // request after request is asked to close instead.
@@ -70,6 +79,8 @@ impl HttpService {
         let connection = http1::Builder::new()
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_HEAD_BYTES)
+            // Otherwise each connection may copy its page.
+            .writev(true)
             // For `nc` and the like, which close their side once the request is sent.
             .half_close(true)
             .serve_connection(TokioIo::new(stream), service);

@@ -8,19 +8,20 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::debug;
 
-const MAX_CONNECTIONS: u32 = 1024;
+/// Each costs up to about 110 KiB in buffers, with TLS and the largest headers.
+const MAX_CONNECTIONS: u32 = 80;
 /// The time that a client has to read one answer and send its next request. It differs from the
 /// usual scrape intervals, so that closing an idle connection does not race with its next request.
 const STALL_LIMIT: Duration = Duration::from_secs(20);
 /// A connection can be evicted once it has waited for its client for this long times the number of
 /// slots. Without that grace, the connections of a burst would evict each other. Scaling it makes
 /// stalled connections give way at one rate whatever the limit, which bounds a new client's wait.
-const GRACE_PER_SLOT: Duration = Duration::from_millis(1);
+const GRACE_PER_SLOT: Duration = Duration::from_micros(1500);
 const EVICTION_RECHECK: Duration = Duration::from_millis(10);
 
 /// Since when the server has waited for the client, or `None` while it works on a request.
@@ -44,6 +45,7 @@ struct OpenConnection {
 pub struct Slot {
     waiting: watch::Sender<WaitingSince>,
     needed: Arc<AtomicBool>,
+    closed: Arc<Notify>,
 }
 
 impl ConnectionLimiter {
@@ -64,7 +66,9 @@ impl ConnectionLimiter {
             self.close_one().await;
         }
         let (sender, waiting) = watch::channel(Some(Instant::now()));
-        let connection = connection(Slot { waiting: sender, needed: self.slot_needed.clone() });
+        let closed = Arc::new(Notify::new());
+        let needed = self.slot_needed.clone();
+        let connection = connection(Slot { waiting: sender, needed, closed: closed.clone() });
         let stalled = stalled(waiting.clone());
         let task = self.tasks.spawn(async move {
             tokio::select! {
@@ -72,6 +76,7 @@ impl ConnectionLimiter {
                     debug!(%peer, %error, "a connection failed");
                 },
                 () = stalled => debug!(%peer, "closed an idle or slow connection"),
+                () = closed.notified() => debug!(%peer, "closed a connection that held an old page"),
             }
         });
         self.open.push(OpenConnection { peer, waiting, task });
@@ -123,6 +128,10 @@ impl Slot {
         let output = work.await;
         self.waiting.send_replace(Some(Instant::now()));
         output
+    }
+
+    pub fn close(&self) {
+        self.closed.notify_one();
     }
 
     /// Whether a new connection is waiting for an open one to close.

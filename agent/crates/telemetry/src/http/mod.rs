@@ -1,8 +1,10 @@
 //! The HTTP server for the web page, the metrics and kubelet's probes.
 
 mod connection;
+mod encoding;
 mod health_port;
 mod limiter;
+mod pages;
 mod phase;
 mod routes;
 mod server;

@@ -4,17 +4,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::Router;
+use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{Html, IntoResponse, Response};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
+use npu_agent_engine::NodeReader;
+use npu_agent_model::printable;
 use prometheus::TEXT_FORMAT;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, watch};
-use tokio::task::spawn_blocking;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::encoding::Encoding;
+use super::limiter::Slot;
+use super::pages::SharedPages;
 use super::phase::AgentPhase;
 use super::server;
 use super::tls::Tls;
@@ -25,12 +30,53 @@ const PING_LIMIT: Duration = Duration::from_secs(2);
 
 type PhaseReceiver = watch::Receiver<AgentPhase>;
 
-#[derive(Clone)]
-struct ScrapeState {
+/// The state of a path whose answer is large.
+struct PageRoute {
     phase: PhaseReceiver,
-    /// Held while a scrape is encoded, so that any number of clients cost one thread and one copy
-    /// of the readings.
-    turn: Arc<Mutex<()>>,
+    plain: SharedPages,
+    gzip: SharedPages,
+}
+
+impl PageRoute {
+    fn new(phase: &PhaseReceiver) -> Arc<Self> {
+        let phase = phase.clone();
+        Arc::new(Self { phase, plain: SharedPages::default(), gzip: SharedPages::default() })
+    }
+
+    /// The error is why the agent has not started yet.
+    fn reader(&self) -> Result<NodeReader, String> {
+        match &*self.phase.borrow() {
+            AgentPhase::Running(_, reader) => Ok(reader.clone()),
+            AgentPhase::Waiting(why) => Err(printable(why)),
+        }
+    }
+
+    /// `prepare` is as for [`SharedPages::get`].
+    async fn answer<Job>(
+        &self,
+        connection: Slot,
+        encoding: Encoding,
+        prepare: impl FnOnce() -> Job,
+    ) -> Response
+    where
+        Job: FnOnce() -> String + Send + 'static,
+    {
+        let (pages, content_encoding) = match encoding {
+            Encoding::Plain => (&self.plain, None),
+            Encoding::Gzip => (&self.gzip, Some([(header::CONTENT_ENCODING, "gzip")])),
+        };
+        let prepare_encoded = || {
+            let (render, encode) = (prepare(), encoding.prepare());
+            move || encode(render())
+        };
+        match pages.get(connection, prepare_encoded).await {
+            Ok(page) => {
+                let vary = [(header::VARY, "accept-encoding")];
+                (vary, content_encoding, Body::from(page)).into_response()
+            }
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+        }
+    }
 }
 
 pub async fn serve(
@@ -38,47 +84,48 @@ pub async fn serve(
     tls: Option<Tls>,
     phase: watch::Receiver<AgentPhase>,
 ) -> Result<()> {
-    let scrape_state = ScrapeState { phase: phase.clone(), turn: Arc::default() };
     let routes = Router::new()
-        .route("/", get(web_page))
-        .route("/metrics", get(scrape).with_state(scrape_state))
+        .route("/", get(web_page).with_state(PageRoute::new(&phase)))
+        .route("/metrics", get(scrape).with_state(PageRoute::new(&phase)))
         .route("/readyz", get(readiness))
         .route("/healthz", get(liveness));
     server::run(listener, tls, routes.with_state(phase)).await
 }
 
-async fn web_page(State(phase): State<PhaseReceiver>) -> Response {
-    let document = match &*phase.borrow() {
-        AgentPhase::Running(_, reader) => page::running(&Status::gather(reader)),
-        AgentPhase::Waiting(why) => page::waiting(why),
+async fn web_page(
+    State(route): State<Arc<PageRoute>>,
+    Extension(connection): Extension<Slot>,
+    request_headers: HeaderMap,
+) -> Response {
+    let prepare = || {
+        let status = route.reader().map(|reader| Status::gather(&reader));
+        move || match status {
+            Ok(status) => page::running(&status).into_string(),
+            Err(why) => page::waiting(&why).into_string(),
+        }
     };
+    let page = route.answer(connection, Encoding::accepted(&request_headers), prepare).await;
     let headers = [
+        (header::CONTENT_TYPE, "text/html; charset=utf-8"),
         (header::CONTENT_SECURITY_POLICY, page::SECURITY_POLICY.as_str()),
         (header::CACHE_CONTROL, "no-store"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    (headers, Html(document.into_string())).into_response()
+    (headers, page).into_response()
 }
 
-/// The runtime has one thread, which also decides health, so another thread does the encoding.
-async fn scrape(State(state): State<ScrapeState>) -> Response {
-    let turn = state.turn.lock_owned().await;
-    let encode = match &*state.phase.borrow() {
-        AgentPhase::Running(_, reader) => metrics::prepare(reader),
-        AgentPhase::Waiting(why) => {
-            return (StatusCode::SERVICE_UNAVAILABLE, why.clone()).into_response();
-        }
+async fn scrape(
+    State(route): State<Arc<PageRoute>>,
+    Extension(connection): Extension<Slot>,
+    request_headers: HeaderMap,
+) -> Response {
+    let reader = match route.reader() {
+        Ok(reader) => reader,
+        Err(why) => return (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
     };
-    // The job owns the lock, since it runs to its end even if the client goes away.
-    let job = spawn_blocking(move || {
-        let text = encode();
-        drop(turn);
-        text
-    });
-    match job.await {
-        Ok(text) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
-    }
+    let encoding = Encoding::accepted(&request_headers);
+    let page = route.answer(connection, encoding, || metrics::prepare(&reader)).await;
+    ([(header::CONTENT_TYPE, TEXT_FORMAT)], page).into_response()
 }
 
 async fn readiness(State(phase): State<PhaseReceiver>) -> (StatusCode, String) {
@@ -89,7 +136,10 @@ async fn readiness(State(phase): State<PhaseReceiver>) -> (StatusCode, String) {
     if problems.is_empty() {
         (StatusCode::OK, "ok\n".to_owned())
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n")
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            problems.iter().map(|why| printable(why) + "\n").collect(),
+        )
     }
 }
 

@@ -10,8 +10,6 @@ use nix::errno::Errno;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep};
-use tower_http::CompressionLevel;
-use tower_http::compression::CompressionLayer;
 use tracing::warn;
 
 use super::connection::HttpService;
@@ -32,8 +30,6 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub async fn run(listener: TcpListener, tls: Option<Tls>, routes: Router) -> Result<()> {
-    // Use the fastest level, since the thread that compresses also decides health.
-    let routes = routes.layer(CompressionLayer::new().quality(CompressionLevel::Fastest));
     let accepting = accept(listener, HttpService::new(routes, tls.clone()));
     match tls {
         Some(tls) => tokio::select! {

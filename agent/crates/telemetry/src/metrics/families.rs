@@ -1,6 +1,6 @@
 //! Builds the `prometheus` crate's metric families from values that are already known.
 
-use npu_agent_model::Latency;
+use npu_agent_model::{Latency, printable};
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
@@ -71,7 +71,7 @@ fn labelled(labels: &Labels) -> Metric {
     let pairs = labels.iter().map(|&(name, value)| {
         let mut pair = LabelPair::default();
         pair.set_name(name.to_owned());
-        pair.set_value(value.to_owned());
+        pair.set_value(printable(value));
         pair
     });
     Metric::from_label(pairs.collect())
@@ -104,7 +104,7 @@ mod tests {
         families.gauge("b", "", &[], -0.0);
         let expected = r#"# HELP b B
 # TYPE b gauge
-b{pod="x\"} 1\nforged{a=\"\\"} 0.5
+b{pod="x\"} 1 forged{a=\"\\"} 0.5
 b{pod="",id="é"} -1
 b 0
 # HELP a_total A

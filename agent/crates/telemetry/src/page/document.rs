@@ -1,9 +1,10 @@
 //! The page around the chips. `html!` escapes everything but `PreEscaped`, which is used only for
-//! the embedded style and script.
+//! the embedded style and script, and for what it has escaped already.
 
 use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use npu_agent_model::printable;
 
 use super::assets::{SCRIPT, STYLE};
 use super::chip;
@@ -57,10 +58,10 @@ fn frame(headline: &str, facts: &str, content: Markup) -> Markup {
                 p id="silence" role="alert" hidden {}
                 main {
                     header {
-                        div { h1 { (headline) } p { (facts) } }
+                        div { h1 { (headline) } p { (printable(facts)) } }
                         a href="metrics" { "Metrics" }
                     }
-                    (content)
+                    (PreEscaped(printable(&content.into_string())))
                 }
                 script type="module" { (PreEscaped(SCRIPT)) }
             }

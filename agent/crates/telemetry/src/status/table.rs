@@ -2,6 +2,7 @@
 
 use comfy_table::{Table, presets};
 use npu_agent_engine::IDLE;
+pub use npu_agent_model::printable;
 use npu_agent_model::{ContainerRef, PodName, pods};
 
 use super::chip::{Chip, ChipState};
@@ -9,12 +10,6 @@ use super::node::Status;
 use super::reason::Reason;
 
 pub const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
-
-/// Replaces control characters. Names come from outside, and must not reach a terminal as escape
-/// sequences.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
 
 /// The lines of a table without borders.
 pub fn columns<const N: usize>(
