@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use npu_agent_engine::text_file;
+use npu_agent_engine::{BlockingWorker, text_file};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
@@ -27,6 +26,20 @@ pub struct TlsConfig {
     pub reload_interval: Duration,
 }
 
+impl TlsConfig {
+    /// Checks that the settings go together, without reading their files.
+    pub fn check(&self) -> Result<()> {
+        match (&self.cert_file, &self.key_file, &self.client_ca_file) {
+            (Some(_), Some(_), _) | (None, None, None) => Ok(()),
+            (Some(_), None, _) => bail!("tls-cert-file needs tls-key-file"),
+            (None, Some(_), _) => bail!("tls-key-file needs tls-cert-file"),
+            (None, None, Some(_)) => {
+                bail!("tls-client-ca-file needs tls-cert-file and tls-key-file")
+            }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Tls {
     files: Files,
@@ -37,14 +50,11 @@ pub struct Tls {
 impl Tls {
     /// Returns `None` if the configuration asks for plain HTTP.
     pub fn load(config: &TlsConfig) -> Result<Option<Self>> {
-        let client_ca = config.client_ca_file.as_deref();
-        let (cert, key) = match (&config.cert_file, &config.key_file) {
-            (Some(cert), Some(key)) => (cert, key),
-            (Some(_), None) => bail!("tls-cert-file needs tls-key-file"),
-            (None, Some(_)) => bail!("tls-key-file needs tls-cert-file"),
-            (None, None) if client_ca.is_none() => return Ok(None),
-            (None, None) => bail!("tls-client-ca-file needs tls-cert-file and tls-key-file"),
+        config.check()?;
+        let (Some(cert), Some(key)) = (&config.cert_file, &config.key_file) else {
+            return Ok(None);
         };
+        let client_ca = config.client_ca_file.as_deref();
         let files = Files {
             cert: File::read("tls-cert-file", cert),
             key: File::read("tls-key-file", key),
@@ -65,12 +75,14 @@ impl Tls {
     /// Reloads the files when their contents change. Comparing contents notices every way of
     /// replacing a file, a swapped symlink included.
     pub(super) async fn watch_files(&self) -> Result<()> {
+        let worker = BlockingWorker::default();
         let mut last_tried = self.files.clone();
         let mut previous = self.files.clone();
         loop {
             sleep(self.reload_interval).await;
             let files = previous.clone();
-            let files = spawn_blocking(move || files.read_again()).await?;
+            let late = |why| warn!(why = format!("{why}"), "keeping the last good TLS files");
+            let files = worker.run_to_end(move || files.read_again(), late).await?;
             // Wait for two equal readings. A renewal that has replaced only one of its files so
             // far would otherwise cause a warning.
             if files == previous && files != last_tried {
