@@ -1,5 +1,8 @@
 //! Events, on an API server that forbids some requests.
 
+use std::fs;
+
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::api_server::ApiServer;
@@ -63,4 +66,28 @@ async fn a_pods_event_waits_for_its_uid_and_the_nodes_do_not() {
     told(&api, &[withheld, withheld]).await;
     api.objects().forbidden.clear();
     told(&api, &[withheld, withheld, ("job-uid", "NPUWithheld")]).await;
+}
+
+#[tokio::test]
+async fn events_that_wait_outlast_the_agent_and_stay_with_their_pod() {
+    let (mut node, api) = node_with_a_job("/nothing").await;
+    // The pod's UID is known once the pods have been listed, and an Event for it shows that.
+    node.succeed("cordon 0").await;
+    told(&api, &[("node", "NPUWithheld"), ("job-uid", "NPUWithheld")]).await;
+    api.objects().written.clear();
+    api.objects().forbidden.push("/events");
+    node.blip(0, "80E18402").await;
+    let file = node.path("state/events.json");
+    eventually("the stored Events", async || {
+        fs::read_to_string(&file).ok().filter(|stored| stored.contains("NPUWithheld"))
+    })
+    .await;
+    node.stop(Signal::SIGKILL).await;
+    api.change_pod("MODIFIED", "job", |pod| pod["metadata"]["uid"] = json!("successor"));
+    api.objects().forbidden.clear();
+
+    node.start(&["--node-name=node"]);
+    let [faulty, held] = ["NPUFaulty", "NPUWithheld"];
+    told(&api, &[("node", faulty), ("node", held), ("job-uid", faulty), ("job-uid", held)]).await;
+    eventually("the file to go", async || (!file.exists()).then_some(())).await;
 }

@@ -63,8 +63,8 @@ impl Context {
     }
 
     /// Reads the node with its managed fields, which the watch drops.
-    pub async fn fetch_node(&self) -> WriteResult<Option<Node>> {
-        self.fetch("read the node", self.nodes(), &self.node_name).await
+    pub async fn fetch_node(&self, purpose: &'static str) -> WriteResult<Option<Node>> {
+        self.fetch(purpose, self.nodes(), &self.node_name).await
     }
 
     /// Reads one object, with the verb that the role has: the vendor's can get, and ours can list.

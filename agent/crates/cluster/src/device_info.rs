@@ -100,6 +100,7 @@ impl Reconciler for DeviceInfoWriter {
         self.last_update_time = self.last_update_time.max(present_time);
         let snapshot = context.reader.mindcluster();
         if snapshot.chips.is_empty() {
+            context.api.not_needed(PURPOSE);
             return Ok(Outcome::Settled);
         }
 
@@ -124,6 +125,7 @@ impl Reconciler for DeviceInfoWriter {
         self.first_start = false;
         if self.map.current.as_ref() == Some(&wanted) && !is_due {
             self.pods = npu_pods;
+            context.api.not_needed(PURPOSE);
             return Ok(Outcome::Settled);
         }
 

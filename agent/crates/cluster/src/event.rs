@@ -1,52 +1,112 @@
-//! The contents of the Events that announce a chip's new verdict.
+//! The contents of the Events that announce a chip's new verdict, or another chip in a slot.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use k8s_openapi::api::core::v1::Event;
 use npu_agent_engine::clock::rfc3339;
-use npu_agent_model::{ChipView, Owner, PodName, Pods, Timestamp, Verdict, pods};
+use npu_agent_model::{
+    CardChange, ChipView, Owner, PodName, Pods, Timestamp, Verdict, pods, printable,
+};
+use npu_hal::DeviceId;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::condition::chip_summary;
 
-/// One Event that is still to be created.
+/// One Event that is still to be created. The file of waiting Events stores these fields.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PendingEvent {
-    verdict: Verdict,
+    reason: EventReason,
+    pub chip: DeviceId,
     message: String,
     unix_ms: u64,
     /// The pod that it is about, or `None` for the node.
-    pub pod: Option<PodName>,
+    pod: Option<EventPod>,
 }
 
-/// The Event's `reason`, and the number that stands for the verdict in the hash of its name.
-/// Alerts match on the first, and the second prevents duplicates after an upgrade: change neither.
-fn reason_and_number(verdict: Verdict) -> (&'static str, isize) {
-    match verdict {
-        Verdict::Fit => ("NPUFit", 0),
-        Verdict::NetworkUnhealthy => ("NPUNetworkUnhealthy", 1),
-        Verdict::Withheld => ("NPUWithheld", 2),
-        Verdict::Faulty => ("NPUFaulty", 3),
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct EventPod {
+    namespace: String,
+    name: String,
+    /// `None` if the node's pods had not been listed when it happened.
+    uid: Option<String>,
+}
+
+/// Alerts match on the names. The numbers go into the hash of an Event's name, which prevents
+/// duplicates after an upgrade. Change neither.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum EventReason {
+    #[serde(rename = "NPUFit")]
+    Fit = 0,
+    #[serde(rename = "NPUNetworkUnhealthy")]
+    NetworkUnhealthy = 1,
+    #[serde(rename = "NPUWithheld")]
+    Withheld = 2,
+    #[serde(rename = "NPUFaulty")]
+    Faulty = 3,
+    #[serde(rename = "NPUNew")]
+    New = 4,
+    #[serde(rename = "NPUMoved")]
+    Moved = 5,
+}
+
+impl From<Verdict> for EventReason {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Fit => Self::Fit,
+            Verdict::NetworkUnhealthy => Self::NetworkUnhealthy,
+            Verdict::Withheld => Self::Withheld,
+            Verdict::Faulty => Self::Faulty,
+        }
     }
+}
+
+fn uid_of(pod: &PodName, known_pods: Option<&Pods>) -> Option<String> {
+    Some(known_pods?.get(pod)?.uid.clone())
 }
 
 impl PendingEvent {
     /// One Event for each pod that has a part of the chip, and then one for the node.
-    pub fn all_for(chip: &ChipView, now: Timestamp) -> Vec<Self> {
+    pub fn all_for(chip: &ChipView, known_pods: Option<&Pods>, now: Timestamp) -> Vec<Self> {
         let verdict = chip.verdict();
         // With the time at which the reason began, a restarted agent makes the same Event again.
         let unix_ms = match chip.reasons.first() {
             Some(reason) if verdict != Verdict::Fit => reason.since.unix_ms,
             _ => now.unix_ms,
         };
-        let message =
-            chip_summary(chip).unwrap_or_else(|| format!("{} is fit again", chip.device.id));
+        let id = chip.device.id.clone();
+        let message = chip_summary(chip).unwrap_or_else(|| format!("{id} is fit again"));
+        let of_node = Self { reason: verdict.into(), chip: id, message, unix_ms, pod: None };
         let mut events = Vec::new();
         for pod in pods(&chip.holders) {
-            let message = format!("{message}{}", describe_holdings(chip, &pod));
-            events.push(Self { verdict, message, unix_ms, pod: Some(pod) });
+            let message = format!("{}{}", of_node.message, describe_holdings(chip, &pod));
+            let uid = uid_of(&pod, known_pods);
+            let pod = EventPod { namespace: pod.namespace, name: pod.name, uid };
+            events.push(Self { message, pod: Some(pod), ..of_node.clone() });
         }
-        events.push(Self { verdict, message, unix_ms, pod: None });
+        events.push(of_node);
         events
+    }
+
+    pub fn for_card(change: &CardChange, now: Timestamp) -> Self {
+        Self {
+            reason: if change.from.is_some() { EventReason::Moved } else { EventReason::New },
+            chip: change.slot.clone(),
+            message: printable(&change.to_string()).to_string(),
+            unix_ms: now.unix_ms,
+            pod: None,
+        }
+    }
+
+    /// The verdict that it announces, if any.
+    pub fn verdict(&self) -> Option<Verdict> {
+        [Verdict::Fit, Verdict::NetworkUnhealthy, Verdict::Withheld, Verdict::Faulty]
+            .into_iter()
+            .find(|verdict| self.reason == EventReason::from(*verdict))
+    }
+
+    pub fn is_about_a_pod(&self) -> bool {
+        self.pod.is_some()
     }
 
     pub fn namespace(&self) -> &str {
@@ -55,37 +115,44 @@ impl PendingEvent {
 
     /// A hash of the contents, so that the API server refuses the same Event a second time.
     fn name(&self, node_name: &str) -> String {
-        let (_, verdict_number) = reason_and_number(self.verdict);
         let pod = self.pod.as_ref().map(|pod| (&pod.namespace, &pod.name));
         let mut hasher = DefaultHasher::new();
-        (node_name, verdict_number, &self.message, self.unix_ms, pod).hash(&mut hasher);
+        (node_name, self.reason as isize, &self.message, self.unix_ms, pod).hash(&mut hasher);
         format!("npu-agent.{:016x}", hasher.finish())
     }
 
-    /// `pods` supplies the UID of the pod that the Event is about.
-    pub fn to_object(&self, node_name: &str, pods: Option<&Pods>) -> serde_json::Result<Event> {
-        let involved_object = match &self.pod {
+    /// `known_pods` supplies the UID of the pod that the Event is about, if it has none yet.
+    pub fn to_object(
+        &self,
+        node_name: &str,
+        known_pods: Option<&Pods>,
+    ) -> serde_json::Result<Event> {
+        let involved_object = match self.pod.clone() {
             // Kubelet gives its own node Events the name as UID, and kubectl looks for that.
             None => json!({"kind": "Node", "name": node_name, "uid": node_name}),
-            Some(pod) => json!({
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "namespace": pod.namespace,
-                "name": pod.name,
-                "uid": pods.and_then(|pods| pods.get(pod)).map(|known| &known.uid),
-            }),
+            Some(EventPod { namespace, name, uid }) => {
+                let pod = PodName { namespace, name };
+                json!({
+                    "apiVersion": "v1",
+                    "kind": "Pod",
+                    "namespace": pod.namespace,
+                    "name": pod.name,
+                    "uid": uid.or_else(|| uid_of(&pod, known_pods)),
+                })
+            }
         };
         let mut message = self.message.clone();
-        if self.pod.is_some() && self.verdict == Verdict::Faulty {
+        if self.is_about_a_pod() && self.reason == EventReason::Faulty {
             message.push_str(". Kubelet will not evict this pod");
         }
-        let (reason, _) = reason_and_number(self.verdict);
+        let is_normal =
+            matches!(self.reason, EventReason::Fit | EventReason::New | EventReason::Moved);
         let time = rfc3339(Timestamp { unix_ms: self.unix_ms, ..Timestamp::default() });
         serde_json::from_value(json!({
             "metadata": {"name": self.name(node_name)},
             "involvedObject": involved_object,
-            "type": if self.verdict == Verdict::Fit { "Normal" } else { "Warning" },
-            "reason": reason,
+            "type": if is_normal { "Normal" } else { "Warning" },
+            "reason": self.reason,
             "message": message,
             "source": {"component": "npu-agent", "host": node_name},
             "firstTimestamp": time,

@@ -1,9 +1,6 @@
 //! The bounded queue of Events that wait for the API server. The node's come before those of pods.
 
-use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
 use crate::event::PendingEvent;
 
@@ -11,45 +8,35 @@ use crate::event::PendingEvent;
 /// the present state.
 const CAPACITY: usize = 128;
 
-#[derive(Default)]
-pub struct EventQueue {
-    events: Mutex<VecDeque<PendingEvent>>,
-    added: Notify,
-}
+/// Oldest first. An Event stays in it until it has been created.
+#[derive(Clone, Default)]
+pub struct EventQueue(watch::Sender<Vec<PendingEvent>>);
 
 impl EventQueue {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<PendingEvent>> {
-        self.events.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn subscribe(&self) -> watch::Receiver<Vec<PendingEvent>> {
+        self.0.subscribe()
     }
 
     pub fn add(&self, new_events: Vec<PendingEvent>) {
-        let mut events = self.lock();
-        events.extend(new_events);
-        while events.len() > CAPACITY {
-            let oldest_of_a_pod = events.iter().position(|event| event.pod.is_some());
-            events.remove(oldest_of_a_pod.unwrap_or(0));
-        }
-        self.added.notify_one();
-    }
-
-    pub async fn wait_for_addition(&self) {
-        self.added.notified().await;
+        self.0.send_modify(|events| {
+            events.extend(new_events);
+            while events.len() > CAPACITY {
+                let oldest_of_a_pod = events.iter().position(PendingEvent::is_about_a_pod);
+                events.remove(oldest_of_a_pod.unwrap_or(0));
+            }
+        });
     }
 
     /// The node's Events go first, so that the many pods of one shared chip do not delay the news
     /// of the next chip. A pod's Event waits until `pods_known`, since `kubectl describe` only shows
     /// it if it has the pod's UID.
-    pub fn take(&self, pods_known: bool) -> Option<PendingEvent> {
-        let mut events = self.lock();
-        match events.iter().position(|event| event.pod.is_none()) {
-            Some(oldest_of_the_node) => events.remove(oldest_of_the_node),
-            None if pods_known => events.pop_front(),
-            None => None,
-        }
+    pub fn next(&self, pods_known: bool) -> Option<PendingEvent> {
+        let events = self.0.borrow();
+        let oldest_of_the_node = events.iter().find(|event| !event.is_about_a_pod());
+        oldest_of_the_node.or(events.first().filter(|_| pods_known)).cloned()
     }
 
-    /// Returns an Event that could not be created to the front of the queue.
-    pub fn put_back(&self, event: PendingEvent) {
-        self.lock().push_front(event);
+    pub fn remove(&self, done: &PendingEvent) {
+        self.0.send_modify(|events| events.retain(|event| event != done));
     }
 }

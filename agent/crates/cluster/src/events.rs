@@ -1,23 +1,18 @@
-//! Creates an Event for each change of a chip's verdict, on the node and on each pod that has a part
-//! of the chip.
+//! Creates the queued Events in the API server, at a limited rate.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::PostParams;
 use npu_agent_api::{Changes, Outcome, Reconciler, WriteResult, reconcile_loop};
-use npu_agent_engine::NodeReader;
-use npu_agent_model::{ChipView, Transition, Verdict};
-use npu_hal::DeviceId;
-use tokio::sync::broadcast::error::RecvError;
 use tokio::time::{Instant, sleep_until};
 
 use crate::context::Context;
 use crate::event::PendingEvent;
 use crate::event_queue::EventQueue;
 
+const PURPOSE: &str = "create events";
 /// The rate limit lets this many Events through at once: enough for every chip of the largest
 /// server, and a pod on each.
 const BURST: u32 = 32;
@@ -33,55 +28,20 @@ const FORBIDDEN: u16 = 403;
 const TOO_MANY_REQUESTS: u16 = 429;
 const FIRST_SERVER_ERROR: u16 = 500;
 
-pub async fn reconcile_events(context: Context) -> Result<Infallible> {
-    let queue = EventQueue::default();
+pub async fn reconcile_events(context: Context, queue: EventQueue) -> Result<Infallible> {
     let writer = EventWriter {
-        context: &context,
-        queue: &queue,
         changes: context.api.changes(),
+        context,
+        queue,
         burst_restored_at: Instant::now(),
         times_forbidden: 0,
     };
-    tokio::select! {
-        ended = watch_verdicts(&context.reader, &queue) => ended,
-        ended = reconcile_loop(writer) => ended,
-    }
+    reconcile_loop(writer).await
 }
 
-/// Queues the Events for each verdict that differs from the chip's last announced one.
-async fn watch_verdicts(reader: &NodeReader, queue: &EventQueue) -> Result<Infallible> {
-    let mut announced = BTreeMap::<DeviceId, Verdict>::new();
-    let mut announce = |chip: &ChipView| {
-        let before = announced.insert(chip.device.id.clone(), chip.verdict());
-        if before.unwrap_or(Verdict::Fit) != chip.verdict() {
-            queue.add(PendingEvent::all_for(chip, reader.clock.now()));
-        }
-    };
-    loop {
-        // Subscribe before reading the snapshot, so that no change falls between the two.
-        let mut transitions = reader.transitions();
-        for chip in &reader.current().chips {
-            announce(chip);
-        }
-        loop {
-            let batch = match transitions.recv().await {
-                Ok(batch) => batch,
-                // Start again from the snapshot, which is newer than the batches that are left.
-                Err(RecvError::Lagged(_)) => break,
-                Err(closed @ RecvError::Closed) => return Err(closed.into()),
-            };
-            for transition in batch.iter() {
-                if let Transition::VerdictChanged { chip, .. } = transition {
-                    announce(chip);
-                }
-            }
-        }
-    }
-}
-
-struct EventWriter<'a> {
-    context: &'a Context,
-    queue: &'a EventQueue,
+struct EventWriter {
+    context: Context,
+    queue: EventQueue,
     changes: Changes,
     /// When the rate limit will allow a whole burst again.
     burst_restored_at: Instant,
@@ -89,7 +49,7 @@ struct EventWriter<'a> {
     times_forbidden: u32,
 }
 
-impl Reconciler for EventWriter<'_> {
+impl Reconciler for EventWriter {
     /// Each pass tries to create one Event.
     async fn reconcile(&mut self) -> Result<Outcome> {
         let event = self.next_event().await?;
@@ -101,15 +61,14 @@ impl Reconciler for EventWriter<'_> {
         }
         match result {
             Err(None | Some(UNAUTHORIZED | TOO_MANY_REQUESTS | FIRST_SERVER_ERROR..)) => {
-                self.queue.put_back(event);
                 Ok(Outcome::Failed)
             }
             Err(Some(FORBIDDEN)) if self.times_forbidden <= RETRIES_WHEN_FORBIDDEN => {
-                self.queue.put_back(event);
                 Ok(Outcome::RepeatAfter(self.context.config.timing.intervals().event_retry))
             }
             // The Event exists, or will never be accepted.
             _ => {
+                self.queue.remove(&event);
                 self.burst_restored_at = self.burst_restored_at.max(Instant::now()) + INTERVAL;
                 Ok(Outcome::Settled)
             }
@@ -122,30 +81,32 @@ impl Reconciler for EventWriter<'_> {
     }
 }
 
-impl EventWriter<'_> {
+impl EventWriter {
     /// Waits for the rate limit, and then for an Event that can be created.
     async fn next_event(&mut self) -> Result<PendingEvent> {
         let allowed_at = self.burst_restored_at.checked_sub(INTERVAL * (BURST - 1));
         sleep_until(allowed_at.unwrap_or_else(Instant::now)).await;
+        let mut queued = self.queue.subscribe();
         loop {
             let pods_known = self.context.api.pods().is_some();
-            if let Some(event) = self.queue.take(pods_known) {
+            if let Some(event) = self.queue.next(pods_known) {
                 return Ok(event);
             }
             self.times_forbidden = 0;
+            self.context.api.not_needed(PURPOSE);
             tokio::select! {
-                () = self.queue.wait_for_addition() => {}
+                changed = queued.changed() => changed?,
                 changed = self.changes.next_pods() => changed?,
             }
         }
     }
 
     async fn create(&self, event: &PendingEvent) -> WriteResult<()> {
-        let Context { api, client, node_name, .. } = self.context;
+        let Context { api, client, node_name, .. } = &self.context;
         // An Event that cannot be built is dropped, since a retry would fail too.
         let Ok(object) = event.to_object(node_name, api.pods().as_ref()) else { return Ok(()) };
         let events = kube::Api::namespaced(client.clone(), event.namespace());
-        api.write("create events", events.create(&PostParams::default(), &object)).await?;
+        api.write(PURPOSE, events.create(&PostParams::default(), &object)).await?;
         Ok(())
     }
 }

@@ -11,7 +11,9 @@ mod context;
 mod cordon;
 mod device_info;
 mod event;
+mod event_file;
 mod event_queue;
+mod event_source;
 mod events;
 pub mod fleet;
 #[cfg(test)]

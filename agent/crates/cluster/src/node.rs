@@ -18,6 +18,10 @@ use crate::ownership::OwnedKeys;
 use crate::watched::Watched;
 use crate::{cordon, host};
 
+const READ: &str = "read the node";
+const LABEL: &str = "label the node";
+const SET_CONDITION: &str = "set the node's condition";
+
 pub async fn reconcile_node(context: Context) -> Result<Infallible> {
     let node = Watched::listed(&context.api, context.watch_node("watch the node")).await?;
     let cordon_problem = context.engine.problems.reporter(ProblemKind::CordonAnnotation);
@@ -37,6 +41,8 @@ impl Reconciler for NodeWriter {
         let Some(node) = &mut self.node.current else {
             let problem = format!("it has no node {:?}", context.node_name);
             context.api.report("find the node", Some(problem));
+            self.cordon_problem.report(None);
+            nothing_to_write(context);
             return Ok(Outcome::Settled);
         };
         context.api.report("find the node", None);
@@ -80,30 +86,35 @@ async fn write_differences(context: &Context, node: &mut Node) -> Outcome {
     let mut failed = host::withdraw_if_off(context, node).await.is_err();
     let snapshot = context.reader.current();
     if snapshot.chips.is_empty() {
+        nothing_to_write(context);
         return Outcome::Settled;
     }
     let pods = context.api.pods().unwrap_or_default();
     let mut owned = None;
     if node_plan::may_be_outdated(node, &snapshot, &context.config) {
-        let Ok(Some(whole)) = context.fetch_node().await else { return Outcome::Failed };
+        let Ok(Some(whole)) = context.fetch_node(READ).await else { return Outcome::Failed };
         owned = Some(OwnedKeys::of(&whole));
+    } else {
+        context.api.not_needed(READ);
     }
     let patch = node_plan::patch(node, owned, &snapshot, &pods, &context.config);
     let status_patch = node_plan::status_patch(node, &snapshot, &context.now());
     let differs = patch.is_some() || status_patch.is_some();
 
     // The role may forbid one of these writes and allow the other, so both are always tried.
-    if let Some(patch) = patch {
-        match context.patch_node("label the node", patch).await {
+    match patch {
+        Some(patch) => match context.patch_node(LABEL, patch).await {
             Ok(written) => *node = written,
             Err(_) => failed = true,
-        }
+        },
+        None => context.api.not_needed(LABEL),
     }
-    if let Some(patch) = status_patch {
-        match context.patch_node_status("set the node's condition", patch).await {
+    match status_patch {
+        Some(patch) => match context.patch_node_status(SET_CONDITION, patch).await {
             Ok(written) => *node = written,
             Err(_) => failed = true,
-        }
+        },
+        None => context.api.not_needed(SET_CONDITION),
     }
     if failed {
         Outcome::Failed
@@ -111,5 +122,11 @@ async fn write_differences(context: &Context, node: &mut Node) -> Outcome {
         Outcome::RepeatAfter(context.config.timing.poll_interval)
     } else {
         Outcome::Settled
+    }
+}
+
+fn nothing_to_write(context: &Context) {
+    for purpose in [READ, LABEL, SET_CONDITION] {
+        context.api.not_needed(purpose);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use npu_agent_api::Api;
 use npu_agent_engine::policy::FromCluster;
-use npu_agent_engine::{EngineHandle, NodeReader};
+use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind};
 use npu_agent_model::{Input, OperatorEdit, Snapshot};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -14,6 +14,8 @@ use tokio::task::JoinSet;
 use crate::config::ClusterConfig;
 use crate::context::Context;
 use crate::device_info::reconcile_device_info;
+use crate::event_queue::EventQueue;
+use crate::event_source::collect_events;
 use crate::events::reconcile_events;
 use crate::host::{self, reconcile_host};
 use crate::job_files::reconcile_job_files;
@@ -42,14 +44,24 @@ pub async fn run(
         engine.send([Input::Operator(OperatorEdit::Cordoned(BTreeSet::new()))]).await;
         return std::future::pending().await;
     };
+    let config = Arc::new(config);
+    let mut tasks = JoinSet::new();
+    let events = EventQueue::default();
+    let problem = engine.problems.reporter(ProblemKind::Events);
+    tasks.spawn(collect_events(
+        config.clone(),
+        api.clone(),
+        reader.clone(),
+        events.clone(),
+        problem,
+    ));
+
     let mut snapshots = reader.snapshot.clone();
     let is_known = |snapshot: &Snapshot| has_all_chips(snapshot) || has_no_chips(snapshot);
     snapshots.wait_for(|snapshot| config.host_health || is_known(snapshot)).await?;
     let client = api.connect().await;
-    let config = Arc::new(config);
     let context = Context { config: config.clone(), api, engine, reader, client, node_name };
 
-    let mut tasks = JoinSet::new();
     tasks.spawn(reconcile_withdrawal(context.clone()));
     if config.host_health {
         let (enabled_sender, enabled) = watch::channel(None);
@@ -63,7 +75,7 @@ pub async fn run(
     snapshots.wait_for(|snapshot| has_all_chips(snapshot)).await?;
     tasks.spawn(watch_pods(context.clone()));
     tasks.spawn(reconcile_node(context.clone()));
-    tasks.spawn(reconcile_events(context.clone()));
+    tasks.spawn(reconcile_events(context.clone(), events));
     tasks.spawn(watch_pod_ends(context.clone()));
     if config.mindcluster {
         tasks.spawn(reconcile_device_info(context.clone(), first_start));

@@ -18,6 +18,8 @@ use crate::context::Context;
 use crate::node_plan::{CONDITION, HEALTHY_LABEL, LastApplied};
 use crate::ownership::OwnedKeys;
 
+const PURPOSE: &str = "withdraw from a node without chips";
+
 /// Whether every driver has been tried, and no chip is known, not even from the state file.
 pub(crate) fn has_no_chips(snapshot: &Snapshot) -> bool {
     !snapshot.drivers.is_empty()
@@ -39,8 +41,11 @@ struct Withdrawal {
 impl Reconciler for Withdrawal {
     async fn reconcile(&mut self) -> Result<Outcome> {
         self.done = has_no_chips(&self.context.reader.current());
-        let failed = self.done && withdraw(&self.context).await.is_err();
-        Ok(if failed { Outcome::Failed } else { Outcome::Settled })
+        if self.done && withdraw(&self.context).await.is_err() {
+            return Ok(Outcome::Failed);
+        }
+        self.context.api.not_needed(PURPOSE);
+        Ok(Outcome::Settled)
     }
 
     async fn wait_for_change(&mut self) -> Result<()> {
@@ -55,8 +60,7 @@ impl Reconciler for Withdrawal {
 
 /// The labels go last, since they show that there is something left to do.
 async fn withdraw(context: &Context) -> WriteResult<()> {
-    const PURPOSE: &str = "withdraw from the node";
-    let node = context.fetch_node().await?;
+    let node = context.fetch_node(PURPOSE).await?;
     if node.is_none_or(|node| !node.labels().contains_key(HEALTHY_LABEL)) {
         return Ok(());
     }
@@ -74,7 +78,6 @@ async fn withdraw(context: &Context) -> WriteResult<()> {
 /// The role may not delete the ConfigMap. Without its label, ClusterD and Volcano no longer read it.
 /// The separations stay, in case the chips come back.
 async fn withdraw_device_info(context: &Context) -> WriteResult<()> {
-    const PURPOSE: &str = "withdraw the device info";
     let name = format!("{NAME_PREFIX}{}", context.node_name);
     let maps = context.config_maps(NAMESPACE);
     let found = context.fetch(PURPOSE, maps.clone(), &name).await?;

@@ -12,6 +12,8 @@ pub struct Inventory {
     devices: BTreeMap<DeviceId, Arc<Device>>,
     /// The chips that a driver has described since the agent started.
     described: BTreeSet<DeviceId>,
+    /// The slots whose chip has been found in another slot, and whose new one is not known yet.
+    vacated: BTreeSet<DeviceId>,
     /// Some stored chip had a die id.
     had_chips: bool,
     drivers: BTreeMap<BackendKind, DriverStatus>,
@@ -64,6 +66,7 @@ impl Inventory {
             had_chips: devices.values().any(|device| die_id(device).is_some()),
             devices,
             described: BTreeSet::new(),
+            vacated: BTreeSet::new(),
             drivers: drivers.iter().map(|driver| (*driver, DriverStatus::default())).collect(),
             first_wait_since: now,
         }
@@ -86,6 +89,10 @@ impl Inventory {
 
     pub fn is_described(&self, slot: &DeviceId) -> bool {
         self.described.contains(slot)
+    }
+
+    pub fn is_vacated(&self, slot: &DeviceId) -> bool {
+        self.vacated.contains(slot)
     }
 
     pub fn had_chips(&self) -> bool {
@@ -151,6 +158,9 @@ impl Inventory {
 
     pub fn describe(&mut self, mut device: Device) -> InventoryChange {
         self.described.insert(device.id.clone());
+        if die_id(&device).is_some() {
+            self.vacated.remove(&device.id);
+        }
         let Some(old) = self.devices.get(&device.id) else {
             return InventoryChange::Added(self.insert(device));
         };
@@ -174,6 +184,7 @@ impl Inventory {
         let mut device = Device::clone(self.devices.get(slot)?);
         device.identity.uuid = None;
         device.identity.serial_number = None;
+        self.vacated.insert(slot.clone());
         Some(InventoryChange::Replaced(self.insert(device)))
     }
 

@@ -19,18 +19,19 @@ pub fn describe(parts: &mut Parts, device: Device, now: Timestamp) {
     let before = parts.inventory.die_id(&slot).map(str::to_owned);
     let arrived = die_id(&device).filter(|id| before.as_deref() != Some(id)).map(str::to_owned);
     if let (Some(before), Some(_)) = (&before, &arrived) {
-        put_aside(parts, &slot, before);
+        put_aside(parts, &slot, before, now);
     }
+    let changed = before.is_some() || parts.inventory.is_vacated(&slot);
     let change = parts.inventory.describe(device);
     parts.change_inventory(&[change], now);
     let Some(die_id) = arrived else { return };
 
-    let known = match former_slot(parts, &slot, &die_id, before.is_some()) {
+    let known = match former_slot(parts, &slot, &die_id, changed) {
         Some(former) => Some(vacate(parts, former, &die_id, now)),
         None => parts.absent.take(&die_id),
     };
     // On a node that had no chips when the agent started, the first ones are no news.
-    if known.is_none() && before.is_none() && !parts.inventory.had_chips() {
+    if known.is_none() && !changed && !parts.inventory.had_chips() {
         return;
     }
     let from = known.as_ref().map(|chip| chip.slot.clone());
@@ -42,10 +43,12 @@ pub fn describe(parts: &mut Parts, device: Device, now: Timestamp) {
 }
 
 /// Keeps the record of the chip that is leaving `slot`.
-fn put_aside(parts: &mut Parts, slot: &DeviceId, die_id: &str) {
-    let seen_elsewhere = parts.inventory.slots_with(die_id).any(|other| other != slot);
-    if let Some(chip) = stored(parts, slot).filter(|_| !seen_elsewhere) {
-        parts.absent.add(die_id, slot.clone(), chip.record);
+fn put_aside(parts: &mut Parts, slot: &DeviceId, die_id: &str, now: Timestamp) {
+    let Some(chip) = stored(parts, slot) else { return };
+    let seen_in = parts.inventory.slots_with(die_id).find(|other| *other != slot).cloned();
+    match seen_in {
+        Some(other) => inherit(parts, &other, chip.record, now),
+        None => parts.absent.add(die_id, slot.clone(), chip.record),
     }
 }
 

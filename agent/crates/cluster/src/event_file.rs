@@ -1,0 +1,88 @@
+//! Keeps the Events that wait for the API server in a file, so that they outlast the agent.
+//!
+//! The file exists only while Events wait. One that the API server takes at once is never written.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Result, anyhow};
+use npu_agent_api::GATHER;
+use npu_agent_engine::{BlockingWorker, ProblemReporter, atomic_file, text_file};
+use tokio::time::sleep;
+use tracing::warn;
+
+use crate::event::PendingEvent;
+use crate::event_queue::EventQueue;
+
+const NAME: &str = "events.json";
+const DISK_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct EventFile {
+    path: PathBuf,
+    worker: BlockingWorker,
+    /// What the file holds. `None` if that is not known.
+    stored: Option<Vec<PendingEvent>>,
+}
+
+impl EventFile {
+    pub async fn open(state_dir: &Path) -> Self {
+        let path = state_dir.join(NAME);
+        let worker = BlockingWorker::new(DISK_TIMEOUT);
+        let stored = read(&worker, path.clone()).await.inspect_err(|error| {
+            warn!(file = %path.display(), why = error.to_string(), "earlier Events are lost");
+        });
+        Self { path, worker, stored: stored.ok() }
+    }
+
+    pub fn events(&self) -> &[PendingEvent] {
+        self.stored.as_deref().unwrap_or_default()
+    }
+
+    /// Writes each change of the queue, with at least `pause` between two writes.
+    pub async fn follow(
+        mut self,
+        queue: &EventQueue,
+        pause: Duration,
+        problem: ProblemReporter,
+    ) -> Result<Infallible> {
+        let mut queued = queue.subscribe();
+        loop {
+            sleep(GATHER).await;
+            let events = queued.borrow_and_update().clone();
+            if self.stored.as_ref() == Some(&events) {
+                problem.report(None);
+                queued.changed().await?;
+                continue;
+            }
+            let (path, to_write) = (self.path.clone(), events.clone());
+            let written = self.worker.run(move || write(&path, &to_write)).await;
+            match written.unwrap_or_else(|late| Err(late.into())) {
+                Ok(()) => self.stored = Some(events),
+                // With nothing to keep, there is nothing that a restart could lose.
+                Err(_) if events.is_empty() => self.stored = Some(events),
+                Err(error) => problem.report(Some(format!(
+                    "a restart would lose the Events that wait: cannot write {}: {error}",
+                    self.path.display()
+                ))),
+            }
+            sleep(pause).await;
+        }
+    }
+}
+
+async fn read(worker: &BlockingWorker, path: PathBuf) -> Result<Vec<PendingEvent>> {
+    let contents = worker.run(move || text_file::read(&path)).await?;
+    match contents.map_err(|error| anyhow!("{error}"))? {
+        Some(text) => Ok(serde_json::from_str(&text)?),
+        None => Ok(Vec::new()),
+    }
+}
+
+fn write(path: &Path, events: &[PendingEvent]) -> io::Result<()> {
+    if events.is_empty() {
+        return fs::remove_file(path);
+    }
+    atomic_file::replace(path, &serde_json::to_vec(events)?, 0o600, &format!("{NAME}."))
+}

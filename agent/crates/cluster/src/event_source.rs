@@ -1,0 +1,87 @@
+//! Turns the core's transitions into Events: one for each change of a chip's verdict, on the node
+//! and on each pod that has a part of the chip, and one for each new or moved chip.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use npu_agent_api::Api;
+use npu_agent_engine::{NodeReader, ProblemReporter};
+use npu_agent_model::{ChipView, Transition, Verdict};
+use npu_hal::DeviceId;
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::RecvError;
+
+use crate::config::ClusterConfig;
+use crate::event::PendingEvent;
+use crate::event_file::EventFile;
+use crate::event_queue::EventQueue;
+
+/// Fills the queue, first with the Events that the last agent left. It needs no API server.
+pub async fn collect_events(
+    config: Arc<ClusterConfig>,
+    api: Api,
+    reader: NodeReader,
+    queue: EventQueue,
+    problem: ProblemReporter,
+) -> Result<Infallible> {
+    // Chips that have moved are found as soon as the driver is open, so subscribe first.
+    let transitions = reader.transitions();
+    let file = EventFile::open(&config.state_dir).await;
+    let mut announced = BTreeMap::new();
+    for event in file.events() {
+        announced.extend(event.verdict().map(|verdict| (event.chip.clone(), verdict)));
+    }
+    queue.add(file.events().to_vec());
+    let source = EventSource { api, reader, queue: &queue, announced };
+    tokio::select! {
+        ended = source.watch(transitions) => ended,
+        ended = file.follow(&queue, config.timing.intervals().event_file_pause, problem) => ended,
+    }
+}
+
+struct EventSource<'a> {
+    api: Api,
+    reader: NodeReader,
+    queue: &'a EventQueue,
+    /// The verdict in each chip's latest Event.
+    announced: BTreeMap<DeviceId, Verdict>,
+}
+
+impl EventSource<'_> {
+    async fn watch(mut self, mut transitions: Receiver<Arc<[Transition]>>) -> Result<Infallible> {
+        loop {
+            let batch = match transitions.recv().await {
+                Ok(batch) => batch,
+                // Go on from the snapshot, which is newer than the batches that are left.
+                Err(RecvError::Lagged(_)) => {
+                    transitions = transitions.resubscribe();
+                    for chip in &self.reader.current().chips {
+                        self.announce(chip);
+                    }
+                    continue;
+                }
+                Err(closed @ RecvError::Closed) => return Err(closed.into()),
+            };
+            for transition in batch.iter() {
+                match transition {
+                    Transition::VerdictChanged { chip, .. } => self.announce(chip),
+                    Transition::CardChanged(change) => {
+                        self.queue
+                            .add(vec![PendingEvent::for_card(change, self.reader.clock.now())]);
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn announce(&mut self, chip: &ChipView) {
+        let before = self.announced.insert(chip.device.id.clone(), chip.verdict());
+        if before.unwrap_or(Verdict::Fit) != chip.verdict() {
+            let pods = self.api.pods();
+            self.queue.add(PendingEvent::all_for(chip, pods.as_ref(), self.reader.clock.now()));
+        }
+    }
+}
