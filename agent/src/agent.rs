@@ -11,8 +11,9 @@ use npu_agent_api::Api;
 use npu_agent_engine::clock::{self, Clock};
 use npu_agent_engine::policy::Sources;
 use npu_agent_engine::store::{Restored, Store, StoreBusy, handover};
-use npu_agent_engine::{Engine, EngineHandle, Links, NodeReader, ProblemKind};
-use npu_agent_model::{Moment, Program, Rates, Snapshot};
+use npu_agent_engine::watched_files::WatchedFiles;
+use npu_agent_engine::{Engine, EngineHandle, Links, NodeReader};
+use npu_agent_model::{Moment, Program, Snapshot};
 use npu_agent_telemetry::{AgentPhase, Tls};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -21,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::admin;
-use crate::config::{BackendChoice, Settings, metrics_file};
+use crate::config::{BackendChoice, Edits, MetricsFile, Settings};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 /// When it stops, the agent waits this long for a reset, and then for the disk. Together they fit
@@ -69,19 +70,22 @@ impl Agent {
         let has_store = store.is_some();
         let admin = has_store.then(|| admin::Server::bind(&settings.admin_socket)).transpose()?;
 
-        // A mistake in the choice of metrics must not cost the node its chips.
-        let (rates_from_file, metrics_problem) = match metrics_file::read(&settings) {
-            Ok(rates) => (rates, None),
-            Err(error) => (Rates::USUAL, Some(error.to_string())),
-        };
-        settings.metric_groups = settings.metric_groups.or(rates_from_file);
+        let (policy_config, metrics_file) = (settings.policy_config(), MetricsFile::of(&settings));
+        let locations = [&policy_config.locations()[..], &metrics_file.locations].concat();
+        let (watched_files, mut files) = WatchedFiles::new(locations, settings.timing());
+        tasks.spawn(watched_files.run());
+        files.changed().await?;
+        let files_at_start = files.borrow().clone();
+        let rates = metrics_file.rates_or_usual(&files_at_start);
+        settings.metric_groups = settings.metric_groups.or(rates);
 
         let first_start = restored.state.is_empty();
-        let sources = Sources::load(settings.policy_config(), restored.policy);
+        let sources = Sources::new(policy_config, restored.policy, files_at_start);
         let (engine_task, links) =
             Engine::new(settings.engine_config(), sources.policy(), restored.state, restored.clock);
         let Links { handle: engine, reader, state, resets, partition_commands } = links;
-        engine.problems.reporter(ProblemKind::MetricGroups).report(metrics_problem);
+        let edits = Edits { origin: settings.origin.clone(), metrics_file, rates };
+        tasks.spawn(edits.watch(files.clone(), engine.problems.clone()));
         phase.send_replace(AgentPhase::Running(engine.clone(), reader.clone()));
 
         tasks.spawn(npu_agent_probe::supervise(
@@ -115,7 +119,7 @@ impl Agent {
             policy_documents,
             first_start,
         ));
-        tasks.spawn(sources.watch(from_cluster, engine.clone()));
+        tasks.spawn(sources.watch(files, from_cluster, engine.clone()));
         tasks.spawn(npu_agent_plugin::serve(
             settings.plugin_config(),
             api,

@@ -19,7 +19,10 @@ async fn it_knows_its_version() {
 async fn bad_settings_are_refused_by_name_and_line() {
     let node = Node::new(SERVER);
     for (file, words) in [
-        ("inject: auto\n\nlog-fromat: json\n", ["unknown field `log-fromat`", "line 3"]),
+        (
+            "inject: auto\n\nlog-fromat: json\n",
+            ["log-fromat: unknown key; did you mean log-format?", "line 3"],
+        ),
         (
             "# a comment\ninject: cdo\n",
             ["\"cdo\" is not one of auto, devices, cdi, runtime", "line 2"],

@@ -63,7 +63,11 @@ async fn h3_a_level_changes_without_a_restart_and_our_settings_win() {
         "policy:\n  repeat-offenders:\n    fault-threshold: 51\n",
     )
     .unwrap();
-    refused(&node, "\"51\" is not a threshold from 1 to 50 at line 3").await;
+    refused(
+        &node,
+        "line 3: policy.repeat-offenders.fault-threshold: \"51\" is not a threshold from 1 to 50",
+    )
+    .await;
     explains(&node, "80E01801", "Level PreSeparateNPU").await;
 }
 
@@ -120,7 +124,7 @@ async fn a_bad_document_is_refused_whole_and_the_last_good_one_stays_even_over_a
             "SeparateNPUCodes[0]: \"80E0180G\" is not a fault code",
         ),
         ("faultCode.json", "{}".into(), "every fault would be unknown"),
-        ("faultCode.json", "[".repeat(1000), "recursion limit"),
+        ("faultCode.json", "[".repeat(1000), "nested too deeply"),
         (
             "faultCustomization.json",
             frequency(rule(59, "ManuallySeparateNPU")),
@@ -131,7 +135,8 @@ async fn a_bad_document_is_refused_whole_and_the_last_good_one_stays_even_over_a
             frequency(rule(60, "SeparateNPU")),
             "only ManuallySeparateNPU may have 0",
         ),
-        (CONF, "enable: true\n".into(), "\"enable\" is unknown"),
+        (CONF, "enable: true\n".into(), "enable: unknown key; did you mean enabled?"),
+        (CONF, "active: true\n".into(), "\"active\" is unknown"),
         (CONF, String::new(), "the document is empty"),
         (
             CONF,
@@ -147,6 +152,32 @@ async fn a_bad_document_is_refused_whole_and_the_last_good_one_stays_even_over_a
     node.start(&VOLCANO);
     node.reasons(4, &["separation"]).await;
     explains(&node, "80E01801", "Level RestartBusiness").await;
+}
+
+#[tokio::test]
+async fn a_misspelt_key_leaves_the_rules_in_force_and_other_mistakes_are_warnings() {
+    let node = Node::running(SERVER, &[]).await;
+    let rule = json!({"EventId": "80E00209", "TimeWindow": 600, "Times": 1, "FaultHandling": "SeparateNPU", "ReleaseTimeWindow": 600});
+    let file = node.path("faultCustomization.json");
+    let mut rules = json!({"FaultFrequency": rule, "FaultDuration": []});
+    for number in 0..300 {
+        rules[format!("Note{number}")] = json!("from a later release");
+    }
+    fs::write(&file, rules.to_string()).unwrap();
+    node.problem("is accepted, with warnings: line 1: Note0: unknown key").await;
+    node.problem("; and 295 more").await;
+    assert_eq!(node.metrics().await.node("npu_agent_policy_valid"), Some(1.0));
+    explains(&node, "80E00209", "it is SeparateNPU").await;
+    node.blip(2, "80E00209").await;
+    node.unhealthy(&[2]).await;
+
+    fs::write(&file, json!({"FaultFrequence": rule, "FaultDuration": []}).to_string()).unwrap();
+    refused(&node, "FaultFrequence: unknown key; did you mean FaultFrequency?").await;
+    assert_eq!(node.metrics().await.node("npu_agent_policy_valid"), Some(0.0));
+    assert_eq!(node.status().await["chips"][2]["offered"], false);
+
+    fs::write(&file, json!({"FaultFrequency": rule}).to_string()).unwrap();
+    node.status_when("no problem", |status| status["problems"] == json!([])).await;
 }
 
 #[tokio::test]

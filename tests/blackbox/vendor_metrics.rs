@@ -190,7 +190,7 @@ async fn a_bad_choice_of_groups_is_named() {
     for (entry, words) in [
         (r#""metricsGroup": "hbn", "state": "ON""#, "is not one of version"),
         (r#""metricsGroup": "hbm", "state": "ON", "intervalSeconds": 0"#, "1 to 86400"),
-        (r#""metricsGroup": "hbm", "state": "ON", "interval": 5"#, "unknown field"),
+        (r#""metricsGroup": "hbm", "state": "ON", "interval": 5"#, "interval: unknown key"),
     ] {
         let mut node = Node::new(SERVER);
         fs::write(node.path(CONFIGURATION), format!("[{{{entry}}}]")).unwrap();

@@ -4,6 +4,7 @@
 mod cdi;
 mod chaos;
 mod chart;
+mod chart_schema;
 mod doctor;
 mod dra;
 mod drop_in;
@@ -19,6 +20,7 @@ mod node;
 mod observers;
 mod old_kubelets;
 mod pci;
+mod records;
 mod serving;
 mod sharing;
 mod volcano;

@@ -10,7 +10,7 @@ use npu_hal::FaultCode;
 use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
 use super::runtime::{block_on, exit_if_stopping_hangs};
-use super::{cdi, cleanup, doctor, fleet, mock};
+use super::{cdi, check_config, cleanup, doctor, fleet, mock};
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
 use crate::drop_in::{self, Plan};
@@ -60,6 +60,8 @@ enum Command {
     },
     /// Check why this node would not work, and name the cure.
     Doctor(doctor::Options),
+    /// Check settings and policy files, with no agent, driver or cluster.
+    CheckConfig(check_config::Options),
     /// Write the CDI spec of this host's chips, for podman, Docker or nerdctl.
     Cdi(cdi::Options),
     /// Remove what the agent wrote to this node and the cluster, after it has been uninstalled.
@@ -92,6 +94,7 @@ pub fn run() -> Result<()> {
         Command::Reset(chip) => chip.act(Action::Reset),
         Command::Fleet { json } => block_on(fleet::run(json)),
         Command::Doctor(options) => doctor::run(options),
+        Command::CheckConfig(options) => check_config::run(options),
         Command::Cdi(options) => cdi::run(options),
         Command::Cleanup(options) => cleanup::run(options),
         Command::Completions { shell } => {

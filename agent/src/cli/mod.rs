@@ -1,6 +1,7 @@
 //! The command line.
 
 mod cdi;
+mod check_config;
 mod cleanup;
 mod command;
 mod doctor;

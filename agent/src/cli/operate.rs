@@ -1,6 +1,6 @@
 //! The commands that talk to a running agent.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -48,10 +48,15 @@ pub struct Chip {
 
 impl RunningAgent {
     fn socket(self) -> Result<PathBuf> {
-        match self.admin_socket {
-            Some(socket) => Ok(socket),
-            None => self.file.admin_socket(),
+        if let Some(socket) = self.admin_socket {
+            return Ok(socket);
         }
+        let (socket, mistake) = self.file.admin_socket()?;
+        if let Some(mistake) = mistake {
+            let warning = format!("trying {} in spite of the {mistake:#}", socket.display());
+            let _ = writeln!(io::stderr(), "npu-agent: {}", printable(&warning));
+        }
+        Ok(socket)
     }
 }
 

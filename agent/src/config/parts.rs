@@ -50,8 +50,7 @@ impl Settings {
             switch_eviction: self.switch_eviction,
             host_health: self.host_health,
             host_eviction: self.host_eviction,
-            overrides: self.policy.clone(),
-            file: self.file.clone().map(overrides_file),
+            file: self.origin.as_ref().map(|origin| overrides_file(origin.file.clone())),
         }
     }
 
@@ -130,6 +129,6 @@ impl Settings {
 fn overrides_file(file: SettingsFile) -> OverridesFile {
     OverridesFile {
         path: file.path().to_owned(),
-        parse: Box::new(move |contents| Ok(file.parse(contents)?.policy.unwrap_or_default())),
+        check: Box::new(move |contents| file.parse(contents).map(drop)),
     }
 }

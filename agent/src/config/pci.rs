@@ -2,8 +2,10 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use npu_agent_document::{Item, Mistake};
 use npu_agent_model::check_label;
 use npu_hal::pci::{Id, Rule};
+use serde_json::{Map, json};
 use thiserror::Error;
 
 const MAX_RULES: usize = 256;
@@ -12,20 +14,18 @@ const MAX_ENTRIES: usize = 64;
 
 /// Rules are numbered from 1.
 #[derive(Debug, Error)]
-pub enum PciError {
-    #[error("pci has over {MAX_RULES} rules")]
-    TooManyRules,
-    #[error("pci rule {number} ({vendor}:{device}): {why}")]
+enum PciError {
+    #[error("rule {number} ({vendor}:{device}): {why}")]
     BadRule { number: usize, vendor: Id, device: Id, why: RuleError },
     #[error(
-        "pci rule {number} ({vendor}:{device}) overlaps rule {earlier}; tell them apart by \
+        "rule {number} ({vendor}:{device}) overlaps rule {earlier}; tell them apart by \
          subsystem-vendor or subsystem-device"
     )]
     Overlap { number: usize, vendor: Id, device: Id, earlier: usize },
 }
 
 #[derive(Debug, Error)]
-pub enum RuleError {
+enum RuleError {
     #[error("a list has over {MAX_ENTRIES} entries")]
     TooManyEntries,
     #[error("resource: {resource:?} {why}")]
@@ -49,19 +49,70 @@ pub enum RuleError {
     Mount(PathBuf),
 }
 
-pub fn check(rules: &[Rule]) -> Result<(), PciError> {
-    if rules.len() > MAX_RULES {
-        return Err(PciError::TooManyRules);
+pub fn read(section: &Item) -> Result<Option<Vec<Rule>>, Mistake> {
+    if section.is_absent() {
+        return Ok(None);
     }
-    for (index, rule) in rules.iter().enumerate() {
-        let number = index + 1;
-        let Rule { vendor, device, .. } = *rule;
-        check_rule(rule).map_err(|why| PciError::BadRule { number, vendor, device, why })?;
-        if let Some(earlier) = rules[..index].iter().position(|earlier| earlier.overlaps(rule)) {
-            return Err(PciError::Overlap { number, vendor, device, earlier: earlier + 1 });
-        }
+    let items = section.list();
+    if items.len() > MAX_RULES {
+        return Err(section.mistake(format_args!("there are over {MAX_RULES} rules")));
     }
-    Ok(())
+    let mut rules = Vec::new();
+    for item in items {
+        let rule = read_rule(&item)?;
+        check(&rule, &rules).map_err(|why| item.mistake(why))?;
+        rules.push(rule);
+    }
+    Ok(Some(rules))
+}
+
+fn read_rule(item: &Item) -> Result<Rule, Mistake> {
+    let [resource, vendor, device, sub_vendor, sub_device, driver, labels, nodes, shared, mounts] =
+        item.keys([
+            "resource",
+            "vendor",
+            "device",
+            "subsystem-vendor",
+            "subsystem-device",
+            "driver",
+            "labels",
+            "nodes",
+            "shared-nodes",
+            "mounts",
+        ])?;
+    let id = |item: &Item| item.text()?.parse::<Id>().map_err(|why| item.mistake(why));
+    let optional_id = |item: &Item| (!item.is_absent()).then(|| id(item)).transpose();
+    let texts = |list: &Item| -> Result<Vec<String>, Mistake> {
+        list.list().iter().map(Item::required).collect()
+    };
+    let mut label_values = Map::new();
+    for (key, value) in labels.distinct_entries()? {
+        label_values.insert(key.to_owned(), value.value::<String>()?.unwrap_or_default().into());
+    }
+    // Outside its own crate, a `Rule` can only be made by deserializing one.
+    let rule = json!({
+        "resource": resource.text()?,
+        "vendor": id(&vendor)?,
+        "device": id(&device)?,
+        "subsystem-vendor": optional_id(&sub_vendor)?,
+        "subsystem-device": optional_id(&sub_device)?,
+        "driver": driver.value::<String>()?,
+        "labels": label_values,
+        "nodes": texts(&nodes)?,
+        "shared-nodes": texts(&shared)?,
+        "mounts": texts(&mounts)?,
+    });
+    serde_json::from_value(rule).map_err(|why| item.mistake(why))
+}
+
+fn check(rule: &Rule, earlier_rules: &[Rule]) -> Result<(), PciError> {
+    let number = earlier_rules.len() + 1;
+    let Rule { vendor, device, .. } = *rule;
+    check_rule(rule).map_err(|why| PciError::BadRule { number, vendor, device, why })?;
+    match earlier_rules.iter().position(|earlier| earlier.overlaps(rule)) {
+        Some(index) => Err(PciError::Overlap { number, vendor, device, earlier: index + 1 }),
+        None => Ok(()),
+    }
 }
 
 fn check_rule(rule: &Rule) -> Result<(), RuleError> {
@@ -181,14 +232,20 @@ mod tests {
     }
 
     #[test]
+    fn a_single_rule_or_node_stands_for_a_list_of_one() {
+        let single = RULE.replace("- ", "  ").replace("[drm/renderD*]", "drm/renderD*");
+        assert_eq!(rules(&single).unwrap(), rules(RULE).unwrap());
+    }
+
+    #[test]
     fn a_bad_rule_is_refused_with_its_cause() {
         let swapped = |from, to| RULE.replace(from, to);
         let with = |line| format!("{RULE}    {line}");
         for (text, cause) in [
             (swapped("5010", "10ee:5010"), "\"10ee:5010\" is not a PCI id"),
             (swapped("5010", "20496"), "is not a PCI id"),
-            (swapped("    device: 5010\n", ""), "missing field `device`"),
-            (with("subsystem: 000e"), "unknown field `subsystem`"),
+            (swapped("    device: 5010\n", ""), "line 2: pci[0].device: expected a single value"),
+            (with("subsystem: 000e"), "line 6: pci[0].subsystem: unknown key; the keys here are"),
             (swapped("xilinx.com/", ""), "rule 1 (10ee:5010): resource: \"fpga\" is not a name"),
             (swapped("xilinx", "Xilinx"), "is not a name such as"),
             (swapped("fpga", "fpga=a"), "is not a name such as"),

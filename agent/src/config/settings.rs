@@ -2,21 +2,28 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use npu_agent_engine::policy::PolicyOverrides;
-use npu_agent_model::{Labels, Program, Rates, Taint, Value, from_yaml};
+use npu_agent_document::{Item, Mistake};
+use npu_agent_engine::policy::SECTION;
+use npu_agent_model::{Labels, Program, Rates, Taint, Value};
 use npu_agent_probe::BackendChoice;
 use npu_agent_telemetry::HealthPort;
 use npu_hal::pci::Rule;
-use serde::Deserialize;
 
-use super::settings_file::SettingsFile;
+use super::load::Origin;
+use super::pci;
 use super::values::{Inject, LogFormat, LogLevel, ShareCount};
 
 /// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
 type Opaque<T> = T;
+
+/// A setting's name in the file and in messages.
+fn key_of(field: &str) -> String {
+    field.replace('_', "-")
+}
 
 /// Declares each setting once: as a flag, a variable, a key of the file and a resolved field.
 ///
@@ -25,8 +32,7 @@ type Opaque<T> = T;
 macro_rules! settings {
     ($($name:ident: $type:ty = $default:literal, $env:literal, $help:literal;)*) => {
         /// The settings that one source gives.
-        #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
-        #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+        #[derive(Clone, Debug, Default, clap::Args)]
         pub struct Overrides {$(
             #[arg(
                 long,
@@ -38,10 +44,7 @@ macro_rules! settings {
                 default_missing_value = "true",
                 help = match $default { "" => $help, _ => concat!($help, " [default: ", $default, "]") },
             )]
-            #[serde(deserialize_with = "from_yaml")]
             pub $name: Option<Opaque<$type>>,)*
-            #[arg(skip)]
-            pub policy: Option<PolicyOverrides>,
             #[arg(skip)]
             pub pci: Option<Vec<Rule>>,
         }
@@ -49,20 +52,31 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(pub $name: $type,)*
-            pub policy: PolicyOverrides,
             pub pci: Vec<Rule>,
-            /// The file that `policy` is read from again while the agent runs.
-            pub file: Option<SettingsFile>,
+            /// `None` if no settings file was consulted, as in the demo.
+            pub origin: Option<Arc<Origin>>,
             pub program: Program,
             /// Only drop-in mode has one.
             pub health_port: Option<HealthPort>,
         }
 
         impl Overrides {
+            /// Reads a settings file, except for its `policy` section.
+            pub(super) fn read(file: &Item) -> Result<Self, Mistake> {
+                let keys = [$(stringify!($name),)* "pci", SECTION].map(key_of);
+                let [$($name,)* rules, _] = file.keys(keys.each_ref().map(String::as_str))?;
+                Ok(Self { $($name: $name.value()?,)* pci: pci::read(&rules)? })
+            }
+
+            #[cfg(test)]
+            pub(super) fn schemas() -> Vec<(String, serde_json::Value)> {
+                use super::chart_schema::Schema;
+                vec![$((key_of(stringify!($name)), <$type>::schema()),)*]
+            }
+
             /// These settings, and those of `other` where these have none.
             pub fn or(self, other: Self) -> Self {
                 Self {
-                    policy: self.policy.or(other.policy),
                     pci: self.pci.or(other.pci),
                     $($name: self.$name.or(other.$name),)*
                 }
@@ -70,15 +84,24 @@ macro_rules! settings {
         }
 
         impl Settings {
+            /// The names of the settings that have another value in `other`.
+            pub(super) fn differences(&self, other: &Self) -> Vec<String> {
+                let fields = [
+                    $((stringify!($name), self.$name != other.$name),)*
+                    ("pci", self.pci != other.pci),
+                ];
+                let different = fields.iter().filter(|(_, differs)| *differs);
+                different.map(|(field, _)| key_of(field)).collect()
+            }
+
             fn merge(flags: Overrides, file: Overrides) -> Result<Self, String> {
                 Ok(Self {
                     $($name: match flags.$name.or(file.$name) {
                         Some(value) => value,
                         None => <$type>::parse($default)?,
                     },)*
-                    policy: file.policy.unwrap_or_default(),
                     pci: file.pci.unwrap_or_default(),
-                    file: None,
+                    origin: None,
                     program: Program::Agent,
                     health_port: None,
                 })

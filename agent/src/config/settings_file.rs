@@ -13,6 +13,10 @@ pub struct SettingsFile {
 }
 
 impl SettingsFile {
+    pub fn at(path: PathBuf) -> Self {
+        Self { config: Some(path) }
+    }
+
     pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
     }

@@ -1,13 +1,12 @@
 //! What several checks need from the drivers and the API server, gathered once.
 
-use npu_agent_model::Rates;
 use npu_agent_probe::survey::{Depth, Failure, Survey, SurveyedChip, survey_all};
 use npu_hal::Host;
 
 use super::api::ApiEvidence;
 use super::report::Finding;
 use super::timed_task::{TaskError, TimedTask, block_on};
-use crate::config::{Settings, metrics_file};
+use crate::config::{MetricsFile, Settings};
 
 pub struct Evidence {
     pub settings: Settings,
@@ -63,7 +62,7 @@ impl Evidence {
 }
 
 fn survey_drivers(mut settings: Settings) -> Result<Vec<Survey>, TaskError> {
-    let from_file = metrics_file::read(&settings).unwrap_or(Rates::USUAL);
+    let from_file = MetricsFile::of(&settings).read_once();
     settings.metric_groups = settings.metric_groups.or(from_file);
     block_on(survey_all(&settings.driver_config(), Depth::Readings, settings.answer_timeout))
 }

@@ -8,7 +8,7 @@ use npu_agent_model::{MetricGroup, Program, Rate, Rates};
 use npu_agent_telemetry::HealthPort;
 
 use super::table::Requested;
-use crate::config::{Overrides, Settings, SettingsFile, ShareCount, metrics_file};
+use crate::config::{MetricsFile, Origin, Overrides, Settings, SettingsFile, ShareCount};
 
 const HEALTH_PORT: u16 = 11251;
 const METRICS_PORT: u16 = 8082;
@@ -25,17 +25,19 @@ struct Environment {
 /// The vendor's flags beat our variables, which beat our file, which beats the drop-in's defaults.
 pub fn resolve(program: Program, requested: Requested) -> Result<Settings> {
     let Environment { file, variables } = Environment::try_parse_from(["npu-agent"])?;
-    let given = requested.settings.or(variables).or(file.load()?);
+    let mut flags = requested.settings.or(variables);
+    let from_file = file.load()?;
+    let given = flags.clone().or(from_file.clone());
     let given_listen = given.listen;
-    let defaults = drop_in_defaults(&Settings::resolve(given.clone(), Overrides::default())?);
-    let mut overrides = given.or(defaults);
+    let defaults = drop_in_defaults(&Settings::resolve(given, Overrides::default())?);
     if program == Program::Exporter {
         let ip = requested.ip.or(given_listen.map(|address| address.ip()));
         let port = requested.port.or(given_listen.map(|address| address.port()));
         let address = SocketAddr::new(ip.context("-ip is required")?, port.unwrap_or(METRICS_PORT));
-        overrides = forced_on_exporter(address).or(overrides);
+        flags = forced_on_exporter(address).or(flags);
     }
-    let mut settings = Settings { program, ..file.resolve(overrides)? };
+    let origin = Origin { file, flags, from_file, defaults };
+    let mut settings = Settings { program, ..origin.resolve()? };
     if program == Program::Exporter {
         settings.node_name = None;
     } else if given_listen.is_none() {
@@ -43,8 +45,7 @@ pub fn resolve(program: Program, requested: Requested) -> Result<Settings> {
         settings.metric_groups = settings.metric_groups.or(rates_from(|_| Rate::Off));
     }
     if let Some(interval) = requested.update_time {
-        let from_file = metrics_file::read(&settings).unwrap_or(Rates::USUAL);
-        let chosen = settings.metric_groups.or(from_file);
+        let chosen = settings.metric_groups.or(MetricsFile::of(&settings).read_once());
         settings.metric_groups = rates_from(|group| match chosen.of(group) {
             Rate::Off => Rate::Off,
             _ => Rate::Every(interval),

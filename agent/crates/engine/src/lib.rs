@@ -10,6 +10,7 @@ pub mod clock;
 mod command_text;
 mod derived;
 mod handle;
+mod lease_call;
 mod log;
 pub mod policy;
 mod problems;
@@ -17,12 +18,14 @@ mod reader;
 pub mod store;
 mod task;
 pub mod text_file;
+pub mod watched_files;
 
 pub use activity::{Counters, Registration, TaskActivity};
 pub use backoff::Backoff;
 pub use blocking::{BlockingError, BlockingWorker};
 pub use derived::DerivedMetrics;
 pub use handle::{EngineError, EngineHandle};
+pub use lease_call::LeaseCall;
 pub use problems::{
     DriverProblem, ProblemKind, ProblemReporter, Problems, ScopedReporter, events_off,
 };

@@ -1,21 +1,14 @@
 //! Why a policy document is refused.
 
+use npu_agent_document::Mistake;
 use thiserror::Error;
 
 #[derive(Clone, Debug, PartialEq, Error)]
 pub enum DocumentError {
-    /// Holds the message of the JSON or YAML parser.
-    #[error("{0}")]
-    Syntax(String),
+    #[error(transparent)]
+    Mistake(#[from] Mistake),
     #[error("the document is empty; remove it to use the defaults")]
     Empty,
-    #[error("{path} must be an object of named fields")]
-    NotAnObject { path: String },
-    /// Two names differ only in letter case.
-    #[error("{path} has both {first:?} and {second:?}")]
-    RepeatedField { path: String, first: String, second: String },
-    #[error("{path}: {why}")]
-    InvalidField { path: String, why: String },
     #[error("no list such as SeparateNPUCodes has a code, so every fault would be unknown")]
     NoChipCodes,
     #[error("there is no list such as SeparateFaultCodes")]

@@ -4,10 +4,10 @@
 //! This crate is internal to npu-agent, and has no stable interface.
 
 pub mod admission;
+pub mod code_lists;
 mod config_map;
 pub mod device_info;
 mod document_error;
-mod fields;
 pub mod host_faults;
 mod id_list;
 pub mod level_list;

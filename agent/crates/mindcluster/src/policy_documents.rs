@@ -1,22 +1,21 @@
 //! The vendor's policy files. As in the vendor's software, each replaces its whole part of the policy.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::Duration;
 
+use npu_agent_document::{Item, Mistake, Warnings};
 use npu_agent_model::{
     DurationRule, FreeHours, FrequencyRule, HangRule, Level, NETWORK_CODES, Policy, RepeatRule,
-    Source, Threshold, WindowHours, abridged,
+    Source, Threshold, WindowHours,
 };
 use npu_hal::FaultCode;
-use serde_json::Value as Json;
 
+use crate::code_lists::{self, add_level, read_hexadecimal};
 use crate::document_error::DocumentError;
-use crate::fields::Fields;
 use crate::{host_faults, switch_faults};
 
-/// Reads a document's fields into the policy, and adds the unknown fields of nested objects to the
-/// list.
-type Reader = fn(&mut Fields, &mut Policy, &mut Vec<String>) -> Result<(), DocumentError>;
+type Reader = fn(&Item, &mut Policy, &mut Warnings) -> Result<(), DocumentError>;
 
 pub struct Document {
     pub name: &'static str,
@@ -41,50 +40,53 @@ pub const DOCUMENTS: [Document; 7] = [
 ];
 
 impl Document {
-    /// Reads the document into `policy`, and returns the paths of its unknown fields. After an error,
-    /// `policy` may be partly changed and must be discarded.
-    pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Vec<String>, DocumentError> {
-        // A ConfigMap keeps the byte-order mark of the file that it was made from.
-        let json = self.parse(text.trim_start_matches('\u{feff}'))?;
-        if json.is_null() {
+    /// Reads the document into `policy`. After an error, `policy` may be partly changed and must be
+    /// discarded.
+    pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Warnings, DocumentError> {
+        let parsed = if self.name.ends_with(".json") {
+            npu_agent_document::Document::json(text)?
+        } else {
+            npu_agent_document::Document::yaml(text)?
+        };
+        if parsed.root().is_absent() {
             return Err(DocumentError::Empty);
         }
-        let mut fields = Fields::of_document(&json)?;
-        let mut unknown = Vec::new();
-        (self.read)(&mut fields, policy, &mut unknown)?;
-        unknown.extend(fields.unknown());
-        Ok(unknown)
-    }
-
-    fn parse(&self, text: &str) -> Result<Json, DocumentError> {
-        if self.name.ends_with(".json") {
-            serde_json::from_str(text).map_err(|error| DocumentError::Syntax(error.to_string()))
-        } else {
-            serde_saphyr::from_str(text).map_err(|error| {
-                DocumentError::Syntax(abridged(&error.without_snippet().to_string()))
-            })
-        }
+        let mut warnings = Warnings::default();
+        (self.read)(&parsed.root(), policy, &mut warnings)?;
+        Ok(warnings)
     }
 }
 
-/// A code that is in several lists gets the worst of their levels.
 fn read_levels(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    _: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    let mut levels = BTreeMap::<FaultCode, Level>::new();
-    for (name, level) in Level::named() {
-        if level == Level::ManuallySeparate {
-            continue;
-        }
-        let mut codes = fields.strings(&format!("{name}Codes"))?.unwrap_or_default();
-        if !level.wants_reset() {
-            let network = fields.strings(&format!("{name}NetworkCodes"))?.unwrap_or_default();
-            codes.extend(network.into_iter().filter(|code| NETWORK_CODES.contains(code)));
-        }
-        for code in codes {
-            levels.entry(code).and_modify(|known| *known = known.worse(level)).or_insert(level);
+    const LISTS: [(&str, Level); 12] = [
+        ("NotHandleFaultCodes", Level::NotHandle),
+        ("NotHandleFaultNetworkCodes", Level::NotHandle),
+        ("SubHealthFaultCodes", Level::SubHealth),
+        ("SubHealthFaultNetworkCodes", Level::SubHealth),
+        ("RestartRequestCodes", Level::RestartRequest),
+        ("RestartBusinessCodes", Level::RestartBusiness),
+        ("FreeRestartNPUCodes", Level::FreeRestart),
+        ("RestartNPUCodes", Level::Restart),
+        ("PreSeparateNPUCodes", Level::PreSeparate),
+        ("PreSeparateNPUNetworkCodes", Level::PreSeparate),
+        ("SeparateNPUCodes", Level::Separate),
+        ("SeparateNPUNetworkCodes", Level::Separate),
+    ];
+    let lists = root.vendor_keys(LISTS.map(|(name, _)| name), warnings)?;
+    let mut levels = BTreeMap::new();
+    for ((name, level), list) in LISTS.into_iter().zip(lists) {
+        for item in list.list() {
+            let code: FaultCode = read_hexadecimal(&item, warnings)?;
+            if name.ends_with("NetworkCodes") && !NETWORK_CODES.contains(&code) {
+                warnings
+                    .add(item.mistake(format_args!("{code} is no network code, and is ignored")));
+            } else {
+                add_level(&mut levels, (code, level), &item, warnings);
+            }
         }
     }
     if levels.is_empty() {
@@ -95,200 +97,232 @@ fn read_levels(
 }
 
 fn read_rules(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    unknown: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    // This is read only so that it does not count as unknown. It has no effect in the vendor's
-    // plugin either.
-    fields.object("GraceTolerance")?;
-    let frequency = fields.objects("FaultFrequency")?;
-    let duration = fields.objects("FaultDuration")?;
-    if frequency.is_none()
-        && duration.is_none()
-        && let Some(unknown) = fields.unknown().next()
-    {
-        return Err(DocumentError::NoRules { unknown });
+    // `GraceTolerance` has no effect in the vendor's plugin either.
+    let [frequency, duration, _] =
+        root.vendor_keys(["FaultFrequency", "FaultDuration", "GraceTolerance"], warnings)?;
+    if frequency.is_absent() && duration.is_absent() {
+        if let Some(unknown) = warnings.unknown_keys().first() {
+            return Err(DocumentError::NoRules { unknown: unknown.clone() });
+        }
+        warnings.add(root.mistake(
+            "there is no FaultFrequency or FaultDuration, so those rules are all off; if that is \
+             meant, give an empty list",
+        ));
     }
-    policy.frequency = rules_by_code(frequency, unknown, frequency_rule)?;
-    policy.duration = rules_by_code(duration, unknown, duration_rule)?;
+    policy.frequency = rules_by_code(&frequency, warnings, frequency_rule)?;
+    policy.duration = rules_by_code(&duration, warnings, duration_rule)?;
     Ok(())
 }
 
-fn frequency_rule(fields: &mut Fields, level: Level) -> Result<FrequencyRule, DocumentError> {
+/// Returns the rule's list of codes, and the rule.
+type RuleReader<T> = for<'a> fn(&Item<'a>, &mut Warnings) -> Result<(Item<'a>, T), Mistake>;
+
+fn frequency_rule<'a>(
+    rule: &Item<'a>,
+    warnings: &mut Warnings,
+) -> Result<(Item<'a>, FrequencyRule), Mistake> {
     const NEVER: u64 = 1 << 32;
-    let release = match fields.number("ReleaseTimeWindow", 0..=NEVER, 0)? {
+    let keys = ["EventId", "FaultHandling", "TimeWindow", "Times", "ReleaseTimeWindow"];
+    let [codes, level, window, times, release] = rule.vendor_keys(keys, warnings)?;
+    let level = level.required()?;
+    let release = match release.number(0..=NEVER, 0)? {
         0 | NEVER if level == Level::ManuallySeparate => None,
         seconds @ 60..NEVER => Some(Duration::from_secs(seconds)),
         _ => {
-            let why =
-                "expected 60 to 4294967295 seconds; only ManuallySeparateNPU may have 0, for never";
-            return Err(fields.invalid("ReleaseTimeWindow", why));
+            return Err(release.mistake(
+                "expected 60 to 4294967295 seconds; only ManuallySeparateNPU may have 0, for never",
+            ));
         }
     };
-    let window = Duration::from_secs(fields.number("TimeWindow", 60..=864_000, 0)?);
-    let times = fields.number("Times", 1..=100, 0)? as usize;
-    Ok(FrequencyRule { window, times, level, release })
+    let window = Duration::from_secs(window.number(60..=864_000, 0)?);
+    let times = times.number(1..=100, 0)? as usize;
+    Ok((codes, FrequencyRule { window, times, level, release }))
 }
 
-fn duration_rule(fields: &mut Fields, level: Level) -> Result<DurationRule, DocumentError> {
+fn duration_rule<'a>(
+    rule: &Item<'a>,
+    warnings: &mut Warnings,
+) -> Result<(Item<'a>, DurationRule), Mistake> {
+    let keys = ["EventId", "FaultHandling", "FaultTimeout", "RecoverTimeout"];
+    let [codes, handling, timeout, recover] = rule.vendor_keys(keys, warnings)?;
+    let level = handling.required()?;
     if level == Level::ManuallySeparate {
-        let why = "a duration rule takes any level but ManuallySeparateNPU";
-        return Err(fields.invalid("FaultHandling", why));
+        return Err(handling.mistake("a duration rule takes any level but ManuallySeparateNPU"));
     }
-    let timeout = Duration::from_secs(fields.number("FaultTimeout", 0..=600, 0)?);
-    let recover = Duration::from_secs(fields.number("RecoverTimeout", 0..=86_400, 0)?);
-    Ok(DurationRule { timeout, recover, level })
+    let timeout = Duration::from_secs(timeout.number(0..=600, 0)?);
+    let recover = Duration::from_secs(recover.number(0..=86_400, 0)?);
+    Ok((codes, DurationRule { timeout, recover, level }))
 }
 
 /// For a code that is in several rules, the first rule applies.
 fn rules_by_code<T: Copy>(
-    rules: Option<Vec<Fields>>,
-    unknown: &mut Vec<String>,
-    read: impl Fn(&mut Fields, Level) -> Result<T, DocumentError>,
-) -> Result<BTreeMap<FaultCode, T>, DocumentError> {
+    rules: &Item,
+    warnings: &mut Warnings,
+    read: RuleReader<T>,
+) -> Result<BTreeMap<FaultCode, T>, Mistake> {
     let mut by_code = BTreeMap::new();
-    for mut fields in rules.into_iter().flatten() {
-        let Some(codes) = fields.strings("EventId")? else {
-            return Err(fields.invalid("EventId", "expected a list of codes"));
-        };
-        let Some(level) = fields.value("FaultHandling")? else {
-            return Err(fields.invalid("FaultHandling", "expected a level"));
-        };
-        let rule = read(&mut fields, level)?;
-        for code in codes {
-            by_code.entry(code).or_insert(rule);
+    for rule in rules.list() {
+        let (codes, rule) = read(&rule, warnings)?;
+        for item in codes.required_list()? {
+            match by_code.entry(read_hexadecimal::<FaultCode>(&item, warnings)?) {
+                Entry::Vacant(entry) => {
+                    entry.insert(rule);
+                }
+                Entry::Occupied(entry) => {
+                    let why =
+                        format!("{} is listed twice, and its first rule applies", entry.key());
+                    warnings.add(item.mistake(why));
+                }
+            }
         }
-        unknown.extend(fields.unknown());
     }
     Ok(by_code)
 }
 
 fn read_repeat_offenders(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    unknown: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    let mut separate = fields.object("separate")?;
-    let mut release = fields.object("release")?;
+    let [enabled, separate, release] =
+        root.vendor_keys(["enabled", "separate", "release"], warnings)?;
+    // Turning the rule off clears its separations, which another word for `enabled` must not do.
+    if enabled.is_absent()
+        && let Some(unknown) = warnings.unknown_keys().first()
+    {
+        return Err(DocumentError::NoEnabledField { unknown: unknown.clone() });
+    }
+    let [window, threshold] =
+        separate.vendor_keys(["fault_window_hours", "fault_threshold"], warnings)?;
+    let [free] = release.vendor_keys(["fault_free_hours"], warnings)?;
     let mut rule = RepeatRule::default();
-    if let Some(WindowHours(window)) = separate.value("fault_window_hours")? {
+    if let Some(WindowHours(window)) = window.value()? {
         rule.window = window;
     }
-    if let Some(Threshold(threshold)) = separate.value("fault_threshold")? {
+    if let Some(Threshold(threshold)) = threshold.value()? {
         rule.threshold = threshold;
     }
-    if let Some(FreeHours(after)) = release.value("fault_free_hours")? {
+    if let Some(FreeHours(after)) = free.value()? {
         rule.release = after;
     }
-    unknown.extend(separate.unknown().chain(release.unknown()));
-    let enabled = fields.value("enabled")?;
-    // Turning the rule off clears every separation, which a misspelt `enabled` must not do.
-    if enabled.is_none()
-        && let Some(unknown) = fields.unknown().next()
-    {
-        return Err(DocumentError::NoEnabledField { unknown });
+    if enabled.is_absent() {
+        warnings.add(root.mistake(
+            "there is no `enabled`, so the rule is off; if that is meant, set it to false",
+        ));
     }
-    policy.repeat = enabled.unwrap_or(false).then_some(rule);
+    policy.repeat = enabled.value()?.unwrap_or(false).then_some(rule);
     Ok(())
 }
 
 fn read_hang_detection(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    unknown: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    let mut detection = fields.object("HangDetection")?;
-    let mut limits = detection.object("Threshold")?;
+    let [detection] = root.vendor_keys(["HangDetection"], warnings)?;
+    let [enabled, limits] = detection.vendor_keys(["Enabled", "Threshold"], warnings)?;
+    let keys =
+        ["AICoreUtilization", "HbmMemoryDelta", "TrafficDelta", "CPUTimeDelta", "DetectDuration"];
+    let [load, memory, traffic, cpu, rounds] = limits.vendor_keys(keys, warnings)?;
     let default = HangRule::default();
-    let mut limit = |name, max, default: f64| {
-        limits.number(name, 0..=max, default as u64).map(|number| number as f64)
+    let limit = |item: Item, max, default: f64| {
+        item.number(0..=max, default as u64).map(|number| number as f64)
     };
     let rule = HangRule {
-        load_percent: limit("AICoreUtilization", 100, default.load_percent)?,
-        memory_growth_percent: limit("HbmMemoryDelta", 100, default.memory_growth_percent)?,
-        packets: limit("TrafficDelta", u32::MAX.into(), default.packets)?,
-        cpu_seconds: limit("CPUTimeDelta", u32::MAX.into(), default.cpu_seconds)?,
-        rounds: match limit("DetectDuration", 10_000, 0.0)? as u32 {
+        load_percent: limit(load, 100, default.load_percent)?,
+        memory_growth_percent: limit(memory, 100, default.memory_growth_percent)?,
+        packets: limit(traffic, u32::MAX.into(), default.packets)?,
+        cpu_seconds: limit(cpu, u32::MAX.into(), default.cpu_seconds)?,
+        rounds: match rounds.number(0..=10_000, 0)? as u32 {
             0 => default.rounds,
             rounds => rounds,
         },
     };
-    policy.hang = detection.value("Enabled")?.unwrap_or(false).then_some(rule);
-    unknown.extend(detection.unknown().chain(limits.unknown()));
+    policy.hang = enabled.value()?.unwrap_or(false).then_some(rule);
     Ok(())
 }
 
 fn read_switch_levels(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    _: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    let mut levels: Option<BTreeMap<String, Level>> = None;
-    for (name, level) in [
+    const LISTS: [(&str, Level); 6] = [
         ("NotHandleFaultCodes", Level::NotHandle),
         ("SubHealthFaultCodes", Level::SubHealth),
         ("RestartRequestFaultCodes", Level::RestartRequest),
         ("PreSeparateFaultCodes", Level::PreSeparate),
         ("SeparateFaultCodes", Level::Separate),
         ("ResetFaultCodes", Level::Separate),
-    ] {
-        let Some(codes) = fields.strings::<switch_faults::Code>(name)? else { continue };
-        let levels = levels.get_or_insert_default();
-        for code in codes {
-            let known = levels.entry(code.to_string()).or_insert(level);
-            *known = known.worse(level);
+    ];
+    let lists = root.vendor_keys(LISTS.map(|(name, _)| name), warnings)?;
+    if lists.iter().all(Item::is_absent) {
+        return Err(DocumentError::NoSwitchCodes);
+    }
+    let mut levels = BTreeMap::new();
+    for ((_, level), list) in LISTS.into_iter().zip(lists) {
+        for item in list.list() {
+            let code: switch_faults::Code = code_lists::read(&item)?;
+            add_level(&mut levels, (code.to_string(), level), &item, warnings);
         }
     }
-    let levels = levels.ok_or(DocumentError::NoSwitchCodes)?;
     policy.alarms.levels.insert(Source::Switch, levels);
     Ok(())
 }
 
 /// As with NodeD, a code may be in only one list.
 fn read_host_levels(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    unknown: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    let mut lists = fields.object("FaultTypeCode")?;
-    let mut levels: Option<BTreeMap<String, Level>> = None;
-    for (name, level) in [
+    const LISTS: [(&str, Level); 3] = [
         ("NotHandleFaultCodes", Level::NotHandle),
         ("PreSeparateFaultCodes", Level::PreSeparate),
         ("SeparateFaultCodes", Level::Separate),
-    ] {
-        let Some(codes) = lists.strings::<host_faults::Code>(name)? else { continue };
-        let levels = levels.get_or_insert_default();
-        for code in codes {
-            if levels.insert(code.to_string(), level).is_some_and(|other| other != level) {
-                return Err(lists.invalid(name, &format!("{code} is in another list too")));
+    ];
+    let [lists] = root.vendor_keys(["FaultTypeCode"], warnings)?;
+    let lists = lists.vendor_keys(LISTS.map(|(name, _)| name), warnings)?;
+    if lists.iter().all(Item::is_absent) {
+        return Err(DocumentError::NoHostCodes);
+    }
+    let mut levels = BTreeMap::new();
+    for ((_, level), list) in LISTS.into_iter().zip(lists) {
+        for item in list.list() {
+            let code = read_hexadecimal::<host_faults::Code>(&item, warnings)?.to_string();
+            if levels.get(&code).is_some_and(|other| *other != level) {
+                return Err(item.mistake(format_args!("{code} is in another list too")).into());
             }
+            add_level(&mut levels, (code, level), &item, warnings);
         }
     }
-    let levels = levels.ok_or(DocumentError::NoHostCodes)?;
     policy.alarms.levels.insert(Source::Host, levels);
-    unknown.extend(lists.unknown());
     Ok(())
 }
 
 /// For a chip that is listed twice, the first entry applies.
 fn read_nic_mapping(
-    fields: &mut Fields,
+    root: &Item,
     policy: &mut Policy,
-    unknown: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    let Some(entries) = fields.objects("npuNics")? else {
-        return Err(fields.invalid("npuNics", "expected a list"));
-    };
+    let [entries] = root.vendor_keys(["npuNics"], warnings)?;
     policy.interfaces.clear();
-    for mut entry in entries {
-        let chip = entry.number("npuId", 0..=255, u64::MAX)? as u32;
-        let Some(names) = entry.strings("nicNames")? else {
-            return Err(entry.invalid("nicNames", "expected a list of interfaces"));
-        };
+    for entry in entries.required_list()? {
+        let [id, interfaces] = entry.vendor_keys(["npuId", "nicNames"], warnings)?;
+        let chip = id.number(0..=255, u64::MAX)? as u32;
+        let mut names = Vec::new();
+        for name in interfaces.required_list()? {
+            names.push(name.quoted_text()?.to_owned());
+        }
+        if policy.interfaces.contains_key(&chip) {
+            warnings.add(id.mistake(format_args!("{chip} is listed twice, and the first applies")));
+        }
         policy.interfaces.entry(chip).or_insert(names);
-        unknown.extend(entry.unknown());
     }
     Ok(())
 }

@@ -421,7 +421,7 @@ fn a_document_may_have_a_byte_order_mark_and_no_value_is_read_in_part() {
             &mut Default::default(),
         )
     };
-    assert_eq!(read("\u{feff}", "80E01801"), Ok(Vec::new()));
+    assert_eq!(read("\u{feff}", "80E01801"), Ok(Default::default()));
     assert!(read("", &format!("{:64}80E01802", "80E01801")).is_err());
 }
 

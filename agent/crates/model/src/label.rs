@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::value::{Value, one_of};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Labels(pub BTreeMap<String, String>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Taint {
     pub key: String,
     pub value: String,
@@ -49,6 +49,8 @@ pub fn check_label(key: &str, value: &str) -> Result<(), String> {
 }
 
 impl Value for Labels {
+    const PAIRS: bool = true;
+
     fn parse(text: &str) -> Result<Self, String> {
         text.split(',')
             .filter(|item| !item.trim().is_empty())

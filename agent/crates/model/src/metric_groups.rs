@@ -79,11 +79,15 @@ fn parse_rate(text: &str) -> Option<Rate> {
     let allowed = Duration::from_secs(1)..=Rate::LONGEST_INTERVAL;
     match humantime::parse_duration(text) {
         Ok(interval) if allowed.contains(&interval) => Some(Rate::Every(interval)),
-        _ => one_of(text, &[("on", Rate::Usual), ("off", Rate::Off)]).ok(),
+        // Helm turns `off` into `false`. A bare 1 is more likely an interval without its unit.
+        _ if text.len() > 1 => Some(if bool::parse(text).ok()? { Rate::Usual } else { Rate::Off }),
+        _ => None,
     }
 }
 
 impl Value for Rates {
+    const PAIRS: bool = true;
+
     fn parse(text: &str) -> Result<Self, String> {
         let mut rates = Self::USUAL;
         for choice in text.split(',').map(str::trim).filter(|choice| !choice.is_empty()) {

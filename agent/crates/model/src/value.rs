@@ -4,27 +4,25 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, de};
+use crate::excerpt::excerpt;
+use crate::spelling::did_you_mean;
 
 pub trait Value: Sized {
     /// Whether the flag alone means `true`.
     const SWITCH: bool = false;
+    /// Whether the value is like `a=b,c=d`, which a file may also give as a map or a list.
+    const PAIRS: bool = false;
 
-    /// The error is a message for the user, which clap or serde prints as it is.
+    /// The error is a message for the user, to which the caller adds the flag, or the line and key.
     fn parse(text: &str) -> Result<Self, String>;
-}
-
-/// For `deserialize_with`, so that an error in the file gets its line.
-pub fn from_yaml<'de, D: Deserializer<'de>, T: Value>(yaml: D) -> Result<Option<T>, D::Error> {
-    let text = Option::<String>::deserialize(yaml)?;
-    text.map(|text| T::parse(text.trim()).map_err(de::Error::custom)).transpose()
 }
 
 pub fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
     chosen.map(|(_, value)| *value).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        format!("{text:?} is not one of {}", names.join(", "))
+        let hint = did_you_mean(text, &names);
+        format!("{:?} is not one of {}{hint}", excerpt(text), names.join(", "))
     })
 }
 
@@ -35,7 +33,10 @@ impl Value for bool {
         match text.to_ascii_lowercase().as_str() {
             "true" | "yes" | "y" | "on" | "1" => Ok(true),
             "false" | "no" | "n" | "off" | "0" => Ok(false),
-            _ => Err(format!("{text:?} is neither true nor false")),
+            _ => {
+                let hint = did_you_mean(text, &["true", "false"]);
+                Err(format!("{text:?} is neither true nor false{hint}"))
+            }
         }
     }
 }

@@ -6,8 +6,24 @@ labels:
   app.kubernetes.io/name: npu-agent
 {{- end }}
 
+{{/* The agent takes many spellings of a value. This rewrites those that the templates test. */}}
+{{- define "npu-agent.normalizeSettings" -}}
+{{- $settings := .Values.settings }}
+{{- range $key, $value := $settings }}
+{{- $text := toString $value | trim | lower }}
+{{- if kindIs "invalid" $value }}
+{{- $_ := unset $settings $key }}
+{{- else if has $key (list "dra" "dynamic-vnpu" "host-health" "mindcluster" "volcano") }}
+{{- $_ := set $settings $key (has $text (list "true" "yes" "y" "on" "1")) }}
+{{- else if eq $key "inject" }}
+{{- $_ := set $settings $key $text }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Which features need their mounts and RBAC. */}}
 {{- define "npu-agent.features" -}}
+{{- include "npu-agent.normalizeSettings" . }}
 {{- $settings := .Values.settings }}
 {{- $mindcluster := dig "mindcluster" true $settings }}
 {{- $volcano := or .Values.externalSettings (dig "volcano" false $settings) }}
@@ -21,6 +37,7 @@ cdi: {{ or $dra .Values.cleanup (eq (dig "inject" "auto" $settings) "cdi") }}
 {{- end }}
 
 {{- define "npu-agent.port" -}}
+{{- include "npu-agent.normalizeSettings" . -}}
 {{ dig "listen" ":8082" .Values.settings | splitList ":" | last }}
 {{- end }}
 

@@ -1,3 +1,4 @@
+{{- include "npu-agent.normalizeSettings" . }}
 {{- if dig "dra" false .Values.settings }}
 # A whole chip, or with a template in the claim's parameters, a vNPU that is made on it.
 apiVersion: resource.k8s.io/v1

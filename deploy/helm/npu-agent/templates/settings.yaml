@@ -1,3 +1,4 @@
+{{- include "npu-agent.normalizeSettings" . }}
 {{- $settings := .Values.settings }}
 {{- range list "host-root" "kubelet-root" "mock-dir" "node-name" "pod-resources-socket" "policy-dir" "tls-cert-file" "tls-key-file" "tls-client-ca-file" }}
 {{- if hasKey $settings . }}

@@ -4,5 +4,5 @@ pub mod explain;
 mod overrides;
 mod sources;
 
-pub use overrides::PolicyOverrides;
+pub use overrides::{PolicyOverrides, SECTION};
 pub use sources::{Documents, FromCluster, OverridesFile, PolicyConfig, Sources};

@@ -2,71 +2,96 @@
 
 use std::collections::BTreeMap;
 
-use npu_agent_model::{
-    Check, FreeHours, Level, Policy, Threshold, Value, WindowHours, from_yaml, one_of,
-};
+use npu_agent_document::{Document, Item, Mistake, Warnings};
+use npu_agent_mindcluster::code_lists::check_length;
+use npu_agent_model::{Check, FreeHours, Level, Policy, Threshold, Value, WindowHours, one_of};
 use npu_hal::FaultCode;
-use serde::{Deserialize, Deserializer, de};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+/// The section's key in the settings file.
+pub const SECTION: &str = "policy";
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PolicyOverrides {
-    levels: Option<BTreeMap<FaultCode, Parsed<OwnLevel>>>,
-    repeat_offenders: Option<RepeatOffenders>,
-    #[serde(deserialize_with = "from_yaml")]
+    levels: BTreeMap<FaultCode, Level>,
+    repeat_offenders: Option<bool>,
+    fault_window: Option<WindowHours>,
+    fault_threshold: Option<Threshold>,
+    fault_free: Option<FreeHours>,
     hang_detection: Option<bool>,
-    withhold: Option<Vec<Parsed<Check>>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-struct RepeatOffenders {
-    #[serde(deserialize_with = "from_yaml")]
-    enabled: Option<bool>,
-    fault_window_hours: Option<Parsed<WindowHours>>,
-    fault_threshold: Option<Parsed<Threshold>>,
-    fault_free_hours: Option<Parsed<FreeHours>>,
+    withhold: Vec<Check>,
 }
 
 impl PolicyOverrides {
-    pub fn enables_repeat_offenders(&self) -> bool {
-        self.repeat_offenders.as_ref().is_some_and(|ours| ours.enabled == Some(true))
+    /// Reads the section from the text of a whole settings file.
+    pub fn parse(settings: &str, warnings: &mut Warnings) -> Result<Self, Mistake> {
+        let document = Document::yaml(settings)?;
+        match document.root().distinct_entries()?.iter().find(|(key, _)| *key == SECTION) {
+            Some((_, section)) => Self::read(section, warnings),
+            None => Ok(Self::default()),
+        }
     }
 
-    pub fn apply(&self, policy: &mut Policy) {
-        policy.levels.extend(self.levels.iter().flatten().map(|(code, level)| (*code, level.0.0)));
-        policy.withhold.extend(self.withhold.iter().flatten().map(|check| check.0));
+    fn read(section: &Item, warnings: &mut Warnings) -> Result<Self, Mistake> {
+        let [levels, repeat, hang, withhold] =
+            section.keys(["levels", "repeat-offenders", "hang-detection", "withhold"])?;
+        let [enabled, window, threshold, free] = repeat.keys([
+            "enabled",
+            "fault-window-hours",
+            "fault-threshold",
+            "fault-free-hours",
+        ])?;
+        Ok(Self {
+            levels: read_levels(&levels, warnings)?,
+            repeat_offenders: enabled.value()?,
+            fault_window: window.value()?,
+            fault_threshold: threshold.value()?,
+            fault_free: free.value()?,
+            hang_detection: hang.value()?,
+            withhold: withhold.list().iter().map(Item::required).collect::<Result<_, _>>()?,
+        })
+    }
+
+    pub(super) fn enables_repeat_offenders(&self) -> bool {
+        self.repeat_offenders == Some(true)
+    }
+
+    pub(super) fn apply(&self, policy: &mut Policy) {
+        policy.levels.extend(&self.levels);
+        policy.withhold.extend(&self.withhold);
         if let Some(on) = self.hang_detection {
             policy.hang = on.then(|| policy.hang.unwrap_or_default());
         }
-        let Some(ours) = &self.repeat_offenders else { return };
-        if let Some(on) = ours.enabled {
+        if let Some(on) = self.repeat_offenders {
             policy.repeat = on.then(|| policy.repeat.unwrap_or_default());
         }
         if let Some(rule) = &mut policy.repeat {
-            if let Some(Parsed(WindowHours(window))) = ours.fault_window_hours {
+            if let Some(WindowHours(window)) = self.fault_window {
                 rule.window = window;
             }
-            if let Some(Parsed(Threshold(threshold))) = ours.fault_threshold {
+            if let Some(Threshold(threshold)) = self.fault_threshold {
                 rule.threshold = threshold;
             }
-            if let Some(Parsed(FreeHours(release))) = ours.fault_free_hours {
+            if let Some(FreeHours(release)) = self.fault_free {
                 rule.release = release;
             }
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Parsed<T>(T);
-
-impl<'de, T: Value> Deserialize<'de> for Parsed<T> {
-    fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        T::parse(String::deserialize(yaml)?.trim()).map(Self).map_err(de::Error::custom)
+fn read_levels(map: &Item, warnings: &mut Warnings) -> Result<BTreeMap<FaultCode, Level>, Mistake> {
+    let mut levels = BTreeMap::new();
+    for (key, item) in map.entries()? {
+        let code = FaultCode::parse(key).map_err(|why| item.mistake(why))?;
+        check_length(key, &item, warnings);
+        let OwnLevel(level) = item.required()?;
+        if levels.insert(code, level).is_some() {
+            warnings
+                .add(item.mistake(format_args!("{code} is listed twice, and is taken as {level}")));
+        }
     }
+    Ok(levels)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
 struct OwnLevel(Level);
 
 /// A code's own level cannot be `ManuallySeparateNPU`, which only a rule can reach.

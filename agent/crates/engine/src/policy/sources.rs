@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use npu_agent_document::Warnings;
 use npu_agent_mindcluster::host_faults::{self, ENABLE_LABEL};
 use npu_agent_mindcluster::policy_documents::{
     DOCUMENTS, Document, HOST_LEVELS, NIC_MAPPING, REPEAT_OFFENDERS,
@@ -14,15 +15,21 @@ use npu_agent_mindcluster::policy_documents::{
 use npu_agent_mindcluster::{level_list, switch_faults};
 use npu_agent_model::{AlarmPolicy, Input, Policy, Program, Source, Timing};
 use tokio::sync::{mpsc, watch};
-use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::overrides::PolicyOverrides;
 use crate::handle::EngineHandle;
 use crate::problems::ProblemKind;
-use crate::text_file::{self, Contents};
+use crate::text_file::Contents;
+use crate::watched_files::{self, Files, Location};
 
 const MAX_LOGGED_FIELDS: usize = 10;
+/// For each document. `check-config` prints more.
+const MAX_SHOWN_WARNINGS: usize = 5;
+/// The last settings file with a good `policy` section is stored with the documents, by this name.
+const SETTINGS: &str = "settings";
+const LAST_GOOD: &str = "the last good policy stays";
+const NO_LAST_GOOD: &str = "the policy stays as it is without that file";
 
 /// The text of the vendor's documents, by name.
 pub type Documents = BTreeMap<String, String>;
@@ -45,17 +52,33 @@ pub struct PolicyConfig {
     pub switch_eviction: bool,
     pub host_health: bool,
     pub host_eviction: bool,
-    /// The `policy` section of the settings file, as it was at start.
-    pub overrides: PolicyOverrides,
     pub file: Option<OverridesFile>,
 }
 
-type ParseOverrides = dyn Fn(&Contents) -> Result<PolicyOverrides> + Send + Sync;
+type CheckSettings = dyn Fn(&Contents) -> Result<()> + Send + Sync;
 
 /// The settings file, whose `policy` section is read again whenever the file changes.
 pub struct OverridesFile {
     pub path: PathBuf,
-    pub parse: Box<ParseOverrides>,
+    /// Checks the rest of the file. Otherwise a misspelt `policy` would read as an empty section.
+    pub check: Box<CheckSettings>,
+}
+
+impl PolicyConfig {
+    pub fn path(&self, document: &Document) -> PathBuf {
+        // The vendor's image keeps this one apart from the others.
+        if self.program == Program::DevicePlugin && document.name == NIC_MAPPING {
+            return PathBuf::from("/user/mindx-dl/npu").join(NIC_MAPPING);
+        }
+        self.policy_dir.join(document.name)
+    }
+
+    /// The settings file is first, so that it is read even if the policy directory is stuck.
+    pub fn locations(&self) -> Vec<Location> {
+        let settings = self.file.iter().map(|file| file.path.clone());
+        let documents = DOCUMENTS.iter().map(|document| self.path(document));
+        settings.chain(documents).map(Location::Own).collect()
+    }
 }
 
 fn cluster_key(document: &Document) -> String {
@@ -66,58 +89,62 @@ pub struct Sources {
     config: PolicyConfig,
     /// The last good version of each document.
     pub good: watch::Sender<Documents>,
-    /// Why each refused source was refused.
+    /// What `status` says about each source that is refused.
     refusals: BTreeMap<String, String>,
+    /// The same for each source that applies in spite of mistakes.
+    warnings: BTreeMap<String, String>,
     /// What each file held when it was last applied.
-    applied: BTreeMap<PathBuf, Contents>,
+    applied: Arc<Files>,
     /// The cluster may set milder levels for the host's alarms, and has not been read yet.
     awaits_host_levels: bool,
 }
 
 impl Sources {
-    pub fn load(config: PolicyConfig, mut last_good: Documents) -> Self {
+    /// For a command, which reads the files only once.
+    pub fn load(config: PolicyConfig, last_good: Documents) -> Self {
+        let files = watched_files::read_once(config.locations());
+        Self::new(config, last_good, Arc::new(files))
+    }
+
+    pub fn new(config: PolicyConfig, mut last_good: Documents, files: Arc<Files>) -> Self {
         let reads_cluster = config.in_cluster && config.mindcluster;
         last_good.retain(|key, _| match key.as_str() {
             ENABLE_LABEL => config.in_cluster && config.host_health,
+            SETTINGS => config.file.is_some(),
             _ => reads_cluster || DOCUMENTS.iter().any(|document| document.name == key),
         });
         let mut sources = Self {
             config,
             good: watch::Sender::new(last_good),
             refusals: BTreeMap::new(),
-            applied: BTreeMap::new(),
+            warnings: BTreeMap::new(),
+            applied: Arc::default(),
             awaits_host_levels: reads_cluster,
         };
-        sources.apply_files(sources.read_files());
+        sources.apply_files(files);
         sources
     }
 
-    fn path(&self, document: &Document) -> PathBuf {
-        // The vendor's image keeps this one apart from the others.
-        if self.config.program == Program::DevicePlugin && document.name == NIC_MAPPING {
-            return PathBuf::from("/user/mindx-dl/npu").join(NIC_MAPPING);
-        }
-        self.config.policy_dir.join(document.name)
-    }
-
-    fn read_files(&self) -> BTreeMap<PathBuf, Contents> {
-        let documents = DOCUMENTS.iter().map(|document| self.path(document));
-        let paths = documents.chain(self.config.file.as_ref().map(|file| file.path.clone()));
-        paths.map(|path| (path.clone(), text_file::read(&path))).collect()
-    }
-
-    fn apply_files(&mut self, files: BTreeMap<PathBuf, Contents>) {
-        for (path, contents) in files {
-            if self.applied.get(&path) == Some(&contents) {
+    fn apply_files(&mut self, files: Arc<Files>) {
+        for (path, contents) in files.iter() {
+            if self.applied.get(path) == Some(contents) {
                 continue;
             }
-            let outcome = match DOCUMENTS.iter().find(|document| self.path(document) == path) {
-                Some(document) => self.accept(document, document.name, contents.clone()),
-                None => self.accept_overrides(&contents),
+            let document = DOCUMENTS.iter().find(|document| self.config.path(document) == *path);
+            let (key, outcome) = match (document, &self.config.file) {
+                (Some(document), _) => {
+                    (document.name, self.accept(document, document.name, contents.clone()))
+                }
+                (None, Some(file)) if file.path == *path => {
+                    (SETTINGS, self.accept_overrides(file, contents))
+                }
+                (None, _) => continue,
             };
-            self.record(path.display().to_string(), outcome);
-            self.applied.insert(path, contents);
+            let fallback =
+                if self.good.borrow().contains_key(key) { LAST_GOOD } else { NO_LAST_GOOD };
+            self.record(path.display().to_string(), outcome, fallback);
         }
+        self.applied = files;
     }
 
     fn apply_from_cluster(&mut self, (name, text): FromCluster) {
@@ -129,30 +156,33 @@ impl Sources {
         }
         for document in DOCUMENTS.iter().filter(|document| document.name == name) {
             let outcome = self.accept(document, &cluster_key(document), Ok(text.clone()));
-            self.record(format!("the cluster's {name}"), outcome);
+            self.record(format!("the cluster's {name}"), outcome, LAST_GOOD);
         }
     }
 
-    fn accept_overrides(&mut self, contents: &Contents) -> Result<()> {
-        if let Some(file) = &self.config.file {
-            self.config.overrides = (file.parse)(contents)?;
-        }
-        Ok(())
+    fn accept_overrides(&self, file: &OverridesFile, contents: &Contents) -> Result<Warnings> {
+        (file.check)(contents)?;
+        let text = contents.clone().map_err(|error| anyhow!("{error}"))?;
+        let mut warnings = Warnings::default();
+        let overrides = PolicyOverrides::parse(text.as_deref().unwrap_or_default(), &mut warnings)?;
+        self.set_good(SETTINGS, text.filter(|_| overrides != PolicyOverrides::default()));
+        Ok(warnings)
     }
 
     /// Checks a document, and keeps it under `key` if it is good.
-    fn accept(&self, document: &Document, key: &str, contents: Contents) -> Result<()> {
+    fn accept(&self, document: &Document, key: &str, contents: Contents) -> Result<Warnings> {
         let text = contents.map_err(|error| anyhow!("{error}"))?;
-        if let Some(text) = &text {
-            let checked = document.apply(text, &mut Policy::default());
-            let mut unknown = checked.map_err(|error| anyhow!("{error}"))?;
-            if !unknown.is_empty() {
-                unknown.truncate(MAX_LOGGED_FIELDS);
-                warn!(document = key, fields = unknown.join(", "), "ignoring unknown fields");
-            }
+        let warnings = match &text {
+            Some(text) => document.apply(text, &mut Policy::default())?,
+            None => Warnings::default(),
+        };
+        let unknown = warnings.unknown_keys();
+        if !unknown.is_empty() {
+            let fields = unknown[..unknown.len().min(MAX_LOGGED_FIELDS)].join(", ");
+            warn!(document = key, fields, "ignoring unknown fields");
         }
         self.set_good(key, text);
-        Ok(())
+        Ok(warnings)
     }
 
     fn set_good(&self, key: &str, text: Option<String>) {
@@ -165,15 +195,30 @@ impl Sources {
         });
     }
 
-    fn record(&mut self, source: String, outcome: Result<()>) {
+    /// `fallback` says what applies if the source is refused.
+    fn record(&mut self, source: String, outcome: Result<Warnings>, fallback: &str) {
+        self.refusals.remove(&source);
+        self.warnings.remove(&source);
         match outcome {
-            Ok(()) => self.refusals.remove(&source),
-            Err(error) => self.refusals.insert(source, format!("{error:#}")),
-        };
+            Ok(warnings) if warnings.is_empty() => {}
+            Ok(warnings) => {
+                let shown = warnings.messages(MAX_SHOWN_WARNINGS).join("; ");
+                let text = format!("{source} is accepted, with warnings: {shown}");
+                self.warnings.insert(source, text);
+            }
+            Err(error) => {
+                let text = format!("{source} is refused, and {fallback}: {error:#}");
+                self.refusals.insert(source, text);
+            }
+        }
     }
 
     pub fn policy(&self) -> Arc<Policy> {
         let (config, good) = (&self.config, self.good.borrow());
+        let overrides = good
+            .get(SETTINGS)
+            .and_then(|text| PolicyOverrides::parse(text, &mut Warnings::default()).ok())
+            .unwrap_or_default();
         let mut policy = Policy::default();
         policy.hot_reset = config.hot_reset;
         policy.auto_stowing = config.auto_stowing;
@@ -187,7 +232,7 @@ impl Sources {
         for document in &DOCUMENTS {
             let left_to_clusterd = config.volcano
                 && document.name == REPEAT_OFFENDERS
-                && !config.overrides.enables_repeat_offenders();
+                && !overrides.enables_repeat_offenders();
             let from_cluster = good.get(&cluster_key(document)).filter(|_| !left_to_clusterd);
             if let Some(text) = from_cluster.or(good.get(document.name)) {
                 let mut changed = policy.clone();
@@ -196,7 +241,7 @@ impl Sources {
                 }
             }
         }
-        config.overrides.apply(&mut policy);
+        overrides.apply(&mut policy);
         Arc::new(policy)
     }
 
@@ -222,22 +267,21 @@ impl Sources {
     /// Sends the engine each change of [`Self::policy`].
     pub async fn watch(
         mut self,
+        mut files: watch::Receiver<Arc<Files>>,
         mut cluster: mpsc::Receiver<FromCluster>,
         engine: EngineHandle,
     ) -> Result<()> {
-        let problem = engine.problems.reporter(ProblemKind::Policy);
+        let refused = engine.problems.reporter(ProblemKind::Policy);
+        let warned = engine.problems.reporter(ProblemKind::PolicyWarnings);
         let mut current = self.policy();
         loop {
-            let refusals: Vec<_> = self
-                .refusals
-                .iter()
-                .map(|(source, why)| {
-                    format!("{source} is refused, and the last good policy stays: {why}")
-                })
-                .collect();
-            problem.report((!refusals.is_empty()).then(|| refusals.join("; ")));
+            refused.report(joined(&self.refusals));
+            warned.report(joined(&self.warnings));
             tokio::select! {
-                files = self.changed_files() => self.apply_files(files),
+                changed = files.changed() => {
+                    changed?;
+                    self.apply_files(files.borrow_and_update().clone());
+                }
                 Some(update) = cluster.recv() => self.apply_from_cluster(update),
             }
             let policy = self.policy();
@@ -248,20 +292,9 @@ impl Sources {
             }
         }
     }
+}
 
-    /// Returns changed files only after they have stayed the same for one poll. A file that an
-    /// editor has half written may well be valid, and switch a rule off.
-    async fn changed_files(&self) -> BTreeMap<PathBuf, Contents> {
-        let timing = &self.config.timing;
-        loop {
-            sleep(timing.intervals().policy_files_check).await;
-            let files = self.read_files();
-            if files != self.applied {
-                sleep(timing.poll_interval).await;
-                if files == self.read_files() {
-                    return files;
-                }
-            }
-        }
-    }
+fn joined(texts: &BTreeMap<String, String>) -> Option<String> {
+    let texts: Vec<_> = texts.values().map(String::as_str).collect();
+    (!texts.is_empty()).then(|| texts.join("; "))
 }

@@ -1,0 +1,204 @@
+//! Generates the part of the chart's `values.schema.json` that checks each setting's value.
+//!
+//! The schema accepts every spelling that the agent does. `tests/cluster/chart_schema.rs` compares
+//! the two through Helm.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use npu_agent_model::{Check, Labels, Level, MetricGroup, Rates, Taint};
+use npu_agent_probe::BackendChoice;
+use serde_json::{Value as Json, json};
+use strum::VariantArray;
+
+use super::settings::Overrides;
+use super::values::{Inject, LogFormat, LogLevel, ShareCount};
+
+const FILE: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/npu-agent/values.schema.json");
+const FIRST_LINE: &str = "    \"settingValues\": {\"properties\": {\n";
+const LAST_LINE: &str = "\n    }},\n";
+
+const LABEL_NAME: &str = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?";
+const DOMAIN_PART: &str = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?";
+/// As `humantime` spells it. No pattern can check its range.
+const TIME: &str = "([0-9][0-9. ]*(nanos|nsec|ns|usec|us|µs|millis|msec|ms|seconds?|secs?|s|\
+                    minutes?|mins?|m|hours?|hrs?|h|days?|d) *)+";
+
+/// The JSON Schema of a setting of this type, when it has a value.
+pub trait Schema {
+    fn schema() -> Json;
+}
+
+fn text_matching(pattern: &str) -> Json {
+    json!({"type": "string", "pattern": format!("^ *({pattern}) *$")})
+}
+
+/// JSON Schema's patterns have no flag for this.
+fn any_case(names: &[&str]) -> String {
+    let both = |letter: char| match (letter.to_ascii_uppercase(), letter.to_ascii_lowercase()) {
+        (upper, lower) if upper == lower => letter.to_string(),
+        (upper, lower) => format!("[{upper}{lower}]"),
+    };
+    let names: Vec<String> = names.iter().map(|name| name.chars().map(both).collect()).collect();
+    format!("({})", names.join("|"))
+}
+
+/// The `enum` accepts nothing more than the pattern, and makes Helm's error list the choices.
+fn choice(names: &[&str]) -> Json {
+    json!({"anyOf": [{"enum": names}, text_matching(&any_case(names))]})
+}
+
+fn variant<T: Copy + VariantArray + Into<&'static str>>() -> Json {
+    choice(&Vec::from_iter(T::VARIANTS.iter().map(|&variant| variant.into())))
+}
+
+/// `digits` matches the same numbers, for one that is in quotes.
+fn number(lowest: u32, highest: u32, digits: &str) -> Json {
+    let range = json!({"type": "integer", "minimum": lowest, "maximum": highest});
+    json!({"anyOf": [range, text_matching(&format!("[+]?0*({digits})"))]})
+}
+
+/// Joins alternatives into one list, since Helm's error has a level for each list.
+fn any_of<const N: usize>(schemas: [Json; N]) -> Json {
+    let alternatives = schemas.into_iter().flat_map(|schema| match schema["anyOf"].as_array() {
+        Some(inner) => inner.clone(),
+        None => vec![schema],
+    });
+    json!({"anyOf": Vec::from_iter(alternatives)})
+}
+
+/// A key with no value is as good as absent.
+fn optional(schema: Json) -> Json {
+    json!({"if": {"type": "null"}, "else": schema})
+}
+
+fn map_of<const N: usize>(keys: [(&str, Json); N]) -> Json {
+    let properties = Json::from_iter(keys.map(|(key, schema)| (key, optional(schema))));
+    json!({"type": "object", "additionalProperties": false, "properties": properties})
+}
+
+fn list_or_one(item: Json) -> Json {
+    json!({"if": {"type": "array"}, "then": {"items": item}, "else": item})
+}
+
+/// A map, or the pairs as text.
+fn pairs(pair: &str, keys: Json, values: Json) -> Json {
+    let text = text_matching(&format!("({pair})? *(, *({pair})? *)*"));
+    let map = json!({"propertyNames": keys, "additionalProperties": values});
+    json!({"if": {"type": "object"}, "then": map, "else": list_or_one(text)})
+}
+
+fn label_key() -> String {
+    format!("({DOMAIN_PART}([.]{DOMAIN_PART})*/)?{LABEL_NAME}")
+}
+
+fn label() -> String {
+    format!("{} *(= *({LABEL_NAME})?)?", label_key())
+}
+
+macro_rules! schemas {
+    ($($type:ty => $schema:expr,)*) => {
+        $(impl Schema for $type {
+            fn schema() -> Json {
+                $schema
+            }
+        })*
+    };
+}
+
+schemas! {
+    bool => json!({"$ref": "#/definitions/switch"}),
+    Duration => text_matching(TIME),
+    String => json!({"type": ["string", "number", "boolean"]}),
+    PathBuf => json!({"type": ["string", "number", "boolean"], "minLength": 1}),
+    SocketAddr => text_matching(r"([0-9]{1,3}([.][0-9]{1,3}){3}|\[[0-9A-Fa-f:.%]+\]):[0-9]{1,5}"),
+    BackendChoice => choice(&["auto", "ascend", "pci", "mock"]),
+    Inject => variant::<Inject>(),
+    LogFormat => variant::<LogFormat>(),
+    LogLevel => variant::<LogLevel>(),
+    ShareCount => number(1, 100, "[1-9][0-9]?|100"),
+    Taint => {
+        let effect = any_case(&["NoSchedule", "PreferNoSchedule", "NoExecute"]);
+        text_matching(&format!("{} *: *{effect}", label()))
+    },
+    Labels => {
+        // Helm would turn a number such as 1.10 into 1.1.
+        let unquoted = json!({"type": ["integer", "boolean", "null"], "minimum": 0});
+        let values = any_of([text_matching(&format!("({LABEL_NAME})?")), unquoted]);
+        pairs(&label(), text_matching(&label_key()), values)
+    },
+    Rates => {
+        let groups = MetricGroup::named().map(|(name, _)| name);
+        let rate = format!("{}|{TIME}", any_case(&["on", "off", "true", "false", "yes", "no"]));
+        let values = any_of([json!({"type": "boolean"}), text_matching(&rate)]);
+        pairs(&format!("{} *= *({rate})", any_case(&groups)), choice(&groups), values)
+    },
+}
+
+impl<T: Schema> Schema for Option<T> {
+    fn schema() -> Json {
+        any_of([T::schema(), json!({"const": ""})])
+    }
+}
+
+fn policy() -> Json {
+    let levels = Level::named().map(|(name, _)| name);
+    // Helm turns a code such as 0x80E01801 into ten decimal digits unless it is in quotes.
+    let code = text_matching("(0[xX])?0*[0-9A-Fa-f]{1,9}");
+    let level = choice(&levels[..Level::ManuallySeparate as usize]);
+    let free_hours = number(1, 240, "[1-9][0-9]?|1[0-9]{2}|2[0-3][0-9]|240");
+    let repeat_offenders = map_of([
+        ("enabled", bool::schema()),
+        ("fault-window-hours", number(1, 720, "[1-9][0-9]?|[1-6][0-9]{2}|7[01][0-9]|720")),
+        ("fault-threshold", number(1, 50, "[1-9]|[1-4][0-9]|50")),
+        ("fault-free-hours", any_of([free_hours, json!({"enum": [-1, "-1"]})])),
+    ]);
+    map_of([
+        ("levels", json!({"type": "object", "propertyNames": code, "additionalProperties": level})),
+        ("repeat-offenders", repeat_offenders),
+        ("hang-detection", bool::schema()),
+        ("withhold", list_or_one(variant::<Check>())),
+    ])
+}
+
+fn pci() -> Json {
+    let text = || json!({"type": "string", "minLength": 1});
+    let id = || json!({"$ref": "#/definitions/pciId"});
+    let mut rule = map_of([
+        ("resource", text_matching(&label_key())),
+        ("vendor", id()),
+        ("device", id()),
+        ("subsystem-vendor", id()),
+        ("subsystem-device", id()),
+        ("driver", text()),
+        ("labels", json!({"$ref": "#/definitions/strings"})),
+        ("nodes", list_or_one(text())),
+        ("shared-nodes", list_or_one(text())),
+        ("mounts", list_or_one(text())),
+    ]);
+    rule["required"] = json!(["resource", "vendor", "device"]);
+    list_or_one(rule)
+}
+
+#[test]
+fn the_charts_schema_is_current() {
+    let mut settings = Overrides::schemas();
+    settings.extend([("pci".to_owned(), pci()), ("policy".to_owned(), policy())]);
+    let lines: Vec<_> = settings
+        .into_iter()
+        .map(|(name, schema)| format!("      \"{name}\": {}", optional(schema)))
+        .collect();
+
+    let present = fs::read_to_string(FILE).unwrap();
+    let (before, rest) = present.split_once(FIRST_LINE).unwrap();
+    let (_, after) = rest.split_once(LAST_LINE).unwrap();
+    let wanted = [before, FIRST_LINE, &lines.join(",\n"), LAST_LINE, after].concat();
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(FILE, &wanted).unwrap();
+    } else {
+        assert!(present == wanted, "set UPDATE_DOCS=1 to rewrite {FILE}");
+    }
+}
