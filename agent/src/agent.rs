@@ -148,7 +148,7 @@ impl Agent {
         };
         let _ = timeout(RESET_LIMIT, self.reader.snapshot.wait_for(no_reset)).await;
         if self.has_store {
-            let _ = self.engine.stored(FLUSH_LIMIT).await;
+            let _ = self.engine.stored_twice(FLUSH_LIMIT).await;
         }
         // Dropping the tasks kills the probe and removes our sockets.
         self.tasks.shutdown().await;

@@ -1,4 +1,5 @@
-//! Fuzzes the state file. Any file that parses must let the core run, be shown, and be stored again.
+//! Fuzzes the state file. Whatever can be read from a file must let the core run, be shown, and be
+//! stored again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use npu_agent_model::{
     Level, Mode, Moment, Observation, OperatorEdit, Owner, Policy, Snapshot, Source, Timestamp,
     Uptime,
 };
-use npu_agent_state::{Clocks, PersistedState, StateFile, VERSION};
+use npu_agent_state::{Clocks, Decoded, PersistedState, Salvaged, StateFile, VERSION};
 use npu_agent_telemetry::metrics;
 use npu_agent_telemetry::status::{Status, table};
 use npu_hal::ascend::switches::SwitchFault;
@@ -243,9 +244,16 @@ fn show(snapshot: Arc<Snapshot>, node: &Node) {
     metrics::render(&reader);
 }
 
-/// Starts an agent on the state, and returns whether the state parsed.
+fn read(text: &str) -> Option<Salvaged> {
+    match StateFile::decode(text.as_bytes(), &Clocks::default()) {
+        Decoded::Intact(read) => Some(read),
+        Decoded::Newer { readable, .. } | Decoded::Damaged { readable, .. } => readable,
+    }
+}
+
+/// Starts an agent on the state, and returns whether any of it could be read.
 fn runs_on(text: &str, mode: Mode, rebooted: bool, described: bool) -> bool {
-    let Ok(mut file) = serde_json::from_str::<StateFile>(text) else { return false };
+    let Some(Salvaged { mut file, .. }) = read(text) else { return false };
     let (boot_id, uptime_ms) = if rebooted { ("boot-1", 60_000) } else { ("boot-0", 2000) };
     let clocks = Clocks { boot_id: boot_id.into(), uptime_ms, unix_ms: 1 << 41 };
     let at = file.resume(&clocks);
@@ -295,5 +303,46 @@ fn the_largest_time_and_counts_stop_nothing() {
         let field = |value| format!("\"{name}\":{value}");
         let text = state.replace(&field(usual), &field(largest));
         assert!(text != state && runs_on(&text, mode, false, false), "{name}");
+    }
+}
+
+/// The pointer to every value below `pointer`.
+fn pointers(value: &Value, pointer: &str) -> Vec<String> {
+    let names: Vec<String> = match value {
+        Value::Object(fields) => fields.keys().cloned().collect(),
+        Value::Array(items) => (0..items.len()).map(|index| index.to_string()).collect(),
+        _ => Vec::new(),
+    };
+    let mut found = Vec::new();
+    for step in names.iter().map(|name| format!("/{}", name.replace('/', "~1"))) {
+        found.push(format!("{pointer}{step}"));
+        found.extend(pointers(value.pointer(&step).unwrap(), &format!("{pointer}{step}")));
+    }
+    found
+}
+
+#[test]
+fn no_single_bad_value_costs_a_cordon_a_separation_or_another_chips_record() {
+    let mut state = busy_state();
+    // Chip 2 has the cordon and the separation. Fewer chips make the test quicker.
+    state["memory"]["chips"].as_array_mut().unwrap().drain(..2);
+    let whole = read(&state.to_string()).unwrap().file.state;
+    let holds_them = |pointer: &str| {
+        let chip = "/memory/chips/0";
+        let places = [format!("{chip}/record/holds/adopted/"), format!("{chip}/device/id/")];
+        places.iter().any(|place| place.starts_with(&format!("{pointer}/")))
+    };
+    for pointer in pointers(&state, "").into_iter().filter(|pointer| !holds_them(pointer)) {
+        let mut changed = state.clone();
+        *changed.pointer_mut(&pointer).unwrap() = json!(0.5);
+        let Salvaged { file, dropped } = read(&changed.to_string()).expect(&pointer);
+        let record = &file.state.chips[0].record;
+        assert!(record.cordon.is_some() && record.is_separated(), "{pointer}");
+        // An alarm's record may be any JSON.
+        let is_free = pointer.contains("/alarm/record");
+        assert_eq!(dropped.len(), usize::from(!is_free), "{pointer}: {dropped:?}");
+        if !pointer.starts_with("/memory/chips/1") {
+            assert_eq!(file.state.chips[1], whole.chips[1], "{pointer}");
+        }
     }
 }

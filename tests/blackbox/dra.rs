@@ -1,5 +1,7 @@
 //! The DRA driver, as kubelet and the API server see it. The scheduler's part is in the cluster tests.
 
+mod cancelled;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;

@@ -1,3 +1,7 @@
+mod damage;
+mod rollback;
+mod writes;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -5,6 +9,16 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::node::*;
+
+const STATE: &str = "state/state.json";
+
+fn stored(node: &Node) -> Value {
+    serde_json::from_slice(&fs::read(node.path(STATE)).unwrap()).unwrap()
+}
+
+async fn no_problems(node: &Node) {
+    node.status_when("no problems", |status| status["problems"] == json!([])).await;
+}
 
 async fn crash_and_start(node: &mut Node) {
     node.stop(Signal::SIGKILL).await;
@@ -140,7 +154,7 @@ async fn a_full_disk_stops_nothing_confirms_nothing_and_loses_nothing() {
     assert_eq!(node.metrics().await.node("npu_agent_state_stored"), Some(0.0));
 
     fs::remove_file(node.path("state/state.json.new")).unwrap();
-    node.status_when("the write", |status| status["problems"] == json!([])).await;
+    no_problems(&node).await;
     crash_and_start(&mut node).await;
     node.unhealthy(&[0, 1, 4]).await;
 }
@@ -200,7 +214,7 @@ async fn a_state_folder_that_could_not_be_made_at_start_is_used_once_it_can() {
     node.unhealthy(&[]).await;
     assert!(node.fail("cordon 1").await.contains("not stored"));
     fs::remove_file(node.path("state")).unwrap();
-    node.status_when("the write", |status| status["problems"] == json!([])).await;
+    no_problems(&node).await;
     crash_and_start(&mut node).await;
     node.unhealthy(&[1]).await;
 }

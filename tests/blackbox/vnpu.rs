@@ -301,3 +301,19 @@ async fn a_chip_that_the_vendors_plugin_gave_as_cores_is_not_given_again() {
         |status: &Value| status["problems"].to_string().contains("keeps Volcano off Ascend310P-2");
     node.status_when("the vendor's vNPU", named).await;
 }
+
+#[tokio::test]
+async fn a_cancelled_allocate_leaves_no_lease_and_no_vnpu() {
+    let mut node = Node::new(CARDS);
+    let volcano = Volcano::serve(&node).await;
+    node.start(&["--volcano", "--node-name=node", "--dynamic-vnpu", "--answer-timeout=1m"]);
+    node.offers(CORES, 32).await;
+    node.mock("hang 0 --call create_vdevice --after").await;
+    tokio::select! {
+        reply = ask((&node, &volcano), "job", 2, "0-vir02") => panic!("{reply:?}"),
+        () = only_vnpus(&node, &[100]) => {}
+    }
+    node.status_when("no lease", |status| status["chips"][0]["leases"][0].is_null()).await;
+    node.mock("mend").await;
+    only_vnpus(&node, &[]).await;
+}

@@ -1,5 +1,6 @@
 //! The agent's end of the admin socket.
 
+use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use npu_agent_engine::policy::explain::explain;
-use npu_agent_engine::{EngineError, EngineHandle, NodeReader};
+use npu_agent_engine::{BlockingWorker, EngineError, EngineHandle, NodeReader};
 use npu_agent_model::Action;
 use npu_agent_telemetry::status::Status;
 use npu_kubelet::{BoundedListener, Connection};
@@ -16,7 +17,8 @@ use serde_json::{Value, json};
 use thiserror::Error;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
 
 use super::request::Request;
 
@@ -41,27 +43,68 @@ pub struct Server {
     path: PathBuf,
 }
 
+/// This blocks, and must be called within the runtime.
+fn listen(path: &Path) -> Result<BoundedListener> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    if path.metadata().is_ok_and(|file| file.file_type().is_socket()) {
+        let answers = std::os::unix::net::UnixStream::connect(path).is_ok();
+        ensure!(!answers, "another agent is using it");
+        fs::remove_file(path)?;
+    }
+    let listener = BoundedListener::new(UnixListener::bind(path)?);
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+/// Returns a new listener once the socket has been deleted, as it is with a drop-in's state directory.
+async fn listen_after_deletion(path: &Path, interval: Duration) -> BoundedListener {
+    let worker = BlockingWorker::default();
+    let mut has_failed = false;
+    loop {
+        sleep(interval).await;
+        let socket = path.to_owned();
+        let check = move || matches!(socket.try_exists(), Ok(false)).then(|| listen(&socket));
+        // A listener that came too late would be dropped, and leave a socket that nobody answers.
+        match worker.run_to_end(check, |_| {}).await {
+            Ok(Some(Ok(listener))) => {
+                warn!(path = %path.display(), "the admin socket was deleted, and is made again");
+                return listener;
+            }
+            Ok(Some(Err(error))) if !has_failed => {
+                warn!(path = %path.display(), %error, "cannot make the deleted admin socket again");
+                has_failed = true;
+            }
+            _ => {}
+        }
+    }
+}
+
+async fn accept_all(
+    listener: &mut BoundedListener,
+    engine: &EngineHandle,
+    reader: &NodeReader,
+) -> Infallible {
+    loop {
+        let (stream, connection) = listener.accept().await;
+        let exchange = exchange(stream, connection, engine.clone(), reader.clone());
+        tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
+    }
+}
+
 impl Server {
     pub fn bind(path: &Path) -> Result<Self> {
-        let bind = || {
-            fs::create_dir_all(path.parent().unwrap_or(path))?;
-            if path.metadata().is_ok_and(|file| file.file_type().is_socket()) {
-                let answers = std::os::unix::net::UnixStream::connect(path).is_ok();
-                ensure!(!answers, "another agent is using it");
-                fs::remove_file(path)?;
-            }
-            let listener = BoundedListener::new(UnixListener::bind(path)?);
-            fs::set_permissions(path, Permissions::from_mode(0o600))?;
-            Ok(Self { listener, path: path.to_owned() })
-        };
-        bind().with_context(|| format!("cannot make the admin socket {}", path.display()))
+        let listener = listen(path)
+            .with_context(|| format!("cannot make the admin socket {}", path.display()))?;
+        Ok(Self { listener, path: path.to_owned() })
     }
 
     pub async fn serve(mut self, engine: EngineHandle, reader: NodeReader) -> Result<()> {
+        let interval = reader.timing.intervals().store_check;
         loop {
-            let (stream, connection) = self.listener.accept().await;
-            let exchange = exchange(stream, connection, engine.clone(), reader.clone());
-            tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
+            self.listener = tokio::select! {
+                listener = listen_after_deletion(&self.path, interval) => listener,
+                never = accept_all(&mut self.listener, &engine, &reader) => match never {},
+            };
         }
     }
 }
@@ -112,7 +155,7 @@ async fn act(chip: String, action: Action, engine: &EngineHandle) -> Result<Stri
         _ => "the change holds for now, and a restart would undo it",
     };
     let outcome = engine.act(chip, action).await.map_err(RequestError::Engine)?;
-    let stored = engine.stored(COMMAND_STORE_LIMIT).await;
+    let stored = engine.stored_twice(COMMAND_STORE_LIMIT).await;
     stored.map_err(|why| RequestError::NotStored { consequence, why })?;
     Ok(outcome)
 }

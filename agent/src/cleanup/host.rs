@@ -9,9 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use npu_agent_cluster::job_files;
-use npu_agent_engine::store::{Leftovers, STATE};
+use npu_agent_engine::store::Leftovers;
 use npu_agent_plugin::{dra, quota_files, socket_name};
-use serde_json::Value;
 
 use super::resources::is_ascend_kind;
 use crate::config::Settings;
@@ -62,15 +61,15 @@ pub fn dead_sockets(settings: &Settings) -> Result<Vec<PathBuf>> {
 /// A state directory, locked so that no agent can start while it is being emptied.
 pub struct StateDirectory {
     path: PathBuf,
-    _lock: Leftovers,
+    leftovers: Leftovers,
 }
 
 /// Locks those that exist: the agent's own, and that of drop-in mode.
 pub fn lock_state_directories(settings: &Settings) -> Result<Vec<StateDirectory>> {
     let mut directories = Vec::new();
     for path in BTreeSet::from([settings.state_dir.clone(), settings.drop_in_dir()]) {
-        if let Some(lock) = Leftovers::claim(&path)? {
-            directories.push(StateDirectory { path, _lock: lock });
+        if let Some(leftovers) = Leftovers::claim(&path)? {
+            directories.push(StateDirectory { path, leftovers });
         }
     }
     Ok(directories)
@@ -80,17 +79,9 @@ impl StateDirectory {
     /// The state is the only record of which vNPUs the agent created. Without it they would look
     /// like an administrator's, and would never be destroyed.
     pub fn ensure_no_vnpus(&self) -> Result<()> {
-        let file = self.path.join(STATE);
-        let bytes = match fs::read(&file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            read => read.with_context(|| format!("cannot read {}", file.display()))?,
-        };
-        // A damaged file counts as empty, since no agent could use it either.
-        let state: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        let vnpus = state["memory"]["books"]["made"].as_array().into_iter().flatten();
-        let names: Vec<_> = vnpus
-            .map(|vnpu| format!("{} on {}", vnpu["number"], vnpu["chip"].as_str().unwrap_or("?")))
-            .collect();
+        let state = self.leftovers.state()?;
+        let vnpus = state.allocation.vnpus.iter();
+        let names: Vec<_> = vnpus.map(|vnpu| format!("{} on {}", vnpu.number, vnpu.chip)).collect();
         ensure!(
             names.is_empty(),
             "vNPUs that the agent made may still exist: {}; run it with dynamic-vnpu until it has destroyed them",

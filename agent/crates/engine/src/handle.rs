@@ -1,33 +1,39 @@
 //! How other tasks send inputs and requests to the engine.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use npu_agent_model::{Action, Input, Lease, LeaseError, LeaseRefusal, LeasedDevice};
+use npu_agent_model::{Action, Input, Lease, LeaseRefusal, LeasedDevice};
 use thiserror::Error;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
 use crate::activity::TaskActivity;
+use crate::lease_call::{CallId, LeaseCall};
 use crate::problems::Problems;
-
-const LEASE_RETRY: Duration = Duration::from_millis(20);
-/// A scheduler can give away a pod's room before the agent hears that the pod has ended. A lease
-/// on occupied room waits this long for that news.
-const OCCUPIED_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) enum Message {
     /// Nothing is published between two inputs of one message.
     Inputs(Vec<Input>),
     Act(String, Action, oneshot::Sender<Result<String, EngineError>>),
-    Lease(Box<Lease>, oneshot::Sender<Result<Vec<LeasedDevice>, LeaseRefusal>>),
+    Lease(CallId, Box<Lease>, oneshot::Sender<Result<Vec<LeasedDevice>, LeaseRefusal>>),
+    /// With the keys of the leases that the call has given to kubelet.
+    CallEnded(CallId, Vec<String>),
     Ping(oneshot::Sender<u64>),
 }
 
+/// A revision of the state for each of its two files.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Revisions {
+    pub state: u64,
+    pub spare: u64,
+}
+
 /// The latest attempt to write the state file.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Written {
-    pub revision: u64,
+    pub attempted: Revisions,
     pub error: Option<String>,
 }
 
@@ -48,6 +54,9 @@ pub enum EngineError {
 pub struct EngineHandle {
     messages: mpsc::Sender<Message>,
     pub(crate) written: watch::Sender<Written>,
+    /// The highest that any caller has waited for. The store writes those without delay.
+    pub(crate) awaited: watch::Sender<Revisions>,
+    lease_calls: Arc<AtomicU64>,
     pods_changed: Arc<Notify>,
     pub problems: Problems,
     pub activity: TaskActivity,
@@ -58,6 +67,8 @@ impl EngineHandle {
         Self {
             messages,
             written: watch::Sender::default(),
+            awaited: watch::Sender::default(),
+            lease_calls: Arc::default(),
             pods_changed: Arc::default(),
             problems: Problems::default(),
             activity: TaskActivity::default(),
@@ -66,15 +77,19 @@ impl EngineHandle {
 
     /// The inputs are lost only while the agent shuts down.
     pub async fn send(&self, inputs: impl IntoIterator<Item = Input>) {
-        let _ = self.messages.send(Message::Inputs(inputs.into_iter().collect())).await;
+        self.post(Message::Inputs(inputs.into_iter().collect())).await;
     }
 
-    async fn ask<T>(
+    pub(crate) async fn post(&self, message: Message) {
+        let _ = self.messages.send(message).await;
+    }
+
+    pub(crate) async fn ask<T>(
         &self,
         message: impl FnOnce(oneshot::Sender<T>) -> Message,
     ) -> Result<T, EngineError> {
         let (reply, replied) = oneshot::channel();
-        let _ = self.messages.send(message(reply)).await;
+        self.post(message(reply)).await;
         replied.await.map_err(|_| EngineError::Stopping)
     }
 
@@ -85,10 +100,27 @@ impl EngineHandle {
 
     /// Waits until all that was sent before is on disk, or has failed to be written.
     pub async fn stored(&self, limit: Duration) -> Result<(), EngineError> {
+        self.wait_for_disk(limit, false).await
+    }
+
+    /// Like [`Self::stored`], but also waits for the spare, so that damage to one file loses nothing.
+    pub async fn stored_twice(&self, limit: Duration) -> Result<(), EngineError> {
+        self.wait_for_disk(limit, true).await
+    }
+
+    async fn wait_for_disk(&self, limit: Duration, with_spare: bool) -> Result<(), EngineError> {
         let mut attempts = self.written.subscribe();
         let wait = async {
-            let revision = self.ping().await?;
-            let attempt = attempts.wait_for(|written| written.revision >= revision).await;
+            let state = self.ping().await?;
+            let spare = if with_spare { state } else { 0 };
+            self.awaited.send_modify(|awaited| {
+                awaited.state = awaited.state.max(state);
+                awaited.spare = awaited.spare.max(spare);
+            });
+            let is_attempted = |Written { attempted, .. }: &Written| {
+                attempted.state >= state && attempted.spare >= spare
+            };
+            let attempt = attempts.wait_for(is_attempted).await;
             match &attempt.map_err(|_| EngineError::Stopping)?.error {
                 Some(error) => Err(EngineError::WriteFailed(error.clone())),
                 None => Ok(()),
@@ -112,35 +144,9 @@ impl EngineHandle {
         self.pods_changed.notified().await;
     }
 
-    /// Returns the lease's devices, in order, once it is on disk and its vNPUs exist. By then the
-    /// snapshot shows it. A new lease that fails, or takes longer than `limit`, is undone.
-    pub async fn lease(
-        &self,
-        lease: Lease,
-        limit: Duration,
-    ) -> Result<Vec<LeasedDevice>, LeaseError> {
-        let started = Instant::now();
-        let error = loop {
-            let answer = self.ask(|reply| Message::Lease(Box::new(lease.clone()), reply)).await;
-            match answer.map_err(|error| LeaseError::Failed(error.to_string()))? {
-                Ok(devices) => {
-                    self.request_pod_listing();
-                    return Ok(devices);
-                }
-                Err(LeaseRefusal::Pending(_)) if started.elapsed() < limit => {}
-                Err(LeaseRefusal::Occupied(_)) if started.elapsed() < limit.min(OCCUPIED_WAIT) => {
-                    self.request_pod_listing();
-                }
-                Err(
-                    LeaseRefusal::Pending(error)
-                    | LeaseRefusal::Occupied(error)
-                    | LeaseRefusal::Final(error),
-                ) => break error,
-            }
-            sleep(LEASE_RETRY).await;
-        };
-        self.send([Input::Abandoned(lease.key)]).await;
-        Err(error)
+    /// For one call of kubelet's that takes leases.
+    pub fn begin_lease_call(&self) -> LeaseCall {
+        LeaseCall::new(self.clone(), CallId(self.lease_calls.fetch_add(1, Ordering::Relaxed)))
     }
 
     /// Returns once the snapshot no longer has the lease; [`Self::stored`] also waits for the disk.

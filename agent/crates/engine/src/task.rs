@@ -16,9 +16,11 @@ use tracing::warn;
 use crate::clock::Clock;
 use crate::command_text::{describe_error, describe_outcome};
 use crate::derived::DerivedMetrics;
-use crate::handle::{EngineError, EngineHandle, Message};
+use crate::handle::{EngineError, EngineHandle, Message, Written};
+use crate::lease_call::UnconfirmedLeases;
 use crate::log;
 use crate::reader::NodeReader;
+use crate::store::PendingState;
 
 const QUEUED_MESSAGES: usize = 256;
 const QUEUED_TRANSITION_BATCHES: usize = 64;
@@ -45,7 +47,9 @@ pub struct Engine {
     readings: watch::Sender<Readings>,
     derived: watch::Sender<DerivedMetrics>,
     policy: watch::Sender<Arc<Policy>>,
-    state: watch::Sender<(u64, PersistedState)>,
+    state: watch::Sender<PendingState>,
+    written: watch::Receiver<Written>,
+    unconfirmed: UnconfirmedLeases,
     resets: mpsc::UnboundedSender<ResetCommand>,
     partition_commands: mpsc::UnboundedSender<PartitionCommand>,
 }
@@ -54,8 +58,7 @@ pub struct Engine {
 pub struct Links {
     pub handle: EngineHandle,
     pub reader: NodeReader,
-    /// The state to store, with its revision.
-    pub state: watch::Receiver<(u64, PersistedState)>,
+    pub state: watch::Receiver<PendingState>,
     pub resets: mpsc::UnboundedReceiver<ResetCommand>,
     pub partition_commands: mpsc::UnboundedReceiver<PartitionCommand>,
 }
@@ -77,6 +80,7 @@ impl Engine {
         let (message_sender, messages) = mpsc::channel(QUEUED_MESSAGES);
         let (reset_sender, resets) = mpsc::unbounded_channel();
         let (partition_sender, partition_commands) = mpsc::unbounded_channel();
+        let handle = EngineHandle::new(message_sender);
         let now = clock.now();
         let core_config = CoreConfig { timing, mode, drivers };
         let engine = Self {
@@ -90,11 +94,12 @@ impl Engine {
             readings: watch::Sender::default(),
             derived: watch::Sender::default(),
             policy: watch::Sender::new(policy),
-            state: watch::Sender::new((0, state)),
+            state: watch::Sender::new(PendingState::new(state)),
+            written: handle.written.subscribe(),
+            unconfirmed: UnconfirmedLeases::default(),
             resets: reset_sender,
             partition_commands: partition_sender,
         };
-        let handle = EngineHandle::new(message_sender);
         let reader = NodeReader {
             snapshot: engine.snapshot.subscribe(),
             readings: engine.readings.subscribe(),
@@ -127,7 +132,11 @@ impl Engine {
                         return Ok(());
                     }
                 }
+                Ok(()) = self.written.changed() => self.written.mark_changed(),
                 () = self.clock.reach(deadline) => {}
+            }
+            if self.written.has_changed().unwrap_or(false) {
+                self.note_written();
             }
             for message in batch.drain(..) {
                 self.handle(message);
@@ -165,7 +174,7 @@ impl Engine {
             let _ = self.transitions.send(output.transitions.into());
         }
         if let Some(state) = output.state {
-            self.state.send_replace((output.revision, state));
+            self.state.send_modify(|pending| pending.update(output.revision, state));
         }
         // The probe's supervisor receives these until the agent stops.
         if let Some(command) = output.reset {
@@ -179,6 +188,13 @@ impl Engine {
         Decided { deadline: output.deadline, revision: output.revision }
     }
 
+    /// Tells the core how the latest write went.
+    fn note_written(&mut self) {
+        let Written { attempted, error } = self.written.borrow_and_update().clone();
+        let now = self.now();
+        self.core.handle(Input::Stored(error.map_or(Ok(attempted.state), Err)), now);
+    }
+
     /// A reply is dropped if its caller has stopped waiting.
     fn handle(&mut self, message: Message) {
         let now = self.now();
@@ -186,10 +202,20 @@ impl Engine {
             Message::Ping(reply) => {
                 let _ = reply.send(self.decide().revision);
             }
-            Message::Lease(lease, reply) => {
+            Message::Lease(call, lease, reply) => {
+                // An earlier message of this batch may have ended the lease.
+                self.decide();
+                let now = self.now();
+                let exists = self.snapshot.borrow().leases.contains_key(&lease.key);
+                self.unconfirmed.asked(call, &lease.key, exists);
                 let outcome = self.core.lease(*lease, now.at);
                 self.decide();
                 let _ = reply.send(outcome);
+            }
+            Message::CallEnded(call, confirmed) => {
+                for key in self.unconfirmed.call_ended(call, &confirmed) {
+                    self.core.handle(Input::LeaseEnded(key), now);
+                }
             }
             Message::Act(chip, action, reply) => {
                 let _ = reply.send(match self.core.act(&chip, action, now) {

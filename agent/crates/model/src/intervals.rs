@@ -65,8 +65,12 @@ pub struct Intervals {
 
     // Files.
     pub policy_files_check: Duration,
-    /// After a failed write of the state file.
-    pub store_retry: Duration,
+    /// The state file is compared with what was written, or a failed write is tried again.
+    pub store_check: Duration,
+    /// The state file's spare is brought up to date this long after a write.
+    pub store_catch_up: Duration,
+    /// `status` says for this long that a missing state file was recovered.
+    pub keep_state_notice: Duration,
     pub cdi_specs_check: Duration,
     pub quota_files_sweep: Duration,
     /// A job's files are kept for this long after its last pod has left the node.
@@ -124,7 +128,9 @@ impl Intervals {
             host_links_read: poll * 10,
 
             policy_files_check: poll * 5,
-            store_retry: poll * 5,
+            store_check: poll * 5,
+            store_catch_up: poll,
+            keep_state_notice: poll * 300,
             cdi_specs_check: poll * 5,
             quota_files_sweep: poll * 5,
             keep_job_files: poll * 30,

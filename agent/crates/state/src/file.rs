@@ -27,7 +27,7 @@ pub struct StateFile {
 }
 
 /// The host's clocks at one time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Clocks {
     pub boot_id: String,
     pub uptime_ms: u64,

@@ -8,12 +8,17 @@
 
 pub mod allocation;
 mod chip;
+mod encoding;
 mod file;
 pub mod health;
 mod node;
 pub mod remediation;
+mod salvage;
+mod stand_ins;
 pub mod values;
 
 pub use chip::{AbsentChip, PersistedChip, Record};
+pub use encoding::{Damage, Decoded};
 pub use file::{Clocks, StateFile, VERSION};
 pub use node::PersistedState;
+pub use salvage::Salvaged;

@@ -6,17 +6,16 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, bail};
 use nix::fcntl::{RenameFlags, renameat2};
 
 pub const STATE: &str = "state.json";
-/// The spare file. Between writes it has the state of one write earlier.
-const STAGED: &str = "state.json.new";
+/// After a write it has the state of one write earlier, until it is brought up to date.
+pub const SPARE: &str = "state.json.new";
 /// Says which agent has the lock, for the message of an agent that finds it taken.
-const HOLDER: &str = "holder";
+pub const HOLDER: &str = "holder";
 const MAX_STATE_BYTES: u64 = 64 << 20;
 const MIN_PADDED_BYTES: usize = 64 << 10;
 
@@ -27,7 +26,7 @@ pub struct StateDirectory {
     lock: File,
     /// The latest exchange of the two files has reached the disk. Until it has, the spare file may
     /// still be the state file there, and must not be overwritten.
-    exchange_synced: AtomicBool,
+    exchange_synced: bool,
 }
 
 pub enum Unopened {
@@ -37,7 +36,7 @@ pub enum Unopened {
 
 impl StateDirectory {
     /// Takes the lock without writing the [`HOLDER`] file.
-    fn lock_anonymously(path: &Path) -> Result<Self, Unopened> {
+    pub fn lock_anonymously(path: &Path) -> Result<Self, Unopened> {
         let lock =
             fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(Unopened::Unusable)?;
         match lock.try_lock() {
@@ -51,63 +50,118 @@ impl StateDirectory {
                 return Err(Unopened::HeldBy(holder));
             }
         }
-        Ok(Self { path: path.to_owned(), lock, exchange_synced: AtomicBool::new(false) })
+        Ok(Self { path: path.to_owned(), lock, exchange_synced: false })
     }
 
     pub fn lock(path: &Path) -> Result<Self, Unopened> {
         let directory = Self::lock_anonymously(path)?;
-        let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let holder = format!("the agent with PID {} on {}", std::process::id(), host.trim());
-        // This only improves a message, so it may fail, as it does on a full disk.
-        let _ = fs::write(path.join(HOLDER), holder);
+        directory.name_holder();
         Ok(directory)
     }
 
-    pub fn state_file(&self) -> PathBuf {
-        self.path.join(STATE)
+    pub fn name_holder(&self) {
+        let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let holder = format!("the agent with PID {} on {}", std::process::id(), host.trim());
+        // This only improves a message, so it may fail, as it does on a full disk.
+        let _ = fs::write(self.file(HOLDER), holder);
     }
 
-    /// `None` if there is no state file.
-    pub fn read(&self) -> io::Result<Option<Vec<u8>>> {
-        let file = match File::open(self.state_file()) {
-            Ok(file) => file,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(error),
-        };
-        let mut bytes = Vec::new();
-        file.take(MAX_STATE_BYTES).read_to_end(&mut bytes)?;
-        Ok(Some(bytes))
+    /// Whether the path still leads to the directory that is locked.
+    pub fn is_in_place(&self) -> io::Result<bool> {
+        let locked = self.lock.metadata()?;
+        match self.path.metadata() {
+            Ok(found) => Ok((found.dev(), found.ino()) == (locked.dev(), locked.ino())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
-    /// Renames a damaged state file, and returns its new path.
-    pub fn set_aside(&self, stamp: u64) -> io::Result<PathBuf> {
-        let aside = self.path.join(format!("{STATE}.damaged-{stamp}"));
-        fs::rename(self.state_file(), &aside)?;
-        // An operator may want the previous state back, so keep the spare file too if there is one.
-        let _ =
-            fs::rename(self.path.join(STAGED), self.path.join(format!("{STATE}.previous-{stamp}")));
+    pub fn is_deleted(&self) -> bool {
+        self.lock.metadata().is_ok_and(|locked| locked.nlink() == 0)
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// `None` if there is no such file.
+    pub fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        match read_regular(&self.file(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => read.map(Some),
+        }
+    }
+
+    pub fn holds(&self, name: &str, bytes: &[u8]) -> bool {
+        read_regular(&self.file(name)).is_ok_and(|found| found.trim_ascii_end() == bytes)
+    }
+
+    /// Renames a file to `state.json.<label>-<stamp>`, and returns that path.
+    pub fn set_aside(&self, name: &str, label: &str, stamp: u64) -> io::Result<PathBuf> {
+        let aside = self.aside(label, stamp);
+        fs::rename(self.file(name), &aside)?;
         Ok(aside)
     }
 
-    pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        let staged = self.path.join(STAGED);
-        let size = padded_size(bytes.len());
-        if !self.exchange_synced.swap(false, Ordering::Relaxed) {
-            self.lock.sync_all()?;
+    /// Copies the state file to `state.json.<label>-<stamp>`, and returns that path.
+    pub fn copy_aside(&self, label: &str, stamp: u64) -> io::Result<PathBuf> {
+        let aside = self.aside(label, stamp);
+        let copied =
+            fs::copy(self.file(STATE), &aside).and_then(|_| File::open(&aside)?.sync_all());
+        if copied.is_err() {
+            let _ = fs::remove_file(&aside);
         }
-        overwrite(&staged, bytes, size)?;
+        copied.map(|()| aside)
+    }
+
+    fn aside(&self, label: &str, stamp: u64) -> PathBuf {
+        self.file(&format!("{STATE}.{label}-{stamp}"))
+    }
+
+    /// Makes the spare the state file, so that the next write does not overwrite the only good copy.
+    pub fn promote_spare(&self) -> io::Result<()> {
+        fs::rename(self.file(SPARE), self.file(STATE))
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.write_spare(bytes)?;
+        self.exchange_synced = false;
         // This fails on the first write, when there is no state file, and on some file systems.
-        if renameat2(&self.lock, STAGED, &self.lock, STATE, RenameFlags::RENAME_EXCHANGE).is_err() {
-            fs::rename(&staged, self.state_file())?;
+        if renameat2(&self.lock, SPARE, &self.lock, STATE, RenameFlags::RENAME_EXCHANGE).is_err() {
+            self.promote_spare()?;
         }
-        self.lock.sync_all()?;
-        self.exchange_synced.store(true, Ordering::Relaxed);
-        if staged.metadata().map_or(0, |spare| spare.len()) < size as u64 {
+        self.sync_exchange()?;
+        let spare_size = self.file(SPARE).metadata().map_or(0, |spare| spare.len());
+        if spare_size < padded_size(bytes.len()) as u64 {
             // Reserve space for the next write. This write has succeeded even if that fails.
-            let _ = overwrite(&staged, &[], size);
+            let _ = self.write_spare(bytes);
         }
         Ok(())
     }
+
+    pub fn write_spare(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.sync_exchange()?;
+        overwrite(&self.file(SPARE), bytes)
+    }
+
+    fn sync_exchange(&mut self) -> io::Result<()> {
+        if !self.exchange_synced {
+            self.lock.sync_all()?;
+            self.exchange_synced = true;
+        }
+        Ok(())
+    }
+}
+
+/// Reading a pipe or a device may never end, so either is an error.
+fn read_regular(path: &Path) -> io::Result<Vec<u8>> {
+    let metadata = path.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len().min(MAX_STATE_BYTES) as usize);
+    File::open(path)?.take(MAX_STATE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 /// The size to which a state is padded, so that it can grow without needing new disk space.
@@ -116,67 +170,46 @@ fn padded_size(length: usize) -> usize {
     doubled.clamp(MIN_PADDED_BYTES, MAX_STATE_BYTES as usize / 2).max(length)
 }
 
-/// Writes `bytes` in place, and pads them to `size` as far as the disk allows.
-fn overwrite(path: &Path, bytes: &[u8], size: usize) -> io::Result<()> {
+/// Writes `bytes` in place, and pads them as far as the disk allows. Padding that is already there
+/// is not written again.
+fn overwrite(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let size = padded_size(bytes.len());
+    let padding_from = match read_regular(path) {
+        Ok(old) if old.len() >= size => old.trim_ascii_end().len().min(size),
+        _ => size,
+    };
     let mut file = File::options().write(true).create(true).truncate(false).open(path)?;
     file.write_all(bytes)?;
-    let _ = file.write_all(&vec![b' '; size - bytes.len()]);
-    let end = file.stream_position()?;
+    let end = match file.write_all(&vec![b' '; padding_from.saturating_sub(bytes.len())]) {
+        Ok(()) => size as u64,
+        Err(_) => file.stream_position()?,
+    };
     file.set_len(end)?;
     file.sync_all()
-}
-
-/// The state directory of an agent that has stopped, locked so that no agent starts.
-pub struct Leftovers {
-    _locked: StateDirectory,
-}
-
-impl Leftovers {
-    /// `None` if the directory does not exist.
-    pub fn claim(path: &Path) -> anyhow::Result<Option<Self>> {
-        let unusable = || format!("cannot use {}", path.display());
-        if !path.try_exists().with_context(unusable)? {
-            return Ok(None);
-        }
-        match StateDirectory::lock_anonymously(path) {
-            Ok(directory) => Ok(Some(Self { _locked: directory })),
-            Err(Unopened::HeldBy(holder)) => bail!("{holder} is running; stop it first"),
-            Err(Unopened::Unusable(error)) => Err(error).with_context(unusable),
-        }
-    }
-
-    /// Whether a file of this name is one of the store's.
-    pub fn includes(name: &str) -> bool {
-        [STATE, STAGED, HOLDER].contains(&name) || name.starts_with(&format!("{STATE}."))
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
-    use std::os::unix::fs::MetadataExt;
 
     use super::*;
 
     #[test]
-    fn a_write_takes_no_new_room_and_damage_spares_the_state_before_it() {
+    fn a_write_takes_no_new_room_and_leaves_the_state_before_it_in_the_spare() {
         let dir = tempfile::tempdir().unwrap();
-        let Ok(directory) = StateDirectory::lock_anonymously(dir.path()) else {
+        let Ok(mut directory) = StateDirectory::lock_anonymously(dir.path()) else {
             panic!("not locked")
         };
-        let room_after = |text: &str| {
+        let mut room_after = |text: &str| {
             directory.write(text.as_bytes()).unwrap();
-            assert_eq!(fs::read_to_string(directory.state_file()).unwrap().trim_end(), text);
-            let files = [STATE, STAGED].map(|name| dir.path().join(name).metadata().unwrap());
+            assert_eq!(fs::read_to_string(directory.file(STATE)).unwrap().trim_end(), text);
+            let files = [STATE, SPARE].map(|name| dir.path().join(name).metadata().unwrap());
             BTreeSet::from(files.map(|file| (file.ino(), file.len())))
         };
         let first = room_after("{}");
         for text in ["x".repeat(20_000), "y".repeat(10), "z".to_owned()] {
             assert_eq!(room_after(&text), first);
         }
-        directory.set_aside(7).unwrap();
-        room_after("{}");
-        let previous = fs::read_to_string(dir.path().join("state.json.previous-7")).unwrap();
-        assert_eq!(previous.trim_end(), "y".repeat(10));
+        assert!(directory.holds(SPARE, "y".repeat(10).as_bytes()));
     }
 }

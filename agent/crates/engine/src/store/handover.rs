@@ -3,11 +3,12 @@
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::Path;
+use std::time::SystemTime;
 
 use tracing::{info, warn};
 
 use super::busy::StoreBusy;
-use super::directory::STATE;
+use super::directory::{SPARE, STATE};
 
 /// Moves the state that a drop-in left in `from` into `to`. Returns a lock on `from`, which keeps a
 /// drop-in from running beside this agent.
@@ -17,7 +18,7 @@ pub fn inherit(from: &Path, to: &Path) -> Result<Option<File>, StoreBusy> {
     }
     let Ok(theirs) = File::open(from) else { return Ok(None) };
     lock(&theirs, from)?;
-    if from.join(STATE).exists() {
+    if last_written(from).is_some() {
         let ours = fs::create_dir_all(to).and_then(|()| File::open(to));
         if let Ok(ours) = &ours {
             lock(ours, to)?;
@@ -40,19 +41,40 @@ fn lock(handle: &File, directory: &Path) -> Result<(), StoreBusy> {
     }
 }
 
+/// `None` if the directory has neither copy of the state.
+fn last_written(directory: &Path) -> Option<SystemTime> {
+    let modified = |name| directory.join(name).metadata()?.modified();
+    modified(STATE).or_else(|_| modified(SPARE)).ok()
+}
+
+fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// A state and its spare move together. A spare that stayed behind would be taken for the copy of a
+/// deleted state file, and bring back cordons that have since been lifted.
 fn move_state(from: &Path, to: &Path, to_handle: &File) -> io::Result<()> {
     // The agent's own state is newer if an earlier move failed and the agent kept running.
-    let saved = |directory: &Path| directory.join(STATE).metadata()?.modified();
-    if saved(to).ok() > Some(saved(from)?) {
-        return fs::rename(from.join(STATE), from.join("state.json.superseded"));
+    if last_written(to) > last_written(from) {
+        unless_missing(fs::remove_file(from.join(SPARE)))?;
+        return unless_missing(fs::rename(from.join(STATE), from.join("state.json.superseded")));
     }
-    let staged = to.join("state.json.inherited");
-    fs::copy(from.join(STATE), &staged)?;
-    File::open(&staged)?.sync_all()?;
-    if to.join(STATE).exists() {
-        fs::rename(to.join(STATE), to.join("state.json.before-drop-in"))?;
+    let mut staged = Vec::new();
+    for name in [STATE, SPARE].into_iter().filter(|name| from.join(name).is_file()) {
+        let copy = to.join(format!("{name}.inherited"));
+        fs::copy(from.join(name), &copy)?;
+        File::open(&copy)?.sync_all()?;
+        staged.push((copy, to.join(name)));
     }
-    fs::rename(staged, to.join(STATE))?;
+    unless_missing(fs::remove_file(to.join(SPARE)))?;
+    unless_missing(fs::rename(to.join(STATE), to.join("state.json.before-drop-in")))?;
+    for (copy, place) in staged {
+        fs::rename(copy, place)?;
+    }
     to_handle.sync_all()?;
-    fs::remove_file(from.join(STATE))
+    unless_missing(fs::remove_file(from.join(SPARE)))?;
+    unless_missing(fs::remove_file(from.join(STATE)))
 }

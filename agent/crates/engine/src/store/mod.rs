@@ -2,9 +2,16 @@
 
 mod busy;
 mod directory;
+mod disk;
 pub mod handover;
+mod leftovers;
+mod load;
+mod notice;
+mod pending;
+mod schedule;
 mod writer;
 
 pub use busy::StoreBusy;
-pub use directory::{Leftovers, STATE};
+pub use leftovers::Leftovers;
+pub use pending::PendingState;
 pub use writer::{Restored, Store};

@@ -1,41 +1,37 @@
-//! Reads the state file at start, and writes it after each change.
+//! The store's task. It reads the state at start, has it written, and reports how that goes.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use npu_agent_model::{Input, Moment};
+use anyhow::Result;
+use npu_agent_model::Moment;
 use npu_agent_state::{Clocks, PersistedState, StateFile, VERSION};
 use npu_hal::Host;
-use serde::Deserialize;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::busy::StoreBusy;
-use super::directory::{StateDirectory, Unopened};
+use super::directory::{STATE, StateDirectory, Unopened};
+use super::disk::Disk;
+use super::load::{Loaded, load};
+use super::notice::Notice;
+use super::pending::{PendingState, Urgency};
+use super::schedule::{Job, Next, Schedule};
+use crate::blocking::{BlockingError, BlockingWorker};
 use crate::clock::{self, Clock};
-use crate::handle::{EngineHandle, Written};
+use crate::handle::{EngineHandle, Revisions, Written};
 use crate::policy::Documents;
 use crate::problems::ProblemKind;
 use crate::reader::NodeReader;
 
-/// A state with running timers is written at least this often, which bounds the time that they
-/// lose in a power cut.
-const HEARTBEAT: Duration = Duration::from_secs(600);
-/// The shortest time between two writes, as in a storm of faults.
+/// The shortest time between two writes, however urgent.
 const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Store {
-    path: PathBuf,
-    /// The locked directory. It stays locked even while it may not be written.
-    directory: Option<Arc<StateDirectory>>,
-    /// Why nothing may be written.
-    unwritable: Option<String>,
+    state_file: PathBuf,
+    disk: Disk,
     boot_id: String,
-    /// What became of a state file that could not be used.
-    damage: Option<String>,
+    notice: Notice,
 }
 
 pub struct Restored {
@@ -44,134 +40,123 @@ pub struct Restored {
     pub clock: Clock,
 }
 
+fn clocks(boot_id: &str) -> Clocks {
+    Clocks {
+        boot_id: boot_id.to_owned(),
+        uptime_ms: clock::uptime().as_millis() as u64,
+        unix_ms: clock::unix_time().as_millis() as u64,
+    }
+}
+
 impl Store {
+    /// This blocks, so it must be called before the agent serves.
     pub fn open(state_dir: &Path, host_root: &Path) -> Result<(Self, Restored), StoreBusy> {
         let path = state_dir.to_owned();
-        let (directory, unwritable) = match StateDirectory::lock(state_dir) {
-            Ok(directory) => (Some(Arc::new(directory)), None),
+        let directory = match StateDirectory::lock(state_dir) {
+            Ok(directory) => Some(directory),
             Err(Unopened::HeldBy(holder)) => return Err(StoreBusy { directory: path, holder }),
-            Err(Unopened::Unusable(error)) => {
-                (None, Some(format!("cannot use {}: {error}", path.display())))
-            }
+            // The first write tries again, and reports the error.
+            Err(Unopened::Unusable(_)) => None,
         };
         let boot_id = Host::new(host_root).read("/proc/sys/kernel/random/boot_id");
         let boot_id = boot_id.unwrap_or_default().trim().to_owned();
-        let mut store = Self { path, directory, unwritable, boot_id, damage: None };
-        let file = store.load();
-        let clocks = store.clocks();
+        let clocks = clocks(&boot_id);
+        let Loaded { file, notice, untouchable } =
+            directory.as_ref().map(|directory| load(directory, &clocks)).unwrap_or_default();
         let (now, state, policy) = match file {
             Some(mut file) => (file.resume(&clocks), file.state, file.policy),
             None => (Moment::default(), PersistedState::default(), Documents::new()),
         };
         let clock = Clock::new(now - Duration::from_millis(clocks.uptime_ms));
-        Ok((store, Restored { state, policy, clock }))
-    }
-
-    fn clocks(&self) -> Clocks {
-        Clocks {
-            boot_id: self.boot_id.clone(),
-            uptime_ms: clock::uptime().as_millis() as u64,
-            unix_ms: clock::unix_time().as_millis() as u64,
-        }
-    }
-
-    fn load(&mut self) -> Option<StateFile> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u64,
-        }
-        let directory = self.directory.clone()?;
-        let path = directory.state_file();
-        let path = path.display();
-        let bytes = match directory.read() {
-            Ok(bytes) => bytes?,
-            Err(error) => {
-                self.unwritable =
-                    Some(format!("cannot read {path}, so it is left as it is: {error}"));
-                return None;
-            }
-        };
-        let file = serde_json::from_slice::<StateFile>(&bytes);
-        if let Ok(Versioned { version }) = serde_json::from_slice(&bytes)
-            && version > VERSION
-        {
-            // What can be read of it is still used, and keeps separated chips out of service.
-            self.unwritable =
-                Some(format!("{path} is of a newer version ({version}), so it is left as it is"));
-        } else if let Err(damage) = &file {
-            match directory.set_aside(self.clocks().unix_ms) {
-                Ok(kept) => {
-                    self.damage = Some(format!(
-                        "earlier separations and cordons are lost: the state was damaged ({damage}), and is kept as {}",
-                        kept.display()
-                    ));
-                }
-                Err(error) => {
-                    self.unwritable = Some(format!(
-                        "{path} is damaged ({damage}), and cannot be set aside: {error}"
-                    ));
-                }
-            }
-        }
-        file.ok()
-    }
-
-    /// A directory that could not be created at start may be usable by now. If it holds a state,
-    /// this agent has not read it and must not replace it.
-    fn retry_directory(&mut self) {
-        if let Ok(directory) = StateDirectory::lock(&self.path)
-            && matches!(directory.read(), Ok(None))
-        {
-            self.directory = Some(Arc::new(directory));
-            self.unwritable = None;
-        }
-    }
-
-    async fn write(&mut self, file: StateFile) -> Result<()> {
-        if self.directory.is_none() {
-            self.retry_directory();
-        }
-        if let Some(why) = &self.unwritable {
-            return Err(anyhow!("{why}"));
-        }
-        let directory = self.directory.clone().context("the state directory is not open")?;
-        let path = directory.state_file();
-        let write = move || anyhow::Ok(directory.write(&serde_json::to_vec(&file)?)?);
-        let written = spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into()));
-        written.map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+        let (state_file, disk) = (path.join(STATE), Disk::new(path, directory, untouchable));
+        Ok((Self { state_file, disk, boot_id, notice }, Restored { state, policy, clock }))
     }
 
     pub async fn run(
         mut self,
-        mut states: watch::Receiver<(u64, PersistedState)>,
+        pending: watch::Receiver<PendingState>,
+        documents: watch::Receiver<Documents>,
+        engine: EngineHandle,
+        reader: NodeReader,
+    ) -> Result<()> {
+        let problem = engine.problems.reporter(ProblemKind::LostState);
+        let notice = std::mem::take(&mut self.notice).show(problem, reader.timing.intervals());
+        tokio::try_join!(self.keep_writing(pending, documents, engine, reader), notice)?;
+        Ok(())
+    }
+
+    async fn keep_writing(
+        self,
+        mut pending: watch::Receiver<PendingState>,
         mut documents: watch::Receiver<Documents>,
         engine: EngineHandle,
         reader: NodeReader,
     ) -> Result<()> {
-        engine.problems.reporter(ProblemKind::LostState).report(self.damage.clone());
-        let problem = engine.problems.reporter(ProblemKind::Store);
+        let Self { state_file, mut disk, boot_id, .. } = self;
+        let mut awaited = engine.awaited.subscribe();
+        let mut schedule = Schedule::new(reader.timing.intervals(), Instant::now());
+        let worker = BlockingWorker::default();
+        let mut job = Job { writes: true, with_spare: false };
         loop {
-            let (revision, state) = states.borrow_and_update().clone();
-            let needs_heartbeat = state.has_clocks();
-            let file = StateFile {
-                version: VERSION,
-                written: self.clocks(),
-                moment: reader.clock.now().at,
-                state,
-                policy: documents.borrow_and_update().clone(),
+            let file = job.writes.then(|| {
+                let PendingState { revision, state, .. } = &*pending.borrow_and_update();
+                schedule.writing(*revision, state.has_clocks(), Instant::now());
+                StateFile {
+                    version: VERSION,
+                    written: clocks(&boot_id),
+                    moment: reader.clock.now().at,
+                    state: state.clone(),
+                    policy: documents.borrow_and_update().clone(),
+                }
+            });
+            let update = move || (disk.update(file, job.with_spare), disk);
+            // No later revision can be written before this job returns, so nobody need wait for one.
+            let report_hang = |hang: BlockingError| {
+                let error = format!("cannot write {}: {hang}", state_file.display());
+                report(&engine, Revisions { state: u64::MAX, spare: u64::MAX }, Some(error));
             };
-            let error = self.write(file).await.err().map(|error| error.to_string());
-            let failed = error.is_some();
-            problem.report(error.as_ref().map(|why| format!("nothing is being stored: {why}")));
-            engine.send([Input::Stored(error.clone().map_or(Ok(revision), Err))]).await;
-            engine.written.send_replace(Written { revision, error });
-            sleep(PAUSE).await;
-            tokio::select! {
-                changed = states.changed() => changed?,
-                changed = documents.changed() => changed?,
-                () = sleep(reader.timing.intervals().store_retry), if failed => {}
-                () = sleep(HEARTBEAT), if needs_heartbeat => {}
+            let outcome;
+            (outcome, disk) = worker.run_to_end(update, report_hang).await?;
+            schedule.finished(job, outcome.is_err(), Instant::now());
+            report(&engine, schedule.attempted, outcome.err().map(|error| error.to_string()));
+            if job.writes {
+                sleep(PAUSE).await;
             }
+            job = next_job(&mut schedule, &mut pending, &mut documents, &mut awaited).await?;
         }
     }
+}
+
+async fn next_job(
+    schedule: &mut Schedule,
+    pending: &mut watch::Receiver<PendingState>,
+    documents: &mut watch::Receiver<Documents>,
+    awaited: &mut watch::Receiver<Revisions>,
+) -> Result<Job> {
+    let mut has_new_documents = documents.has_changed()?;
+    loop {
+        let changes = pending.borrow_and_update().urgency_after(schedule.attempted.state);
+        let unwritten = if has_new_documents { Some(Urgency::Immediate) } else { changes };
+        let wake = match schedule.next(unwritten, *awaited.borrow_and_update(), Instant::now()) {
+            Next::Now(job) => return Ok(job),
+            Next::NotBefore(wake) => wake,
+        };
+        tokio::select! {
+            changed = pending.changed() => changed?,
+            changed = awaited.changed() => changed?,
+            changed = documents.changed() => {
+                changed?;
+                has_new_documents = true;
+            }
+            () = sleep_until(wake) => {}
+        }
+    }
+}
+
+/// Tells `status`, the core and all callers who wait.
+fn report(engine: &EngineHandle, attempted: Revisions, error: Option<String>) {
+    let problem = error.as_ref().map(|why| format!("nothing is being stored: {why}"));
+    engine.problems.reporter(ProblemKind::Store).report(problem);
+    let new = Written { attempted, error };
+    engine.written.send_if_modified(|written| std::mem::replace(written, new.clone()) != new);
 }

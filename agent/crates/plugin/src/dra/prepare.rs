@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use npu_agent_model::{Extent, Lease, LeaseItem, Owner, Snapshot};
+use npu_agent_engine::LeaseCall;
+use npu_agent_model::{Extent, Lease, LeaseItem, Owner, Snapshot, printable};
 use npu_kubelet::dra::dra_plugin_server::DraPlugin;
 use npu_kubelet::dra::{
     Claim, Claims, Device, Prepared, PreparedClaims, Unprepared, UnpreparedClaims,
@@ -46,7 +47,7 @@ impl Driver {
         claimed_devices(found, &self.node)
     }
 
-    async fn prepare(&self, claim: &Claim) -> Result<Vec<Device>> {
+    async fn prepare(&self, claim: &Claim, call: &LeaseCall) -> Result<Vec<Device>> {
         check_uid(&claim.uid)?;
         let claimed = self.fetch_devices(claim).await;
         let existing = self.reader.current().leases.get(&lease_key(&claim.uid)).cloned();
@@ -56,18 +57,18 @@ impl Driver {
             // which has no pods any more.
             (Some(lease), Ok(claimed)) if lease.notes != lease_notes(&claimed) => {
                 self.unprepare(&claim.uid).await?;
-                self.take_new_lease(claim, &claimed).await?;
+                self.take_new_lease(claim, &claimed, call).await?;
                 lease_notes(&claimed)
             }
             // After a reboot the lease's vNPUs have to be created again. A failure here counts only
             // if it leaves the claim without a spec.
             (Some(lease), _) => {
-                renewal_error = self.engine.lease(Lease::clone(&lease), LEASE_LIMIT).await.err();
+                renewal_error = call.lease(Lease::clone(&lease), LEASE_LIMIT).await.err();
                 lease.notes.clone()
             }
             (None, claimed) => {
                 let claimed = claimed?;
-                self.take_new_lease(claim, &claimed).await?;
+                self.take_new_lease(claim, &claimed, call).await?;
                 lease_notes(&claimed)
             }
         };
@@ -89,7 +90,12 @@ impl Driver {
         notes.into_iter().map(device).collect()
     }
 
-    async fn take_new_lease(&self, claim: &Claim, devices: &[ClaimedDevice]) -> Result<()> {
+    async fn take_new_lease(
+        &self,
+        claim: &Claim,
+        devices: &[ClaimedDevice],
+        call: &LeaseCall,
+    ) -> Result<()> {
         let guard = self.static_vnpu_lock.lock().await;
         let snapshot = self.reader.current();
         if let Some(why) = &snapshot.no_attribution {
@@ -111,7 +117,7 @@ impl Driver {
             items,
             notes: lease_notes(devices),
         };
-        self.engine.lease(lease, LEASE_LIMIT).await?;
+        call.lease(lease, LEASE_LIMIT).await?;
         Ok(())
     }
 
@@ -163,11 +169,11 @@ pub fn log_outcome<T>(claim: &Claim, step: &str, outcome: &Result<T>) {
     }
 }
 
-/// Kubelet takes an empty text for success.
+/// Kubelet takes an empty text for success, and shows any other in the pod's Events.
 fn error_text<T>(outcome: &Result<T>) -> String {
     match outcome {
         Ok(_) => String::new(),
-        Err(error) => format!("{error:#}"),
+        Err(error) => printable(&format!("{error:#}")),
     }
 }
 
@@ -178,12 +184,19 @@ impl DraPlugin for Driver {
         request: Request<Claims>,
     ) -> Result<Response<PreparedClaims>, Status> {
         let mut claims = BTreeMap::new();
+        // If kubelet cancels the call, it learns of none of its claims.
+        let call = self.engine.begin_lease_call();
+        let mut prepared = Vec::new();
         for claim in request.into_inner().claims {
-            let outcome = self.prepare(&claim).await;
+            let outcome = self.prepare(&claim, &call).await;
+            if outcome.is_ok() {
+                prepared.push(lease_key(&claim.uid));
+            }
             log_outcome(&claim, "prepared", &outcome);
             let error = error_text(&outcome);
             claims.insert(claim.uid, Prepared { devices: outcome.unwrap_or_default(), error });
         }
+        call.confirm(prepared);
         Ok(Response::new(PreparedClaims { claims }))
     }
 

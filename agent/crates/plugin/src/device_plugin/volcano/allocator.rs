@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use npu_agent_api::Api;
 use npu_agent_api::pod_resources::Lister;
+use npu_agent_engine::BlockingWorker;
 use npu_agent_mindcluster::admission::{Admission, Unsure};
 use npu_agent_model::{Pod, PodListing, PodName, Pods};
 use tokio::time::{sleep, timeout};
 
+use super::leases::WRITE_LIMIT;
 use crate::config::PluginConfig;
 use crate::device_plugin::resource::Resource;
 
@@ -32,6 +34,7 @@ pub struct VolcanoAllocator {
     lister: Lister,
     api: Api,
     pub(super) soft_share_dir: Option<PathBuf>,
+    pub(super) quota_writer: BlockingWorker,
     /// The UIDs of the latest pods that were refused. Kubelet may go on listing them for a while.
     refused: VecDeque<String>,
 }
@@ -95,6 +98,7 @@ impl VolcanoAllocator {
             lister: Lister::new(config.pod_resources_socket.clone()),
             api,
             soft_share_dir: config.soft_share_dir.clone(),
+            quota_writer: BlockingWorker::new(WRITE_LIMIT),
             refused: VecDeque::new(),
         }
     }

@@ -10,8 +10,6 @@ use npu_agent_mindcluster::soft_share::Quota;
 use npu_agent_model::{KubeletId, Lease, LeaseError, LeasedDevice, Mode, Pod};
 use npu_kubelet::device_plugin::{ContainerAllocateResponse, Mount};
 use thiserror::Error;
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 use tracing::info;
 
 use super::allocator::{ALLOCATE_LIMIT, PREFER_LIMIT, Undecided, VolcanoAllocator};
@@ -23,7 +21,7 @@ use crate::device_plugin::resource::Resource;
 use crate::quota_files::{self, QuotaError};
 
 /// For a CDI spec or a quota file to be written.
-const WRITE_LIMIT: Duration = Duration::from_secs(2);
+pub(super) const WRITE_LIMIT: Duration = Duration::from_secs(2);
 
 /// Why the devices of a lease that has been taken cannot be given to the container.
 #[derive(Debug, Error)]
@@ -108,7 +106,8 @@ impl VolcanoAllocator {
         })
     }
 
-    /// The lease is ended again if its devices cannot be given to the container.
+    /// A new lease ends again if its devices cannot be given to the container, or if kubelet
+    /// cancels the call.
     async fn take_lease(
         &self,
         resource: &Resource,
@@ -117,18 +116,13 @@ impl VolcanoAllocator {
         quota: Option<Quota>,
     ) -> Result<ContainerAllocateResponse, LeaseError> {
         let items: Vec<_> = lease.items.iter().map(ToString::to_string).collect();
-        let leased = resource.engine.lease(lease, resource.reader.timing.answer_timeout).await?;
-        match self.response(resource, pod, &leased, quota).await {
-            Ok(response) => {
-                info!(pod = %pod.name, parts = items.join(", "), "allocated");
-                Ok(response)
-            }
-            Err(error) => {
-                // This fails only while the agent is stopping.
-                let _ = resource.engine.end_lease(&pod.uid).await;
-                Err(LeaseError::Failed(error.to_string()))
-            }
-        }
+        let (call, key) = (resource.engine.begin_lease_call(), lease.key.clone());
+        let leased = call.lease(lease, resource.reader.timing.answer_timeout).await?;
+        let response = self.response(resource, pod, &leased, quota).await;
+        let response = response.map_err(|error| LeaseError::Failed(error.to_string()))?;
+        call.confirm(vec![key]);
+        info!(pod = %pod.name, parts = items.join(", "), "allocated");
+        Ok(response)
     }
 
     async fn response(
@@ -163,10 +157,7 @@ impl VolcanoAllocator {
         let root = self.soft_share_dir.clone().ok_or(ResponseError::SoftSharingOff)?;
         let uid = pod.uid.clone();
         let share = share.clone();
-        let writing = spawn_blocking(move || quota_files::write(&root, &uid, quota, &share));
-        match timeout(WRITE_LIMIT, writing).await {
-            Ok(Ok(written)) => Ok(written?),
-            _ => Err(ResponseError::DiskTimeout),
-        }
+        let write = move || quota_files::write(&root, &uid, quota, &share);
+        Ok(self.quota_writer.run(write).await.map_err(|_| ResponseError::DiskTimeout)??)
     }
 }
