@@ -1,15 +1,16 @@
-//! An API server on loopback, with one node called `node`. Only its watches of pods ever speak.
+//! An API server on loopback, with one node called `node`. Only its watches of pods show changes.
 //! The tests in `tests/cluster` have a real one.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::server::conn::http1;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use k8s_openapi::jiff::fmt::rfc2822;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -18,6 +19,7 @@ use rustls::pki_types::PrivateKeyDer;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::certificates::self_signed;
@@ -32,6 +34,8 @@ pub struct Flaws {
     /// An access review denies every request.
     pub denies_all: bool,
     pub unauthorized: bool,
+    /// It speaks only HTTP/1.1, as some proxies do.
+    pub no_http2: bool,
     /// That its certificate and the client's have left; 300 if absent.
     pub days: Option<i64>,
 }
@@ -41,6 +45,7 @@ pub struct Flaws {
 pub struct Objects {
     pub pods: BTreeMap<String, Value>,
     pub claims: BTreeMap<String, Value>,
+    pub config_maps: BTreeMap<String, Value>,
     pub slices: BTreeMap<String, Value>,
     pub slice_writes: usize,
     /// The body of every request that had one.
@@ -48,6 +53,31 @@ pub struct Objects {
     /// A request whose path contains one of these is answered with 403, and noted in `refused`.
     pub forbidden: Vec<&'static str>,
     pub refused: Vec<String>,
+    /// The path and query of every request.
+    pub requests: Vec<String>,
+    /// The next watch of pods is told that its resource version has expired.
+    pub expiry: Option<Expiry>,
+}
+
+/// The two forms of a 410.
+#[derive(Clone, Copy)]
+pub enum Expiry {
+    HttpStatus,
+    ErrorEvent,
+}
+
+#[derive(Default)]
+struct PodEvents {
+    /// Every change of a pod. A resource version is a place in it.
+    log: Vec<Value>,
+    /// Watches get no change past this resource version.
+    held_at: Option<usize>,
+}
+
+impl PodEvents {
+    fn after(&self, version: usize) -> &[Value] {
+        self.log.get(version..self.held_at.unwrap_or(self.log.len())).unwrap_or_default()
+    }
 }
 
 #[derive(Clone)]
@@ -55,8 +85,7 @@ pub struct ApiServer {
     pub address: SocketAddr,
     flaws: Flaws,
     objects: Arc<Mutex<Objects>>,
-    /// Every change of a pod. A resource version is a place in it.
-    events: watch::Sender<Vec<Value>>,
+    events: watch::Sender<PodEvents>,
 }
 
 impl ApiServer {
@@ -68,14 +97,17 @@ impl ApiServer {
     pub async fn flawed(node: &Node, flaws: Flaws) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let acceptor = secure(node, address, flaws.days.unwrap_or(300));
+        let acceptor = secure(node, address, flaws);
         let server = Self { address, flaws, objects: Arc::default(), events: Default::default() };
         let shared = server.clone();
-        let routes = Router::new().fallback(move |method, uri, body: String| async move {
+        let routes = Router::new().fallback(move |method, uri: Uri, body: String| async move {
+            shared.objects().requests.push(uri.path_and_query().unwrap().to_string());
             let (status, answer) = if flaws.unauthorized {
                 failure(StatusCode::UNAUTHORIZED, "Unauthorized")
             } else if shared.forbids(&uri) {
                 failure(StatusCode::FORBIDDEN, "Forbidden")
+            } else if let Some(expiry) = shared.expiry(&uri) {
+                expiry
             } else if let Some(answer) = shared.answer(method, uri, &body).await {
                 (StatusCode::OK, answer)
             } else {
@@ -91,7 +123,8 @@ impl ApiServer {
                     (acceptor.accept(stream), TowerToHyperService::new(routes.clone()));
                 tokio::spawn(async move {
                     let stream = TokioIo::new(handshake.await.ok()?);
-                    http1::Builder::new().serve_connection(stream, service).await.ok()
+                    let http = auto::Builder::new(TokioExecutor::new());
+                    http.serve_connection(stream, service).await.ok()
                 });
             }
         });
@@ -103,7 +136,23 @@ impl ApiServer {
     }
 
     pub fn version(&self) -> usize {
-        self.events.borrow().len()
+        self.events.borrow().log.len()
+    }
+
+    /// Makes the watches of pods lag behind all else. `None` lets them catch up.
+    pub fn hold_watches_at(&self, version: Option<usize>) {
+        self.events.send_modify(|events| events.held_at = version);
+    }
+
+    /// Whether a watch has taken in the pods of this version, and asked for more.
+    pub fn is_watched_from(&self, version: usize) -> bool {
+        let from = format!("resourceVersion={version}");
+        let is_that_watch = |request: &String| {
+            request.contains("/pods?")
+                && request.contains("watch=")
+                && request.split('&').any(|parameter| parameter == from)
+        };
+        self.objects().requests.iter().any(is_that_watch)
     }
 
     /// `kind` is that of the event which watchers get.
@@ -112,7 +161,7 @@ impl ApiServer {
         let pod = pods.entry(name.to_owned()).or_default();
         edit(pod);
         pod["metadata"]["resourceVersion"] = json!((self.version() + 1).to_string());
-        self.events.send_modify(|events| events.push(json!({"type": kind, "object": pod})));
+        self.events.send_modify(|events| events.log.push(json!({"type": kind, "object": pod})));
         pods.retain(|known, _| known != name || kind != "DELETED");
     }
 
@@ -123,14 +172,29 @@ impl ApiServer {
         forbidden
     }
 
+    fn expiry(&self, uri: &Uri) -> Option<(StatusCode, String)> {
+        if !(uri.path().ends_with("/pods") && uri.query()?.contains("watch=")) {
+            return None;
+        }
+        let (status, body) = failure(StatusCode::GONE, "Expired");
+        Some(match self.objects().expiry.take()? {
+            Expiry::HttpStatus => (status, body),
+            Expiry::ErrorEvent => {
+                (StatusCode::OK, format!("{{\"type\": \"ERROR\", \"object\": {body}}}\n"))
+            }
+        })
+    }
+
     async fn answer(&self, method: Method, uri: Uri, body: &str) -> Option<String> {
         let query = |key| uri.query()?.split('&').find_map(|parameter| parameter.strip_prefix(key));
         let (parent, last) = uri.path().rsplit_once('/')?;
         if query("watch=").is_some() {
             let seen: usize = query("resourceVersion=")?.parse().ok()?;
             let mut events = self.events.subscribe();
-            let news = events.wait_for(|log| last == "pods" && log.len() > seen).await;
-            return Some(news.ok()?[seen..].iter().map(|event| format!("{event}\n")).collect());
+            let limit = Duration::from_secs(query("timeoutSeconds=")?.parse().ok()?);
+            let news = events.wait_for(|events| last == "pods" && !events.after(seen).is_empty());
+            let Ok(news) = timeout(limit, news).await else { return Some(String::new()) };
+            return Some(news.ok()?.after(seen).iter().map(|event| format!("{event}\n")).collect());
         }
         let body: Value = serde_json::from_str(body).unwrap_or_default();
         self.objects().written.extend(body.is_object().then(|| body.clone()));
@@ -157,6 +221,7 @@ impl ApiServer {
         let mut items = match kind {
             "nodes" => vec![node_object()],
             "pods" => objects.pods.values().cloned().collect(),
+            "configmaps" => objects.config_maps.values().cloned().collect(),
             "resourceslices" => objects.slices.values().cloned().collect(),
             _ => Vec::new(),
         };
@@ -195,8 +260,8 @@ fn failure(status: StatusCode, reason: &str) -> (StatusCode, String) {
 }
 
 /// One certificate is the server's, its authority's and the client's.
-fn secure(node: &Node, address: SocketAddr, days: i64) -> TlsAcceptor {
-    let (certificate, key) = self_signed(days);
+fn secure(node: &Node, address: SocketAddr, flaws: Flaws) -> TlsAcceptor {
+    let (certificate, key) = self_signed(flaws.days.unwrap_or(300));
     let [pem, key_pem] =
         [certificate.pem(), key.serialize_pem()].map(|pem| BASE64_STANDARD.encode(pem));
     node.write_kubeconfig(
@@ -206,5 +271,9 @@ fn secure(node: &Node, address: SocketAddr, days: i64) -> TlsAcceptor {
     let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
     #[expect(deprecated, reason = "ring is the only provider built")]
     let builder = ServerConfig::builder().with_no_client_auth();
-    Arc::new(builder.with_single_cert(vec![certificate.der().clone()], key).unwrap()).into()
+    let mut config = builder.with_single_cert(vec![certificate.der().clone()], key).unwrap();
+    if !flaws.no_http2 {
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    }
+    Arc::new(config).into()
 }

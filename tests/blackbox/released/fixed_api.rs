@@ -1,8 +1,11 @@
 //! An API server whose one node and one device report never change.
 
+use std::time::Duration;
+
 use axum::Router;
 use axum::http::{Method, Uri};
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use crate::node::Node;
 
@@ -12,8 +15,11 @@ pub async fn serve(node: &Node, node_object: Value, report: Value) {
     let config_map = json!({"metadata": metadata, "data": report});
     let routes = Router::new().fallback(move |method: Method, uri: Uri, body: String| async move {
         let query = uri.query().unwrap_or_default();
-        if query.contains("watch=") {
-            return std::future::pending().await;
+        if let Some(seconds) =
+            query.split('&').find_map(|part| part.strip_prefix("timeoutSeconds="))
+        {
+            sleep(Duration::from_secs(seconds.parse().unwrap())).await;
+            return String::new();
         }
         let wants_report = query.contains("deviceinfo") || query.contains("labelSelector");
         let items = match (method, uri.path().rsplit('/').next().unwrap()) {

@@ -7,14 +7,14 @@ use crate::api_server::ApiServer;
 use crate::node::{Node, eventually};
 
 #[derive(Clone)]
-pub struct Volcano(ApiServer);
+pub struct Volcano(pub ApiServer);
 
 impl Volcano {
     pub async fn serve(node: &Node) -> Self {
         Self(ApiServer::serve(node).await)
     }
 
-    fn bind(&self, name: &str, (resource, count): (&str, usize), annotations: Value) {
+    pub fn bind(&self, name: &str, (resource, count): (&str, usize), annotations: Value) {
         let uid = format!("uid-{}", self.0.version());
         let metadata =
             json!({"namespace": "default", "name": name, "uid": uid, "annotations": annotations});
@@ -25,7 +25,7 @@ impl Volcano {
         });
     }
 
-    fn enter(&self, name: &str, phase: &str) {
+    pub fn enter(&self, name: &str, phase: &str) {
         let status =
             json!({"phase": phase, "startTime": "2026-01-01T00:00:00Z", "hostIP": "192.0.2.1"});
         self.0.change_pod("MODIFIED", name, |pod| pod["status"] = status);
@@ -61,6 +61,13 @@ impl Volcano {
         self.bind(name, (resource, ids.len()), annotations);
         node.kubelet.record(name, resource, ids);
         self.enter(name, "Running");
+    }
+
+    /// The pod's grace period begins.
+    pub fn begin_to_delete(&self, name: &str) {
+        self.0.change_pod("MODIFIED", name, |pod| {
+            pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:01:00Z");
+        });
     }
 
     pub fn delete(&self, node: &Node, name: &str) {

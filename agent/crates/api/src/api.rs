@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as k8s;
 use kube::Client;
+use kube::api::ListParams;
 use npu_agent_engine::{Counters, EngineHandle, NodeReader, ProblemKind, Problems, ScopedReporter};
 use npu_agent_model::{Pod, PodName, Pods, Snapshot};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
 
-use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, client, describe, retries};
+use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, client_with, describe, retries};
+use crate::liveness::Liveness;
 use crate::pod::reduce_pod;
 
 const CONFLICT: u16 = 409;
@@ -29,6 +31,7 @@ pub struct Api {
     /// By purpose. Clones share them, except those from [`Self::scoped`].
     reporters: Arc<Mutex<BTreeMap<&'static str, ScopedReporter>>>,
     counters: Arc<Counters>,
+    pub(crate) liveness: Liveness,
 }
 
 /// Wakes a writer when the snapshot or the pods change.
@@ -61,6 +64,7 @@ impl Api {
             problems: engine.problems.clone(),
             reporters: Arc::default(),
             counters: engine.activity.counters.clone(),
+            liveness: Liveness::new(&reader.timing),
         }
     }
 
@@ -72,12 +76,19 @@ impl Api {
 
     /// Creates the shared client, and retries until that works.
     pub async fn connect(&self) -> Client {
+        let client = self.separate_client().await;
+        self.client.send_replace(Some(client.clone()));
+        client
+    }
+
+    /// A client with a connection of its own, for watches whose number has no fixed bound. A server
+    /// may allow only 100 requests at once on a connection, and further ones would wait for good.
+    pub async fn separate_client(&self) -> Client {
         let mut backoff = retries();
         loop {
-            match client().await {
+            match client_with(self.liveness.clone()).await {
                 Ok(client) => {
                     self.report("connect", None);
-                    self.client.send_replace(Some(client.clone()));
                     return client;
                 }
                 Err(error) => self.report("connect", Some(format!("{error:#}"))),
@@ -107,10 +118,21 @@ impl Api {
 
     /// Asks the API server directly, since the watch behind [`Self::pods`] can lag.
     pub async fn fetch_pod(&self, name: &PodName) -> Result<Option<Arc<Pod>>> {
-        let client = self.client.borrow().clone().context("no cluster access")?;
-        let pods = kube::Api::<k8s::Pod>::namespaced(client, &name.namespace);
-        let found = pods.get_opt(&name.name).await?;
+        let found = self.pods_in(&name.namespace)?.get_opt(&name.name).await?;
         Ok(found.map(|pod| reduce_pod(pod).1))
+    }
+
+    /// Like [`Self::fetch_pod`], but it can be slower. The agent may list pods in every mode, and
+    /// get them only under Volcano.
+    pub async fn list_pod(&self, name: &PodName) -> Result<Option<Arc<Pod>>> {
+        let by_name = ListParams::default().fields(&format!("metadata.name={}", name.name));
+        let found = self.pods_in(&name.namespace)?.list(&by_name).await?.items.pop();
+        Ok(found.map(|pod| reduce_pod(pod).1))
+    }
+
+    fn pods_in(&self, namespace: &str) -> Result<kube::Api<k8s::Pod>> {
+        let client = self.client.borrow().clone().context("no cluster access")?;
+        Ok(kube::Api::namespaced(client, namespace))
     }
 
     /// Counts a failed request and shows it as a problem. `None` ends the problem. `purpose` names

@@ -5,6 +5,8 @@
 
 mod api;
 mod client;
+mod list_watch;
+mod liveness;
 mod pod;
 pub mod pod_resources;
 mod reconcile;

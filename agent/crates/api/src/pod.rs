@@ -29,9 +29,24 @@ fn extended_requests(container: k8s::Container, listed: bool) -> Vec<ResourceReq
     requests
 }
 
+/// Kubelet reports the containers' exit first, and the pod's last phase once its sandbox is gone.
+fn containers_have_exited(spec: &k8s::PodSpec, status: &k8s::PodStatus) -> bool {
+    let has_exited_for_good = |container: &k8s::ContainerStatus| {
+        let exit = container.state.as_ref().and_then(|state| state.terminated.as_ref());
+        exit.is_some_and(|exit| match spec.restart_policy.as_deref() {
+            Some("Never") => true,
+            Some("OnFailure") => exit.exit_code == 0,
+            _ => false,
+        })
+    };
+    let containers = status.container_statuses.as_deref().unwrap_or_default();
+    !containers.is_empty() && containers.iter().all(has_exited_for_good)
+}
+
 pub fn reduce_pod(pod: k8s::Pod) -> (PodName, Arc<Pod>) {
     let k8s::Pod { metadata, spec, status } = pod;
     let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let exited = containers_have_exited(&spec, &status);
     let mut requests = Vec::new();
     for container in spec.init_containers.unwrap_or_default() {
         let is_sidecar = container.restart_policy.as_deref() == Some("Always");
@@ -57,6 +72,7 @@ pub fn reduce_pod(pod: k8s::Pod) -> (PodName, Arc<Pod>) {
         started: status.start_time.is_some(),
         pending: status.phase.as_deref().is_none_or(|phase| phase == "Pending"),
         finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
+        exited,
         deleting: metadata.deletion_timestamp.is_some(),
     };
     (name, Arc::new(pod))

@@ -89,7 +89,7 @@ fn ids_by_pod(pods: &[PodResources], snapshot: &Snapshot) -> PodListing {
 }
 
 /// One reply of kubelet's, in the form that the core takes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ListedResources {
     pub pods: BTreeSet<PodName>,
     /// The pods that got our devices from a device plugin, and not through a claim.

@@ -4,20 +4,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
 use kube::Resource;
-use kube::runtime::watcher::{self, Event, watcher};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_stream::StreamExt;
 
 use crate::api::Api;
 use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, describe, retries};
+use crate::list_watch::{Change, Interruption, ListWatch};
 
 /// A watch that lasts this long resets the back-off.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
@@ -133,51 +131,41 @@ pub fn objects<K, Key, Value>(
     reduce: fn(K) -> (Key, Value),
 ) -> Many<Key, Value>
 where
-    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     Key: Ord + Send + Sync + 'static,
     Value: Clone + PartialEq + Send + Sync + 'static,
 {
     let (sender, latest) = watch::channel(None::<BTreeMap<Key, Value>>);
     let api = api.scoped();
     let task = tokio::spawn(async move {
-        // Listing from the API server's cache spares etcd when thousands of nodes reconnect at once.
-        let config = watcher::Config::default().fields(&field_selector).any_semantic();
+        let source = ListWatch { kind, field_selector, liveness: api.liveness.clone() };
+        let apply = |change| match change {
+            Change::Listed(objects) => {
+                api.report(purpose, None);
+                sender.send_replace(Some(objects.into_iter().map(reduce).collect()));
+            }
+            Change::Applied(object) => {
+                let (key, value) = reduce(object);
+                sender.send_if_modified(|known| {
+                    let before = known.get_or_insert_default().insert(key, value.clone());
+                    before != Some(value)
+                });
+            }
+            Change::Deleted(object) => {
+                let (key, _) = reduce(object);
+                sender.send_modify(|known| {
+                    known.get_or_insert_default().remove(&key);
+                });
+            }
+        };
         let mut backoff = retries();
-        let mut listing = BTreeMap::new();
         loop {
-            let mut events = pin!(watcher(kind.clone(), config.clone()));
             let started = Instant::now();
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(Event::Init) => listing.clear(),
-                    Ok(Event::InitApply(object)) => {
-                        let (key, value) = reduce(object);
-                        listing.insert(key, value);
-                    }
-                    Ok(Event::InitDone) => {
-                        api.report(purpose, None);
-                        sender.send_replace(Some(std::mem::take(&mut listing)));
-                    }
-                    Ok(Event::Apply(object)) => {
-                        let (key, value) = reduce(object);
-                        sender.send_if_modified(|known| {
-                            let before = known.get_or_insert_default().insert(key, value.clone());
-                            before != Some(value)
-                        });
-                    }
-                    Ok(Event::Delete(object)) => {
-                        let (key, _) = reduce(object);
-                        sender.send_modify(|known| {
-                            known.get_or_insert_default().remove(&key);
-                        });
-                    }
-                    // Start a new watcher: its listing shows when the API server is back, whereas
-                    // a resumed watch may stay silent.
-                    Err(error) => {
-                        api.report(purpose, Some(describe(&error)));
-                        break;
-                    }
-                }
+            // Each attempt begins with a listing, which shows when the API server is back. A
+            // resumed watch may stay silent.
+            let Err(interruption) = source.follow(apply).await;
+            if !matches!(interruption, Interruption::Expired) {
+                api.report(purpose, Some(interruption.to_string()));
             }
             if started.elapsed() >= STABLE_AFTER {
                 backoff.reset();

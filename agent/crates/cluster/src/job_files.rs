@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
-use npu_agent_api::retries;
-use npu_agent_engine::ProblemKind;
+use npu_agent_api::{Outcome, Reconciler, reconcile_loop, watch};
+use npu_agent_engine::{BlockingWorker, ProblemKind, ScopedReporter};
 use npu_agent_model::Labels;
-use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
 
 use crate::context::Context;
 use crate::job_directory::{JobDirectory, KINDS};
@@ -25,7 +27,7 @@ struct JobName {
 struct Job {
     directories: Vec<JobDirectory>,
     /// One task for each directory.
-    mirrors: JoinSet<Result<Infallible>>,
+    mirrors: JoinSet<Result<()>>,
     /// When the job last had a pod on this node.
     last_seen: Instant,
 }
@@ -35,6 +37,8 @@ pub(crate) async fn reconcile_job_files(context: Context) -> Result<Infallible> 
     // watch shows that pod.
     let keep_for = context.config.timing.intervals().keep_job_files;
     let mut changes = context.api.changes();
+    // One queue for all jobs, so that a late write cannot bring back a removed directory.
+    let worker = BlockingWorker::default();
     let mut jobs = BTreeMap::<JobName, Job>::new();
     let mut present = BTreeSet::new();
     loop {
@@ -46,7 +50,7 @@ pub(crate) async fn reconcile_job_files(context: Context) -> Result<Infallible> 
         }
         present = present_jobs(&context);
         for name in &present {
-            jobs.entry(name.clone()).or_insert_with(|| Job::start(&context, name));
+            jobs.entry(name.clone()).or_insert_with(|| Job::start(&context, &worker, name));
         }
         let expired: Vec<_> = jobs
             .extract_if(.., |name, job| {
@@ -54,7 +58,7 @@ pub(crate) async fn reconcile_job_files(context: Context) -> Result<Infallible> 
             })
             .collect();
         for (_, job) in expired {
-            job.stop().await;
+            job.stop(&worker).await;
         }
         let some_will_expire = jobs.len() > present.len();
         if some_will_expire {
@@ -65,17 +69,15 @@ pub(crate) async fn reconcile_job_files(context: Context) -> Result<Infallible> 
     }
 }
 
-/// The jobs that have an unfinished pod with chips on this node.
+/// The jobs that have an unfinished pod on this node. A pod without chips, such as a job's master,
+/// reads the files too.
 fn present_jobs(context: &Context) -> BTreeSet<JobName> {
-    let snapshot = context.reader.mindcluster();
-    let resources = snapshot.resources();
     let mut jobs = BTreeSet::new();
     for pod in context.api.pods().unwrap_or_default().values() {
         let Some(job) = &pod.job else { continue };
-        let has_chips = pod.requests.iter().any(|request| resources.contains(&*request.resource));
         // The name goes into a path and a selector.
         let is_safe_name = !job.is_empty() && Labels::valid_value(job) == *job;
-        if has_chips && !pod.finished && is_safe_name {
+        if !pod.finished && is_safe_name {
             jobs.insert(JobName { namespace: pod.name.namespace.clone(), name: job.clone() });
         }
     }
@@ -83,61 +85,96 @@ fn present_jobs(context: &Context) -> BTreeSet<JobName> {
 }
 
 impl Job {
-    fn start(context: &Context, JobName { namespace, name }: &JobName) -> Self {
+    fn start(context: &Context, worker: &BlockingWorker, job: &JobName) -> Self {
         let mut directories = Vec::new();
         let mut mirrors = JoinSet::new();
         for kind in KINDS {
-            let parent = context.config.job_files_root.join(kind.parent);
-            // If the parent is not mounted, no job can be reading the files.
-            if !parent.is_dir() {
-                continue;
-            }
-            let map_name = format!("{}{name}", kind.prefix);
-            let directory =
-                JobDirectory { parent, name: format!("{namespace}.{map_name}"), keys: kind.keys };
+            let map_name = format!("{}{}", kind.prefix, job.name);
+            let directory = JobDirectory {
+                parent: context.config.job_files_root.join(kind.parent),
+                name: format!("{}.{map_name}", job.namespace),
+                keys: kind.keys,
+            };
             directories.push(directory.clone());
-            mirrors.spawn(reconcile_directory(
-                context.clone(),
-                namespace.clone(),
-                map_name,
-                directory,
-            ));
+            let problem = context.engine.problems.scoped(ProblemKind::JobFiles);
+            let files = JobFiles { directory, worker: worker.clone(), problem };
+            mirrors.spawn(mirror(context.clone(), job.namespace.clone(), map_name, files));
         }
         Self { directories, mirrors, last_seen: Instant::now() }
     }
 
-    async fn stop(mut self) {
+    async fn stop(mut self, worker: &BlockingWorker) {
         self.mirrors.shutdown().await;
-        for directory in &self.directories {
-            directory.remove();
-        }
+        // On a dead mount the files stay, until a clean-up.
+        let _ = worker.run(move || self.directories.iter().for_each(JobDirectory::remove)).await;
     }
 }
 
-/// This does not use `reconcile_loop`, since its back-off grows with every pass and is never reset.
-async fn reconcile_directory(
+/// One directory of a job, and its problem in `status`.
+struct JobFiles {
+    directory: JobDirectory,
+    worker: BlockingWorker,
+    problem: ScopedReporter,
+}
+
+impl JobFiles {
+    /// Does the work on another thread, and reports a failure or a delay.
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&JobDirectory) -> io::Result<T> + Send + 'static,
+    ) -> Option<T> {
+        let directory = self.directory.clone();
+        let on_late = |error| self.report(Some(&io::Error::from(error)));
+        let outcome = self.worker.run_to_end(move || work(&directory), on_late).await;
+        let outcome = outcome.unwrap_or_else(|error| Err(error.into()));
+        self.report(outcome.as_ref().err());
+        outcome.ok()
+    }
+
+    fn report(&self, error: Option<&io::Error>) {
+        let name = &self.directory.name;
+        self.problem
+            .report(error.map(|error| format!("cannot write the job files in {name}: {error}")));
+    }
+}
+
+async fn mirror(
     context: Context,
     namespace: String,
     map_name: String,
-    directory: JobDirectory,
-) -> Result<Infallible> {
-    let problem = context.engine.problems.reporter(ProblemKind::JobFiles);
-    let mut watch = context.watch_config_map("watch job ConfigMaps", &namespace, &map_name);
-    let mut map = watch.next().await?;
-    let mut backoff = retries();
-    loop {
-        let data = map.as_ref().and_then(data_to_mirror).unwrap_or_default();
-        let target = directory.clone();
-        let error = spawn_blocking(move || target.mirror(&data)).await?.err();
-        let failed = error.is_some();
-        problem.report(
-            error.map(|error| format!("cannot write the job files in {}: {error}", directory.name)),
-        );
-        let retry_delay = backoff.jittered();
-        tokio::select! {
-            changed = watch.update(&mut map) => changed?,
-            () = sleep(retry_delay), if failed => {}
-        }
+    files: JobFiles,
+) -> Result<()> {
+    // If the parent is not mounted, no job can be reading the files.
+    if files.run(|directory| Ok(directory.parent.is_dir())).await != Some(true) {
+        return Ok(());
+    }
+    let api = context.api.scoped();
+    let maps = kube::Api::namespaced(api.separate_client().await, &namespace);
+    let mut watch = watch::object(&api, "watch job ConfigMaps", maps, &map_name);
+    let map = watch.next().await?;
+    match reconcile_loop(Mirror { files, watch, map }).await? {}
+}
+
+struct Mirror {
+    files: JobFiles,
+    watch: watch::One<ConfigMap>,
+    map: Option<ConfigMap>,
+}
+
+impl Reconciler for Mirror {
+    async fn reconcile(&mut self) -> Result<Outcome> {
+        let data = self.map.as_ref().and_then(data_to_mirror).unwrap_or_default();
+        let written = self.files.run(move |directory| directory.mirror(&data)).await;
+        Ok(if written.is_some() { Outcome::Settled } else { Outcome::Failed })
+    }
+
+    async fn wait_for_change(&mut self) -> Result<()> {
+        self.watch.update(&mut self.map).await
+    }
+
+    /// A new version of the ConfigMap is tried at once.
+    async fn wait_to_retry(&mut self, delay: Duration) -> Result<()> {
+        timeout(delay, self.wait_for_change()).await.unwrap_or(Ok(()))
     }
 }
 

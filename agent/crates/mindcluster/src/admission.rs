@@ -230,8 +230,14 @@ impl<'a> Admission<'a> {
             && self.pods.get(&mapping.pod).is_none_or(|pod| pod.uid == mapping.uid && !pod.finished)
     }
 
+    /// Whether the pod that kubelet lists under this name has finished. The watch may lag, so it is
+    /// not believed if the agent has given ids to another pod of that name.
     fn has_finished(&self, name: &PodName) -> bool {
-        self.pods.get(name).is_some_and(|pod| pod.finished)
+        let is_only_owner = |pod: &Pod| {
+            let mut owners = self.snapshot.recorded_ids().filter(|id| id.pod == name);
+            owners.all(|id| id.uid == pod.uid)
+        };
+        self.pods.get(name).is_some_and(|pod| pod.finished && is_only_owner(pod))
     }
 
     /// The chips that pods other than `caller` hold, each with its pod.

@@ -70,6 +70,8 @@ pub struct Pod {
     pub started: bool,
     pub pending: bool,
     pub finished: bool,
+    /// Its containers have exited and will not be restarted, so it is about to be finished.
+    pub exited: bool,
     pub deleting: bool,
 }
 
@@ -84,6 +86,11 @@ pub struct ResourceRequest {
 }
 
 impl Pod {
+    /// Whether it has begun to end, or has ended.
+    pub fn is_ending(&self) -> bool {
+        self.deleting || self.exited || self.finished
+    }
+
     /// Whether it may be about to use chips that pod-resources does not show.
     pub fn unaccounted(&self) -> bool {
         self.pending && (!self.started || self.requests.iter().any(|request| !request.listed))

@@ -7,6 +7,7 @@ use npu_hal::DeviceId;
 use crate::ids::{KubeletId, ShareId};
 use crate::lease::{Lease, Owner};
 use crate::mode::{CORE_RESOURCE, Mode, SOFT_SHARES, splittable_cores};
+use crate::pod::PodName;
 use crate::snapshot::{ChipView, PartitionView, Snapshot};
 
 /// One id of kubelet's.
@@ -21,6 +22,13 @@ pub struct Unit<'a> {
     pub partition: Option<&'a PartitionView>,
     /// The lease that has this id.
     pub lease: Option<&'a Lease>,
+}
+
+/// An id whose pod the agent knows from its own records, and so by UID.
+pub struct RecordedId<'a> {
+    pub id: &'a KubeletId,
+    pub pod: &'a PodName,
+    pub uid: &'a str,
 }
 
 impl<'a> Unit<'a> {
@@ -58,6 +66,20 @@ impl Snapshot {
         resource == CORE_RESOURCE
             || self.awaited.contains(resource)
             || self.chips.iter().any(offers_it)
+    }
+
+    /// The ids that have a mapping or a lease. A mapping outlasts its pod.
+    pub fn recorded_ids(&self) -> impl Iterator<Item = RecordedId<'_>> {
+        let mut recorded = Vec::new();
+        for (id, mapping) in self.id_mappings.iter() {
+            recorded.push(RecordedId { id, pod: &mapping.pod, uid: &mapping.uid });
+        }
+        for lease in self.leases.values() {
+            if let Owner::Pod { uid, name, ids } = &lease.owner {
+                recorded.extend(ids.iter().map(|id| RecordedId { id, pod: name, uid }));
+            }
+        }
+        recorded.into_iter()
     }
 
     /// Every id of one of [`Self::resources`].

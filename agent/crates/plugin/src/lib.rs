@@ -8,6 +8,7 @@ mod channel;
 mod config;
 mod device_plugin;
 pub mod dra;
+mod finished_pods;
 mod holders;
 mod no_kubelet;
 pub mod quota_files;

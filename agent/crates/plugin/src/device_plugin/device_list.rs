@@ -1,62 +1,97 @@
 //! The list of ids and their health that kubelet watches.
 
-use npu_agent_model::{Mode, Snapshot, Unit};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use npu_agent_model::{KubeletId, Snapshot, Verdict};
 use npu_kubelet::device_plugin::{
     Device, HEALTHY, ListAndWatchResponse, NumaNode, TopologyInfo, UNHEALTHY,
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 use tonic::Status;
 
 use super::inject::InjectedDevice;
 use super::plugin::ResourcePlugin;
-use super::units::check_no_overlap;
+use super::resource::Resource;
+use super::units::takes_new_work;
+
+/// How long the first list waits to learn which ids are busy, if that matters.
+const BUSY_IDS_LIMIT: Duration = Duration::from_secs(1);
+
+type ListSender = mpsc::Sender<Result<ListAndWatchResponse, Status>>;
+
+pub async fn stream_lists(plugin: ResourcePlugin, lists: &ListSender) {
+    let (lowered, counts) = watch::channel(0);
+    tokio::select! {
+        () = send_lists(plugin.clone(), lists, lowered) => {}
+        _ = plugin.allocatable.write_counts(&plugin.resource.name, counts) => {}
+    }
+}
 
 /// Each list makes kubelet rewrite its checkpoint, so a list is sent only if it has changed.
-pub async fn stream_lists(
-    mut plugin: ResourcePlugin,
-    lists: &mpsc::Sender<Result<ListAndWatchResponse, Status>>,
-) {
-    let mut snapshots = plugin.resource.reader.snapshot.clone();
-    let mut sent = None;
+/// `lowered` gets the number of healthy ids whenever a withheld chip's busy ids turn Unhealthy.
+async fn send_lists(plugin: ResourcePlugin, lists: &ListSender, lowered: watch::Sender<usize>) {
+    let ResourcePlugin { mut resource, mut busy_ids, .. } = plugin;
+    let mut snapshots = resource.reader.snapshot.clone();
+    if resource.reader.current().chips.iter().any(|chip| chip.verdict() == Verdict::Withheld) {
+        let _ = timeout(BUSY_IDS_LIMIT, busy_ids.wait_for(Option::is_some)).await;
+    }
+    let mut sent = None::<ListAndWatchResponse>;
+    let mut kept = BTreeSet::new();
     while let Ok(permit) = lists.reserve().await {
-        let list = device_list(&plugin, &snapshots.borrow_and_update());
-        if sent.as_ref() != Some(&list) {
-            sent = Some(list.clone());
-            permit.send(Ok(list));
+        let busy = busy_ids.borrow_and_update().clone().unwrap_or_default();
+        let list = DeviceList::of(&resource, &snapshots.borrow_and_update(), &busy);
+        if list.unhealthy().any(|id| kept.contains(id)) {
+            lowered.send_replace(list.message.devices.len() - list.unhealthy().count());
+        }
+        kept = list.kept;
+        if sent.as_ref() != Some(&list.message) {
+            sent = Some(list.message.clone());
+            permit.send(Ok(list.message));
         }
         tokio::select! {
             changed = snapshots.changed() => if changed.is_err() { break },
-            () = plugin.resource.injector.changed() => {}
+            changed = busy_ids.changed() => if changed.is_err() { break },
+            () = resource.injector.changed() => {}
         }
     }
 }
 
-fn device_list(plugin: &ResourcePlugin, snapshot: &Snapshot) -> ListAndWatchResponse {
-    let resource = &plugin.resource;
-    let mut devices = Vec::new();
-    for unit in snapshot.units(&resource.name) {
-        // An id is left out until it is known whether its CDI spec can be written.
-        let Some(injectable) = resource.injector.injectable(InjectedDevice::of_unit(&unit).id)
-        else {
-            continue;
-        };
-        let fit =
-            injectable.is_ok() && unit.chip.offered() && check_no_overlap(snapshot, &unit).is_ok();
-        let healthy = fit || (plugin.volcano.is_some() && is_busy_and_may_stay(snapshot, &unit));
-        let health = if healthy { HEALTHY } else { UNHEALTHY };
-        let topology =
-            unit.numa_node.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
-        devices.push(Device { id: unit.id.0, health: health.to_owned(), topology });
-    }
-    ListAndWatchResponse { devices }
+#[derive(Default)]
+struct DeviceList {
+    message: ListAndWatchResponse,
+    /// The ids that are Healthy only because they are busy.
+    kept: BTreeSet<String>,
 }
 
-/// Under Volcano such an id stays healthy. Volcano refuses a whole node on which kubelet has fewer
-/// idle chips than Volcano counts, and a busy chip that is unhealthy lowers only kubelet's count.
-fn is_busy_and_may_stay(snapshot: &Snapshot, unit: &Unit) -> bool {
-    let busy = match snapshot.mode {
-        Mode::Chips => unit.partition.is_none() && unit.chip.holder.is_some(),
-        _ => unit.lease.is_some(),
-    };
-    busy && !unit.chip.must_leave()
+impl DeviceList {
+    fn of(resource: &Resource, snapshot: &Snapshot, busy: &BTreeSet<KubeletId>) -> Self {
+        let mut list = Self::default();
+        for unit in snapshot.units(&resource.name) {
+            // An id is left out until it is known whether its CDI spec can be written.
+            if resource.injector.injectable(InjectedDevice::of_unit(&unit).id).is_none() {
+                continue;
+            }
+            let health = if takes_new_work(resource, snapshot, &unit) {
+                HEALTHY
+            } else if busy.contains(&unit.id) && !unit.chip.must_leave() {
+                list.kept.insert(unit.id.0.clone());
+                HEALTHY
+            } else {
+                UNHEALTHY
+            };
+            let topology = unit
+                .numa_node
+                .map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
+            let device = Device { id: unit.id.0, health: health.to_owned(), topology };
+            list.message.devices.push(device);
+        }
+        list
+    }
+
+    fn unhealthy(&self) -> impl Iterator<Item = &String> {
+        let devices = self.message.devices.iter();
+        devices.filter(|device| device.health == UNHEALTHY).map(|device| &device.id)
+    }
 }

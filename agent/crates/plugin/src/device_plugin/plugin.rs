@@ -8,20 +8,24 @@ use npu_agent_allocation::placement;
 use npu_agent_model::{Input, KubeletId, Mode, Snapshot, Unit};
 use npu_hal::Device;
 use npu_kubelet::device_plugin::ContainerAllocateResponse;
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::{Mutex, MutexGuard, watch};
 use tracing::{info, warn};
 
+use super::allocatable::AllocatableWriter;
+use super::busy_ids::BusyIds;
 use super::error::AllocateError;
 use super::inject::InjectedDevice;
 use super::preference::{PreferenceRequest, preferred_ids};
 use super::resource::Resource;
-use super::units::checked_units;
+use super::units::{checked_units, takes_new_work};
 use super::volcano::VolcanoAllocator;
 
 /// The plugin of one resource. It outlives each registration with kubelet.
 #[derive(Clone)]
 pub struct ResourcePlugin {
     pub resource: Resource,
+    pub busy_ids: watch::Receiver<BusyIds>,
+    pub allocatable: AllocatableWriter,
     /// Present if Volcano schedules this resource. All such resources share one allocator.
     pub volcano: Option<Arc<Mutex<VolcanoAllocator>>>,
 }
@@ -59,13 +63,30 @@ impl ResourcePlugin {
     }
 
     /// This cannot fail. An empty answer is harmless, and an error would fail the pod.
-    pub async fn prefer(&self, request: &PreferenceRequest) -> Vec<KubeletId> {
+    pub async fn prefer(&self, mut request: PreferenceRequest) -> Vec<KubeletId> {
         let resource = &self.resource;
-        match self.chooser(request.size).await {
+        let some_are_unfit = self.remove_unfit(&mut request.available);
+        let request = &request;
+        let advice = match self.chooser(request.size).await {
             Chooser::Kubelet => preferred_ids(&resource.reader.current(), &resource.name, request),
             Chooser::VolcanoChips(mut volcano) => volcano.prefer_chips(resource, request).await,
             Chooser::VolcanoLease(mut volcano) => volcano.prefer_leased(resource, request).await,
+        };
+        // Kubelet fills a short answer with any ids that it holds to be healthy.
+        if some_are_unfit { request.complete(advice) } else { advice }
+    }
+
+    /// Kubelet can offer a withheld chip's ids if it has freed them before the agent has seen their
+    /// pod end. Returns whether there were any.
+    fn remove_unfit(&self, available: &mut BTreeSet<KubeletId>) -> bool {
+        let (resource, offered) = (&self.resource, available.len());
+        let snapshot = resource.reader.current();
+        for unit in snapshot.units(&resource.name) {
+            if !takes_new_work(resource, &snapshot, &unit) {
+                available.remove(&unit.id);
+            }
         }
+        available.len() < offered
     }
 
     pub async fn allocate(

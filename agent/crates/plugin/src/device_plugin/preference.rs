@@ -30,6 +30,13 @@ impl PreferenceRequest {
         let others = candidates.filter(|id| !self.required.contains(id));
         self.required.iter().cloned().chain(others).take(self.size).collect()
     }
+
+    /// The available ids of `advice`, followed by as many other available ones as there is room for.
+    pub fn complete(&self, mut advice: Vec<KubeletId>) -> Vec<KubeletId> {
+        advice.retain(|id| self.available.contains(id));
+        let others = self.available.iter().filter(|id| !advice.contains(id));
+        self.fill_from(advice.iter().chain(others).cloned())
+    }
 }
 
 pub fn preferred_ids(

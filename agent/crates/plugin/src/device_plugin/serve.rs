@@ -10,6 +10,8 @@ use npu_agent_mindcluster::covers;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
+use super::allocatable::AllocatableWriter;
+use super::busy_ids::watch_busy_ids;
 use super::chip_specs::chip_files;
 use super::inject::Injector;
 use super::plugin::ResourcePlugin;
@@ -46,15 +48,25 @@ pub async fn serve(
 
     let mut snapshots = reader.snapshot.clone();
     snapshots.wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
-    // Only DRA reads which pods hold chips without a claim.
-    let unread = watch::Sender::default();
+    let (listing_sender, listings) = watch::channel(None);
+    let (busy_sender, busy_ids) = watch::channel(None);
     let socket = config.pod_resources_socket.clone();
-    tasks.spawn(watch_holders(socket, Some(api.clone()), engine.clone(), reader.clone(), unread));
+    tasks.spawn(watch_holders(
+        socket,
+        Some(api.clone()),
+        engine.clone(),
+        reader.clone(),
+        move |listed| {
+            listing_sender.send_replace(listed.cloned());
+        },
+    ));
+    tasks.spawn(watch_busy_ids(api.clone(), reader.clone(), listings, busy_sender));
     if let Some(root) = config.soft_share_dir.clone() {
         tasks.spawn(quota_files::sweep(root, api.clone(), reader.clone()));
     }
 
     let injector = Injector::new(&config, cdi);
+    let allocatable = AllocatableWriter { api: api.clone(), node_name: config.node_name.clone() };
     let volcano = config.volcano.then(|| Arc::new(Mutex::new(VolcanoAllocator::new(&config, api))));
     let mut served = BTreeSet::new();
     loop {
@@ -71,6 +83,8 @@ pub async fn serve(
                     reader: reader.clone(),
                     injector: injector.clone(),
                 },
+                busy_ids: busy_ids.clone(),
+                allocatable: allocatable.clone(),
                 volcano: if known_to_volcano { volcano.clone() } else { None },
             };
             tasks.spawn(stay_registered(config.device_plugin_dir.clone(), plugin));

@@ -59,7 +59,7 @@ impl DevicePlugin for PluginService {
     ) -> Result<Response<api::PreferredAllocationResponse>, Status> {
         let mut container_responses = Vec::new();
         for request in request.into_inner().container_requests {
-            let preferred = self.plugin.prefer(&request.into()).await;
+            let preferred = self.plugin.prefer(request.into()).await;
             let device_ids = preferred.into_iter().map(|id| id.0).collect();
             container_responses.push(api::ContainerPreferredAllocationResponse { device_ids });
         }

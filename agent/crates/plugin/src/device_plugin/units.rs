@@ -60,8 +60,15 @@ pub fn checked_units<'a>(
     Ok(units)
 }
 
+/// Whether what an id stands for can be given to a new container.
+pub fn takes_new_work(resource: &Resource, snapshot: &Snapshot, unit: &Unit) -> bool {
+    unit.chip.offered()
+        && check_no_overlap(snapshot, unit).is_ok()
+        && matches!(resource.injector.injectable(InjectedDevice::of_unit(unit).id), Some(Ok(())))
+}
+
 /// A chip must not be given both whole and as vNPUs.
-pub fn check_no_overlap(snapshot: &Snapshot, unit: &Unit) -> Result<(), UnitError> {
+fn check_no_overlap(snapshot: &Snapshot, unit: &Unit) -> Result<(), UnitError> {
     let chip = unit.chip;
     if unit.partition.is_some() {
         let has_vnpu = |holder: &ContainerRef| {

@@ -15,6 +15,7 @@ use tracing::{info, warn};
 use super::driver::{Driver, Readiness};
 use super::{forgotten, registration, slices, specs};
 use crate::cdi::SpecKeeper;
+use crate::channel::send_if_changed;
 use crate::config::PluginConfig;
 use crate::holders::watch_holders;
 
@@ -28,7 +29,11 @@ pub async fn serve(
     reader.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let (pods_sender, device_plugin_pods) = watch::channel(BTreeSet::new());
     let socket = config.pod_resources_socket.clone();
-    let holders = watch_holders(socket, None, engine.clone(), reader.clone(), pods_sender);
+    let holders = watch_holders(socket, None, engine.clone(), reader.clone(), |listed| {
+        if let Some(listed) = listed {
+            send_if_changed(&pods_sender, listed.device_plugin_pods.clone());
+        }
+    });
     tokio::select! {
         ended = run_driver(Arc::new(config), api, engine, reader, device_plugin_pods) => ended,
         never = holders => match never {},

@@ -1,0 +1,113 @@
+//! Lists objects and then follows their changes, with a time limit on every request.
+//!
+//! Kube's watcher has no limit on a listing, and resumes a silent watch without saying so.
+
+use std::convert::Infallible;
+use std::fmt::Debug;
+use std::pin::pin;
+use std::time::Duration;
+
+use humantime::format_duration;
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::{Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use thiserror::Error;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_stream::StreamExt;
+
+use crate::client::describe;
+use crate::liveness::Liveness;
+
+const GONE: u16 = 410;
+/// Limits the rate against a server that ends each watch at once, with no event.
+const SHORTEST_EMPTY_WATCH: Duration = Duration::from_millis(500);
+
+pub enum Change<K> {
+    Listed(Vec<K>),
+    Applied(K),
+    Deleted(K),
+}
+
+/// Why the objects must be listed again.
+#[derive(Debug, Error)]
+pub enum Interruption {
+    /// This is routine. The server keeps only a few minutes of changes.
+    #[error("the resource version has expired")]
+    Expired,
+    #[error("no answer within {}", format_duration(*.0))]
+    Silent(Duration),
+    #[error("{}", describe(.0))]
+    Failed(kube::Error),
+}
+
+impl From<kube::Error> for Interruption {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) if status.code == GONE => Self::Expired,
+            other => Self::Failed(other),
+        }
+    }
+}
+
+pub struct ListWatch<K> {
+    pub kind: kube::Api<K>,
+    pub field_selector: String,
+    pub liveness: Liveness,
+}
+
+impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
+    /// Passes on a listing, and then every change until something interrupts it.
+    pub async fn follow(
+        &self,
+        mut on_change: impl FnMut(Change<K>),
+    ) -> Result<Infallible, Interruption> {
+        // Listing from the API server's cache spares etcd when thousands of nodes reconnect at once.
+        let options = ListParams::default().fields(&self.field_selector).match_any();
+        let list = within(self.liveness.silence_limit(), self.kind.list(&options)).await?;
+        let mut version = list.metadata.resource_version.unwrap_or_default();
+        on_change(Change::Listed(list.items));
+        loop {
+            let (started, version_before) = (Instant::now(), version.clone());
+            let seconds = self.liveness.watch_seconds();
+            let limit = Duration::from_secs(seconds.into()) + self.liveness.grace;
+            within(limit, self.watch_once(seconds, &mut version, &mut on_change)).await?;
+            if version == version_before {
+                sleep_until(started + SHORTEST_EMPTY_WATCH).await;
+            }
+        }
+    }
+
+    /// Returns when the server ends the watch. `version` is where the next one must begin.
+    async fn watch_once(
+        &self,
+        seconds: u32,
+        version: &mut String,
+        on_change: &mut impl FnMut(Change<K>),
+    ) -> kube::Result<()> {
+        let options = WatchParams::default().fields(&self.field_selector).timeout(seconds);
+        let from = version.clone();
+        let mut events = pin!(self.kind.watch(&options, &from).await?);
+        while let Some(event) = events.next().await {
+            match event? {
+                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                    *version = object.resource_version().unwrap_or_default();
+                    on_change(Change::Applied(object));
+                }
+                WatchEvent::Deleted(object) => {
+                    *version = object.resource_version().unwrap_or_default();
+                    on_change(Change::Deleted(object));
+                }
+                WatchEvent::Bookmark(bookmark) => *version = bookmark.metadata.resource_version,
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Interruption> {
+    Ok(timeout(limit, request).await.map_err(|_| Interruption::Silent(limit))??)
+}

@@ -1,0 +1,40 @@
+//! Tells the scheduler at once that an ending pod's ids will not become free.
+//!
+//! Kubelet reports its healthy ids to the API server only every 10 s. A pod can end sooner, and the
+//! scheduler would then bind another to room that is not there, which kubelet fails for good.
+
+use std::convert::Infallible;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use npu_agent_api::Api;
+use serde_json::json;
+use tokio::sync::watch;
+
+#[derive(Clone)]
+pub struct AllocatableWriter {
+    pub api: Api,
+    pub node_name: Option<String>,
+}
+
+impl AllocatableWriter {
+    /// Writes each new count once. Kubelet's next report makes up for a write that fails, and
+    /// corrects one that is out of date.
+    pub async fn write_counts(
+        &self,
+        resource: &str,
+        mut counts: watch::Receiver<usize>,
+    ) -> Result<Infallible> {
+        let Some(node_name) = &self.node_name else { return std::future::pending().await };
+        let nodes = kube::Api::<Node>::all(self.api.connected().await?);
+        let options = PatchParams::default();
+        loop {
+            counts.changed().await?;
+            let count = counts.borrow_and_update().to_string();
+            let patch = Patch::Merge(json!({"status": {"allocatable": {resource: count}}}));
+            let request = nodes.patch_status(node_name, &options, &patch);
+            let _ = self.api.scoped().write("lower the node's allocatable", request).await;
+        }
+    }
+}
