@@ -61,6 +61,7 @@ enum Part {
     Api,
     Volcano,
     Growth,
+    Flood,
 }
 
 impl Bench {
@@ -73,13 +74,15 @@ impl Bench {
             Part::Api => parts::api::measure(self).await,
             Part::Volcano => parts::volcano::measure(self).await,
             Part::Growth => parts::growth::measure(self).await,
+            Part::Flood => parts::flood::measure(self).await,
         };
         run(Part::Latency).await?;
         run(Part::Idle).await?;
         // These two mostly wait, and time nothing short.
         tokio::try_join!(run(Part::Data), run(Part::Api))?;
         run(Part::Volcano).await?;
-        run(Part::Growth).await
+        run(Part::Growth).await?;
+        run(Part::Flood).await
     }
 }
 
