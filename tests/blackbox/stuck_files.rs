@@ -33,6 +33,20 @@ async fn a_stuck_cdi_spec_is_a_problem_until_it_answers_and_delays_nothing_else(
 }
 
 #[tokio::test]
+async fn a_stuck_file_of_the_driver_is_a_problem_and_delays_neither_faults_nor_the_stop() {
+    let mut node = Node::new("atlas-350");
+    let topology = node.host_path("/usr/local/Ascend/driver/topo/950/atlas_350_3.json");
+    fs::create_dir_all(topology.parent().unwrap()).unwrap();
+    make_stuck(&topology);
+    node.start(&["--node-name=node"]);
+    node.unhealthy(&[]).await;
+    node.mock("raise 0 80E18402").await;
+    node.unhealthy(&[0]).await;
+    node.problem("rank tables may be incomplete: the file system has not answered").await;
+    assert!(node.stop(Signal::SIGTERM).await.success());
+}
+
+#[tokio::test]
 async fn sigterm_ends_an_agent_whose_start_is_stuck() {
     let mut node = Node::new(SERVER);
     let certificate = node.path("tls.crt");

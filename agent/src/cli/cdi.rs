@@ -4,10 +4,9 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use npu_agent_model::Value;
+use npu_agent_model::{Value, printable};
 use npu_agent_plugin::cdi::{ALL, Spec, qualified_name};
 use npu_agent_probe::survey::{Depth, Survey, survey_all};
-use npu_agent_telemetry::status::table::printable;
 use npu_hal::Health;
 
 use super::output::print;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use npu_agent_engine::policy::explain;
-use npu_agent_model::{Action, Policy, Snapshot};
+use npu_agent_model::{Action, Policy, Snapshot, printable};
 use npu_agent_telemetry::status::Status;
-use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN, printable};
+use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN};
 use npu_hal::FaultCode;
 use serde_json::json;
 

@@ -1,6 +1,6 @@
 //! What the checks found. Scripts read the JSON: add fields, and change none.
 
-use npu_agent_telemetry::status::table::printable;
+use npu_agent_model::printable;
 use serde::Serialize;
 
 /// From best to worst.

@@ -15,6 +15,7 @@ const KUBELET_FILES: [&str; 2] = [KUBELET_SOCKET, "kubelet_internal_checkpoint"]
 
 /// Tells the core at every `interval` that there are no pods. If one of kubelet's files exists, it
 /// says instead that the pods are unknown, and then no chip counts as idle.
+#[expect(clippy::disallowed_methods, reason = "this is kubelet's own directory")]
 pub async fn report_no_pods(
     device_plugin_dir: &Path,
     interval: Duration,

@@ -2,6 +2,7 @@
 //! chip share.
 //!
 //! They are `<root>/pods/<pod UID>/` and `<root>/<chip number>/<die id>`.
+#![expect(clippy::disallowed_methods, reason = "the agent calls these on other threads")]
 
 use std::convert::Infallible;
 use std::fs::{self, DirBuilder, File, Permissions};

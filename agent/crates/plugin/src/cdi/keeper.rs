@@ -2,6 +2,7 @@
 //!
 //! The files stay when the agent stops, since kubelet asks for the same names whenever it restarts
 //! a container.
+#![expect(clippy::disallowed_methods, reason = "its file work runs on its worker")]
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

@@ -1,4 +1,5 @@
 //! A spec, and its file. It is built from [`Access`] alone, and so suits any backend's devices.
+#![expect(clippy::disallowed_methods, reason = "the agent calls these on the keeper's worker")]
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! Why an Allocate call is refused. Kubelet shows the text in the pod's status.
 
 use npu_agent_mindcluster::admission::refusal;
-use npu_agent_model::{KubeletId, excerpt};
+use npu_agent_model::{KubeletId, excerpt, printable};
 use thiserror::Error;
 use tonic::Status;
 
@@ -23,9 +23,11 @@ pub enum AllocateError {
 
 impl From<AllocateError> for Status {
     fn from(error: AllocateError) -> Self {
+        // Kubelet puts the message in the pod's status and Events.
+        let message = printable(&error.to_string());
         match error {
-            AllocateError::UnknownId { .. } => Self::not_found(error.to_string()),
-            _ => Self::failed_precondition(error.to_string()),
+            AllocateError::UnknownId { .. } => Self::not_found(message),
+            _ => Self::failed_precondition(message),
         }
     }
 }

@@ -62,6 +62,10 @@ pub async fn stay_registered(driver: Driver) -> anyhow::Result<Infallible> {
 }
 
 /// Kubelet would try for ever to connect to the socket of an agent that was killed.
+#[expect(
+    clippy::disallowed_methods,
+    reason = "kubelet cannot call us if its own directory is dead"
+)]
 async fn remove_dead_sockets(directory: &Path) {
     let Ok(entries) = fs::read_dir(directory) else { return };
     for entry in entries.flatten() {

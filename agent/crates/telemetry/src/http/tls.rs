@@ -154,6 +154,7 @@ struct File {
 }
 
 impl File {
+    #[expect(clippy::disallowed_methods, reason = "once the agent serves, a worker calls this")]
     fn read(setting: &'static str, path: &Path) -> Self {
         Self { setting, path: path.to_owned(), contents: text_file::read(path) }
     }

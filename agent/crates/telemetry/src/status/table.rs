@@ -2,8 +2,7 @@
 
 use comfy_table::{Table, presets};
 use npu_agent_engine::IDLE;
-pub use npu_agent_model::printable;
-use npu_agent_model::{ContainerRef, PodName, pods};
+use npu_agent_model::{ContainerRef, PodName, pods, printable};
 
 use super::chip::{Chip, ChipState};
 use super::node::Status;
