@@ -5,6 +5,9 @@ apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: npu.huawei.com
+  annotations:
+    # The vendor's DRA driver uses a class of this name too. Do not delete it while that runs.
+    helm.sh/resource-policy: keep
 spec:
   selectors:
     - cel:

@@ -1,13 +1,5 @@
 # Generated from helm/npu-agent by `UPDATE_DOCS=1 cargo test --test cluster generated`.
 ---
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: mindx-dl
-  annotations:
-    # MindCluster's own components may move in later.
-    helm.sh/resource-policy: keep
----
 # For mindx-dl-nodeinfo-<node> and mindx-dl-node-fault-config. RBAC cannot match a prefix.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -111,4 +111,11 @@ fn an_alarm_of_the_bmc_reaches_the_cluster_and_clears() {
     withdrawn(&node);
     let left = node.get("node/lab").to_string();
     assert!(!left.contains("HostHealthy") && !left.contains("product-serial-number"), "{left}");
+
+    // The chart has made the namespace, and others may have moved in since.
+    let manifest = format!("'{REPOSITORY}/deploy/host-health.yaml'");
+    node.sh(&format!(
+        "helm uninstall npu-agent -n npu; kubectl apply -f {manifest}; kubectl delete -f {manifest}"
+    ));
+    assert_eq!(node.get("namespace/mindx-dl")["status"]["phase"], "Active");
 }

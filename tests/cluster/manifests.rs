@@ -64,6 +64,17 @@ fn generated_files_are_current() {
 }
 
 #[test]
+fn no_manifest_has_a_namespace_that_deleting_it_would_take_along() {
+    let all =
+        "--set settings.host-health=true,settings.dra=true,admissionPolicy=true,jobFiles=true";
+    assert_eq!(rendered(all, "Namespace"), Value::Null);
+    assert_eq!(rendered(&format!("{all},cleanup=true"), "Namespace"), Value::Null);
+    let shared_class = &rendered(all, "DeviceClass")["metadata"];
+    assert_eq!(shared_class["name"], "npu.huawei.com");
+    assert_eq!(shared_class["annotations"]["helm.sh/resource-policy"], "keep");
+}
+
+#[test]
 fn values_shape_the_objects_and_mistakes_are_refused() {
     for (flags, words) in [
         ("--set mokc=true", "mokc"),

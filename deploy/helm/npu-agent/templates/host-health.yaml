@@ -1,6 +1,11 @@
 {{- $on := include "npu-agent.features" . | fromYaml }}
 {{- if $on.nodeInfo }}
-{{- if and (ne .Release.Namespace "mindx-dl") (not (lookup "v1" "Namespace" "" "mindx-dl")) }}
+{{- /*
+ClusterD lives in this namespace. Look-ups find nothing under `helm template`, so it stays out of
+manifests, which `kubectl delete -f` would delete whatever their annotations say.
+*/}}
+{{- $inCluster := lookup "v1" "Namespace" "" "kube-system" }}
+{{- if and $inCluster (ne .Release.Namespace "mindx-dl") (not (lookup "v1" "Namespace" "" "mindx-dl")) }}
 apiVersion: v1
 kind: Namespace
 metadata:
