@@ -39,6 +39,29 @@ fn a_pod_gets_exactly_its_chips_and_can_load_the_driver() {
     ]);
     node.run(&own_mounts);
     assert_eq!(node.exec("own-mounts", "list_chips").unwrap(), "Ascend910-3 910B3");
+    cordoning_busy_chips_costs_no_free_one(&node);
+}
+
+/// The pods `first`, `second` and `own-mounts` have chips 0 to 3.
+fn cordoning_busy_chips_costs_no_free_one(node: &Node) {
+    // Chip 7 is idle, so it shows when kubelet has reported the cordons.
+    for chip in [0, 1, 2, 3, 7] {
+        node.agent(&format!("cordon {chip}")).unwrap();
+    }
+    node.allocatable(7);
+    node.run(&pod("more", 3));
+    assert_eq!(
+        node.exec("more", "echo /dev/davinci[0-9]").unwrap(),
+        "/dev/davinci4 /dev/davinci5 /dev/davinci6"
+    );
+
+    // While kubelet is paused, only the agent can lower the count.
+    node.sh("kill -STOP $(</run/lab/kubelet.pid); kubectl delete pod second --wait=false");
+    node.allocatable(5);
+    node.sh("kill -CONT $(</run/lab/kubelet.pid)");
+    node.agent("uncordon 1").unwrap();
+    node.run(&pod("next", 1));
+    assert_eq!(node.exec("next", "list_chips").unwrap(), "Ascend910-1 910B3");
 }
 
 fn a_reset_works_although_the_hosts_files_are_read_only(node: &Node) {

@@ -187,4 +187,20 @@ fn taking_over_from_the_vendor_keeps_every_pods_chips_and_every_separation() {
     node.run(&bound("last", "2,5"));
     assert_eq!(found(&node, "last", "main"), "2,5");
     assert_eq!(Node::incarnation(&node.get("pod/old")), old);
+    a_replacement_for_a_pod_on_a_cordoned_chip_waits_and_is_not_failed(&node);
+}
+
+/// Every chip that is not separated has a pod, and `last` has chips 2 and 5.
+fn a_replacement_for_a_pod_on_a_cordoned_chip_waits_and_is_not_failed(node: &Node) {
+    node.mock("mend");
+    node.allocatable(6);
+    node.agent("cordon 2").unwrap();
+    node.apply(&pod("replacement", 2).to_string());
+    node.sh("kubectl delete pod last");
+    node.allocatable(5);
+    let waiting = node.get("pod/replacement");
+    assert!(waiting["spec"]["nodeName"].is_null(), "{}", waiting["status"]);
+    node.agent("uncordon 2").unwrap();
+    node.running("replacement");
+    assert_eq!(found(node, "replacement", "main"), "2,5");
 }

@@ -122,7 +122,7 @@ fn compare(run: &Run, witness: &Witness, cluster: &Cluster) -> Option<Vec<Compar
             .flat_map(|container| container.chips.iter().map(|chip| (*chip, [&container.pod]))),
     );
     let busy = Chips::from_iter(owners.keys().copied());
-    let kept_for_volcano = if stage.volcano { (&cordoned & &busy).len() } else { 0 };
+    let kept_for_pods = (&cordoned & &busy).len();
     let running = containers().map(|container| {
         (
             &container.pod,
@@ -172,7 +172,7 @@ fn compare(run: &Run, witness: &Witness, cluster: &Cluster) -> Option<Vec<Compar
         (
             "allocatable",
             node["status"]["allocatable"][ASCEND910].clone(),
-            json!((fit.len() + kept_for_volcano).to_string()),
+            json!((fit.len() + kept_for_pods).to_string()),
         ),
         (
             "label",

@@ -1,11 +1,12 @@
 //! What must be true at every moment, judged by the kernel, kubelet, the driver and the API server.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use npu_hal_mock::Process;
 
 use super::jobs::{Cluster, Jobs, has_ended, is_deleted};
-use super::stage::{Container, PODS, Report, has_reason, items};
+use super::stage::{Checkpoint, Container, PODS, Report, has_reason, items};
 use super::{Chips, Deeds, Hold, Run};
 
 const ONE_OWNER: &str = "no chip is in two containers";
@@ -21,6 +22,8 @@ const NO_EVICTION: &str = "only a chip with a grave fault is condemned";
 
 /// A record that is dated this long after a hold was made from a state that had it.
 const IN_FLIGHT: Duration = Duration::from_secs(2);
+/// The agent can take this long to learn that a pod has ended.
+const POD_END_LAG: Duration = Duration::from_secs(5);
 const STATUS_PACE: Duration = Duration::from_secs(1);
 
 pub struct Witness<'a> {
@@ -28,6 +31,8 @@ pub struct Witness<'a> {
     pub jobs: Jobs<'a>,
     /// At the last look.
     pub containers: Vec<Container>,
+    /// When kubelet was last seen to have given out each chip.
+    last_allocated: BTreeMap<u32, SystemTime>,
     resets_seen: usize,
     status_read: Instant,
 }
@@ -39,7 +44,14 @@ fn held_by(deeds: &Deeds, time: SystemTime) -> impl Iterator<Item = (&u32, &Hold
 impl<'a> Witness<'a> {
     pub fn new(run: &'a Run) -> Self {
         let (jobs, status_read) = (Jobs::new(run), Instant::now());
-        Self { run, jobs, containers: Vec::new(), resets_seen: 0, status_read }
+        Self {
+            run,
+            jobs,
+            containers: Vec::new(),
+            last_allocated: BTreeMap::new(),
+            resets_seen: 0,
+            status_read,
+        }
     }
 
     /// Checks all that can be seen now. Returns the cluster, if its API server answers.
@@ -135,11 +147,19 @@ impl<'a> Witness<'a> {
 
     fn check_holds_on_the_node(&mut self) {
         let (run, deeds) = (self.run, self.run.deeds().clone());
-        // Under Volcano an id may stand for another chip, and a held one stays while it has a pod.
-        if let Some((written, healthy)) =
-            run.stage.kubelets_healthy().filter(|_| !run.stage.volcano)
+        // Under Volcano an id may stand for another chip.
+        if let Some(Checkpoint { written, healthy, allocated }) =
+            run.stage.kubelets_checkpoint().filter(|_| !run.stage.volcano)
         {
+            self.last_allocated.extend(allocated.iter().map(|chip| (*chip, SystemTime::now())));
             for (chip, hold) in held_by(&deeds, written) {
+                // A cordoned chip stays healthy for its pod, and a paused agent cannot end that.
+                // The check of a calm node covers these chips.
+                let last_allocated = self.last_allocated.get(chip);
+                let had_pod = last_allocated.is_some_and(|at| *at + POD_END_LAG >= hold.since);
+                if had_pod && hold.kind != "separation" {
+                    continue;
+                }
                 run.check(HOLD_AT_KUBELET, !healthy.contains(chip), || {
                     format!("chip {chip} has a {}, and {healthy:?} are healthy", hold.kind)
                 });

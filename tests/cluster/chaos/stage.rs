@@ -107,6 +107,13 @@ fn root_of(node: &Node) -> PathBuf {
         .into()
 }
 
+/// What kubelet has on disk about its ids.
+pub struct Checkpoint {
+    pub written: SystemTime,
+    pub healthy: Chips,
+    pub allocated: Chips,
+}
+
 impl Stage {
     pub fn set(volcano: bool) -> Self {
         let node = Node::bare();
@@ -168,14 +175,16 @@ impl Stage {
         })
     }
 
-    /// The ids that kubelet has recorded as healthy, and when it did.
-    pub fn kubelets_healthy(&self) -> Option<(SystemTime, Chips)> {
+    pub fn kubelets_checkpoint(&self) -> Option<Checkpoint> {
         let path = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
         let file = fs::File::open(self.root.join(path)).ok()?;
         let written = file.metadata().ok()?.modified().ok()?;
         let record: Value = serde_json::from_str(&std::io::read_to_string(file).ok()?).ok()?;
         let ids = items(&record["Data"]["RegisteredDevices"][ASCEND910]);
-        Some((written, ids.iter().flat_map(numbers).collect()))
+        let entries = items(&record["Data"]["PodDeviceEntries"]).iter();
+        let by_numa_node = entries.filter_map(|entry| entry["DeviceIDs"].as_object()).flatten();
+        let allocated = by_numa_node.flat_map(|(_, ids)| items(ids)).flat_map(numbers).collect();
+        Some(Checkpoint { written, healthy: ids.iter().flat_map(numbers).collect(), allocated })
     }
 
     fn process_file(&self, pid: i32, name: &str) -> PathBuf {
