@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
+use serde_saphyr::UserMessageFormatter;
 
 use crate::condition::Condition;
 use crate::defaults::is_default;
@@ -141,7 +142,8 @@ impl Chip {
 
 impl Spec {
     pub fn parse(yaml: &str) -> Result<Self> {
-        let spec: Self = serde_saphyr::from_str(yaml)?;
+        let spec: Self = serde_saphyr::from_str(yaml)
+            .map_err(|error| anyhow!(error.render_with_formatter(&UserMessageFormatter)))?;
         ensure!(spec.chips.len() <= MAX_CHIPS, "a machine has at most {MAX_CHIPS} chips");
         let (mut seen, mut seen_logical) = (BTreeSet::new(), BTreeSet::new());
         for (index, chip) in spec.chips.iter().enumerate() {

@@ -74,7 +74,9 @@ async fn a_broken_file_is_described_in_the_users_terms() {
         (SETTINGS, "policy:\n\thang-detection: on", "line 2: YAML allows no tab here"),
         (SETTINGS, "dra: no\n volcano: no", "line 2: a key cannot begin here"),
         (SETTINGS, "dra: no\ntaint: 'a:NoSchedule\n", "a closing quote is missing"),
-        (SETTINGS, "listen: [::]:8082", "line 1: "),
+        (SETTINGS, "listen: [::]:8082", "put quotes around a value that begins with a bracket"),
+        (SETTINGS, "dra:\u{a0}no\nvolcano: no", "line 1: a no-break space follows the colon"),
+        (SETTINGS, "dra: no\nvolcano\u{ff1a}no\ninject: cdi", "line 2: a full-width colon"),
         (SETTINGS, "dra: [true]", "line 1: dra: expected a single value, and found a list"),
         (SETTINGS, "policy: strict", "line 1: policy: expected keys with values, and found \"strict\""),
         (SETTINGS, "- dra", "line 1: expected keys with values, and found a list"),
@@ -144,6 +146,18 @@ async fn the_oddities_of_the_vendors_files_and_other_spellings_get_no_warning() 
         (SETTINGS, "volcano: true\nnode-labels: [a=b, c]\nmetric-groups: {optical: false, hccs: 10s}\npolicy: {withhold: hang}"),
     ] {
         assert_eq!(check(&node, file, contents).await, (0, format!("{file}: ok\n")), "{contents}");
+    }
+}
+
+#[tokio::test]
+async fn a_broken_machine_file_gets_no_advice_for_programmers() {
+    let node = node();
+    for (addition, words) in [("family: a3", "duplicate"), ("---\nfamily: a3", "single YAML")] {
+        fs::write(node.path("machine.yaml"), format!("{}{addition}", machine_file(SERVER)))
+            .unwrap();
+        let error = node.fail("mock --dir new create machine.yaml").await;
+        assert!(error.contains(words), "{error}");
+        assert!(!error.contains("from_str") && !error.contains("DuplicateKeyPolicy"), "{error}");
     }
 }
 

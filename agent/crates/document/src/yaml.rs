@@ -15,8 +15,12 @@ const MERGE_KEY: &str = "<<";
 const NO_ANCHOR: usize = 0;
 
 pub fn parse(text: &str) -> Result<Node, Mistake> {
-    let mut builder =
-        Builder { parser: Parser::new_from_str(text), anchors: BTreeMap::new(), copied_bytes: 0 };
+    let mut builder = Builder {
+        text,
+        parser: Parser::new_from_str(text),
+        anchors: BTreeMap::new(),
+        copied_bytes: 0,
+    };
     let mut root = Node { line: 1, content: Content::Null };
     loop {
         match builder.next_event()? {
@@ -35,6 +39,7 @@ pub fn parse(text: &str) -> Result<Node, Mistake> {
 }
 
 struct Builder<'a> {
+    text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, Node>,
     copied_bytes: usize,
@@ -49,7 +54,9 @@ impl<'a> Builder<'a> {
                 Some(Ok((Event::Comment(..), _))) => {}
                 Some(Ok((event, span))) => return Ok((event, span.start.line())),
                 Some(Err(error)) => {
-                    return Err(Mistake::syntax(error.marker().line(), describe(&error)));
+                    let line = error.marker().line();
+                    let mistake = lookalike_near(self.text, line);
+                    return Err(mistake.unwrap_or_else(|| Mistake::syntax(line, describe(&error))));
                 }
             }
         }
@@ -146,6 +153,21 @@ fn bytes_of(node: &Node) -> usize {
         }
     };
     size_of::<Entry>() + inside
+}
+
+/// Finds a key that only seems to end in a colon and a space. The parser notices that on the same
+/// line or the next.
+fn lookalike_near(text: &str, line: usize) -> Option<Mistake> {
+    const LOOKALIKES: [(&str, &str); 3] = [
+        ("\u{ff1a}", "a full-width colon is in place of a plain one"),
+        (":\u{a0}", "a no-break space follows the colon; type a plain space"),
+        (":\u{3000}", "a full-width space follows the colon; type a plain space"),
+    ];
+    (1..).zip(text.lines()).skip(line.saturating_sub(2)).take(2).find_map(|(number, line)| {
+        let before_comment = line.split('#').next()?;
+        let (_, why) = LOOKALIKES.iter().find(|(typed, _)| before_comment.contains(typed))?;
+        Some(Mistake::syntax(number, why))
+    })
 }
 
 fn describe(error: &ScanError) -> &'static str {

@@ -103,7 +103,7 @@ impl WatchedFiles {
 
     async fn read_all(&self) -> Files {
         let mut files = Files::new();
-        for location in self.locations.iter().cloned() {
+        for location in self.locations.clone() {
             let path = location.path();
             let on_late = |_| self.publish_stuck(&path, &files);
             let read = self.worker.run_to_end(move || location.read(), on_late).await;

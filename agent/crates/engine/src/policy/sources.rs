@@ -113,6 +113,13 @@ impl Sources {
             SETTINGS => config.file.is_some(),
             _ => reads_cluster || DOCUMENTS.iter().any(|document| document.name == key),
         });
+        // An earlier release may have accepted a document that this one refuses.
+        for document in &DOCUMENTS {
+            last_good.retain(|key, text| {
+                (key != document.name && *key != cluster_key(document))
+                    || document.apply(text, &mut Policy::default()).is_ok()
+            });
+        }
         let mut sources = Self {
             config,
             good: watch::Sender::new(last_good),
