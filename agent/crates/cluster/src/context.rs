@@ -67,7 +67,6 @@ impl Context {
         self.fetch(purpose, self.nodes(), &self.node_name).await
     }
 
-    /// Reads one object, with the verb that the role has: the vendor's can get, and ours can list.
     pub async fn fetch<K>(
         &self,
         purpose: &'static str,
@@ -77,11 +76,7 @@ impl Context {
     where
         K: Clone + DeserializeOwned + Debug,
     {
-        if self.config.program == Program::DevicePlugin {
-            return self.api.read(purpose, kind.get_opt(name)).await;
-        }
-        let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
-        Ok(self.api.read(purpose, kind.list(&by_name)).await?.items.pop())
+        self.api.read(purpose, find(self.config.program, &kind, name)).await
     }
 
     /// Applies a merge patch to the node, and returns the patched node.
@@ -116,4 +111,16 @@ impl Context {
 
 fn patch_options() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
+}
+
+/// Reads one object, with the verb that the role has: the vendor's can get, and ours can list.
+pub async fn find<K>(program: Program, kind: &kube::Api<K>, name: &str) -> kube::Result<Option<K>>
+where
+    K: Clone + DeserializeOwned + Debug,
+{
+    if program == Program::DevicePlugin {
+        return kind.get_opt(name).await;
+    }
+    let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+    Ok(kind.list(&by_name).await?.items.pop())
 }

@@ -25,7 +25,7 @@ use crate::pod_annotator::reconcile_pod_annotations;
 use crate::pod_ends::watch_pod_ends;
 use crate::pods::watch_pods;
 use crate::policy::{POLICY, watch_policy};
-use crate::withdraw::{has_no_chips, reconcile_withdrawal};
+use crate::withdraw::{self, has_no_chips, reconcile_withdrawal};
 
 /// Runs until a task fails. `documents` receives the policy that the cluster holds.
 ///
@@ -57,8 +57,13 @@ pub async fn run(
     ));
 
     let mut snapshots = reader.snapshot.clone();
-    let is_known = |snapshot: &Snapshot| has_all_chips(snapshot) || has_no_chips(snapshot);
-    snapshots.wait_for(|snapshot| config.host_health || is_known(snapshot)).await?;
+    let needs_cluster = |snapshot: &Arc<Snapshot>| {
+        config.host_health || has_all_chips(snapshot) || awaits_driver(snapshot)
+    };
+    tokio::select! {
+        needed = snapshots.wait_for(needs_cluster) => drop(needed?),
+        needed = withdraw::wait_until_needed(reader.clone(), &node_name) => needed?,
+    }
     let client = api.connect().await;
     let context = Context { config: config.clone(), api, engine, reader, client, node_name };
 
@@ -91,4 +96,9 @@ pub async fn run(
 /// Whether there are chips, and no stored chip is still awaited. A partial list is never published.
 fn has_all_chips(snapshot: &Snapshot) -> bool {
     !snapshot.chips.is_empty() && snapshot.awaited.is_empty()
+}
+
+/// Whether the host has devices, and no driver has ever shown a chip.
+fn awaits_driver(snapshot: &Snapshot) -> bool {
+    has_no_chips(snapshot) && !snapshot.idle()
 }

@@ -2,23 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::PostParams;
 use npu_agent_api::{Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_engine::{Backoff, NodeReader};
 use npu_agent_mindcluster::device_info::{LABEL, NAME_PREFIX, NAMESPACE};
 use npu_agent_mindcluster::separations;
-use npu_agent_model::{DriverState, Snapshot};
+use npu_agent_model::{DriverState, Program, Snapshot};
 use serde_json::{Value, json};
-use tracing::info;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info};
 
-use crate::context::Context;
+use crate::context::{Context, find};
 use crate::node_plan::{CONDITION, HEALTHY_LABEL, LastApplied};
 use crate::ownership::OwnedKeys;
 
 const PURPOSE: &str = "withdraw from a node without chips";
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
 /// Whether every driver has been tried, and no chip is known, not even from the state file.
 pub(crate) fn has_no_chips(snapshot: &Snapshot) -> bool {
@@ -26,6 +32,27 @@ pub(crate) fn has_no_chips(snapshot: &Snapshot) -> bool {
         && snapshot.drivers.values().all(|driver| driver.state != DriverState::Opening)
         && snapshot.chips.is_empty()
         && snapshot.awaited.is_empty()
+}
+
+/// Returns if the node has no chips, and still has the labels of some. Most such nodes never had
+/// any, and need no API server, so a failure to read the node is not reported.
+pub(crate) async fn wait_until_needed(mut reader: NodeReader, node_name: &str) -> Result<()> {
+    reader.snapshot.wait_for(|snapshot| has_no_chips(snapshot)).await?;
+    let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
+    loop {
+        match has_our_labels(reader.program, node_name).await {
+            Ok(true) => return Ok(()),
+            Ok(false) => return std::future::pending().await,
+            Err(error) => debug!(why = format!("{error:#}"), "cannot read the node"),
+        }
+        sleep(backoff.jittered()).await;
+    }
+}
+
+async fn has_our_labels(program: Program, node_name: &str) -> Result<bool> {
+    let nodes = kube::Api::<Node>::all(npu_agent_api::client().await?);
+    let node = timeout(READ_TIMEOUT, find(program, &nodes, node_name)).await??;
+    Ok(node.is_some_and(|node| node.labels().contains_key(HEALTHY_LABEL)))
 }
 
 /// Reads the node once each time that it turns out to have no chips.
