@@ -11,6 +11,8 @@ use crate::node::*;
 
 const SPARE: &str = "state/state.json.new";
 
+type Damage = fn(&Path);
+
 /// The contents of the files that the agent has set aside under this label.
 fn kept(node: &Node, label: &str) -> Vec<Vec<u8>> {
     let files = fs::read_dir(node.path("state")).unwrap().map(|entry| entry.unwrap().path());
@@ -39,7 +41,7 @@ async fn every_confirmed_cordon_survives_a_kill_and_any_damage_to_the_file() {
     let flags = ["--poll-interval=4s"];
     let mut node = Node::running(SERVER, &flags).await;
     node.succeed("cordon 0 --note fan").await;
-    let damages: [(&str, fn(&Path)); 5] = [
+    let damages: [(&str, Damage); 5] = [
         ("it is cut short", |file| rewrite(file, |bytes| bytes.truncate(1000))),
         ("it is empty", |file| rewrite(file, Vec::clear)),
         ("its checksum does not match", flip_a_bit),
