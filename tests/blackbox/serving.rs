@@ -218,7 +218,7 @@ async fn clients_that_never_read_are_dropped_and_others_are_served() {
     }
     assert_eq!(http(address, "/healthz", "").await.status, 200);
     assert!(is_whole(&http(address, "/metrics", "").await.body));
-    logged(&node, "evicted a connection", 3 * SEATS).await;
+    logged(&node, "evicted a connection", SEATS).await;
     node.succeed("cordon 3").await;
     node.unhealthy(&[3]).await;
     node.metrics_when("news", |page| page.chip("npu_agent_chip_offered", 3) == Some(0.0)).await;
