@@ -105,7 +105,7 @@ impl Context {
         self.engine.send(edits.into_iter().map(Input::Operator)).await;
         // The caller is about to overwrite the object that holds the edits, so they must first be
         // safe from a crash. A failing disk must not stop the writer, though.
-        let _ = self.engine.stored(STORE_TIMEOUT).await;
+        let _ = self.engine.stored_twice(STORE_TIMEOUT).await;
     }
 }
 
