@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::fmt::Debug;
+use std::io;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -36,6 +37,9 @@ pub enum Interruption {
     Expired,
     #[error("no answer within {}", format_duration(*.0))]
     Silent(Duration),
+    /// A ping that gets no answer closes the connection, and the error does not tell the two apart.
+    #[error("the connection was closed or has stopped answering: {}", describe(.0))]
+    Disconnected(io::Error),
     #[error("{}", describe(.0))]
     Failed(kube::Error),
 }
@@ -44,6 +48,7 @@ impl From<kube::Error> for Interruption {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) if status.code == GONE => Self::Expired,
+            kube::Error::ReadEvents(error) => Self::Disconnected(error),
             other => Self::Failed(other),
         }
     }
