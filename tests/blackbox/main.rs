@@ -40,6 +40,7 @@ mod out_of_band;
 mod overview;
 mod own_metrics;
 mod page;
+mod pause;
 mod pci;
 mod placement;
 mod policy;

@@ -1,6 +1,7 @@
 //! The socket through which the command line reaches a running agent: one line of JSON each way.
 
 mod client;
+mod pause;
 mod request;
 mod server;
 

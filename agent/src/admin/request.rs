@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Request {
     Status,
+    Pause,
+    Resume,
     Explain { code: npu_hal::FaultCode },
     Act { chip: String, action: npu_agent_model::Action },
 }

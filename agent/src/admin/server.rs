@@ -20,6 +20,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use super::pause::{PauseError, pause, resume};
 use super::request::Request;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
@@ -34,6 +35,8 @@ enum RequestError {
     Malformed(serde_json::Error),
     #[error(transparent)]
     Engine(EngineError),
+    #[error(transparent)]
+    Pause(#[from] PauseError),
     #[error("not stored, so {consequence}: {why}")]
     NotStored { consequence: &'static str, why: EngineError },
 }
@@ -141,6 +144,8 @@ async fn answer(
             let _ = engine.stored(STATUS_STORE_LIMIT).await;
             Ok(json!(status))
         }
+        Request::Pause => Ok(json!(pause(engine, reader).await?)),
+        Request::Resume => Ok(json!(resume(engine, reader).await?)),
         Request::Explain { code } => {
             Ok(json!(explain(code, &reader.policy.borrow(), &reader.current())))
         }

@@ -11,6 +11,7 @@ use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
 use super::runtime::{block_on, exit_if_stopping_hangs};
 use super::{cdi, check_config, cleanup, doctor, fleet, mock};
+use crate::admin::Request;
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
 use crate::drop_in::{self, Plan};
@@ -52,6 +53,10 @@ enum Command {
     Release(Chip),
     /// Reset a chip and its reset group, once they have stayed idle.
     Reset(Chip),
+    /// Withhold every chip and close the driver, so that it can be upgraded.
+    Pause(RunningAgent),
+    /// Lift a pause, and open the driver again.
+    Resume(RunningAgent),
     /// Show every node's chips, worst first, from the API server.
     Fleet {
         /// Print JSON.
@@ -92,6 +97,8 @@ pub fn run() -> Result<()> {
         Command::Uncordon(chip) => chip.act(Action::Uncordon),
         Command::Release(chip) => chip.act(Action::Release),
         Command::Reset(chip) => chip.act(Action::Reset),
+        Command::Pause(agent) => agent.command(&Request::Pause),
+        Command::Resume(agent) => agent.command(&Request::Resume),
         Command::Fleet { json } => block_on(fleet::run(json)),
         Command::Doctor(options) => doctor::run(options),
         Command::CheckConfig(options) => check_config::run(options),

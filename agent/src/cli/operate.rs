@@ -47,6 +47,12 @@ pub struct Chip {
 }
 
 impl RunningAgent {
+    /// Sends a request that changes something, and prints the outcome.
+    pub fn command(self, request: &Request) -> Result<()> {
+        let outcome: String = admin::ask(&self.socket()?, request)?;
+        print(&(printable(&outcome) + "\n"))
+    }
+
     fn socket(self) -> Result<PathBuf> {
         if let Some(socket) = self.admin_socket {
             return Ok(socket);
@@ -62,9 +68,7 @@ impl RunningAgent {
 
 impl Chip {
     pub fn act(self, action: Action) -> Result<()> {
-        let outcome: String =
-            admin::ask(&self.agent.socket()?, &Request::Act { chip: self.chip, action })?;
-        print(&(printable(&outcome) + "\n"))
+        self.agent.command(&Request::Act { chip: self.chip, action })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The contents of the Events that announce a chip's new verdict, or another chip in a slot.
+//! The contents of the Events that announce a chip's new verdict, another chip in a slot, or a pause.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -48,6 +48,10 @@ enum EventReason {
     New = 4,
     #[serde(rename = "NPUMoved")]
     Moved = 5,
+    #[serde(rename = "NPUPaused")]
+    Paused = 6,
+    #[serde(rename = "NPUResumed")]
+    Resumed = 7,
 }
 
 impl From<Verdict> for EventReason {
@@ -98,6 +102,16 @@ impl PendingEvent {
         }
     }
 
+    pub fn for_pause(paused: bool, now: Timestamp) -> Self {
+        let (reason, message) = if paused {
+            (EventReason::Paused, "all chips are withheld for maintenance")
+        } else {
+            (EventReason::Resumed, "the pause is over, and chips are offered as they answer")
+        };
+        let message = message.to_owned();
+        Self { reason, chip: DeviceId::default(), message, unix_ms: now.unix_ms, pod: None }
+    }
+
     /// The verdict that it announces, if any.
     pub fn verdict(&self) -> Option<Verdict> {
         [Verdict::Fit, Verdict::NetworkUnhealthy, Verdict::Withheld, Verdict::Faulty]
@@ -145,8 +159,7 @@ impl PendingEvent {
         if self.is_about_a_pod() && self.reason == EventReason::Faulty {
             message.push_str(". Kubelet will not evict this pod");
         }
-        let is_normal =
-            matches!(self.reason, EventReason::Fit | EventReason::New | EventReason::Moved);
+        let is_normal = self.verdict().is_none_or(|verdict| verdict == Verdict::Fit);
         let time = rfc3339(Timestamp { unix_ms: self.unix_ms, ..Timestamp::default() });
         serde_json::from_value(json!({
             "metadata": {"name": self.name(node_name)},

@@ -1,14 +1,14 @@
 //! Turns the core's transitions into Events: one for each change of a chip's verdict, on the node
 //! and on each pod that has a part of the chip, and one for each new or moved chip.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::Result;
 use npu_agent_api::Api;
 use npu_agent_engine::{NodeReader, ProblemReporter};
-use npu_agent_model::{ChipView, Transition, Verdict};
+use npu_agent_model::{Cause, ChipView, Transition, Verdict};
 use npu_hal::DeviceId;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
@@ -34,7 +34,7 @@ pub async fn collect_events(
         announced.extend(event.verdict().map(|verdict| (event.chip.clone(), verdict)));
     }
     queue.add(file.events().to_vec());
-    let source = EventSource { api, reader, queue: &queue, announced };
+    let source = EventSource { api, reader, queue: &queue, announced, paused: BTreeSet::new() };
     tokio::select! {
         ended = source.watch(transitions) => ended,
         ended = file.follow(&queue, config.timing.intervals().event_file_pause, problem) => ended,
@@ -47,6 +47,8 @@ struct EventSource<'a> {
     queue: &'a EventQueue,
     /// The verdict in each chip's latest Event.
     announced: BTreeMap<DeviceId, Verdict>,
+    /// The chips that are paused, or have not been checked since.
+    paused: BTreeSet<DeviceId>,
 }
 
 impl EventSource<'_> {
@@ -71,6 +73,16 @@ impl EventSource<'_> {
                         self.queue
                             .add(vec![PendingEvent::for_card(change, self.reader.clock.now())]);
                     }
+                    Transition::Paused(paused) => {
+                        self.queue
+                            .add(vec![PendingEvent::for_pause(*paused, self.reader.clock.now())]);
+                    }
+                    // A chip can go from paused to withheld for another reason, with the same verdict.
+                    Transition::ReasonEnded { chip, .. } if self.paused.contains(chip) => {
+                        if let Some(chip) = self.reader.current().chip(chip) {
+                            self.announce(chip);
+                        }
+                    }
                     _ => {}
                 }
             }
@@ -78,6 +90,14 @@ impl EventSource<'_> {
     }
 
     fn announce(&mut self, chip: &ChipView) {
+        let id = &chip.device.id;
+        let has = |cause: Cause| chip.reasons.iter().any(|reason| reason.cause == cause);
+        // A pause has one Event for the whole node.
+        if has(Cause::Paused) || (has(Cause::Unchecked) && self.paused.contains(id)) {
+            self.paused.insert(id.clone());
+            return;
+        }
+        self.paused.remove(id);
         let before = self.announced.insert(chip.device.id.clone(), chip.verdict());
         if before.unwrap_or(Verdict::Fit) != chip.verdict() {
             let pods = self.api.pods();

@@ -26,6 +26,7 @@ mod node;
 pub mod node_info;
 pub mod node_plan;
 mod ownership;
+mod pause;
 mod pod_annotator;
 mod pod_ends;
 mod pods;

@@ -16,7 +16,7 @@ use crate::context::Context;
 use crate::node_plan::{self, LastApplied};
 use crate::ownership::OwnedKeys;
 use crate::watched::Watched;
-use crate::{cordon, host};
+use crate::{cordon, host, pause};
 
 const READ: &str = "read the node";
 const LABEL: &str = "label the node";
@@ -25,13 +25,15 @@ const SET_CONDITION: &str = "set the node's condition";
 pub async fn reconcile_node(context: Context) -> Result<Infallible> {
     let node = Watched::listed(&context.api, context.watch_node("watch the node")).await?;
     let cordon_problem = context.engine.problems.reporter(ProblemKind::CordonAnnotation);
-    reconcile_loop(NodeWriter { context, node, cordon_problem }).await
+    let pause_problem = context.engine.problems.reporter(ProblemKind::PausedLabel);
+    reconcile_loop(NodeWriter { context, node, cordon_problem, pause_problem }).await
 }
 
 struct NodeWriter {
     context: Context,
     node: Watched<Node>,
     cordon_problem: ProblemReporter,
+    pause_problem: ProblemReporter,
 }
 
 impl Reconciler for NodeWriter {
@@ -42,11 +44,14 @@ impl Reconciler for NodeWriter {
             let problem = format!("it has no node {:?}", context.node_name);
             context.api.report("find the node", Some(problem));
             self.cordon_problem.report(None);
+            self.pause_problem.report(None);
             nothing_to_write(context);
             return Ok(Outcome::Settled);
         };
         context.api.report("find the node", None);
-        context.apply_edits(operator_edits(context, node, &self.cordon_problem)).await;
+        let mut edits = chip_edits(context, node, &self.cordon_problem);
+        edits.extend(pause::edit(node, &context.reader.current(), &self.pause_problem));
+        context.apply_edits(edits).await;
         Ok(write_differences(context, node).await)
     }
 
@@ -55,12 +60,16 @@ impl Reconciler for NodeWriter {
     }
 }
 
-fn operator_edits(
+fn chip_edits(
     context: &Context,
     node: &Node,
     cordon_problem: &ProblemReporter,
 ) -> Vec<OperatorEdit> {
     let snapshot = context.reader.current();
+    if snapshot.chips.is_empty() {
+        cordon_problem.report(None);
+        return Vec::new();
+    }
     let annotated = snapshot.chips.iter().filter(|chip| chip.annotated);
     let before: BTreeSet<_> = annotated.map(|chip| chip.device.id.clone()).collect();
     let (mut cordoned, problem) = cordon::cordoned(node, &snapshot);

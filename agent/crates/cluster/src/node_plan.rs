@@ -191,7 +191,7 @@ fn differences(mut wanted: Edits, present: &BTreeMap<String, String>) -> Edits {
 /// The fields of the node's status that differ, as a strategic patch.
 pub(crate) fn status_patch(node: &Node, snapshot: &Snapshot, now: &str) -> Option<Value> {
     let mut status = Map::new();
-    if let Some(condition) = chips_condition(snapshot).patch(node, now) {
+    if let Some(condition) = chips_condition(snapshot).and_then(|wanted| wanted.patch(node, now)) {
         status.insert("conditions".to_owned(), json!([condition]));
     }
     let capacity = node.status.as_ref().and_then(|status| status.capacity.as_ref());
@@ -204,7 +204,17 @@ pub(crate) fn status_patch(node: &Node, snapshot: &Snapshot, now: &str) -> Optio
     (!status.is_empty()).then_some(Value::Object(status))
 }
 
-fn chips_condition(snapshot: &Snapshot) -> Condition {
+/// Operators wait for the condition before they start the driver's installer. So during a pause it
+/// stays as it is until the driver is closed.
+fn chips_condition(snapshot: &Snapshot) -> Option<Condition> {
+    if snapshot.pause.is_some() {
+        return snapshot.closed_for_pause().then(|| Condition {
+            kind: CONDITION,
+            status: "Unknown",
+            reason: "Paused",
+            message: "the node is paused, and the driver is closed".to_owned(),
+        });
+    }
     let unfit: Vec<_> =
         snapshot.chips.iter().filter(|chip| !chip.offered()).filter_map(chip_summary).collect();
     let (status, reason, message) = if unfit.is_empty() {
@@ -212,5 +222,5 @@ fn chips_condition(snapshot: &Snapshot) -> Condition {
     } else {
         ("False", "ChipsUnfit", condition::message(&unfit))
     };
-    Condition { kind: CONDITION, status, reason, message }
+    Some(Condition { kind: CONDITION, status, reason, message })
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use npu_agent_api::Api;
 use npu_agent_engine::policy::FromCluster;
 use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind};
-use npu_agent_model::{Input, OperatorEdit, Snapshot};
+use npu_agent_model::{Input, OperatorEdit, PauseSource, Snapshot};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
@@ -40,8 +40,12 @@ pub async fn run(
     first_start: bool,
 ) -> Result<()> {
     let Some(node_name) = config.node_name.clone() else {
-        // Outside a cluster nobody can lift a cordon that came from the node's annotation.
-        engine.send([Input::Operator(OperatorEdit::Cordoned(BTreeSet::new()))]).await;
+        // Outside a cluster nobody can lift a cordon or a pause that came from the Node object.
+        let edits = [
+            OperatorEdit::Cordoned(BTreeSet::new()),
+            OperatorEdit::Paused(PauseSource::Label, false),
+        ];
+        engine.send(edits.map(Input::Operator)).await;
         return std::future::pending().await;
     };
     let config = Arc::new(config);
@@ -76,10 +80,12 @@ pub async fn run(
             tasks.spawn(watch_policy(context.clone(), host::POLICY, documents.clone()));
         }
     }
-    // A node without chips watches nothing, unless it reports the host's health.
+    // A host without devices watches nothing, unless it reports its own health. One whose driver is
+    // still to be installed watches its node, for the label that pauses it.
+    snapshots.wait_for(|snapshot| has_all_chips(snapshot) || awaits_driver(snapshot)).await?;
+    tasks.spawn(reconcile_node(context.clone()));
     snapshots.wait_for(|snapshot| has_all_chips(snapshot)).await?;
     tasks.spawn(watch_pods(context.clone()));
-    tasks.spawn(reconcile_node(context.clone()));
     tasks.spawn(reconcile_events(context.clone(), events));
     tasks.spawn(watch_pod_ends(context.clone()));
     if config.mindcluster {

@@ -179,6 +179,7 @@ fn apply_edit(parts: &mut Parts, edit: OperatorEdit, now: Timestamp) {
         OperatorEdit::Adopt { chip, die_id, code, level, unix_ms } => {
             records::adopt(parts, Adoption { chip, die_id, code, level, unix_ms }, now);
         }
+        OperatorEdit::Paused(source, paused) => parts.set_paused(source, paused, now),
         OperatorEdit::Release(chip) => parts.release(&chip),
         OperatorEdit::Awaiting { chip, network, held } => {
             parts.remediation.set_awaiting(&chip, network, held, now);

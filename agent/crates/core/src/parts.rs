@@ -6,7 +6,8 @@ use npu_agent_allocation::Allocations;
 use npu_agent_health::{ChipHealth, Health, Surroundings};
 use npu_agent_model::{
     Activity, BackendKind, DriverState, InventoryChange, Mode, Moment, Observation,
-    PartitionCommand, Policy, ReportedHealth, ResetCommand, Timestamp, Timing, Transition,
+    PartitionCommand, Pause, PauseSource, Policy, ReportedHealth, ResetCommand, Timestamp, Timing,
+    Transition,
 };
 use npu_agent_remediation::{ChipFacts, NodeFacts, Remediation};
 use npu_agent_state::{PersistedChip, PersistedState};
@@ -25,6 +26,7 @@ pub struct Parts {
     pub remediation: Remediation,
     pub checkpoint: Checkpoint,
     pub absent: AbsentChips,
+    pub pause: Option<Pause>,
     /// What has happened since the last output, and cannot be seen from two snapshots.
     pub transitions: Vec<Transition>,
     /// The stored chips of drivers that the settings leave out. Another plugin may be serving
@@ -60,6 +62,7 @@ impl Parts {
             remediation: Remediation::restore(timing, &state, now.at),
             policy,
             checkpoint,
+            pause: state.pause.map(Into::into),
             absent: AbsentChips(state.absent),
             transitions: Vec::new(),
             dormant,
@@ -73,6 +76,7 @@ impl Parts {
         self.health.save(&mut state);
         self.allocations.save(&mut state, self.checkpoint.status());
         self.remediation.save(&mut state);
+        state.pause = self.pause.map(Into::into);
         state.absent.clone_from(&self.absent.0);
         state.chips.extend(self.dormant.iter().cloned());
         self.checkpoint.update(state)
@@ -132,8 +136,27 @@ impl Parts {
         self.remediation.release(id);
     }
 
+    pub fn set_paused(&mut self, source: PauseSource, paused: bool, now: Timestamp) {
+        if self.must_close_drivers() {
+            self.health.suspend(now);
+        }
+        let was_paused = self.pause.is_some();
+        self.pause = Pause::after(self.pause, source, paused, now);
+        if self.pause.is_some() != was_paused {
+            self.transitions.push(Transition::Paused(!was_paused));
+        }
+    }
+
+    /// A reset that has begun runs to its end first, or it could leave chips off the bus.
+    pub fn must_close_drivers(&self) -> bool {
+        self.pause.is_some() && !self.remediation.is_resetting()
+    }
+
     /// Applies all that is due by `now`.
     pub fn advance(&mut self, now: Timestamp) -> Decisions {
+        if self.must_close_drivers() {
+            self.health.suspend(now);
+        }
         let reset = self.remediation.active_reset();
         self.health.advance(reset.as_ref(), now);
         let (inventory, health) = (&self.inventory, &self.health);
@@ -159,11 +182,12 @@ impl Parts {
         for driver in waiting {
             let since = self.inventory.first_wait_since();
             let deadline = self.timing.answer_deadline(since, self.health.slow_until(driver));
+            let closed = self.must_close_drivers();
             let status = self.inventory.driver_mut(driver);
             let all_answered = status.state == DriverState::Open
                 && status.discovery.unidentified == 0
                 && !self.health.chips_under(driver).any(ChipHealth::is_unchecked);
-            status.announced = all_answered || now >= deadline;
+            status.announced = all_answered || closed || now >= deadline;
         }
     }
 
@@ -188,6 +212,7 @@ impl Parts {
             chips: chips.collect(),
             unattributed_activity: self.allocations.unattributed_activity(),
             storage: self.checkpoint.status().clone(),
+            paused: self.pause.is_some(),
         }
     }
 }

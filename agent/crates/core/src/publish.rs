@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use npu_agent_health::{ChipHealth, Health};
 use npu_agent_model::{
-    AlarmViews, BackendKind, ChipView, DriverState, DriverView, Impact, KubeletId, Moment, Reason,
-    ReopenReason, Snapshot, sort_worst_first,
+    AlarmViews, BackendKind, Cause, ChipView, DriverState, DriverView, EndCondition, Impact,
+    KubeletId, Moment, Reason, ReopenReason, Snapshot, sort_worst_first,
 };
 use npu_agent_remediation::{ChipFacts, NodeFacts, ResetProgress};
 
@@ -48,6 +48,7 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         no_attribution: allocations.no_attribution().cloned(),
         origins: health.origins().clone(),
         host_links: Default::default(),
+        pause: parts.pause,
         awaited,
         drivers,
         primary,
@@ -68,6 +69,16 @@ pub fn chip_view(
     let mut reasons = remediation.reasons(chip, facts, policy, now);
     reasons.extend(allocations.reasons(id, chip.answers(), policy, now));
     reasons.extend(Health::alarm_reasons(alarms, &chip.device));
+    if let Some(pause) = &parts.pause {
+        // No chip is checked during a pause, which says nothing about this one.
+        reasons.retain(|reason| reason.cause != Cause::Unchecked);
+        reasons.push(Reason {
+            cause: Cause::Paused,
+            impact: Impact::Withhold,
+            since: pause.since,
+            end_condition: EndCondition::Described(pause.way_out()),
+        });
+    }
     sort_worst_first(&mut reasons);
     let mut view = ChipView {
         device: chip.device.clone(),
@@ -121,6 +132,7 @@ fn driver_view(
         version: status.discovery.listing.driver_version.clone(),
         no_events: status.discovery.no_events.clone(),
         reopen_reason: reopen_reason(parts, driver, status, &reset, now),
+        must_close: parts.must_close_drivers(),
         mid_reset: reset.needs_same_probe,
         reset_in_flight: reset.in_flight,
         off_bus: off_bus.cloned().collect(),
@@ -135,7 +147,10 @@ fn reopen_reason(
     reset: &ResetProgress,
     now: Moment,
 ) -> Option<ReopenReason> {
-    if status.shown_state() != DriverState::Open || reset.needs_same_probe {
+    if status.shown_state() != DriverState::Open
+        || reset.needs_same_probe
+        || parts.must_close_drivers()
+    {
         return None;
     }
     let chips: Vec<_> = parts.health.chips_under(driver).collect();

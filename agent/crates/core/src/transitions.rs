@@ -30,6 +30,7 @@ fn of_driver(driver: BackendKind, before: &Snapshot, now: &Snapshot, found: &mut
     if new.state != old.state {
         match new.state {
             DriverState::Opening | DriverState::Absent => {}
+            DriverState::Paused => found.push(Transition::DriverClosed(driver)),
             DriverState::Open => {
                 let chips = now.chips_under(driver).count();
                 found.push(Transition::DriverOpened { driver, version: new.version, chips });

@@ -3,7 +3,7 @@
 //! Untrusted text goes into string fields, which both log formats escape.
 
 use npu_agent_model::{
-    Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, Timing, Transition,
+    Cause, Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, Timing, Transition,
 };
 use npu_hal::DeviceId;
 use tracing::{info, warn};
@@ -42,6 +42,8 @@ pub fn transition(transition: &Transition, timing: &Timing) {
             info!(chip = chip.0, vnpu = vnpu.partition.id.0, dynamic = vnpu.made, "vNPU gone");
         }
         Transition::VnpuProblem(why) => warn!(why, "problem"),
+        // A pause and its end are each one line for the whole node.
+        Transition::ReasonBegan { reason: Reason { cause: Cause::Paused, .. }, .. } => {}
         Transition::ReasonBegan { chip, reason, pods } => reason_began(chip, reason, pods),
         // The log has one line for a recovery, when the chip is offered again.
         Transition::ReasonEnded { .. } => {}
@@ -53,6 +55,9 @@ pub fn transition(transition: &Transition, timing: &Timing) {
         Transition::ResetEnded { chip, outcome } => {
             info!(chip = chip.0, outcome = <&str>::from(outcome), "reset over");
         }
+        Transition::Paused(true) => info!("paused"),
+        Transition::Paused(false) => info!("resumed"),
+        Transition::DriverClosed(driver) => info!(backend = driver.name(), "driver closed"),
         Transition::CardChanged(change) => {
             let from = change.from.as_ref().map(|slot| &slot.0);
             let (chip, die_id, separated) = (&change.slot.0, &change.die_id, change.separated);

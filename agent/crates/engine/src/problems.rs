@@ -20,6 +20,7 @@ pub enum ProblemKind {
     LostState,
     Cdi,
     CordonAnnotation,
+    PausedLabel,
     Events,
     JobFiles,
     MetricGroups,

@@ -64,6 +64,10 @@ impl NodeReader {
     /// is doing its job by reporting it.
     pub fn not_ready(&self) -> Vec<String> {
         let snapshot = self.current();
+        // A paused agent is doing what it was told, and must not hold up a rollout.
+        if snapshot.pause.is_some() {
+            return Vec::new();
+        }
         let mut reasons = drivers_not_ready(&snapshot);
         if self.registers {
             reasons.extend(self.unregistered(&snapshot));
@@ -97,7 +101,7 @@ fn drivers_not_ready(snapshot: &Snapshot) -> Vec<String> {
     for (&driver, view) in &snapshot.drivers {
         let has_chips = snapshot.chips_under(driver).next().is_some();
         let why = match (&view.state, &view.reopen_reason) {
-            (DriverState::Opening, _) => OPENING.to_owned(),
+            (DriverState::Opening | DriverState::Paused, _) => OPENING.to_owned(),
             (DriverState::Unavailable(why), _) => why.clone(),
             (_, Some(reason @ (ReopenReason::DriverSilent | ReopenReason::NoReadings))) => {
                 reason.to_string()

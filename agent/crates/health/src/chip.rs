@@ -132,6 +132,11 @@ impl ChipHealth {
         self.cordon.take().is_some()
     }
 
+    pub(crate) fn suspend(&mut self, now: Timestamp) {
+        self.liveness.suspend(now);
+        self.last_readings = now.at;
+    }
+
     pub(crate) fn discount_stall(&mut self, stall: Duration) {
         self.liveness.discount_stall(stall);
         self.faults.discount_stall(stall);

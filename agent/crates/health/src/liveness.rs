@@ -155,6 +155,15 @@ impl Liveness {
         }
     }
 
+    /// Nobody is asking the chip. Its silence does not count, and it may come back from a boot.
+    pub fn suspend(&mut self, now: Timestamp) {
+        self.last_answer = now;
+        self.stalled = Duration::ZERO;
+        self.has_answered = false;
+        self.gone_since = None;
+        self.boot = Boot::Underway;
+    }
+
     pub fn is_unchecked(&self) -> bool {
         !self.has_answered && !self.is_unreachable()
     }

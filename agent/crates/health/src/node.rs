@@ -218,6 +218,13 @@ impl Health {
         }
     }
 
+    /// The driver is closed on purpose. Call this for as long as it is, and once when that ends.
+    pub fn suspend(&mut self, now: Timestamp) {
+        for chip in self.chips.values_mut() {
+            chip.suspend(now);
+        }
+    }
+
     /// Gives a driver's chips that have not answered yet the full time-out again.
     pub fn restart_first_wait(&mut self, driver: BackendKind, now: Timestamp) {
         for chip in self.chips.values_mut().filter(|chip| chip.device.backend == driver) {

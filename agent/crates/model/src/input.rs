@@ -12,6 +12,7 @@ use crate::inventory::DriverState;
 use crate::lease::PodEnd;
 use crate::level::Level;
 use crate::observation::Observation;
+use crate::pause::PauseSource;
 use crate::pod::{ContainerRef, PodName};
 use crate::policy::Policy;
 
@@ -45,7 +46,7 @@ pub enum Input {
     Stalled(Duration),
 }
 
-/// A change that an operator has made through the cluster's objects.
+/// A change that an operator has made through the cluster's objects, or to the whole node.
 #[derive(Debug, PartialEq)]
 pub enum OperatorEdit {
     /// Exactly these chips are cordoned by the node's annotation.
@@ -60,6 +61,7 @@ pub enum OperatorEdit {
         unix_ms: Option<u64>,
     },
     Release(DeviceId),
+    Paused(PauseSource, bool),
     /// Whether a recovered chip, or its network, waits for an operator.
     Awaiting {
         chip: DeviceId,

@@ -29,6 +29,8 @@ pub enum DriverState {
     Unavailable(String),
     /// The host has no device for this driver.
     Absent,
+    /// The node is paused, and no probe has the driver open.
+    Paused,
 }
 
 /// A problem that a new probe, which opens the driver again, might solve.

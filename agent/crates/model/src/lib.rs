@@ -21,6 +21,7 @@ mod metric_groups;
 mod mode;
 mod observation;
 mod partition_command;
+mod pause;
 mod pod;
 mod policy;
 mod policy_values;
@@ -67,6 +68,7 @@ pub use mode::{
 pub use npu_hal::BackendKind;
 pub use observation::{Discovery, Observation};
 pub use partition_command::{NUMBER_TAKEN, PartitionCommand};
+pub use pause::{PAUSED_LABEL, Pause, PauseSource};
 pub use pod::{
     ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, ResourceRequest, pods,
 };

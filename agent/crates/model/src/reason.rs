@@ -47,6 +47,8 @@ pub enum Cause {
     },
     /// The chip's group is being reset. The text says which step is under way.
     Resetting(String),
+    /// The whole node is paused for maintenance.
+    Paused,
     /// The driver says that the chip is gone.
     Lost,
     /// The chip is known from before or by its device node, and the driver does not list it.
@@ -151,6 +153,7 @@ impl Cause {
             Self::Hang(_) => kind("hang"),
             Self::NodeAlarm { source, .. } => kind(source.name()),
             Self::Resetting(_) => kind("resetting"),
+            Self::Paused => kind("paused"),
             Self::Lost => kind("lost"),
             Self::Missing => kind("missing"),
             Self::NoAnswer { .. } => kind("no-answer"),
@@ -234,6 +237,7 @@ impl fmt::Display for Cause {
             Self::Awaiting { network: true } => {
                 f.write_str("the link has recovered, and auto-stowing is off")
             }
+            Self::Paused => f.write_str("the node is paused for maintenance"),
             Self::Lost => f.write_str("the driver says the chip is gone or not ready"),
             Self::Missing => f.write_str("the driver does not list the chip"),
             Self::NoAnswer { last_error: None } => f.write_str("no answer from the chip"),

@@ -55,6 +55,8 @@ pub struct ResetCounts {
 pub enum ResetBlocker {
     #[error("it is not known what a reset would hit on this board")]
     UnknownGroup,
+    #[error("the node is paused")]
+    Paused,
     #[error("a reset of {0} is under way")]
     OtherReset(DeviceId),
     #[error("its reset group is not idle: {0}")]

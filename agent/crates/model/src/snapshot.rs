@@ -15,6 +15,7 @@ use crate::inventory::{DriverState, ReopenReason};
 use crate::lease::{Lease, Leases};
 use crate::level::{Impact, Level};
 use crate::mode::Mode;
+use crate::pause::Pause;
 use crate::pod::{ContainerRef, PodName};
 use crate::reason::{Cause, EndCondition, Reason};
 use crate::reset::ResetCounts;
@@ -30,6 +31,7 @@ pub struct Snapshot {
     pub driver_version: Option<String>,
     /// The resources of stored chips that are left out of `chips` until they have had time to answer.
     pub awaited: BTreeSet<String>,
+    pub pause: Option<Pause>,
     pub alarms: AlarmViews,
     pub origins: Origins,
     pub host_links: HostLinks,
@@ -54,6 +56,8 @@ pub struct DriverView {
     pub no_events: Option<Error>,
     pub slow: bool,
     pub reopen_reason: Option<ReopenReason>,
+    /// The node is paused and no reset is under way, so no probe may have the driver open.
+    pub must_close: bool,
     /// A reset is under way, so the probe should not be replaced now.
     pub mid_reset: bool,
     /// The probe has been sent a reset, and has not answered yet.
@@ -171,6 +175,13 @@ impl Snapshot {
         let is_settled =
             |driver: &DriverView| matches!(driver.state, DriverState::Open | DriverState::Absent);
         self.primary.is_some() && self.drivers.values().all(is_settled)
+    }
+
+    /// Whether the node is paused, and every probe has ended.
+    pub fn closed_for_pause(&self) -> bool {
+        let is_closed =
+            |driver: &DriverView| matches!(driver.state, DriverState::Paused | DriverState::Absent);
+        self.pause.is_some() && self.drivers.values().all(is_closed)
     }
 
     /// `text`, after the driver's name unless it is the primary one.

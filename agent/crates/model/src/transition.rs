@@ -72,6 +72,9 @@ pub enum Transition {
     },
     OperatorActed(CommandOutcome),
     CardChanged(CardChange),
+    /// The node has been paused, or with `false` has resumed.
+    Paused(bool),
+    DriverClosed(BackendKind),
     /// A separation, or another escalation by a frequency rule, has ended.
     SeparationLifted {
         chip: DeviceId,

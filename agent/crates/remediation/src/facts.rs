@@ -11,6 +11,7 @@ pub struct NodeFacts {
     /// Whether some pod may be using a chip that cannot be named.
     pub unattributed_activity: Activity,
     pub storage: StorageStatus,
+    pub paused: bool,
 }
 
 pub struct ChipFacts {

@@ -198,6 +198,9 @@ impl Remediation {
     fn plan(&self, target: &ChipFacts, facts: &NodeFacts) -> Result<ResetCommand, ResetBlocker> {
         let channel = target.device.reset.as_ref().and_then(|plan| plan.channels.first());
         let channel = *channel.ok_or(ResetBlocker::UnknownGroup)?;
+        if facts.paused {
+            return Err(ResetBlocker::Paused);
+        }
         if let Some(other) = &self.reset {
             return Err(ResetBlocker::OtherReset(other.command.target.clone()));
         }
@@ -349,6 +352,10 @@ impl Remediation {
     pub fn active_reset(&self) -> Option<ActiveReset> {
         let reset = self.reset.as_ref()?;
         Some(ActiveReset { issued: reset.issued?, group: reset.command.group.clone() })
+    }
+
+    pub fn is_resetting(&self) -> bool {
+        self.reset.is_some()
     }
 
     /// Whether the chip is in the group of the current reset, issued or not.

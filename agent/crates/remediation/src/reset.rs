@@ -198,6 +198,7 @@ impl Reset {
     pub fn step(&mut self, target: &ChipFacts, context: &StepContext) -> Step {
         let StepContext { timing, now, .. } = *context;
         match self.phase {
+            Phase::Draining { .. } | Phase::Storing { .. } if context.facts.paused => Step::CallOff,
             Phase::Draining { unknown_since } => self.drain(unknown_since, target, context),
             Phase::Storing { revision } => self.await_disk(revision, target, context),
             Phase::Resetting if now.since(self.phase_since) > timing.boot_timeout => {

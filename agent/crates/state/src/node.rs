@@ -10,6 +10,7 @@ use crate::allocation::{AllocationState, IdMapping};
 use crate::chip::{AbsentChip, PersistedChip};
 use crate::health::NodeAlarms;
 use crate::remediation::Reset;
+use crate::values::Pause;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,6 +20,8 @@ pub struct PersistedState {
     /// In the order in which they left.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub absent: Vec<AbsentChip>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Pause>,
     #[serde(rename = "repair")]
     pub reset: Option<Reset>,
     /// By kubelet's id.

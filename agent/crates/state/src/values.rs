@@ -22,6 +22,26 @@ impl From<Timestamp> for model::Timestamp {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pause {
+    since: Timestamp,
+    by_label: bool,
+    by_command: bool,
+}
+
+impl From<model::Pause> for Pause {
+    fn from(model::Pause { since, by_label, by_command }: model::Pause) -> Self {
+        Self { since: since.into(), by_label, by_command }
+    }
+}
+
+impl From<Pause> for model::Pause {
+    fn from(Pause { since, by_label, by_command }: Pause) -> Self {
+        Self { since: since.into(), by_label, by_command }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PodName {
     namespace: String,

@@ -3,6 +3,7 @@ mod fabric;
 mod grading;
 mod lease_simulation;
 mod leases;
+mod pause;
 mod records;
 mod repair;
 mod rules;

@@ -53,6 +53,7 @@ fn same_decisions(old: &PersistedState, new: &PersistedState) -> bool {
         && old.id_mappings == new.id_mappings
         && old.reset == new.reset
         && old.absent == new.absent
+        && old.pause == new.pause
         && old.chips.len() == new.chips.len()
         && old.chips.iter().zip(&new.chips).all(|(old, new)| same_chip_decisions(old, new))
 }

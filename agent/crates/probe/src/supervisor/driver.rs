@@ -1,5 +1,6 @@
 //! Keeps one driver's chips served by a working probe.
 
+mod pause;
 mod takeover;
 
 use std::time::Duration;
@@ -69,6 +70,10 @@ struct Supervisor {
     ever_opened: bool,
     /// The core has been told that the host has nothing for this driver.
     absent: bool,
+    /// Probes were ended for the present pause.
+    closed_probes: bool,
+    /// The core has been told that the driver is closed for the present pause.
+    reported_closed: bool,
     /// The partition commands that have not been answered.
     pending_partition_commands: Vec<PartitionCommand>,
     last_partition_command: Instant,
@@ -82,6 +87,8 @@ pub async fn run(
     reader: NodeReader,
 ) -> Result<()> {
     let mut snapshots = reader.snapshot.clone();
+    // The first snapshot says whether the node is paused.
+    snapshots.wait_for(|snapshot| !snapshot.drivers.is_empty()).await?;
     let open_limit = config.timing.answer_timeout * TIMEOUTS_TO_OPEN;
     let mut supervisor = Supervisor::new(driver, config, engine, reader);
     loop {
@@ -89,6 +96,7 @@ pub async fn run(
         let may_start = supervisor.may_start();
         let needs_rescan = supervisor.needs_rescan();
         let start_time = supervisor.start_time();
+        let close_time = supervisor.close_time();
         let open_deadline = supervisor.opening.as_ref().map(|probe| probe.started + open_limit);
         tokio::select! {
             (role, observation) = supervisor.open.next() => match observation {
@@ -105,6 +113,9 @@ pub async fn run(
             () = sleep_until(open_deadline.unwrap_or(start_time)), if open_deadline.is_some() => {
                 let limit = humantime::format_duration(open_limit);
                 supervisor.fail_opening(format!("the driver did not open within {limit}")).await;
+            }
+            () = sleep_until(close_time.unwrap_or(start_time)), if close_time.is_some() => {
+                supervisor.close_probes().await;
             }
             changed = snapshots.changed() => {
                 changed?;
@@ -151,6 +162,8 @@ impl Supervisor {
             ),
             ever_opened: false,
             absent: false,
+            closed_probes: false,
+            reported_closed: false,
             pending_partition_commands: Vec::new(),
             last_partition_command: Instant::now(),
         }
@@ -169,6 +182,7 @@ impl Supervisor {
         let snapshot = self.reader.current();
         let view = self.view();
         self.problems.update();
+        self.resume_if_due().await;
 
         let answers =
             |id| snapshot.chip(id).is_some_and(|chip| chip.reported != ReportedHealth::Unknown);

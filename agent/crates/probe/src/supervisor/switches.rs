@@ -24,7 +24,7 @@ impl AlarmSource for ServerSwitches {
 
     async fn wait_until_needed(reader: &NodeReader) -> Result<()> {
         let mut snapshots = reader.snapshot.clone();
-        snapshots.wait_for(|snapshot| has_switches(snapshot)).await?;
+        snapshots.wait_for(|snapshot| should_be_read(snapshot)).await?;
         Ok(())
     }
 
@@ -33,7 +33,7 @@ impl AlarmSource for ServerSwitches {
         let version = reader.current().driver_version.clone();
         let mut snapshots = reader.snapshot.clone();
         snapshots
-            .wait_for(|snapshot| snapshot.driver_version != version || !has_switches(snapshot))
+            .wait_for(|snapshot| snapshot.driver_version != version || !should_be_read(snapshot))
             .await?;
         Ok(())
     }
@@ -45,6 +45,7 @@ impl AlarmSource for ServerSwitches {
     }
 }
 
-fn has_switches(snapshot: &Snapshot) -> bool {
-    snapshot.chips.iter().any(|chip| chip.device.fabric.switched)
+/// Their library is part of the driver, so they are not read during a pause.
+fn should_be_read(snapshot: &Snapshot) -> bool {
+    snapshot.pause.is_none() && snapshot.chips.iter().any(|chip| chip.device.fabric.switched)
 }

@@ -44,7 +44,9 @@ fn encode(scrape: &Scrape, text: &mut String) {
         }
     };
     let chips = scrape.chips();
-    let described = chips.iter().filter(|chip| mindcluster::covers(&chip.view.device));
+    // During a pause every chip's health would read as unknown, which users' own alerts fire on.
+    let paused = scrape.snapshot.pause.is_some();
+    let described = chips.iter().filter(|chip| !paused && mindcluster::covers(&chip.view.device));
     let vendor_chips: Vec<_> = described.map(VendorChip::new).collect();
     let (with_own_name, with_shared_name): (Vec<_>, Vec<_>) =
         enabled_rows(&scrape.timing.rates).partition(|row| has_own_name(row));

@@ -23,6 +23,11 @@ pub fn node(families: &mut Families, scrape: &Scrape) {
         ("npu_agent_ready", "1 while the agent is serving chips", scrape.ready && !snapshot.idle()),
         ("npu_agent_driver_open", "1 while every driver is open", snapshot.drivers_open()),
         (
+            "npu_agent_paused",
+            "1 while the node is paused for maintenance",
+            snapshot.pause.is_some(),
+        ),
+        (
             "npu_agent_attribution_up",
             "1 while kubelet says which pod holds which chip",
             snapshot.no_attribution.is_none(),

@@ -54,6 +54,7 @@ pub(crate) enum ChipState {
     /// The chip is offered, and has reasons.
     Degraded,
     Cordoned,
+    Paused,
     Resetting,
     Withheld,
     Faulty,
@@ -109,6 +110,8 @@ impl Chip {
         }
         if self.is_withheld_only_by("cordon") {
             ChipState::Cordoned
+        } else if self.is_withheld_only_by("paused") {
+            ChipState::Paused
         } else if self.is_withheld_only_by("resetting") {
             ChipState::Resetting
         } else {

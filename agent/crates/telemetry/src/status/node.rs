@@ -17,6 +17,12 @@ pub struct Status {
     /// The host has no device to serve.
     #[serde(default)]
     pub idle: bool,
+    /// The node is paused for maintenance.
+    #[serde(default)]
+    pub paused: bool,
+    /// It is paused, and the agent no longer has the driver open.
+    #[serde(default)]
+    pub driver_closed: bool,
     /// What keeps the agent from being ready, or limits it.
     pub problems: Vec<String>,
     /// Limits of this hardware, which an operator cannot fix.
@@ -52,6 +58,8 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready,
             idle: snapshot.idle(),
+            paused: snapshot.pause.is_some(),
+            driver_closed: snapshot.closed_for_pause(),
             problems,
             notes: notes(&snapshot),
             driver_version: snapshot.driver_version.clone(),

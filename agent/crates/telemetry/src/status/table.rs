@@ -62,6 +62,7 @@ pub fn state(chip: &Chip) -> &'static str {
         ChipState::Healthy => "healthy",
         ChipState::Degraded => "degraded",
         ChipState::Cordoned => "CORDONED",
+        ChipState::Paused => "PAUSED",
         ChipState::Resetting => "RESETTING",
         ChipState::Withheld => "WITHHELD",
         ChipState::Faulty => "FAULTY",
@@ -81,6 +82,11 @@ fn summary(status: &Status) -> Vec<String> {
     let mut lines = vec![headline];
     if !status.ready {
         lines.push("The agent is not ready.".to_owned());
+    }
+    if status.driver_closed {
+        lines.push("The node is paused, and the driver is closed.".to_owned());
+    } else if status.paused {
+        lines.push("The node is paused, and the driver is not closed yet.".to_owned());
     }
     if status.idle {
         lines.push(format!("Note: {IDLE}"));

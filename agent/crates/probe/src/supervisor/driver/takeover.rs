@@ -30,6 +30,10 @@ impl Supervisor {
         if self.opening.is_some() || !self.inspection.is_empty() {
             return false;
         }
+        // During a pause, a start only looks at the host's files, and then reports the driver closed.
+        if self.must_close() {
+            return !self.reported_closed && self.close_time().is_none() && self.dying.is_empty();
+        }
         if self.open.serving.is_none() {
             return self.dying.len() < MAX_STUCK_PROBES;
         }
@@ -73,6 +77,7 @@ impl Supervisor {
         }
         let started = match host {
             Ok(HostState::NothingToServe) => return self.idle().await,
+            _ if self.must_close() => return self.report_closed().await,
             Ok(HostState::Ready { library_path }) => {
                 self.set_absent(false).await;
                 let check_boot = self.view().checking_boot;
