@@ -1,6 +1,6 @@
 # Generated from helm/npu-agent by `UPDATE_DOCS=1 cargo test --test cluster generated`.
 ---
-# RBAC is the same for every agent. This confines each by the node that its token names.
+# RBAC is the same for every agent of a pool. This confines each by the node that its token names.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

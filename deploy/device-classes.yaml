@@ -18,6 +18,9 @@ apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: vnpu.huawei.com
+  annotations:
+    # Another release of this chart may use it too.
+    helm.sh/resource-policy: keep
 spec:
   selectors:
     - cel:

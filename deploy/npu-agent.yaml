@@ -71,6 +71,8 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: npu-agent
+    npu-agent.io/agent: npu-agent
+    npu-agent.io/pool: "default"
 spec:
   selector:
     matchLabels:
@@ -84,6 +86,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: npu-agent
+        npu-agent.io/agent: npu-agent
+        npu-agent.io/pool: default
       annotations:
         prometheus.io/port: "8082"
         prometheus.io/scheme: http

@@ -26,7 +26,7 @@ fn build() -> PathBuf {
     let scratch = tempfile::tempdir_in(folder).unwrap();
     let mut fill = Command::new("bash");
     fill.args(["-euo", "pipefail", "-c", FILL_ROOT, "bash", BINARY]);
-    fill.arg(built("examples/list_chips"));
+    fill.arg(built("examples/list_chips")).arg("/usr/bin/flock");
     let mut pack = node_lab();
     pack.args(["pack", "image.tar", IMAGE, "rootfs"]);
     for mut command in [fill, pack] {

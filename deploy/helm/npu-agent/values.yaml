@@ -27,6 +27,20 @@ externalSettings: false
 # Mirrors the ConfigMaps of resumable training to the host. Always on with settings.volcano.
 jobFiles: false
 
+# Other values for some nodes, laid over the ones in this file; see docs/pools.md.
+#   inference:
+#     nodeSelector: {accelerator: huawei-Ascend310P}
+#     settings: {share-count: 4}
+#   canary:
+#     nodeSelector: {example.com/canary: "true"}
+#     priority: 1                 # A node that matches several pools is in the highest.
+#     settings: {hot-reset: true}
+pools: {}
+# The name of the objects. If empty it is npu-agent, or npu-agent-RELEASE where another release has that.
+fullnameOverride: ""
+# With dra, makes the DeviceClasses unless another release has.
+deviceClasses: true
+
 # Kubelet's --root-dir. Its device-plugins folder does not move with it: see settings.device-plugin-dir.
 kubeletRoot: /var/lib/kubelet
 

@@ -1,14 +1,30 @@
-{{/* Names are fixed: a node has room for one agent. */}}
+{{/* The scope of every template in this file is an item of npu-agent.pools. */}}
+
 {{- define "npu-agent.metadata" -}}
-name: npu-agent
+name: {{ .name }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
-  app.kubernetes.io/name: npu-agent
+  app.kubernetes.io/name: {{ .name }}
+{{- end }}
+
+{{/*
+On each DaemonSet and its pods. app.kubernetes.io/name cannot be common to the pools: the DaemonSet npu-agent
+selects by it alone, and a selector cannot be changed.
+*/}}
+{{- define "npu-agent.poolLabels" -}}
+npu-agent.io/agent: {{ .installation }}
+npu-agent.io/pool: {{ .pool | quote }}
+{{- end }}
+
+{{/* Selects the pods of all pools. Without pools it also selects those of an older chart, during a rollout. */}}
+{{- define "npu-agent.allPods" -}}
+{{ empty .earlier | ternary "app.kubernetes.io/name" "npu-agent.io/agent" }}: {{ .installation }}
 {{- end }}
 
 {{/* The agent takes many spellings of a value. This rewrites those that the templates test. */}}
 {{- define "npu-agent.normalizeSettings" -}}
-{{- $settings := .Values.settings }}
+{{- $settings := .Values.settings | default dict }}
+{{- $_ := set .Values "settings" $settings }}
 {{- range $key, $value := $settings }}
 {{- $text := toString $value | trim | lower }}
 {{- if kindIs "invalid" $value }}
@@ -23,7 +39,6 @@ labels:
 
 {{/* Which features need their mounts and RBAC. */}}
 {{- define "npu-agent.features" -}}
-{{- include "npu-agent.normalizeSettings" . }}
 {{- $settings := .Values.settings }}
 {{- $mindcluster := dig "mindcluster" true $settings }}
 {{- $volcano := or .Values.externalSettings (dig "volcano" false $settings) }}
@@ -37,7 +52,6 @@ cdi: {{ or $dra .Values.cleanup (eq (dig "inject" "auto" $settings) "cdi") }}
 {{- end }}
 
 {{- define "npu-agent.port" -}}
-{{- include "npu-agent.normalizeSettings" . -}}
 {{ dig "listen" ":8082" .Values.settings | splitList ":" | last }}
 {{- end }}
 

@@ -1,12 +1,14 @@
 {{- $choice := toString .Values.admissionPolicy }}
-{{- $on := include "npu-agent.features" . | fromYaml }}
 {{- $possible := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
 {{- if or (eq $choice "true") (and (eq $choice "auto") $possible) }}
-# RBAC is the same for every agent. This confines each by the node that its token names.
+{{- range include "npu-agent.pools" . | fromJsonArray }}
+{{- $on := include "npu-agent.features" . | fromYaml }}
+---
+# RBAC is the same for every agent of a pool. This confines each by the node that its token names.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -23,7 +25,7 @@ spec:
       {{- end }}
   matchConditions:
     - name: is-the-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:npu-agent'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ .name }}'
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -68,8 +70,9 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
 spec:
-  policyName: npu-agent
+  policyName: {{ .clusterName }}
   validationActions: [Deny]
+{{- end }}
 {{- end }}

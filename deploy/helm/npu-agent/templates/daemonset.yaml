@@ -1,3 +1,4 @@
+{{- range include "npu-agent.pools" . | fromJsonArray }}
 {{- $on := include "npu-agent.features" . | fromYaml }}
 {{- $settings := .Values.settings }}
 {{- $tls := .Values.tls }}
@@ -14,15 +15,18 @@
 {{- $readOnce := merge (omit $settings "policy") (pick .Values.policyFiles "metricConfiguration.json") }}
 {{- if $readOnce }}
 {{- $_ := set $annotations "npu-agent.io/settings" (toJson $readOnce | sha256sum) }}
-{{- end -}}
+{{- end }}
+{{- $placement := set (pick .Values "nodeSelector" "tolerations" "imagePullSecrets") "affinity" (include "npu-agent.affinity" . | fromJson) }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   {{- include "npu-agent.metadata" . | nindent 2 }}
+    {{- include "npu-agent.poolLabels" . | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: npu-agent
+      app.kubernetes.io/name: {{ .name }}
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -31,12 +35,12 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict "app.kubernetes.io/name" "npu-agent") .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (dict "app.kubernetes.io/name" .name) (include "npu-agent.poolLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         {{- merge (dict) .Values.podAnnotations $annotations | toYaml | nindent 8 }}
     spec:
       priorityClassName: {{ .Values.priorityClassName | quote }}
-      serviceAccountName: npu-agent
+      serviceAccountName: {{ .name }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ ternary 1 10 .Values.cleanup }}
       {{- if $driver }}
@@ -44,14 +48,14 @@ spec:
       hostPID: true
       {{- end }}
       {{- range $key := list "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
-      {{- with get $.Values $key }}
+      {{- with get $placement $key }}
       {{ $key }}:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
       containers:
         - name: npu-agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default $.Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command:
             - sh
@@ -63,7 +67,13 @@ spec:
               touch /run/clean
               while sleep 30; do npu-agent cleanup || true; done
             {{- else if .Values.mock }}
+            # The state is the pod's own, so take the lock on the node's too. It keeps two agents from both serving.
             - |
+              if command -v flock >/dev/null; then
+                exec 9</run/node-state
+                flock -n 9 || { echo "waiting for another agent on this node to stop"; flock 9; }
+                rm -f /run/node-state/holder
+              fi
               [ -e "$NPU_AGENT_MOCK_DIR/machine.yaml" ] || npu-agent mock create {{ if kindIs "string" .Values.mock }}{{ .Values.mock }}{{ end }}
               exec npu-agent run
             {{- else }}
@@ -187,6 +197,8 @@ spec:
             {{- if .Values.mock }}
             - name: mock
               mountPath: /mock
+            - name: node-state
+              mountPath: /run/node-state
             {{- end }}
             {{- if $tls.secretName }}
             - name: tls
@@ -217,8 +229,9 @@ spec:
         # Its keys are file names: config.yaml, faultCode.json and so on.
         - name: settings
           configMap:
-            name: npu-agent
-            optional: true
+            name: {{ .name }}
+            {{- /* A pool whose ConfigMap the operator has yet to write must not start with no settings. */}}
+            optional: {{ not (and .selector .Values.externalSettings) }}
         - name: device-plugins
           hostPath:
             path: {{ $plugins }}
@@ -267,6 +280,10 @@ spec:
         {{- if .Values.mock }}
         - name: mock
           emptyDir: {}
+        - name: node-state
+          hostPath:
+            path: {{ $state }}
+            type: DirectoryOrCreate
         {{- end }}
         {{- if $tls.secretName }}
         - name: tls
@@ -276,3 +293,4 @@ spec:
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}

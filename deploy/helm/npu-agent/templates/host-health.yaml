@@ -1,5 +1,10 @@
-{{- $on := include "npu-agent.features" . | fromYaml }}
-{{- if $on.nodeInfo }}
+{{- $pools := list }}
+{{- range include "npu-agent.pools" . | fromJsonArray }}
+{{- if (include "npu-agent.features" . | fromYaml).nodeInfo }}
+{{- $pools = append $pools . }}
+{{- end }}
+{{- end }}
+{{- if $pools }}
 {{- /*
 ClusterD lives in this namespace. Look-ups find nothing under `helm template`, so it stays out of
 manifests, which `kubectl delete -f` would delete whatever their annotations say.
@@ -13,13 +18,15 @@ metadata:
   annotations:
     # MindCluster's own components may move in later.
     helm.sh/resource-policy: keep
----
 {{- end }}
+{{- end }}
+{{- range $pools }}
+---
 # For mindx-dl-nodeinfo-<node> and mindx-dl-node-fault-config. RBAC cannot match a prefix.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
   namespace: mindx-dl
 rules:
   - apiGroups: [""]
@@ -29,9 +36,9 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
   namespace: mindx-dl
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: npu-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .clusterName }}}
 subjects:
-  - {kind: ServiceAccount, name: npu-agent, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}

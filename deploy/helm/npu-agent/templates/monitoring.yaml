@@ -1,4 +1,6 @@
 {{- $monitoring := .Values.monitoring }}
+{{- /* One of each serves all pools, and has the name of the default pool. */}}
+{{- with include "npu-agent.pools" . | fromJsonArray | last }}
 {{- if $monitoring.serviceMonitor }}
 ---
 apiVersion: v1
@@ -8,7 +10,7 @@ metadata:
 spec:
   clusterIP: None
   selector:
-    app.kubernetes.io/name: npu-agent
+    {{- include "npu-agent.allPods" . | nindent 4 }}
   ports:
     - name: http
       port: {{ include "npu-agent.port" . }}
@@ -22,7 +24,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: npu-agent
+      app.kubernetes.io/name: {{ .name }}
   endpoints:
     {{- include "npu-agent.endpoint" . | nindent 4 }}
 {{- end }}
@@ -36,7 +38,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: npu-agent
+      {{- include "npu-agent.allPods" . | nindent 6 }}
   podMetricsEndpoints:
     {{- include "npu-agent.endpoint" . | nindent 4 }}
 {{- end }}
@@ -48,18 +50,19 @@ metadata:
   {{- include "npu-agent.metadata" . | nindent 2 }}
     {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: npu-agent-dashboard
+  name: {{ .name }}-dashboard
   namespace: {{ .Release.Namespace | quote }}
   labels:
-    app.kubernetes.io/name: npu-agent
+    app.kubernetes.io/name: {{ .name }}
     grafana_dashboard: "1"
 data:
-  npu-agent.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+  npu-agent.json: {{ $.Files.Get "files/dashboard.json" | toJson }}
+{{- end }}
 {{- end }}

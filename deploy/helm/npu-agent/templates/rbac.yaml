@@ -1,4 +1,6 @@
-{{- $on := include "npu-agent.features" . | fromYaml -}}
+{{- range include "npu-agent.pools" . | fromJsonArray }}
+{{- $on := include "npu-agent.features" . | fromYaml }}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -7,7 +9,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
 rules:
   - apiGroups: [""]
     resources: [nodes]
@@ -47,17 +49,17 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: npu-agent
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: npu-agent}
+  name: {{ .clusterName }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .clusterName }}}
 subjects:
-  - {kind: ServiceAccount, name: npu-agent, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .Release.Namespace | quote }}}
 {{- if or $on.mindcluster .Values.cleanup }}
 ---
 # For mindx-dl-deviceinfo-<node>. RBAC cannot match a prefix.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
   namespace: kube-system
 rules:
   - apiGroups: [""]
@@ -67,9 +69,10 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: npu-agent
+  name: {{ .clusterName }}
   namespace: kube-system
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: npu-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .clusterName }}}
 subjects:
-  - {kind: ServiceAccount, name: npu-agent, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}
 {{- end }}
