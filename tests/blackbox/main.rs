@@ -49,6 +49,7 @@ mod record;
 mod registration;
 mod released;
 mod repair;
+mod runtime;
 mod serving;
 mod settings_edits;
 mod sharing;

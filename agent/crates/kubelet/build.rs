@@ -1,6 +1,16 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let names = ["device_plugin", "dra", "dra_health", "plugin_registration", "pod_resources"];
+    let names = [
+        "device_plugin",
+        "dra",
+        "dra_health",
+        "plugin_registration",
+        "pod_resources",
+        "containerd",
+        "cri",
+        "cri_v1alpha2",
+        "isula",
+    ];
     let protos = protox::compile(names.map(|name| format!("{name}.proto")), ["proto"])?;
     tonic_prost_build::configure().build_transport(false).btree_map(".").compile_fds(protos)?;
     Ok(())

@@ -14,7 +14,7 @@ use serde_json::{Value as Json, json};
 use strum::VariantArray;
 
 use super::settings::Overrides;
-use super::values::{Inject, LogFormat, LogLevel, ShareCount};
+use super::values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};
 
 const FILE: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/npu-agent/values.schema.json");
@@ -120,6 +120,10 @@ schemas! {
     LogFormat => variant::<LogFormat>(),
     LogLevel => variant::<LogLevel>(),
     ShareCount => number(1, 100, "[1-9][0-9]?|100"),
+    RuntimeSockets => {
+        let entry = format!("({}|(unix://)?/[^,]*)?", any_case(&["auto"]));
+        list_or_one(text_matching(&format!("{entry} *(, *{entry} *)*")))
+    },
     Taint => {
         let effect = any_case(&["NoSchedule", "PreferNoSchedule", "NoExecute"]);
         text_matching(&format!("{} *: *{effect}", label()))

@@ -20,4 +20,4 @@ pub use metrics_file::MetricsFile;
 pub use npu_agent_probe::BackendChoice;
 pub use settings::{Overrides, Settings};
 pub use settings_file::SettingsFile;
-pub use values::{Inject, LogFormat, LogLevel, ShareCount};
+pub use values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};

@@ -107,6 +107,7 @@ impl Settings {
             kubelet_root: self.kubelet_root.clone(),
             device_plugin_dir: self.device_plugin_dir.clone(),
             pod_resources_socket: self.pod_resources_socket.clone(),
+            runtime_sockets: self.runtime_sockets.0.clone(),
             cdi_dir: self.cdi_dir.clone(),
             soft_share_dir: self.soft_share_dir.clone(),
             registers: self.registers(),

@@ -15,7 +15,7 @@ use npu_hal::pci::Rule;
 
 use super::load::Origin;
 use super::pci;
-use super::values::{Inject, LogFormat, LogLevel, ShareCount};
+use super::values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};
 
 /// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
 type Opaque<T> = T;
@@ -177,6 +177,8 @@ settings! {
         "Kubelet's folder for device plugin sockets";
     pod_resources_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock", "POD_RESOURCES_SOCKET",
         "Kubelet's pod-resources socket";
+    runtime_sockets: RuntimeSockets = "", "RUNTIME_SOCKETS",
+        "Ask the container runtime for the pods that kubelet does not name: auto, or paths on the host";
     admin_socket: PathBuf = "/run/npu-agent/admin.sock", "ADMIN_SOCKET",
         "The socket through which commands such as `status` reach the agent";
     listen: SocketAddr = "0.0.0.0:8082", "LISTEN",

@@ -1,6 +1,9 @@
 //! The types of the settings that only this crate reads.
 
-use npu_agent_model::{Value, one_of};
+use std::path::PathBuf;
+
+use npu_agent_api::runtime::usual_sockets;
+use npu_agent_model::{Value, excerpt, one_of};
 use strum::{IntoStaticStr, VariantArray};
 
 /// Parses an enum whose variants are the setting's choices. An error lists them in their order.
@@ -70,5 +73,28 @@ impl Value for ShareCount {
     fn parse(text: &str) -> Result<Self, String> {
         let count = text.parse().ok().filter(|count| (1..=100).contains(count));
         count.map(Self).ok_or_else(|| format!("{text:?} is not a number from 1 to 100"))
+    }
+}
+
+/// Paths on the host, in the order in which they are tried.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RuntimeSockets(pub Vec<PathBuf>);
+
+impl Value for RuntimeSockets {
+    const PAIRS: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let mut paths = Vec::new();
+        for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+            let path = entry.strip_prefix("unix://").unwrap_or(entry);
+            if entry.eq_ignore_ascii_case("auto") {
+                paths.extend(usual_sockets());
+            } else if path.starts_with('/') {
+                paths.push(path.into());
+            } else {
+                return Err(format!("{:?} is neither auto nor an absolute path", excerpt(entry)));
+            }
+        }
+        Ok(Self(paths))
     }
 }

@@ -1,5 +1,5 @@
-//! Clients of the Kubernetes API server and of kubelet's pod-resources API, and the loop that
-//! reconciles objects in the API server.
+//! Clients of the Kubernetes API server, kubelet's pod-resources API and the container runtime, and
+//! the loop that reconciles objects in the API server.
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
@@ -10,6 +10,7 @@ mod liveness;
 mod pod;
 pub mod pod_resources;
 mod reconcile;
+pub mod runtime;
 pub mod watch;
 
 pub use api::{Api, Changes, WriteResult};

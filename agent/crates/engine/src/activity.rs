@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicU64;
 use npu_agent_model::BackendKind;
 use tokio::sync::watch;
 
+use crate::shown::RuntimeHolder;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Registration {
     /// Kubelet is watching the resource's list of devices.
@@ -30,6 +32,7 @@ pub struct TaskActivity {
     pub counters: Arc<Counters>,
     pub(crate) registrations: watch::Sender<BTreeMap<String, Registration>>,
     pub(crate) probe_pids: watch::Sender<BTreeMap<BackendKind, Option<u32>>>,
+    pub(crate) runtime_holders: watch::Sender<Option<Vec<RuntimeHolder>>>,
 }
 
 impl TaskActivity {
@@ -39,6 +42,11 @@ impl TaskActivity {
             let before = all.insert(resource.to_owned(), state.clone());
             before != Some(state)
         })
+    }
+
+    /// `None` while the container runtime is not asked, or does not answer.
+    pub fn set_runtime_holders(&self, holders: Option<Vec<RuntimeHolder>>) {
+        self.runtime_holders.send_replace(holders);
     }
 
     /// The process that serves a driver now, if any.

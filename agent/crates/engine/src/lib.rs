@@ -15,6 +15,7 @@ mod log;
 pub mod policy;
 mod problems;
 mod reader;
+mod shown;
 pub mod store;
 mod task;
 pub mod text_file;
@@ -30,4 +31,5 @@ pub use problems::{
     DriverProblem, ProblemKind, ProblemReporter, Problems, ScopedReporter, events_off,
 };
 pub use reader::{IDLE, NodeReader};
+pub use shown::{RuntimeHolder, ShownSnapshot};
 pub use task::{Engine, EngineConfig, Links};

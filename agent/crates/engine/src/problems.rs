@@ -30,6 +30,8 @@ pub enum ProblemKind {
     Switches,
     Bmc,
     HostLinks,
+    /// The container runtime is needed for pod labels, and does not give them.
+    Runtime,
     Driver(BackendKind, DriverProblem),
     /// One kind of request to the API server, such as `watch pods`.
     Api(&'static str),

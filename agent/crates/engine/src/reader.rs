@@ -14,6 +14,7 @@ use crate::activity::{Counters, Registration};
 use crate::clock::Clock;
 use crate::derived::DerivedMetrics;
 use crate::problems::{ProblemKind, ProblemTexts};
+use crate::shown::{RuntimeHolder, ShownSnapshot};
 
 pub const IDLE: &str = "this host has no Ascend device and no driver to serve, and no match for a pci rule; idling until one appears";
 const OPENING: &str = "the driver is being opened";
@@ -30,6 +31,7 @@ pub struct NodeReader {
     pub registrations: watch::Receiver<BTreeMap<String, Registration>>,
     /// The PID of each driver's serving probe.
     pub probe_pids: watch::Receiver<BTreeMap<BackendKind, Option<u32>>>,
+    pub(crate) runtime_holders: watch::Receiver<Option<Vec<RuntimeHolder>>>,
     pub counters: Arc<Counters>,
     pub(crate) transitions: broadcast::Sender<Arc<[Transition]>>,
     pub program: Program,
@@ -43,6 +45,11 @@ pub struct NodeReader {
 impl NodeReader {
     pub fn current(&self) -> Arc<Snapshot> {
         self.snapshot.borrow().clone()
+    }
+
+    /// The snapshot for metrics and `status`. No decision may rest on it.
+    pub fn shown(&self) -> ShownSnapshot {
+        ShownSnapshot::new(self.current(), self.runtime_holders.borrow().as_deref(), self.program)
     }
 
     /// The snapshot without the devices that MindCluster and Volcano do not know.

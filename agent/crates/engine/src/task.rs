@@ -108,6 +108,7 @@ impl Engine {
             problems: handle.problems.subscribe(),
             registrations: handle.activity.registrations.subscribe(),
             probe_pids: handle.activity.probe_pids.subscribe(),
+            runtime_holders: handle.activity.runtime_holders.subscribe(),
             counters: handle.activity.counters.clone(),
             transitions: engine.transitions.clone(),
             program,

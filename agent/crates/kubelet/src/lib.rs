@@ -1,4 +1,5 @@
-//! Kubelet's gRPC protocols over Unix sockets, and a simulated kubelet.
+//! The gRPC protocols of kubelet and the container runtimes, over Unix sockets, and a simulated
+//! kubelet.
 //!
 //! These items serve npu-agent and its tests, and are not a stable interface.
 #![doc(hidden)]
@@ -43,4 +44,23 @@ pub mod plugin_registration {
 
 pub mod pod_resources {
     tonic::include_proto!("v1");
+}
+
+/// The Container Runtime Interface.
+pub mod runtime {
+    pub mod v1 {
+        tonic::include_proto!("runtime.v1");
+    }
+
+    pub mod v1alpha2 {
+        tonic::include_proto!("runtime.v1alpha2");
+    }
+}
+
+pub mod containerd {
+    tonic::include_proto!("containerd.services.containers.v1");
+}
+
+pub mod isula {
+    tonic::include_proto!("containers");
 }

@@ -15,6 +15,7 @@ pub struct PluginConfig {
     pub kubelet_root: PathBuf,
     pub device_plugin_dir: PathBuf,
     pub pod_resources_socket: PathBuf,
+    pub runtime_sockets: Vec<PathBuf>,
     pub cdi_dir: PathBuf,
     pub soft_share_dir: Option<PathBuf>,
     /// Whether chips are offered to kubelet. Otherwise the agent only learns who holds them.

@@ -1,17 +1,21 @@
 //! Tells the core which container holds which device. Kubelet has no watch for that, so this polls.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use npu_agent_api::Api;
 use npu_agent_api::pod_resources::{ListedResources, Lister};
 use npu_agent_engine::{EngineHandle, NodeReader};
 use npu_agent_model::{Input, Verdict};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::channel::send_if_changed;
+use crate::config::PluginConfig;
 use crate::dra::unleased_id;
 use crate::finished_pods::FinishedPods;
+use crate::runtime_holders::{Coverage, watch_runtime};
 
 /// Kubelet records an allocation just after our reply, so a requested listing waits this long.
 /// The wait also keeps the agent under kubelet's rate limit.
@@ -23,13 +27,28 @@ const FAILURES_TO_GIVE_UP: u32 = 3;
 /// Without `api`, it is not known which pods have finished. `on_listing` gets each listing before
 /// the core does, or `None` if the holders are unknown.
 pub async fn watch_holders(
-    socket: PathBuf,
+    config: Arc<PluginConfig>,
     api: Option<Api>,
     engine: EngineHandle,
     reader: NodeReader,
     on_listing: impl Fn(Option<&ListedResources>),
 ) -> Infallible {
-    let mut lister = Lister::new(socket);
+    let (coverage_sender, coverage) = watch::channel(Coverage::NotListedYet);
+    let lister = Lister::new(config.pod_resources_socket.clone());
+    tokio::select! {
+        never = poll_kubelet(lister, api, &engine, &reader, coverage_sender, on_listing) => never,
+        never = watch_runtime(&config, &engine, &reader, coverage) => never,
+    }
+}
+
+async fn poll_kubelet(
+    mut lister: Lister,
+    api: Option<Api>,
+    engine: &EngineHandle,
+    reader: &NodeReader,
+    coverage: watch::Sender<Coverage>,
+    on_listing: impl Fn(Option<&ListedResources>),
+) -> Infallible {
     let mut finished = api.map(|api| FinishedPods::new(api, reader.clone()));
     // Before the first success there are no holders to keep, so a failure is reported at once.
     let mut failures = FAILURES_TO_GIVE_UP;
@@ -42,6 +61,7 @@ pub async fn watch_holders(
         }
         let listed = reply.map(|pods| {
             let snapshot = reader.current();
+            send_if_changed(&coverage, Coverage::of(&pods, &snapshot));
             ListedResources::of(&pods, &snapshot, |name| unleased_id(&snapshot, name))
         });
         let mut interval = reader.timing.intervals().pod_resources_listing;
@@ -59,7 +79,7 @@ pub async fn watch_holders(
                 ];
                 engine.send(inputs).await;
                 // Kubelet sees such a chip as healthy until the agent knows that its pod has ended.
-                if has_busy_withheld_chip(&reader) {
+                if has_busy_withheld_chip(reader) {
                     interval = reader.timing.poll_interval;
                 }
             }
@@ -67,6 +87,7 @@ pub async fn watch_holders(
                 failures = failures.saturating_add(1);
                 if failures >= FAILURES_TO_GIVE_UP {
                     on_listing(None);
+                    send_if_changed(&coverage, Coverage::Incomplete);
                     engine.send([Input::Holders(Err(format!("{error:#}")))]).await;
                 }
             }

@@ -12,6 +12,7 @@ mod finished_pods;
 mod holders;
 mod no_kubelet;
 pub mod quota_files;
+mod runtime_holders;
 mod serve;
 pub mod socket_name;
 

@@ -50,9 +50,8 @@ pub async fn serve(
     snapshots.wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let (listing_sender, listings) = watch::channel(None);
     let (busy_sender, busy_ids) = watch::channel(None);
-    let socket = config.pod_resources_socket.clone();
     tasks.spawn(watch_holders(
-        socket,
+        config.clone(),
         Some(api.clone()),
         engine.clone(),
         reader.clone(),

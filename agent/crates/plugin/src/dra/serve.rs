@@ -28,14 +28,14 @@ pub async fn serve(
     // A node without chips has no use for a driver.
     reader.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let (pods_sender, device_plugin_pods) = watch::channel(BTreeSet::new());
-    let socket = config.pod_resources_socket.clone();
-    let holders = watch_holders(socket, None, engine.clone(), reader.clone(), |listed| {
+    let config = Arc::new(config);
+    let holders = watch_holders(config.clone(), None, engine.clone(), reader.clone(), |listed| {
         if let Some(listed) = listed {
             send_if_changed(&pods_sender, listed.device_plugin_pods.clone());
         }
     });
     tokio::select! {
-        ended = run_driver(Arc::new(config), api, engine, reader, device_plugin_pods) => ended,
+        ended = run_driver(config, api, engine, reader, device_plugin_pods) => ended,
         never = holders => match never {},
     }
 }

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use npu_agent_engine::{Counters, DerivedMetrics, NodeReader, ProblemKind, Registration};
+use npu_agent_engine::{
+    Counters, DerivedMetrics, NodeReader, ProblemKind, Registration, RuntimeHolder, ShownSnapshot,
+};
 use npu_agent_model::{BackendKind, ChipView, Fresh, Moment, Program, Readings, Snapshot, Timing};
 
 pub struct Scrape {
     pub snapshot: Arc<Snapshot>,
+    from_runtime: Vec<RuntimeHolder>,
     pub readings: Readings,
     pub derived: DerivedMetrics,
     pub ready: bool,
@@ -25,8 +28,10 @@ impl Scrape {
     /// This runs on the thread that decides health, so it only copies.
     pub fn capture(reader: &NodeReader) -> Self {
         let ready = reader.not_ready().is_empty();
+        let ShownSnapshot { snapshot, from_runtime, .. } = reader.shown();
         Self {
-            snapshot: reader.current(),
+            snapshot,
+            from_runtime,
             readings: reader.readings.borrow().clone(),
             derived: reader.derived.borrow().clone(),
             ready,
@@ -48,6 +53,11 @@ impl Scrape {
         let chips = self.snapshot.chips.iter().map(|view| ScrapedChip {
             view,
             fresh: self.readings.fresh(&view.device.id, &self.timing, self.now),
+            from_runtime: self
+                .from_runtime
+                .iter()
+                .filter(|holder| holder.chip == view.device.id)
+                .collect(),
             physical_id: view.device.physical.to_string(),
         });
         chips.collect()
@@ -57,6 +67,8 @@ impl Scrape {
 pub struct ScrapedChip<'a> {
     pub view: &'a ChipView,
     pub fresh: Fresh<'a>,
+    /// Those of its holders that the container runtime has named.
+    pub from_runtime: Vec<&'a RuntimeHolder>,
     pub physical_id: String,
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use npu_agent_engine::{NodeReader, events_off};
+use npu_agent_engine::{NodeReader, ShownSnapshot, events_off};
 use npu_agent_model::{Mode, ReopenReason, Snapshot};
 use npu_hal::ErrorKind;
 use serde::{Deserialize, Serialize};
@@ -41,13 +41,13 @@ pub struct Status {
 
 impl Status {
     pub fn gather(reader: &NodeReader) -> Self {
-        let snapshot = reader.current();
+        let ShownSnapshot { snapshot, runtime_answers, .. } = reader.shown();
         let readings = reader.readings.borrow();
         let now = reader.clock.now().at;
 
         let mut problems = reader.not_ready();
         let ready = problems.is_empty();
-        add_snapshot_problems(&mut problems, &snapshot);
+        add_snapshot_problems(&mut problems, &snapshot, runtime_answers);
         problems.extend(reader.problems.borrow().lines());
 
         let chips = snapshot.chips.iter().map(|chip| {
@@ -71,7 +71,7 @@ impl Status {
     }
 }
 
-fn add_snapshot_problems(problems: &mut Vec<String>, snapshot: &Snapshot) {
+fn add_snapshot_problems(problems: &mut Vec<String>, snapshot: &Snapshot, runtime_answers: bool) {
     for (&driver, view) in &snapshot.drivers {
         if let Some(reason @ ReopenReason::Incomplete(_)) = &view.reopen_reason {
             // If the driver lists no chip at all, this is already a reason for not being ready.
@@ -84,7 +84,12 @@ fn add_snapshot_problems(problems: &mut Vec<String>, snapshot: &Snapshot) {
     if let Some(why) = &snapshot.no_attribution
         && !snapshot.chips.is_empty()
     {
-        problems.push(format!("pods are not shown: {why}"));
+        let effect = if runtime_answers {
+            "pods are known only from the container runtime, so no chip counts as idle"
+        } else {
+            "pods are not shown"
+        };
+        problems.push(format!("{effect}: {why}"));
     }
     problems.extend(snapshot.partition_problems.iter().cloned());
 }
