@@ -1,6 +1,7 @@
 //! `doctor`: each check where it passes, and where it names a cure.
 
 mod cluster;
+mod components;
 mod driver;
 mod host;
 mod permissions;

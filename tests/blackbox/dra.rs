@@ -1,6 +1,7 @@
 //! The DRA driver, as kubelet and the API server see it. The scheduler's part is in the cluster tests.
 
 mod cancelled;
+mod pairs;
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use hyper::header::DATE;
 use hyper::{Request, StatusCode};
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, NodeSystemInfo};
 use k8s_openapi::jiff::fmt::rfc2822;
 use kube::api::{ListParams, PostParams};
 use kube::client::{Body, ConfigExt};
@@ -22,6 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 
+use super::clusterd::{self, Clusterd};
 use super::permissions::needed_requests;
 use super::timed_task::TaskError;
 use crate::config::Settings;
@@ -51,6 +52,8 @@ pub struct Answers {
     pub node: Result<Option<Node>, ApiError>,
     pub reviews: Result<Vec<Review>, ApiError>,
     pub certificate: Option<CertificateDer<'static>>,
+    /// It is looked for only with `volcano`.
+    pub clusterd: Option<Clusterd>,
 }
 
 /// Whether the agent may make one kind of request.
@@ -80,6 +83,11 @@ impl ApiEvidence {
     pub fn answered(&self) -> Option<&Answers> {
         self.answers.as_ref()?.as_ref().ok()
     }
+
+    /// What kubelet reports about itself and its runtime, if the node was read.
+    pub fn node_info(&self) -> Option<&NodeSystemInfo> {
+        self.answered()?.node.as_ref().ok()?.as_ref()?.status.as_ref()?.node_info.as_ref()
+    }
 }
 
 /// One deadline that several requests share.
@@ -106,12 +114,20 @@ async fn ask(config: &Config, settings: &Settings, node: &str) -> Result<Answers
     let client =
         Client::try_from(config.clone()).map_err(|error| ApiError::Request(describe(&error)))?;
     let clock_ahead = deadline.run(compare_clocks(&client)).await?;
-    let (node, reviews, certificate) = tokio::join!(
+    let find_clusterd = async {
+        if !settings.volcano {
+            return None;
+        }
+        let runs = deadline.run(clusterd::runs(&client)).await;
+        Some(Clusterd { runs, has_rule: deadline.run(clusterd::has_rule(&client)).await })
+    };
+    let (node, reviews, certificate, clusterd) = tokio::join!(
         deadline.run(find_node(&client, node, settings.program)),
         deadline.run(review_access(&client, needed_requests(settings, node))),
         deadline.run(serving_certificate(config)),
+        find_clusterd,
     );
-    Ok(Answers { clock_ahead, node, reviews, certificate: certificate.ok().flatten() })
+    Ok(Answers { clock_ahead, node, reviews, certificate: certificate.ok().flatten(), clusterd })
 }
 
 /// This is the first request, so it also tests the connection and our credentials.

@@ -32,11 +32,11 @@ pub fn check(evidence: &Evidence) -> Finding {
 }
 
 fn support(evidence: &Evidence) -> Finding {
-    let node = evidence.api.answered().and_then(|answers| answers.node.as_ref().ok()?.as_ref());
-    if let Some(info) = node.and_then(|node| node.status.as_ref()?.node_info.as_ref()) {
+    if let Some(info) = evidence.api.node_info() {
         let reported = &info.container_runtime_version;
         let (name, version) = reported.split_once("://").unwrap_or((reported, ""));
-        return check_runtime(&evidence.host, name, version);
+        let finding = check_runtime(&evidence.host, name, version);
+        return if name == "docker" { finding.and(dropped_by_shim()) } else { finding };
     }
     let kubernetes = evidence.expects_kubelet();
     let mut installed = RUNTIMES.iter().filter_map(|&(name, program)| {
@@ -52,6 +52,14 @@ fn support(evidence: &Evidence) -> Finding {
         let cure = "Run doctor with a node name and cluster access, or install a runtime with CDI.";
         Finding::warn("no container runtime was found on the host", cure)
     })
+}
+
+/// Kubelet reaches Docker through a shim. The node does not say which one, or its version.
+fn dropped_by_shim() -> Finding {
+    Finding::warn(
+        "dockershim, and cri-dockerd unless it is recent, drop kubelet's CDI devices, so containers start with no chips",
+        "Set inject=devices and turn dra off, or move the node to containerd. To keep Docker, use a cri-dockerd that has its pull request 522, and look for /dev/davinci* in a test pod.",
+    )
 }
 
 /// The version that one of the host's programs prints.

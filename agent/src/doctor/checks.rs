@@ -6,8 +6,8 @@ use super::evidence::Evidence;
 use super::report::{Check, Finding, Report};
 use super::timed_task::TimedTask;
 use super::{
-    cdi, certificates, chips, cluster, device_nodes, driver, driver_calls, host, host_files,
-    kubelet, running_agent,
+    cdi, certificates, chips, cluster, clusterd, device_nodes, dra, driver, driver_calls, host,
+    host_files, kubelet, running_agent,
 };
 use crate::config::Settings;
 
@@ -17,7 +17,7 @@ const CURE_FOR_STUCK_CHECK: &str =
 type CheckFn = fn(&Evidence) -> Finding;
 
 /// In the order of the report. Scripts read the names.
-const CHECKS: [(&str, CheckFn); 17] = [
+const CHECKS: [(&str, CheckFn); 19] = [
     ("privileges", host::privileges),
     ("driver", |evidence| evidence.check_each_driver(driver::check)),
     ("chips", |evidence| evidence.check_each_driver(chips::check)),
@@ -30,8 +30,10 @@ const CHECKS: [(&str, CheckFn); 17] = [
     ("pod-resources", kubelet::pod_resources),
     ("other-plugin", kubelet::other_plugin),
     ("cdi", cdi::check),
+    ("dra", dra::check),
     ("api-server", cluster::access),
     ("rbac", cluster::rbac),
+    ("clusterd", clusterd::check),
     ("clock", cluster::clock),
     ("certificates", certificates::check),
     ("disk", host::disk),

@@ -23,6 +23,10 @@ pub fn describe(device: ClaimableDevice, host: &Host, dynamic_vnpu: bool) -> api
     if dynamic_vnpu && device.partition.is_none() {
         attributes.extend(template_attributes(&device.chip.device));
     }
+    if device.chip.device.modes.tied_to_group {
+        let needs_pair = DeviceAttribute { bool: Some(true), ..Default::default() };
+        attributes.insert("needsPair".to_owned(), needs_pair);
+    }
     let capacity = capacity(device);
     api::Device {
         name: device.name(),

@@ -10,6 +10,7 @@ mod device;
 mod driver;
 mod forgotten;
 mod health;
+mod pairs;
 mod prepare;
 mod registration;
 mod serve;

@@ -20,6 +20,7 @@ use super::api_read::{READ_LIMIT, read};
 use super::claim::{ClaimedDevice, check_name, check_uid, claimed_devices, lease_notes};
 use super::device::ClaimableDevice;
 use super::driver::Driver;
+use super::pairs::check_pairs;
 use super::specs;
 use super::truncate::truncated;
 
@@ -105,6 +106,7 @@ impl Driver {
         for claimed in devices {
             items.extend(self.lease_item(claimed, &snapshot)?);
         }
+        check_pairs(&items, &snapshot)?;
         // The core keeps other claims off the chips in `items`, so only static vNPUs need the lock.
         let has_static_vnpus = items.len() < devices.len();
         if !has_static_vnpus {

@@ -21,6 +21,7 @@ use super::api_read::read;
 use super::attributes::describe;
 use super::device::ClaimableDevice;
 use super::driver::{Driver, Readiness};
+use super::pairs::twin;
 use super::slice_plan::{Slices, highest_generation, plan, with_name};
 use crate::config::PluginConfig;
 
@@ -177,7 +178,11 @@ fn offered_devices(
         // Once dynamic-vnpu is off, the agent no longer destroys the vNPUs that it created.
         let stays_split =
             device.partition.is_none() && device.chip.is_split() && !config.dynamic_vnpu;
-        if device.check_claimable(device_plugin_pods).is_ok() && !stays_split {
+        // A claim that had this die would be refused, with or without the other.
+        let lacks_twin = twin(device.chip, snapshot).is_some_and(|chip| {
+            ClaimableDevice { chip, partition: None }.check_claimable(device_plugin_pods).is_err()
+        });
+        if device.check_claimable(device_plugin_pods).is_ok() && !stays_split && !lacks_twin {
             offered.push(describe(device, &host, config.dynamic_vnpu));
         }
     }
