@@ -58,11 +58,7 @@ enum Command {
     /// Lift a pause, and open the driver again.
     Resume(RunningAgent),
     /// Show every node's chips, worst first, from the API server.
-    Fleet {
-        /// Print JSON.
-        #[arg(long)]
-        json: bool,
-    },
+    Fleet(fleet::Options),
     /// Check why this node would not work, and name the cure.
     Doctor(doctor::Options),
     /// Check settings and policy files, with no agent, driver or cluster.
@@ -99,7 +95,9 @@ pub fn run() -> Result<()> {
         Command::Reset(chip) => chip.act(Action::Reset),
         Command::Pause(agent) => agent.command(&Request::Pause),
         Command::Resume(agent) => agent.command(&Request::Resume),
-        Command::Fleet { json } => block_on(fleet::run(json)),
+        Command::Fleet(options) => {
+            block_on(async { fleet::run(npu_agent_api::client().await?, options).await })
+        }
         Command::Doctor(options) => doctor::run(options),
         Command::CheckConfig(options) => check_config::run(options),
         Command::Cdi(options) => cdi::run(options),

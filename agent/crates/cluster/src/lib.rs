@@ -32,6 +32,7 @@ mod pod_ends;
 mod pods;
 mod policy;
 mod run;
+mod summary;
 mod taints;
 mod watched;
 pub mod withdraw;

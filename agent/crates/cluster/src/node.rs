@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use npu_agent_api::{Outcome, Reconciler, reconcile_loop};
 use npu_agent_engine::{ProblemKind, ProblemReporter};
 use npu_agent_mindcluster::recover_labels;
-use npu_agent_model::OperatorEdit;
+use npu_agent_model::{OperatorEdit, Snapshot};
 
 use crate::context::Context;
 use crate::node_plan::{self, LastApplied};
@@ -95,8 +95,7 @@ async fn write_differences(context: &Context, node: &mut Node) -> Outcome {
     let mut failed = host::withdraw_if_off(context, node).await.is_err();
     let snapshot = context.reader.current();
     if snapshot.chips.is_empty() {
-        nothing_to_write(context);
-        return Outcome::Settled;
+        return write_without_chips(context, node, &snapshot).await;
     }
     let pods = context.api.pods().unwrap_or_default();
     let mut owned = None;
@@ -132,6 +131,16 @@ async fn write_differences(context: &Context, node: &mut Node) -> Outcome {
     } else {
         Outcome::Settled
     }
+}
+
+async fn write_without_chips(context: &Context, node: &mut Node, snapshot: &Snapshot) -> Outcome {
+    let Some(patch) = node_plan::patch_without_chips(node, snapshot) else {
+        nothing_to_write(context);
+        return Outcome::Settled;
+    };
+    let Ok(written) = context.patch_node(LABEL, patch).await else { return Outcome::Failed };
+    *node = written;
+    Outcome::RepeatAfter(context.config.timing.poll_interval)
 }
 
 fn nothing_to_write(context: &Context) {

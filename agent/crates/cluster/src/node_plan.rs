@@ -14,7 +14,9 @@ use crate::condition::{self, Condition, chip_summary};
 use crate::config::ClusterConfig;
 use crate::machine::{Machine, without_removed_models};
 use crate::ownership::OwnedKeys;
+use crate::summary::{self, Summary};
 use crate::taints;
+use crate::withdraw::has_no_chips;
 
 pub const CONDITION: &str = "NPUHealthy";
 pub(crate) const HEALTHY_LABEL: &str = "npu-agent.io/healthy";
@@ -36,22 +38,20 @@ pub struct LastApplied {
     pub recovering: recover_labels::LastApplied,
     #[serde(skip_serializing_if = "Option::is_none")]
     machine: Option<Machine>,
+    /// The summary annotation is kept up to date. An agent from before the summary drops this key.
+    pub summary: bool,
 }
 
 impl LastApplied {
     pub fn of(node: &Node) -> Self {
-        node.annotations()
+        Self::among(node.annotations())
+    }
+
+    pub(crate) fn among(annotations: &BTreeMap<String, String>) -> Self {
+        annotations
             .get(LAST_APPLIED_ANNOTATION)
             .and_then(|text| serde_json::from_str(text).ok())
             .unwrap_or_default()
-    }
-
-    fn annotation(&self) -> Option<String> {
-        let is_empty = self.labels.is_empty()
-            && self.taints.is_empty()
-            && self.recovering.is_empty()
-            && self.machine.is_none();
-        (!is_empty).then(|| json!(self).to_string())
     }
 }
 
@@ -116,13 +116,16 @@ pub(crate) fn patch(
         taints: our_taints,
         recovering,
         machine,
+        summary: true,
     };
     let mut annotations: Edits =
         outdated.annotations.iter().map(|key| (key.clone(), None)).collect();
     let kept = without(node.annotations(), &outdated.annotations);
     annotations.extend(node_metadata::annotations(&vendor_view, &kept, config.hot_reset));
     level_list::add_to(&mut annotations, &vendor_view, internal_ip(node));
-    annotations.insert(LAST_APPLIED_ANNOTATION.to_owned(), applied.annotation());
+    annotations.insert(LAST_APPLIED_ANNOTATION.to_owned(), Some(json!(applied).to_string()));
+    let summary = Summary::of(snapshot, pods, config.mindcluster);
+    annotations.insert(summary::ANNOTATION.to_owned(), Some(summary.annotation()));
 
     let labels = differences(labels, node.labels());
     let annotations = differences(annotations, node.annotations());
@@ -139,6 +142,18 @@ pub(crate) fn patch(
         patch["spec"] = json!({"taints": taints});
     }
     Some(patch)
+}
+
+/// A merge patch for a node that has no chips, if one is needed. Such a node has a summary only to
+/// say why its driver does not load. Labels from earlier chips are withdrawn first.
+pub(crate) fn patch_without_chips(node: &Node, snapshot: &Snapshot) -> Option<Value> {
+    if !has_no_chips(snapshot) || node.labels().contains_key(HEALTHY_LABEL) {
+        return None;
+    }
+    let summary = Summary::of(snapshot, &Pods::default(), false);
+    let wanted = summary.driver_error.is_some().then(|| summary.annotation());
+    (node.annotations().get(summary::ANNOTATION) != wanted.as_ref())
+        .then(|| json!({"metadata": {"annotations": {summary::ANNOTATION: wanted}}}))
 }
 
 fn without(

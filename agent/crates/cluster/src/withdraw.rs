@@ -12,7 +12,7 @@ use npu_agent_api::{Outcome, Reconciler, WriteResult, reconcile_loop};
 use npu_agent_engine::{Backoff, NodeReader};
 use npu_agent_mindcluster::device_info::{LABEL, NAME_PREFIX, NAMESPACE};
 use npu_agent_mindcluster::separations;
-use npu_agent_model::{DriverState, Program, Snapshot};
+use npu_agent_model::{DriverState, Snapshot};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
@@ -20,6 +20,7 @@ use tracing::{debug, info};
 use crate::context::{Context, find};
 use crate::node_plan::{CONDITION, HEALTHY_LABEL, LastApplied};
 use crate::ownership::OwnedKeys;
+use crate::summary;
 
 const PURPOSE: &str = "withdraw from a node without chips";
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -40,7 +41,7 @@ pub(crate) async fn wait_until_needed(mut reader: NodeReader, node_name: &str) -
     reader.snapshot.wait_for(|snapshot| has_no_chips(snapshot)).await?;
     let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
-        match has_our_labels(reader.program, node_name).await {
+        match needs_withdrawal(&reader, node_name).await {
             Ok(true) => return Ok(()),
             Ok(false) => return std::future::pending().await,
             Err(error) => debug!(why = format!("{error:#}"), "cannot read the node"),
@@ -49,10 +50,16 @@ pub(crate) async fn wait_until_needed(mut reader: NodeReader, node_name: &str) -
     }
 }
 
-async fn has_our_labels(program: Program, node_name: &str) -> Result<bool> {
+async fn needs_withdrawal(reader: &NodeReader, node_name: &str) -> Result<bool> {
     let nodes = kube::Api::<Node>::all(npu_agent_api::client().await?);
-    let node = timeout(READ_TIMEOUT, find(program, &nodes, node_name)).await??;
-    Ok(node.is_some_and(|node| node.labels().contains_key(HEALTHY_LABEL)))
+    let node = timeout(READ_TIMEOUT, find(reader.program, &nodes, node_name)).await??;
+    Ok(node.is_some_and(|node| has_leftovers(&node, &reader.current())))
+}
+
+/// A host that still has devices keeps the summary that says why their driver does not load.
+fn has_leftovers(node: &Node, snapshot: &Snapshot) -> bool {
+    node.labels().contains_key(HEALTHY_LABEL)
+        || (snapshot.idle() && node.annotations().contains_key(summary::ANNOTATION))
 }
 
 /// Reads the node once each time that it turns out to have no chips.
@@ -88,7 +95,7 @@ impl Reconciler for Withdrawal {
 /// The labels go last, since they show that there is something left to do.
 async fn withdraw(context: &Context) -> WriteResult<()> {
     let node = context.fetch_node(PURPOSE).await?;
-    if node.is_none_or(|node| !node.labels().contains_key(HEALTHY_LABEL)) {
+    if node.is_none_or(|node| !has_leftovers(&node, &context.reader.current())) {
         return Ok(());
     }
     if context.config.mindcluster {

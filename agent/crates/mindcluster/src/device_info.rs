@@ -52,13 +52,14 @@ pub struct FaultEntry {
     pub fault_level: String,
     fault_handling: String,
     pub fault_code: String,
-    fault_time_and_level_map: BTreeMap<String, TimeAndLevel>,
+    pub fault_time_and_level_map: BTreeMap<String, TimeAndLevel>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct TimeAndLevel {
-    fault_time: u64,
-    fault_level: String,
+pub struct TimeAndLevel {
+    /// Unix milliseconds.
+    pub fault_time: u64,
+    pub fault_level: String,
 }
 
 impl Report {
