@@ -25,6 +25,7 @@ mod driver_errors;
 mod drop_in;
 mod events;
 mod fabric;
+mod fleet;
 mod health;
 mod host_files;
 mod host_health;
