@@ -11,6 +11,7 @@ mod drop_in;
 mod logging;
 #[cfg(test)]
 mod state_fuzz;
+mod why;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -18,11 +19,13 @@ use std::process::ExitCode;
 use npu_agent_model::printable_lines;
 
 fn main() -> ExitCode {
-    match cli::run() {
-        Ok(()) => ExitCode::SUCCESS,
+    let name = cli::Name::of_this_process();
+    match cli::run(name) {
+        Ok(code) => code,
         Err(error) if is_stdout_closed(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "npu-agent: {}", printable_lines(&format!("{error:#}")));
+            let message = printable_lines(&format!("{error:#}"));
+            let _ = writeln!(io::stderr(), "{}: {message}", name.typed());
             ExitCode::FAILURE
         }
     }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use host::StateDirectory;
+use npu_agent_api::Access;
 use npu_agent_api::pod_resources::Lister;
 use npu_agent_model::DRA_DRIVER;
 use npu_kubelet::pod_resources::ContainerResources;
@@ -29,9 +30,9 @@ struct Removable {
 }
 
 /// Adds to `removed` as it goes, so that the caller can report it even after a failure.
-pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
+pub async fn run(settings: &Settings, access: &Access, removed: &mut Vec<String>) -> Result<()> {
     let Removable { state_directories, sockets, objects } =
-        check(settings).await.context("nothing was removed")?;
+        check(settings, access).await.context("nothing was removed")?;
     if let Some(objects) = objects {
         ask("the API server", objects.remove(settings, removed)).await?;
     }
@@ -39,7 +40,7 @@ pub async fn run(settings: &Settings, removed: &mut Vec<String>) -> Result<()> {
 }
 
 /// Fails if an agent, another plugin or a pod still needs what would be removed.
-async fn check(settings: &Settings) -> Result<Removable> {
+async fn check(settings: &Settings, access: &Access) -> Result<Removable> {
     let state_directories = host::lock_state_directories(settings)?;
     let sockets = host::dead_sockets(settings)?;
     let has_kubelet = settings.kubelet && settings.device_plugin_dir.exists();
@@ -48,7 +49,7 @@ async fn check(settings: &Settings) -> Result<Removable> {
     let mut pods = ask("kubelet", pods_with_chips(settings)).await?;
     let mut objects = None;
     if let Some(node) = &settings.node_name {
-        let found = ask("the API server", Objects::find(node, settings)).await?;
+        let found = ask("the API server", Objects::find(node, settings, access)).await?;
         pods.extend(found.npu_pods.iter().cloned());
         objects = Some(found);
     }

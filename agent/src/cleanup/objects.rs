@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{self as k8s, ConfigMap, Node};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use npu_agent_api::reduce_pod;
+use npu_agent_api::{Access, reduce_pod};
 use npu_agent_cluster::node_plan::CONDITION;
 use npu_agent_cluster::withdraw::metadata_patch;
 use npu_agent_cluster::{host, node_info};
@@ -38,8 +38,8 @@ async fn find_by_name<K: Clone + DeserializeOwned + Debug>(
 }
 
 impl Objects {
-    pub async fn find(node: &str, settings: &Settings) -> Result<Self> {
-        let client = npu_agent_api::client().await?;
+    pub async fn find(node: &str, settings: &Settings, access: &Access) -> Result<Self> {
+        let client = access.client().await?;
         let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let pods = Api::<k8s::Pod>::all(client.clone()).list(&on_node).await?;
         let npu_pods = pods

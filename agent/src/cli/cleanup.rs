@@ -1,6 +1,7 @@
 //! `npu-agent cleanup`.
 
 use anyhow::Result;
+use npu_agent_api::Access;
 
 use super::output::print;
 use super::runtime::block_on;
@@ -16,11 +17,11 @@ pub struct Options {
     flags: Box<Overrides>,
 }
 
-pub fn run(Options { file, flags }: Options) -> Result<()> {
+pub fn run(Options { file, flags }: Options, access: &Access) -> Result<()> {
     let settings = file.resolve(*flags)?;
     block_on(async {
         let mut removed = Vec::new();
-        let outcome = cleanup::run(&settings, &mut removed).await;
+        let outcome = cleanup::run(&settings, access, &mut removed).await;
         if outcome.is_ok() && removed.is_empty() {
             return print("Nothing to remove\n");
         }

@@ -1,16 +1,20 @@
 //! The subcommands, and the code that each one runs. The doc comments are the text of `--help`.
 
 use std::pin::pin;
+use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use npu_agent_api::Access;
 use npu_agent_model::Action;
 use npu_hal::FaultCode;
 
+use super::invocation::{Invocation, complete_definition};
+use super::name::Name;
 use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
 use super::runtime::{block_on, exit_if_stopping_hangs};
-use super::{cdi, check_config, cleanup, doctor, fleet, mock};
+use super::{cdi, check_config, cleanup, doctor, fleet, mock, plugin_completion, remote, why};
 use crate::admin::Request;
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
@@ -59,6 +63,8 @@ enum Command {
     Resume(RunningAgent),
     /// Show every node's chips, worst first, from the API server.
     Fleet(fleet::Options),
+    /// Say why a pod has no chips or cannot use them, and what happened to them.
+    Why(why::Options),
     /// Check why this node would not work, and name the cure.
     Doctor(doctor::Options),
     /// Check settings and policy files, with no agent, driver or cluster.
@@ -75,16 +81,31 @@ enum Command {
     Probe,
 }
 
-pub fn run() -> Result<()> {
+pub fn run(name: Name) -> Result<ExitCode> {
     let mut words = std::env::args_os();
     if let Some(program) = words.next().and_then(|name| drop_in::program(&name)) {
         let words: Vec<_> = words.map(|word| word.to_string_lossy().into_owned()).collect();
-        return match drop_in::plan(program, &words)? {
-            Plan::Print(text) => print(&text),
-            Plan::Run { settings, warnings } => serve(*settings, &warnings),
-        };
+        match drop_in::plan(program, &words)? {
+            Plan::Print(text) => print(&text)?,
+            Plan::Run { settings, warnings } => serve(*settings, &warnings)?,
+        }
+    } else if name == Name::Completer {
+        plugin_completion::run(&complete_definition(Command::command(), name))?;
+    } else {
+        match Invocation::read(Command::command(), name) {
+            Invocation::OnNode { node, words, access } => {
+                return remote::run(name, &access, &node, &words);
+            }
+            Invocation::Here { matches, access } => {
+                run_here(Command::from_arg_matches(&matches)?, &access)?;
+            }
+        }
     }
-    match Command::parse() {
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_here(command: Command, access: &Access) -> Result<()> {
+    match command {
         Command::Run { file, flags } => serve(file.resolve(*flags)?, &[]),
         Command::Demo(options) => block_on(demo::run(options)),
         Command::Status(options) => operate::status(options),
@@ -96,15 +117,17 @@ pub fn run() -> Result<()> {
         Command::Pause(agent) => agent.command(&Request::Pause),
         Command::Resume(agent) => agent.command(&Request::Resume),
         Command::Fleet(options) => {
-            block_on(async { fleet::run(npu_agent_api::client().await?, options).await })
+            block_on(async { fleet::run(access.client().await?, options).await })
         }
-        Command::Doctor(options) => doctor::run(options),
+        Command::Why(options) => block_on(why::run(options, access)),
+        Command::Doctor(options) => doctor::run(options, access),
         Command::CheckConfig(options) => check_config::run(options),
         Command::Cdi(options) => cdi::run(options),
-        Command::Cleanup(options) => cleanup::run(options),
+        Command::Cleanup(options) => cleanup::run(options, access),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "npu-agent", &mut script);
+            let mut definition = complete_definition(Command::command(), Name::Agent);
+            clap_complete::generate(shell, &mut definition, "npu-agent", &mut script);
             // clap_complete's bash script spells a program name with a hyphen in two ways, and
             // completes nothing unless they match.
             print(&String::from_utf8(script)?.replace("npu__subcmd__agent", "npu__agent"))

@@ -3,12 +3,20 @@
 mod cdi;
 mod check_config;
 mod cleanup;
+mod cluster_flags;
 mod command;
 mod doctor;
 mod fleet;
+mod invocation;
 mod mock;
+mod name;
+mod object_name;
 mod operate;
 mod output;
+mod plugin_completion;
+mod remote;
 mod runtime;
+mod why;
 
 pub use command::run;
+pub use name::Name;

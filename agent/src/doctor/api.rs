@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hyper::header::DATE;
 use hyper::{Request, StatusCode};
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
@@ -12,9 +12,9 @@ use k8s_openapi::jiff::fmt::rfc2822;
 use kube::api::{ListParams, PostParams};
 use kube::client::{Body, ConfigExt};
 use kube::{Api, Client, Config};
-use npu_agent_api::describe;
+use npu_agent_api::{Access, describe};
 use npu_agent_engine::clock::unix_time;
-use npu_agent_model::Program;
+use npu_agent_model::{Program, abridged};
 use rustls::pki_types::{CertificateDer, ServerName};
 use thiserror::Error;
 use tokio::net::TcpStream;
@@ -29,7 +29,7 @@ use crate::config::Settings;
 
 #[derive(Debug, Error)]
 pub enum ApiError {
-    #[error("no cluster access: {0}")]
+    #[error("{0}")]
     NoAccess(String),
     /// The server's own words, or else the root cause.
     #[error("{0}")]
@@ -63,16 +63,12 @@ pub struct Review {
 }
 
 impl ApiEvidence {
-    pub async fn gather(settings: &Settings) -> Self {
+    pub async fn gather(settings: &Settings, access: &Access) -> Self {
         let Some(node) = &settings.node_name else { return Self::default() };
-        match Config::infer().await {
-            Ok(mut config) => {
-                config.default_retry = false;
-                let answers = ask(&config, settings, node).await;
-                Self { config: Some(config), answers: Some(answers) }
-            }
-            Err(error) => Self::failed(ApiError::NoAccess(error.to_string())),
-        }
+        // Kubectl may get through with a configuration that cannot be read here.
+        let config = access.config().await.ok();
+        let answers = ask(access, config.as_ref(), settings, node).await;
+        Self { config, answers: Some(answers) }
     }
 
     pub fn failed(error: ApiError) -> Self {
@@ -109,10 +105,15 @@ impl Deadline {
     }
 }
 
-async fn ask(config: &Config, settings: &Settings, node: &str) -> Result<Answers, ApiError> {
+async fn ask(
+    access: &Access,
+    config: Option<&Config>,
+    settings: &Settings,
+    node: &str,
+) -> Result<Answers, ApiError> {
     let deadline = Deadline::after(settings.answer_timeout);
-    let client =
-        Client::try_from(config.clone()).map_err(|error| ApiError::Request(describe(&error)))?;
+    let client = deadline.run(async { Ok(access.client().await) }).await?;
+    let client = client.map_err(|error| ApiError::NoAccess(format!("{error:#}")))?;
     let clock_ahead = deadline.run(compare_clocks(&client)).await?;
     let find_clusterd = async {
         if !settings.volcano {
@@ -136,6 +137,11 @@ async fn compare_clocks(client: &Client) -> Result<Option<i64>> {
     let reply = client.send(Request::get("/version").body(Body::empty())?).await?;
     let after = unix_time().as_secs().cast_signed();
     let status = reply.status();
+    if status.is_server_error() {
+        // This is also how kubectl passes on its failure to connect.
+        let body = reply.into_body().collect_bytes().await?;
+        bail!("{status}: {}", abridged(String::from_utf8_lossy(&body).trim()));
+    }
     // The agent does not need this path, so it may well be forbidden.
     ensure!(status.is_success() || status == StatusCode::FORBIDDEN, "{status}");
     let header = reply.headers().get(DATE).and_then(|header| header.to_str().ok());
@@ -171,7 +177,8 @@ async fn review_access(client: &Client, requests: Vec<ResourceAttributes>) -> Re
 }
 
 /// `kube` does not expose the server's certificate, so this makes a TLS connection of its own.
-async fn serving_certificate(config: &Config) -> Result<Option<CertificateDer<'static>>> {
+async fn serving_certificate(config: Option<&Config>) -> Result<Option<CertificateDer<'static>>> {
+    let Some(config) = config else { return Ok(None) };
     let url = &config.cluster_url;
     if url.scheme_str() != Some("https") || config.proxy_url.is_some() {
         return Ok(None);

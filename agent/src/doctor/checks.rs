@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use npu_agent_api::Access;
+
 use super::evidence::Evidence;
 use super::report::{Check, Finding, Report};
 use super::timed_task::TimedTask;
@@ -40,9 +42,9 @@ const CHECKS: [(&str, CheckFn); 19] = [
 ];
 
 /// Runs all the checks at once.
-pub fn examine(settings: Settings) -> Report {
+pub fn examine(settings: Settings, access: Access) -> Report {
     let limit = settings.answer_timeout;
-    let evidence = Arc::new(Evidence::gather(settings));
+    let evidence = Arc::new(Evidence::gather(settings, access));
     let tasks = CHECKS.map(|(name, check)| {
         let evidence = evidence.clone();
         (name, TimedTask::start(limit, move || check(&evidence)))

@@ -1,5 +1,6 @@
 //! What several checks need from the drivers and the API server, gathered once.
 
+use npu_agent_api::Access;
 use npu_agent_probe::survey::{Depth, Failure, Survey, SurveyedChip, survey_all};
 use npu_hal::Host;
 
@@ -17,7 +18,7 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub fn gather(settings: Settings) -> Self {
+    pub fn gather(settings: Settings, access: Access) -> Self {
         let limit = settings.answer_timeout;
         let driver_task = TimedTask::start(limit, {
             let settings = settings.clone();
@@ -25,7 +26,7 @@ impl Evidence {
         });
         let api_task = TimedTask::start(limit, {
             let settings = settings.clone();
-            move || block_on(ApiEvidence::gather(&settings))
+            move || block_on(ApiEvidence::gather(&settings, &access))
         });
         let surveys = driver_task
             .finish()

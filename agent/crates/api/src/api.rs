@@ -13,7 +13,8 @@ use npu_agent_model::{Pod, PodName, Pods, Snapshot};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
 
-use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, client_with, describe, retries};
+use crate::access::Access;
+use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, describe, retries};
 use crate::liveness::Liveness;
 use crate::pod::reduce_pod;
 
@@ -86,7 +87,7 @@ impl Api {
     pub async fn separate_client(&self) -> Client {
         let mut backoff = retries();
         loop {
-            match client_with(self.liveness.clone()).await {
+            match Access::default().client_with(self.liveness.clone()).await {
                 Ok(client) => {
                     self.report("connect", None);
                     return client;

@@ -1,12 +1,13 @@
-//! Creates a client of the API server, and describes its errors.
+//! Creates our own client of the API server, and describes its errors.
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
-use hyper::Response;
 use hyper::body::Incoming;
+use hyper::{Response, Uri};
 use hyper_rustls::{
     DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, ResolveServerName,
 };
@@ -16,9 +17,12 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::{Client, Config};
 use npu_agent_engine::Backoff;
+use rustls::CertificateError;
 use rustls::pki_types::ServerName;
-use tower::{BoxError, ServiceBuilder};
+use tokio::time::timeout;
+use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+use crate::access::Access;
 use crate::liveness::Liveness;
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,17 +30,58 @@ pub(crate) const TIMED_OUT: &str = "no answer within 10s";
 
 /// A client for a command that ends.
 pub async fn client() -> Result<Client> {
-    client_with(Liveness::default()).await
+    Access::default().client().await
+}
+
+/// A client that makes its own connections to the API server.
+pub(crate) struct DirectClient {
+    pub client: Client,
+    connector: HttpsConnector<HttpConnector>,
+    server: Uri,
+    /// The kubeconfig has something that kube handles less well than kubectl.
+    is_partly_supported: bool,
+}
+
+impl DirectClient {
+    /// Whether kubectl may get through where this client would not. It makes one TLS handshake,
+    /// since rustls refuses some certificates that Go accepts, such as one that is its own CA.
+    pub async fn has_doubts(&self, limit: Duration) -> bool {
+        if self.is_partly_supported {
+            return true;
+        }
+        if self.server.scheme_str() != Some("https") {
+            return ["HTTP_PROXY", "http_proxy"].iter().any(|name| env::var_os(name).is_some());
+        }
+        let handshake = timeout(limit, self.connector.clone().oneshot(self.server.clone())).await;
+        matches!(handshake, Ok(Err(error)) if may_pass_with_go(&*error))
+    }
+}
+
+fn may_pass_with_go(error: &(dyn Error + 'static)) -> bool {
+    if let Some(wrapped) = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+        return may_pass_with_go(wrapped);
+    }
+    error.downcast_ref::<rustls::Error>().is_some_and(|refusal| {
+        !matches!(
+            refusal,
+            rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })
+        )
+    })
 }
 
 /// Kube's own client speaks only HTTP/1.1, and so cannot ping. This one also leaves out kube's
 /// retries: each writer has a back-off of its own, and tries again with newer data.
-pub(crate) async fn client_with(liveness: Liveness) -> Result<Client> {
-    let config = Config::infer().await.context("no cluster access")?;
+pub(crate) fn direct_client(config: Config, liveness: Liveness) -> Result<DirectClient> {
     ensure!(
         config.proxy_url.is_none(),
         "the API server cannot be reached through a proxy: unset HTTPS_PROXY, or proxy-url in the kubeconfig"
     );
+    let server = config.cluster_url.clone();
+    ensure!(server.scheme().is_some(), "the server {server} must start with https://");
+    // Kube renews no OIDC token, and takes the line feed in a token file for part of the token.
+    let is_partly_supported =
+        config.auth_info.auth_provider.is_some() || config.auth_info.token_file.is_some();
+    let connector = connector(&config)?;
     let http = Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .http2_keep_alive_interval(liveness.quiet)
@@ -46,7 +91,7 @@ pub(crate) async fn client_with(liveness: Liveness) -> Result<Client> {
         .pool_idle_timeout(None)
         // Each idle HTTP/1.1 connection that has died costs one request its time limit.
         .pool_max_idle_per_host(1)
-        .build(connector(&config)?);
+        .build(connector.clone());
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
@@ -57,7 +102,8 @@ pub(crate) async fn client_with(liveness: Liveness) -> Result<Client> {
         })
         .map_err(BoxError::from)
         .service(http);
-    Ok(Client::new(service, config.default_namespace))
+    let client = Client::new(service, config.default_namespace);
+    Ok(DirectClient { client, connector, server, is_partly_supported })
 }
 
 fn connector(config: &Config) -> Result<HttpsConnector<HttpConnector>> {

@@ -3,8 +3,10 @@
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
+mod access;
 mod api;
 mod client;
+mod kubectl_proxy;
 mod list_watch;
 mod liveness;
 mod pod;
@@ -13,6 +15,7 @@ mod reconcile;
 pub mod runtime;
 pub mod watch;
 
+pub use access::Access;
 pub use api::{Api, Changes, WriteResult};
 pub use client::{client, describe, retries};
 pub use pod::reduce_pod;

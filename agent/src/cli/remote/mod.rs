@@ -1,0 +1,86 @@
+//! Runs a command line in the agent's pod on another node, for `--node`.
+
+mod agent_pod;
+mod find;
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, Stdio};
+use std::time::Duration;
+
+use agent_pod::AgentPod;
+use anyhow::Result;
+use find::{exec, find};
+use nix::sys::signal::Signal;
+use npu_agent_api::Access;
+use npu_agent_model::printable;
+
+use super::name::Name;
+use super::object_name::object_name;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// Kubectl adds this line to the output of a command that fails. The exit code says the same.
+const KUBECTL_EXIT_NOTE: &[u8] = b"command terminated with exit code ";
+
+/// The exit code of a process that this signal ended.
+const fn code_of(signal: Signal) -> u8 {
+    128 + signal as u8
+}
+
+pub fn run(name: Name, access: &Access, node: &str, words: &[OsString]) -> Result<ExitCode> {
+    let node = object_name("node", node)?;
+    let watch = words.iter().any(|word| word == "--watch");
+    let mut code = run_in(&find(access, node)?, name, access, words, watch)?;
+    let container_ended = [code_of(Signal::SIGKILL), code_of(Signal::SIGTERM)].contains(&code);
+    // A watch outlasts a restart of the agent, as it does on a host.
+    let mut last_error = String::new();
+    while watch && container_ended && ![0, code_of(Signal::SIGINT)].contains(&code) {
+        std::thread::sleep(RETRY_PAUSE);
+        match find(access, node) {
+            Ok(agent) => code = run_in(&agent, name, access, words, watch)?,
+            Err(error) if error.to_string() != last_error => {
+                last_error = error.to_string();
+                writeln!(io::stderr(), "{}: {}", name.typed(), printable(&last_error))?;
+            }
+            Err(_) => {}
+        }
+    }
+    Ok(ExitCode::from(code))
+}
+
+/// Returns the command's exit code.
+fn run_in(
+    agent: &AgentPod,
+    name: Name,
+    access: &Access,
+    words: &[OsString],
+    watch: bool,
+) -> Result<u8> {
+    // Only a watch draws on the terminal. Another command would swallow what is typed ahead.
+    let terminal = watch && io::stdin().is_terminal() && io::stdout().is_terminal();
+    let flags: &[&str] = if terminal { &["--stdin", "--tty"] } else { &[] };
+    let mut kubectl = exec(access, agent, flags).args(words).stderr(Stdio::piped()).spawn()?;
+    if let Some(errors) = kubectl.stderr.take() {
+        for line in BufReader::new(errors).split(b'\n') {
+            pass_on(&line?, name);
+        }
+    }
+    let status = kubectl.wait()?;
+    Ok(match (status.code(), status.signal().and_then(|number| Signal::try_from(number).ok())) {
+        (Some(code), _) => code as u8,
+        // The reader of our output, such as `head`, has seen enough.
+        (None, Some(Signal::SIGPIPE)) => 0,
+        (None, signal) => signal.map_or(1, code_of),
+    })
+}
+
+/// Writes a line of the command's standard error, under the name that the user typed.
+fn pass_on(line: &[u8], name: Name) {
+    let line = match line.strip_prefix(b"npu-agent: ") {
+        Some(message) => [name.typed().as_bytes(), b": ", message, b"\n"].concat(),
+        None if line.starts_with(KUBECTL_EXIT_NOTE) => return,
+        None => [line, b"\n"].concat(),
+    };
+    let _ = io::stderr().write_all(&line);
+}
