@@ -79,7 +79,6 @@ impl Agent {
         let rates = metrics_file.rates_or_usual(&files_at_start);
         settings.metric_groups = settings.metric_groups.or(rates);
 
-        let first_start = restored.state.is_empty();
         let sources = Sources::new(policy_config, restored.policy, files_at_start);
         let (engine_task, links) =
             Engine::new(settings.engine_config(), sources.policy(), restored.state, restored.clock);
@@ -117,7 +116,6 @@ impl Agent {
             engine.clone(),
             reader.clone(),
             policy_documents,
-            first_start,
         ));
         tasks.spawn(sources.watch(files, from_cluster, engine.clone()));
         tasks.spawn(npu_agent_plugin::serve(
@@ -148,7 +146,8 @@ impl Agent {
         };
         let _ = timeout(RESET_LIMIT, self.reader.snapshot.wait_for(no_reset)).await;
         if self.has_store {
-            let _ = self.engine.stored_twice(FLUSH_LIMIT).await;
+            let state = self.engine.stored_twice(FLUSH_LIMIT);
+            let _ = tokio::join!(state, self.engine.announce_stop(FLUSH_LIMIT));
         }
         // Dropping the tasks kills the probe and removes our sockets.
         self.tasks.shutdown().await;

@@ -91,3 +91,14 @@ async fn events_that_wait_outlast_the_agent_and_stay_with_their_pod() {
     told(&api, &[("node", faulty), ("node", held), ("job-uid", faulty), ("job-uid", held)]).await;
     eventually("the file to go", async || (!file.exists()).then_some(())).await;
 }
+
+#[tokio::test]
+async fn the_last_events_are_stored_when_the_agent_stops() {
+    let mut node = Node::running(SERVER, &["--node-name=node", "--poll-interval=10s"]).await;
+    let file = node.path("state/events.json");
+    node.succeed("cordon 1").await;
+    eventually("the first write", async || file.exists().then_some(())).await;
+    node.succeed("cordon 2").await;
+    node.stop(Signal::SIGTERM).await;
+    assert!(fs::read_to_string(file).unwrap().contains("Ascend910-2"));
+}

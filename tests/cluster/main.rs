@@ -13,6 +13,7 @@ mod host_health;
 mod image;
 mod joining;
 mod lab;
+mod maintenance;
 mod manifests;
 mod mindcluster;
 mod monitoring;

@@ -11,7 +11,7 @@ use crate::lab::{Lab, REPOSITORY, eventually};
 
 pub const ASCEND910: &str = "huawei.com/Ascend910";
 pub const BINARY: &str = env!("CARGO_BIN_EXE_npu-agent");
-const DRIVER: &str = "/usr/local/Ascend/driver";
+pub const DRIVER: &str = "/usr/local/Ascend/driver";
 
 pub const SERVER: &str = "atlas-800t-a2";
 pub const DEVICE_INFO: &str = "-n kube-system configmap/mindx-dl-deviceinfo-lab";

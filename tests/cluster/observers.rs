@@ -1,13 +1,14 @@
 //! Checks that only look at a serving node, and so can share one lab.
 
 use crate::node::{Node, SERVER};
-use crate::{doctor, monitoring};
+use crate::{doctor, maintenance, monitoring};
 
 #[test]
 fn doctor_and_prometheus_see_the_node_as_it_is() {
     let node = Node::serving(SERVER, "");
     doctor::passes_in_the_pod(&node);
     doctor::cap_sys_admin_is_not_enough_for_the_driver(&node);
+    maintenance::the_label_closes_the_driver_across_a_restart(&node);
 
     // These two first break something to look at, so checks of a sound node go above them.
     monitoring::the_alerts_and_the_dashboard_work_on_a_real_prometheus(&node);

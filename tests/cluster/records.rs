@@ -61,6 +61,6 @@ fn separations_and_labels_apply_only_to_the_machine_that_they_were_written_for()
     separated(&node, "3");
     node.allocatable(7);
     eventually("a word about chip 5", || {
-        node.agent_log().contains("chip that has left").then_some(())
+        node.agent_log().contains("has left its slot").then_some(())
     });
 }

@@ -188,3 +188,24 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "Requests from a to the API server keep failing"}
       - {eval_time: 26m, alertname: NPUAPIErrors, exp_alerts: []}
+
+  - name: a paused node raises no alert, even while it reboots
+    interval: 1m
+    input_series:
+      - {series: 'npu_agent_paused{instance="a"}', values: 1x130}
+      - {series: 'npu_agent_chip_must_leave{instance="a",chip="Ascend910-0"}', values: 1x130}
+      - {series: 'npu_agent_chip_offered{instance="a",chip="Ascend910-1"}', values: 0x130}
+      - {series: 'npu_agent_chip_network_healthy{instance="a",chip="Ascend910-1"}', values: 0x130}
+      - {series: 'npu_agent_chip_resets_total{instance="a",chip="Ascend910-1",outcome="failed"}', values: 0+1x130}
+      - {series: 'npu_agent_chip_idle_seconds{instance="a",chip="Ascend910-1"}', values: 9000x130}
+      - {series: 'npu_agent_ready{instance="a"}', values: 0x130}
+      - {series: 'npu_agent_policy_valid{instance="a"}', values: 0x130}
+      - {series: 'npu_agent_state_stored{instance="a"}', values: 0x130}
+      - {series: 'npu_agent_attribution_up{instance="a"}', values: 0x130}
+      - {series: 'npu_agent_api_errors_total{instance="a"}', values: 0+1x130}
+      - {series: 'machine_npu_nums{instance="a"}', values: 8x130}
+      - {series: 'npu_agent_paused{instance="b"}', values: 1 1 stale}
+      - {series: 'npu_agent_ready{instance="b"}', values: 1 1 stale}
+      - {series: 'up{instance="b"}', values: 1 1 0x128}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 2h, exp_samples: []}

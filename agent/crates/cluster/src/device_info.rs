@@ -12,7 +12,7 @@ use npu_agent_api::{Outcome, Reconciler, WriteResult, reconcile_loop};
 use npu_agent_engine::clock::unix_time;
 use npu_agent_mindcluster::device_info::{self, Data, LABEL, NAME_PREFIX, NAMESPACE, Report};
 use npu_agent_mindcluster::separations::{self, OWNERS, Owners, RECEIPT};
-use npu_agent_model::{Pods, Snapshot, excerpt};
+use npu_agent_model::{OperatorEdit, Pods, Snapshot, excerpt};
 use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
@@ -24,7 +24,7 @@ const PURPOSE: &str = "write the device info";
 /// the future.
 const PAUSE_AFTER_WRITE: Duration = Duration::from_secs(1);
 
-pub async fn reconcile_device_info(context: Context, first_start: bool) -> Result<Infallible> {
+pub async fn reconcile_device_info(context: Context) -> Result<Infallible> {
     let name = format!("{NAME_PREFIX}{}", context.node_name);
     let watch = context.watch_config_map("watch the device info", NAMESPACE, &name);
     let map = Watched::listed(&context.api, watch).await?;
@@ -33,7 +33,6 @@ pub async fn reconcile_device_info(context: Context, first_start: bool) -> Resul
         context,
         name,
         map,
-        first_start,
         last_update_time: 0,
         pods: NpuPods::new(),
     };
@@ -68,8 +67,6 @@ struct DeviceInfoWriter {
     context: Context,
     name: String,
     map: Watched<ConfigMap>,
-    /// No state was restored, and the ConfigMap's separations have not been adopted yet.
-    first_start: bool,
     /// The highest `UpdateTime` that was seen or written.
     last_update_time: i64,
     /// When to write even if nothing has changed.
@@ -84,15 +81,18 @@ impl Reconciler for DeviceInfoWriter {
         self.map.refresh();
         let mut wanted = self.map.current.clone().unwrap_or_default();
         let mut present = wanted.data.take().unwrap_or_default();
-        if self.first_start && !context.reader.mindcluster().chips.is_empty() {
+        let snapshot = context.reader.mindcluster();
+        let first_start = snapshot.first_start && !snapshot.chips.is_empty();
+        if first_start {
             adopt_by_die_id(context, wanted.annotations().get(OWNERS), &mut present).await;
         }
         // The annotation records which separations the agent wrote. An agent without state ignores
         // it, so that it adopts those too.
         let last_applied =
-            if self.first_start { None } else { wanted.annotations().get(RECEIPT).cloned() };
-        let edits =
+            if first_start { None } else { wanted.annotations().get(RECEIPT).cloned() };
+        let mut edits =
             separations::edits(&present, last_applied.as_ref(), &context.reader.mindcluster());
+        edits.extend(first_start.then_some(OperatorEdit::AdoptionDone));
         context.apply_edits(edits).await;
 
         let present_time =
@@ -122,7 +122,6 @@ impl Reconciler for DeviceInfoWriter {
             || self.refresh_at.is_some_and(|time| Instant::now() >= time);
         // Compare at the present time stamp, so that time alone causes no write.
         wanted.data = Some(render(present_time));
-        self.first_start = false;
         if self.map.current.as_ref() == Some(&wanted) && !is_due {
             self.pods = npu_pods;
             context.api.not_needed(PURPOSE);

@@ -9,7 +9,9 @@ use std::{fs, io};
 
 use anyhow::{Result, anyhow};
 use npu_agent_api::GATHER;
-use npu_agent_engine::{BlockingWorker, ProblemReporter, atomic_file, text_file};
+use npu_agent_engine::{
+    BlockingWorker, EngineHandle, ProblemKind, ProblemReporter, atomic_file, text_file,
+};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -40,34 +42,51 @@ impl EventFile {
         self.stored.as_deref().unwrap_or_default()
     }
 
-    /// Writes each change of the queue, with at least `pause` between two writes.
+    /// Writes each change of the queue, with at least `pause` between two writes, and once more
+    /// when the agent stops.
     pub async fn follow(
         mut self,
         queue: &EventQueue,
         pause: Duration,
-        problem: ProblemReporter,
+        engine: &EngineHandle,
     ) -> Result<Infallible> {
+        let problem = engine.problems.reporter(ProblemKind::Events);
+        let mut stopping = engine.stop_signal();
         let mut queued = queue.subscribe();
-        loop {
-            sleep(GATHER).await;
-            let events = queued.borrow_and_update().clone();
-            if self.stored.as_ref() == Some(&events) {
-                problem.report(None);
-                queued.changed().await?;
-                continue;
+        let keep_writing = async {
+            loop {
+                sleep(GATHER).await;
+                let events = queued.borrow_and_update().clone();
+                if self.stored.as_ref() == Some(&events) {
+                    problem.report(None);
+                    queued.changed().await?;
+                } else {
+                    self.store(events, &problem).await;
+                    sleep(pause).await;
+                }
             }
-            let (path, to_write) = (self.path.clone(), events.clone());
-            let written = self.worker.run(move || write(&path, &to_write)).await;
-            match written.unwrap_or_else(|late| Err(late.into())) {
-                Ok(()) => self.stored = Some(events),
-                // With nothing to keep, there is nothing that a restart could lose.
-                Err(_) if events.is_empty() => self.stored = Some(events),
-                Err(error) => problem.report(Some(format!(
-                    "a restart would lose the Events that wait: cannot write {}: {error}",
-                    self.path.display()
-                ))),
-            }
-            sleep(pause).await;
+        };
+        tokio::select! {
+            ended = keep_writing => return ended,
+            _ = stopping.wait_for(|stopping| *stopping) => {}
+        }
+        let events = queued.borrow().clone();
+        self.store(events, &problem).await;
+        drop(stopping);
+        std::future::pending().await
+    }
+
+    async fn store(&mut self, events: Vec<PendingEvent>, problem: &ProblemReporter) {
+        let (path, to_write) = (self.path.clone(), events.clone());
+        let written = self.worker.run(move || write(&path, &to_write)).await;
+        match written.unwrap_or_else(|late| Err(late.into())) {
+            Ok(()) => self.stored = Some(events),
+            // With nothing to keep, there is nothing that a restart could lose.
+            Err(_) if events.is_empty() => self.stored = Some(events),
+            Err(error) => problem.report(Some(format!(
+                "a restart would lose the Events that wait: cannot write {}: {error}",
+                self.path.display()
+            ))),
         }
     }
 }

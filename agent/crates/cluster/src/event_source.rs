@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use npu_agent_api::Api;
-use npu_agent_engine::{NodeReader, ProblemReporter};
+use npu_agent_engine::{EngineHandle, NodeReader};
 use npu_agent_model::{Cause, ChipView, Transition, Verdict};
 use npu_hal::DeviceId;
 use tokio::sync::broadcast::Receiver;
@@ -24,7 +24,7 @@ pub async fn collect_events(
     api: Api,
     reader: NodeReader,
     queue: EventQueue,
-    problem: ProblemReporter,
+    engine: EngineHandle,
 ) -> Result<Infallible> {
     // Chips that have moved are found as soon as the driver is open, so subscribe first.
     let transitions = reader.transitions();
@@ -37,7 +37,7 @@ pub async fn collect_events(
     let source = EventSource { api, reader, queue: &queue, announced, paused: BTreeSet::new() };
     tokio::select! {
         ended = source.watch(transitions) => ended,
-        ended = file.follow(&queue, config.timing.intervals().event_file_pause, problem) => ended,
+        ended = file.follow(&queue, config.timing.intervals().event_file_pause, &engine) => ended,
     }
 }
 

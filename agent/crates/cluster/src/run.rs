@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use npu_agent_api::Api;
 use npu_agent_engine::policy::FromCluster;
-use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind};
+use npu_agent_engine::{EngineHandle, NodeReader};
 use npu_agent_model::{Input, OperatorEdit, PauseSource, Snapshot};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -28,16 +28,12 @@ use crate::policy::{POLICY, watch_policy};
 use crate::withdraw::{self, has_no_chips, reconcile_withdrawal};
 
 /// Runs until a task fails. `documents` receives the policy that the cluster holds.
-///
-/// `first_start` means that no state was restored, so the device-info ConfigMap is the only record
-/// of the chips' separations.
 pub async fn run(
     config: ClusterConfig,
     api: Api,
     engine: EngineHandle,
     reader: NodeReader,
     documents: mpsc::Sender<FromCluster>,
-    first_start: bool,
 ) -> Result<()> {
     let Some(node_name) = config.node_name.clone() else {
         // Outside a cluster nobody can lift a cordon or a pause that came from the Node object.
@@ -51,13 +47,12 @@ pub async fn run(
     let config = Arc::new(config);
     let mut tasks = JoinSet::new();
     let events = EventQueue::default();
-    let problem = engine.problems.reporter(ProblemKind::Events);
     tasks.spawn(collect_events(
         config.clone(),
         api.clone(),
         reader.clone(),
         events.clone(),
-        problem,
+        engine.clone(),
     ));
 
     let mut snapshots = reader.snapshot.clone();
@@ -89,7 +84,7 @@ pub async fn run(
     tasks.spawn(reconcile_events(context.clone(), events));
     tasks.spawn(watch_pod_ends(context.clone()));
     if config.mindcluster {
-        tasks.spawn(reconcile_device_info(context.clone(), first_start));
+        tasks.spawn(reconcile_device_info(context.clone()));
         tasks.spawn(reconcile_pod_annotations(context.clone()));
         tasks.spawn(reconcile_job_files(context.clone()));
         for source in POLICY {

@@ -5,13 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use npu_agent_model::{BackendKind, Discovery, DriverState, InventoryChange, Moment, die_id};
+use npu_agent_model::{
+    BackendKind, Discovery, DriverState, InventoryChange, Moment, Timestamp, die_id,
+};
 use npu_hal::{Device, DeviceId};
 
 pub struct Inventory {
     devices: BTreeMap<DeviceId, Arc<Device>>,
-    /// The chips that a driver has described since the agent started.
-    described: BTreeSet<DeviceId>,
+    /// When each slot was first described, since the agent started.
+    described: BTreeMap<DeviceId, Timestamp>,
+    /// The slots that an operator has released although their die ids are unknown.
+    trusted: BTreeSet<DeviceId>,
     /// The slots whose chip has been found in another slot, and whose new one is not known yet.
     vacated: BTreeSet<DeviceId>,
     /// Some stored chip had a die id.
@@ -65,7 +69,8 @@ impl Inventory {
         Self {
             had_chips: devices.values().any(|device| die_id(device).is_some()),
             devices,
-            described: BTreeSet::new(),
+            described: BTreeMap::new(),
+            trusted: BTreeSet::new(),
             vacated: BTreeSet::new(),
             drivers: drivers.iter().map(|driver| (*driver, DriverStatus::default())).collect(),
             first_wait_since: now,
@@ -88,7 +93,19 @@ impl Inventory {
     }
 
     pub fn is_described(&self, slot: &DeviceId) -> bool {
-        self.described.contains(slot)
+        self.described.contains_key(slot)
+    }
+
+    /// Since when the driver has shown a chip in this slot without a die id, if it does.
+    pub fn unidentified_since(&self, slot: &DeviceId) -> Option<Timestamp> {
+        let is_unknown = self.die_id(slot).is_none() && !self.trusted.contains(slot);
+        self.described.get(slot).copied().filter(|_| is_unknown)
+    }
+
+    pub fn trust(&mut self, slot: &DeviceId) {
+        if self.unidentified_since(slot).is_some() {
+            self.trusted.insert(slot.clone());
+        }
     }
 
     pub fn is_vacated(&self, slot: &DeviceId) -> bool {
@@ -156,16 +173,17 @@ impl Inventory {
         changes
     }
 
-    pub fn describe(&mut self, mut device: Device) -> InventoryChange {
-        self.described.insert(device.id.clone());
+    pub fn describe(&mut self, mut device: Device, now: Timestamp) -> InventoryChange {
+        self.described.entry(device.id.clone()).or_insert(now);
         if die_id(&device).is_some() {
             self.vacated.remove(&device.id);
+            self.trusted.remove(&device.id);
         }
         let Some(old) = self.devices.get(&device.id) else {
             return InventoryChange::Added(self.insert(device));
         };
         match (die_id(old), die_id(&device)) {
-            (Some(before), Some(now)) if before != now => {
+            (Some(before), Some(after)) if before != after => {
                 return InventoryChange::Replaced(self.insert(device));
             }
             (Some(_), None) => device.identity.uuid = None,

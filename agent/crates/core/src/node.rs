@@ -180,6 +180,7 @@ fn apply_edit(parts: &mut Parts, edit: OperatorEdit, now: Timestamp) {
             records::adopt(parts, Adoption { chip, die_id, code, level, unix_ms }, now);
         }
         OperatorEdit::Paused(source, paused) => parts.set_paused(source, paused, now),
+        OperatorEdit::AdoptionDone => parts.first_start = false,
         OperatorEdit::Release(chip) => parts.release(&chip),
         OperatorEdit::Awaiting { chip, network, held } => {
             parts.remediation.set_awaiting(&chip, network, held, now);

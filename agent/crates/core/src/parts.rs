@@ -27,6 +27,7 @@ pub struct Parts {
     pub checkpoint: Checkpoint,
     pub absent: AbsentChips,
     pub pause: Option<Pause>,
+    pub first_start: bool,
     /// What has happened since the last output, and cannot be seen from two snapshots.
     pub transitions: Vec<Transition>,
     /// The stored chips of drivers that the settings leave out. Another plugin may be serving
@@ -51,6 +52,7 @@ impl Parts {
         now: Timestamp,
     ) -> Self {
         let checkpoint = Checkpoint::new(state.clone());
+        let first_start = state.first_start || state.is_empty();
         let is_dormant = |chip: &mut PersistedChip| !drivers.contains(&chip.device.backend);
         let dormant = state.chips.extract_if(.., is_dormant).collect();
         let devices = state.chips.iter().map(|chip| chip.device.clone());
@@ -62,6 +64,7 @@ impl Parts {
             remediation: Remediation::restore(timing, &state, now.at),
             policy,
             checkpoint,
+            first_start,
             pause: state.pause.map(Into::into),
             absent: AbsentChips(state.absent),
             transitions: Vec::new(),
@@ -76,6 +79,7 @@ impl Parts {
         self.health.save(&mut state);
         self.allocations.save(&mut state, self.checkpoint.status());
         self.remediation.save(&mut state);
+        state.first_start = self.first_start;
         state.pause = self.pause.map(Into::into);
         state.absent.clone_from(&self.absent.0);
         state.chips.extend(self.dormant.iter().cloned());
@@ -134,6 +138,7 @@ impl Parts {
             chip.release();
         }
         self.remediation.release(id);
+        self.inventory.trust(id);
     }
 
     pub fn set_paused(&mut self, source: PauseSource, paused: bool, now: Timestamp) {

@@ -11,6 +11,7 @@ use npu_agent_remediation::{ChipFacts, NodeFacts, ResetProgress};
 
 use crate::inventory::{DriverStatus, display_order};
 use crate::parts::Parts;
+use crate::records;
 
 pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
     let Parts { inventory, health, allocations, .. } = parts;
@@ -49,6 +50,7 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         origins: health.origins().clone(),
         host_links: Default::default(),
         pause: parts.pause,
+        first_start: parts.first_start,
         awaited,
         drivers,
         primary,
@@ -69,6 +71,7 @@ pub fn chip_view(
     let mut reasons = remediation.reasons(chip, facts, policy, now);
     reasons.extend(allocations.reasons(id, chip.answers(), policy, now));
     reasons.extend(Health::alarm_reasons(alarms, &chip.device));
+    reasons.extend(records::unidentified(parts, &chip.device));
     if let Some(pause) = &parts.pause {
         // No chip is checked during a pause, which says nothing about this one.
         reasons.retain(|reason| reason.cause != Cause::Unchecked);

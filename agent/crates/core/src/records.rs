@@ -4,7 +4,9 @@
 //! it had is put aside, and the record of the chip that is there now is moved in.
 
 use npu_agent_health::Health;
-use npu_agent_model::{CardChange, Level, Timestamp, Transition, die_id};
+use npu_agent_model::{
+    CardChange, Cause, EndCondition, Impact, Level, Reason, Timestamp, Transition, die_id,
+};
 use npu_agent_state::{AbsentChip, PersistedChip, PersistedState, Record};
 use npu_hal::{Device, DeviceId, FaultCode};
 
@@ -22,7 +24,7 @@ pub fn describe(parts: &mut Parts, device: Device, now: Timestamp) {
         put_aside(parts, &slot, before, now);
     }
     let changed = before.is_some() || parts.inventory.is_vacated(&slot);
-    let change = parts.inventory.describe(device);
+    let change = parts.inventory.describe(device, now);
     parts.change_inventory(&[change], now);
     let Some(die_id) = arrived else { return };
 
@@ -48,7 +50,13 @@ fn put_aside(parts: &mut Parts, slot: &DeviceId, die_id: &str, now: Timestamp) {
     let seen_in = parts.inventory.slots_with(die_id).find(|other| *other != slot).cloned();
     match seen_in {
         Some(other) => inherit(parts, &other, chip.record, now),
-        None => parts.absent.add(die_id, slot.clone(), chip.record),
+        None => {
+            if chip.record.is_separated() {
+                let (slot, die_id) = (slot.clone(), die_id.to_owned());
+                parts.transitions.push(Transition::SeparatedChipAbsent { slot, die_id });
+            }
+            parts.absent.add(die_id, slot.clone(), chip.record);
+        }
     }
 }
 
@@ -88,6 +96,23 @@ fn stored(parts: &Parts, slot: &DeviceId) -> Option<PersistedChip> {
     parts.health.save(&mut state);
     parts.remediation.save(&mut state);
     state.chips.pop()
+}
+
+/// Withholds a chip that cannot be told from a separated one that is unaccounted for.
+pub fn unidentified(parts: &Parts, device: &Device) -> Option<Reason> {
+    let since = parts.inventory.unidentified_since(&device.id)?;
+    let has_same_driver = |slot| {
+        parts.inventory.devices().get(slot).is_some_and(|other| other.backend == device.backend)
+    };
+    let mut absent = parts.absent.0.iter();
+    let separated =
+        absent.find(|chip| chip.record.is_separated() && has_same_driver(&chip.slot))?;
+    Some(Reason {
+        cause: Cause::Unidentified(separated.slot.clone()),
+        impact: Impact::Withhold,
+        since,
+        end_condition: EndCondition::Described("ends when it can be, or with `npu-agent release`"),
+    })
 }
 
 /// A separation from the node's ConfigMap. The fields are those of `OperatorEdit::Adopt`.

@@ -12,10 +12,11 @@ impl YamlSection {
         let (mut section, mut rest) = (String::new(), String::new());
         let mut is_inside = false;
         for line in text.lines() {
-            if !line.is_empty() && !line.starts_with([' ', '\t', '#']) {
-                let name =
-                    line.split_once(':').map(|(name, _)| name.trim_matches([' ', '"', '\'']));
-                is_inside = name == Some(key);
+            // Any other line, such as a list item or a stray bracket, belongs to the key above it.
+            if let Some((name, _)) = line.split_once(':')
+                && !line.starts_with([' ', '\t', '#', '-', '}', ']'])
+            {
+                is_inside = name.trim_matches([' ', '"', '\'']) == key;
             }
             let part = if is_inside { &mut section } else { &mut rest };
             part.push_str(line);
@@ -23,5 +24,18 @@ impl YamlSection {
             rest.push('\n');
         }
         Self { section, rest }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_has_lost_its_indentation_stays_in_its_section() {
+        for stray in ["- hang", "}}", "hang", "- a: b"] {
+            let text = format!("policy:\n  withhold:\n{stray}\nvolcano: true\n");
+            assert_eq!(YamlSection::split(&text, "policy").rest, "\n\n\nvolcano: true\n");
+        }
     }
 }

@@ -58,6 +58,7 @@ pub struct EngineHandle {
     pub(crate) awaited: watch::Sender<Revisions>,
     lease_calls: Arc<AtomicU64>,
     pods_changed: Arc<Notify>,
+    stopping: watch::Sender<bool>,
     pub problems: Problems,
     pub activity: TaskActivity,
 }
@@ -70,6 +71,7 @@ impl EngineHandle {
             awaited: watch::Sender::default(),
             lease_calls: Arc::default(),
             pods_changed: Arc::default(),
+            stopping: watch::Sender::default(),
             problems: Problems::default(),
             activity: TaskActivity::default(),
         }
@@ -132,6 +134,17 @@ impl EngineHandle {
     /// Executes an operator's command, and returns the text to show.
     pub async fn act(&self, chip: String, action: Action) -> Result<String, EngineError> {
         self.ask(|reply| Message::Act(chip, action, reply)).await?
+    }
+
+    /// Becomes true when the agent stops. A task with something to save drops it once it has.
+    pub fn stop_signal(&self) -> watch::Receiver<bool> {
+        self.stopping.subscribe()
+    }
+
+    /// Returns when every [`Self::stop_signal`] has been dropped, or after `limit`.
+    pub async fn announce_stop(&self, limit: Duration) {
+        self.stopping.send_replace(true);
+        let _ = timeout(limit, self.stopping.closed()).await;
     }
 
     /// Asks for kubelet's list of pods to be read again now.

@@ -74,8 +74,7 @@ pub fn transition(transition: &Transition, timing: &Timing) {
         }
         Transition::SeparatedChipAbsent { slot, die_id } => warn!(
             chip = slot.0,
-            die_id,
-            "the ConfigMap separates a chip that has left; it stays separated if it returns"
+            die_id, "a separated chip has left its slot, and stays separated if it returns"
         ),
         Transition::OperatorActed(outcome) => {
             info!(outcome = describe_outcome(outcome, timing), "operator's command");

@@ -16,8 +16,8 @@ use crate::detector::{Context, Detector};
 use crate::detectors;
 use crate::escalation::Escalations;
 use crate::faults::{Faults, GradedOccurrence};
+use crate::kept_rule::Lifted;
 use crate::liveness::Liveness;
-use crate::permanent_rule::Lifted;
 use crate::port_faults::{FAILED_READINGS_TO_FORGET, FabricOverview, PortFaults};
 use crate::repeat_faults::RepeatFaults;
 

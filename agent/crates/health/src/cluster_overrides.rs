@@ -10,7 +10,7 @@ use npu_agent_model::{
 use npu_agent_state::health as stored;
 use npu_hal::FaultCode;
 
-use crate::permanent_rule::Lifted;
+use crate::kept_rule::Lifted;
 
 const MAX_ADOPTED: usize = 64;
 /// At a first start, the cluster's policy can arrive just after the separations. So an adopted one
@@ -30,15 +30,32 @@ struct Adopted {
     since: Timestamp,
     /// When this run of the agent first had it.
     known_since: Moment,
-    /// Only an operator can lift it, whatever the policy comes to say.
-    permanent: bool,
+    release: Release,
+}
+
+/// It is released like a separation that the code's frequency rule made.
+#[derive(Clone, Copy)]
+enum Release {
+    /// No rule has given it a release time yet.
+    Unsettled,
+    After(Duration),
+    ByOperator,
 }
 
 impl Adopted {
-    /// It is released like a separation that the code's frequency rule made.
+    /// The release that applies under this policy. Removing the rule changes nothing.
+    fn release(&self, code: FaultCode, policy: &Policy) -> Release {
+        match (self.release, policy.frequency.get(&code).and_then(|rule| rule.release)) {
+            (Release::Unsettled | Release::After(_), Some(time)) => Release::After(time),
+            (kept, _) => kept,
+        }
+    }
+
     fn release_time(&self, code: FaultCode, policy: &Policy) -> Option<Moment> {
-        let release = policy.frequency.get(&code)?.release?;
-        (!self.permanent).then(|| self.since.at + release)
+        match self.release(code, policy) {
+            Release::After(time) => Some(self.since.at + time),
+            Release::Unsettled | Release::ByOperator => None,
+        }
     }
 }
 
@@ -61,7 +78,8 @@ impl ClusterOverrides {
         let age = Duration::from_millis(now.unix_ms - unix_ms);
         if self.adopted.len() < MAX_ADOPTED {
             let since = Timestamp { at: now.at - age, unix_ms };
-            let adopted = Adopted { level, since, known_since: now.at, permanent: false };
+            let adopted =
+                Adopted { level, since, known_since: now.at, release: Release::Unsettled };
             self.adopted.entry(code).or_insert(adopted);
         }
     }
@@ -74,9 +92,13 @@ impl ClusterOverrides {
     /// Returns the separations that have ended.
     pub fn advance(&mut self, policy: &Policy, now: Moment) -> Vec<Lifted> {
         let ended = self.adopted.extract_if(.., |code, adopted| {
-            let release = adopted.release_time(*code, policy);
-            adopted.permanent |= release.is_none() && now.since(adopted.known_since) >= POLICY_WAIT;
-            release.is_some_and(|release| now >= release)
+            adopted.release = match adopted.release(*code, policy) {
+                Release::Unsettled if now.since(adopted.known_since) >= POLICY_WAIT => {
+                    Release::ByOperator
+                }
+                release => release,
+            };
+            adopted.release_time(*code, policy).is_some_and(|release| now >= release)
         });
         ended.map(|(code, _)| (code, LiftedBy::Time)).collect()
     }
@@ -110,9 +132,12 @@ impl ClusterOverrides {
     pub fn save(&self, stored: &mut stored::ClusterOverrides) {
         for (&code, adopted) in &self.adopted {
             stored.adopted.insert(code, (adopted.level.into(), adopted.since.into()));
-            if adopted.permanent {
-                stored.permanent.insert(code);
-            }
+            let seconds = match adopted.release {
+                Release::Unsettled => continue,
+                Release::After(time) => Some(time.as_secs()),
+                Release::ByOperator => None,
+            };
+            stored.releases.insert(code, seconds);
         }
         stored.cordon = self.cordon.map(Into::into);
     }
@@ -120,9 +145,13 @@ impl ClusterOverrides {
     pub fn restore(stored: &stored::ClusterOverrides, now: Moment) -> Self {
         let mut adopted = BTreeMap::new();
         for (&code, &(level, since)) in &stored.adopted {
-            let permanent = stored.permanent.contains(&code);
+            let release = match stored.releases.get(&code) {
+                None => Release::Unsettled,
+                Some(Some(seconds)) => Release::After(Duration::from_secs(*seconds)),
+                Some(None) => Release::ByOperator,
+            };
             let (level, since) = (level.into(), since.into());
-            adopted.insert(code, Adopted { level, since, known_since: now, permanent });
+            adopted.insert(code, Adopted { level, since, known_since: now, release });
         }
         Self { cordon: stored.cordon.map(Into::into), adopted }
     }

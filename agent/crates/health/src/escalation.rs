@@ -1,7 +1,7 @@
 //! Frequency and duration rules, which raise a code above its own level.
 //!
-//! Levels and times are looked up in the current policy. So changing a rule changes what it has
-//! raised, and removing a rule releases it. The exception is what only an operator may lift.
+//! Levels and times are looked up in the current policy, so changing a rule changes what it has
+//! raised. [`kept_rule::in_force`] has the exceptions.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use npu_agent_state::health as stored;
 use npu_hal::FaultCode;
 
 use crate::faults::Faults;
-use crate::permanent_rule::{Lifted, PermanentRule};
+use crate::kept_rule::{self, Lifted};
 
 /// The most occurrences that a rule can ask for.
 const MAX_TIMES: usize = 100;
@@ -41,17 +41,17 @@ struct Raised {
     since: Timestamp,
     /// When the fault last cleared.
     quiet_since: Option<Moment>,
-    permanent: Option<PermanentRule>,
+    /// The frequency rule that it is under.
+    rule: Option<FrequencyRule>,
 }
 
 impl Raised {
     fn new(since: Timestamp) -> Self {
-        Self { since, quiet_since: None, permanent: None }
+        Self { since, quiet_since: None, rule: None }
     }
 
     fn frequency_rule(&self, code: FaultCode, policy: &Policy) -> Option<FrequencyRule> {
-        let current = policy.frequency.get(&code).copied();
-        self.permanent.map(PermanentRule::to_frequency).or(current)
+        kept_rule::in_force(self.rule, policy.frequency.get(&code).copied())
     }
 
     /// When it ends, if the fault has cleared and the rule releases it after some time.
@@ -84,7 +84,7 @@ impl Escalations {
         let in_window = times.iter().filter(|at| now.at.since(**at) <= rule.window).count();
         if in_window >= rule.times {
             self.counts.remove(&code);
-            self.frequent.insert(code, Raised::new(now));
+            self.frequent.insert(code, Raised { rule: Some(*rule), ..Raised::new(now) });
         }
     }
 
@@ -136,7 +136,7 @@ impl Escalations {
                 None => LiftedBy::Policy,
                 Some(rule) if raised.has_ended(rule.release, now) => LiftedBy::Time,
                 Some(rule) => {
-                    raised.permanent = PermanentRule::of_frequency(&rule);
+                    raised.rule = Some(rule);
                     return true;
                 }
             };
@@ -181,9 +181,9 @@ impl Escalations {
 
     pub fn save(&self) -> stored::Escalations {
         let save = |(code, raised): (&FaultCode, &Raised)| {
-            let Raised { since, quiet_since, permanent } = *raised;
-            let permanent = permanent.map(PermanentRule::save);
-            (*code, stored::Raised { since: since.into(), quiet_since, permanent })
+            let Raised { since, quiet_since, rule } = *raised;
+            let rule = rule.map(kept_rule::save);
+            (*code, stored::Raised { since: since.into(), quiet_since, rule })
         };
         stored::Escalations {
             counts: self.counts.clone(),
@@ -194,9 +194,9 @@ impl Escalations {
 
     pub fn restore(stored: &stored::Escalations) -> Self {
         let restore = |(code, raised): (&FaultCode, &stored::Raised)| {
-            let stored::Raised { since, quiet_since, permanent } = *raised;
-            let permanent = permanent.map(PermanentRule::restore);
-            (*code, Raised { since: since.into(), quiet_since, permanent })
+            let stored::Raised { since, quiet_since, rule } = *raised;
+            let rule = rule.map(kept_rule::restore);
+            (*code, Raised { since: since.into(), quiet_since, rule })
         };
         Self {
             counts: stored.counts.clone(),

@@ -8,10 +8,10 @@ mod detector;
 mod detectors;
 mod escalation;
 mod faults;
+mod kept_rule;
 mod liveness;
 mod node;
 mod node_alarms;
-mod permanent_rule;
 mod port_faults;
 mod repeat_faults;
 

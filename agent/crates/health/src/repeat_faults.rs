@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, HOUR, Impact, Level, LiftedBy, Moment, Policy, Reason, RepeatRule, Rule,
-    Timestamp, format_duration,
+    Cause, EndCondition, FrequencyRule, HOUR, Impact, Level, LiftedBy, Moment, Policy, Reason,
+    RepeatRule, Rule, Timestamp, format_duration,
 };
 use npu_agent_state::health as stored;
 use npu_hal::{DeviceId, FaultCode};
 
-use crate::permanent_rule::{Lifted, PermanentRule};
+use crate::kept_rule::{self, Lifted};
 
 /// A code that appears on several chips of one pod within this time is caused by the job.
 const SAME_JOB_WINDOW: Duration = Duration::from_secs(30);
@@ -41,17 +41,19 @@ struct Separation {
     since: Timestamp,
     /// When the threshold was last reached. The release time counts from this.
     last_reached: Moment,
-    permanent: Option<PermanentRule>,
+    rule: Option<FrequencyRule>,
 }
 
 impl Separation {
-    fn rule(&self, policy: &Policy) -> Option<RepeatRule> {
-        self.permanent.map(PermanentRule::to_repeat).or(policy.repeat)
+    fn rule(&self, policy: &Policy) -> Option<FrequencyRule> {
+        let rule = kept_rule::in_force(self.rule, policy.repeat.map(kept_rule::of_repeat))?;
+        // As with ClusterD, `enabled: false` lifts those with a release time.
+        (!policy.repeat_disabled || rule.release.is_none()).then_some(rule)
     }
 }
 
-fn cause(code: FaultCode, level: Level, rule: &RepeatRule, policy: &Policy) -> Cause {
-    let what = format!("{} times within {}", rule.threshold, format_duration(rule.window));
+fn cause(code: FaultCode, level: Level, rule: &FrequencyRule, policy: &Policy) -> Cause {
+    let what = format!("{} times within {}", rule.times, format_duration(rule.window));
     Cause::Escalation { code, level, rule: Rule::Repeat, why: policy.about(code, &what) }
 }
 
@@ -103,7 +105,8 @@ impl RepeatFaults {
         let has_room = self.separated.len() < MAX_CODES || self.separated.contains_key(&code);
         if reaches_threshold(times, rule) && has_room {
             self.counts.remove(&code);
-            let new = Separation { since: at, last_reached: at.at, permanent: None };
+            let rule = Some(kept_rule::of_repeat(*rule));
+            let new = Separation { since: at, last_reached: at.at, rule };
             self.separated.entry(code).or_insert(new).last_reached = at.at;
         }
     }
@@ -126,7 +129,7 @@ impl RepeatFaults {
                 None => LiftedBy::Policy,
                 Some(rule) if rule.release.is_some_and(is_due) => LiftedBy::Time,
                 Some(rule) => {
-                    separation.permanent = PermanentRule::of_repeat(&rule);
+                    separation.rule = Some(rule);
                     return true;
                 }
             };
@@ -159,7 +162,7 @@ impl RepeatFaults {
         // A job that started now would be evicted by the coming separation, so the chip is withheld.
         for (code, since) in self.likely_separations(rule) {
             reasons.push(Reason {
-                cause: cause(code, Level::PreSeparate, rule, policy),
+                cause: cause(code, Level::PreSeparate, &kept_rule::of_repeat(*rule), policy),
                 impact: policy.impact(code, Level::PreSeparate).min(Impact::Withhold),
                 since,
                 end_condition: EndCondition::Described(
@@ -193,9 +196,9 @@ impl RepeatFaults {
             caused_by_job: fault.caused_by_job,
         });
         let separated = self.separated.iter().map(|(&code, separation)| {
-            let Separation { since, last_reached, permanent } = *separation;
-            let permanent = permanent.map(PermanentRule::save);
-            (code, stored::Separation { since: since.into(), last_reached, permanent })
+            let Separation { since, last_reached, rule } = *separation;
+            let rule = rule.map(kept_rule::save);
+            (code, stored::Separation { since: since.into(), last_reached, rule })
         });
         stored::RepeatFaults {
             counts: self.counts.clone(),
@@ -212,9 +215,9 @@ impl RepeatFaults {
             caused_by_job: fault.caused_by_job,
         });
         let separated = stored.separated.iter().map(|(&code, separation)| {
-            let stored::Separation { since, last_reached, permanent } = *separation;
-            let permanent = permanent.map(PermanentRule::restore);
-            (code, Separation { since: since.into(), last_reached, permanent })
+            let stored::Separation { since, last_reached, rule } = *separation;
+            let rule = rule.map(kept_rule::restore);
+            (code, Separation { since: since.into(), last_reached, rule })
         });
         Self {
             counts: stored.counts.clone(),

@@ -60,6 +60,8 @@ pub enum OperatorEdit {
         level: Level,
         unix_ms: Option<u64>,
     },
+    /// Every separation in the node's ConfigMap has been adopted.
+    AdoptionDone,
     Release(DeviceId),
     Paused(PauseSource, bool),
     /// Whether a recovered chip, or its network, waits for an operator.

@@ -27,6 +27,8 @@ pub struct Policy {
     pub frequency: BTreeMap<FaultCode, FrequencyRule>,
     pub duration: BTreeMap<FaultCode, DurationRule>,
     pub repeat: Option<RepeatRule>,
+    /// `repeat` is `None` because the policy says `enabled: false`, and not for lack of a rule.
+    pub repeat_disabled: bool,
     pub hang: Option<HangRule>,
     /// The checks that withhold a chip. The others only report.
     pub withhold: BTreeSet<Check>,
@@ -143,6 +145,7 @@ impl Default for Policy {
             frequency,
             duration: BTreeMap::from([(LINK_DOWN, link)]),
             repeat: Some(RepeatRule::default()),
+            repeat_disabled: false,
             hang: None,
             withhold: BTreeSet::new(),
             hot_reset: false,

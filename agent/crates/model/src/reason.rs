@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::net::IpAddr;
 
-use npu_hal::{FaultCode, Severity};
+use npu_hal::{DeviceId, FaultCode, Severity};
 use strum::EnumDiscriminants;
 
 use crate::alarm::Source;
@@ -62,6 +62,8 @@ pub enum Cause {
     Alarm(Severity),
     /// The chip has not answered yet since the agent started.
     Unchecked,
+    /// The chip's die id cannot be read, so it may be the separated chip that has left this slot.
+    Unidentified(DeviceId),
     /// Processes that do not belong to the chip's pod, and the container that left them, if any.
     Processes {
         pids: Vec<u32>,
@@ -160,6 +162,7 @@ impl Cause {
             Self::Unbooted => kind("unbooted"),
             Self::Alarm(_) => kind("alarm"),
             Self::Unchecked => kind("unchecked"),
+            Self::Unidentified(_) => kind("unidentified").releasable(),
             Self::Processes { left_by: Some(_), .. } => kind("leftover-process").placed_last(),
             Self::Processes { left_by: None, .. } => kind("stray-process").placed_last(),
             Self::Cordon { .. } | Self::AnnotationCordon => kind("cordon"),
@@ -248,6 +251,12 @@ impl fmt::Display for Cause {
             Self::OtherMode(owner) => write!(f, "{owner} was given the chip in another mode"),
             Self::MaybeSplit(why) => write!(f, "its vNPUs cannot be listed: {why}"),
             Self::Unchecked => f.write_str("not checked yet"),
+            Self::Unidentified(slot) => {
+                write!(
+                    f,
+                    "its die id cannot be read, and it may be the separated chip that was {slot}"
+                )
+            }
             Self::Hang(_) => f.write_str("the job on the chip makes no progress"),
             Self::Processes { pids, left_by: Some(pod) } => {
                 write!(f, "PIDs {pids:?} outlived pod {pod}")

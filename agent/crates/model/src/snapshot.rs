@@ -31,6 +31,8 @@ pub struct Snapshot {
     pub driver_version: Option<String>,
     /// The resources of stored chips that are left out of `chips` until they have had time to answer.
     pub awaited: BTreeSet<String>,
+    /// The agent began without state, and has not adopted the separations in its ConfigMap yet.
+    pub first_start: bool,
     pub pause: Option<Pause>,
     pub alarms: AlarmViews,
     pub origins: Origins,

@@ -81,7 +81,7 @@ pub enum Transition {
         code: FaultCode,
         by: LiftedBy,
     },
-    /// The node's ConfigMap names a slot as separated, and the chip that earned it is not there.
+    /// A separated chip is no longer in its slot.
     SeparatedChipAbsent {
         slot: DeviceId,
         die_id: String,
@@ -95,6 +95,6 @@ pub enum LiftedBy {
     Operator,
     /// Its release time has come.
     Time,
-    /// Its rule is no longer in the policy.
+    /// Its rule has been switched off.
     Policy,
 }

@@ -98,7 +98,7 @@ impl Record {
         self.repeat_faults.pending.extend(repeat_faults.pending);
         self.repeat_faults.separated.extend(repeat_faults.separated);
         self.overrides.adopted.extend(overrides.adopted);
-        self.overrides.permanent.extend(overrides.permanent);
+        self.overrides.releases.extend(overrides.releases);
         for (own, inherited) in self.overrides.awaiting.iter_mut().zip(overrides.awaiting) {
             *own = inherited.or(*own);
         }

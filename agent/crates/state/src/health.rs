@@ -1,6 +1,6 @@
 //! What the health crate stores. Its types of the same names say what each field means.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use npu_agent_model::Moment;
 use npu_hal::{Assertion, DeviceId, FaultCode, Severity};
@@ -112,15 +112,16 @@ pub struct Raised {
     pub since: Timestamp,
     pub quiet_since: Option<Moment>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub permanent: Option<PermanentRule>,
+    pub rule: Option<KeptRule>,
 }
 
-/// The rule, without a release time, that separated a chip.
+/// The rule that a separation is under.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PermanentRule {
+pub struct KeptRule {
     pub window_seconds: u64,
     pub times: usize,
     pub level: Level,
+    pub release_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -146,7 +147,7 @@ pub struct Separation {
     pub since: Timestamp,
     pub last_reached: Moment,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub permanent: Option<PermanentRule>,
+    pub rule: Option<KeptRule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -160,9 +161,10 @@ pub struct Cordon {
 pub struct ClusterOverrides {
     pub cordon: Option<Timestamp>,
     pub adopted: BTreeMap<FaultCode, (Level, Timestamp)>,
-    /// The adopted separations that only an operator can lift.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub permanent: BTreeSet<FaultCode>,
+    /// For each adopted separation whose end is settled, the seconds from its start to its release,
+    /// or `None` if only an operator lifts it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub releases: BTreeMap<FaultCode, Option<u64>>,
     /// For the chip and for its network. Stored by remediation.
     pub awaiting: [Option<Timestamp>; 2],
 }

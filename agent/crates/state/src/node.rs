@@ -22,6 +22,9 @@ pub struct PersistedState {
     pub absent: Vec<AbsentChip>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<Pause>,
+    /// The agent began without state, and has not taken over the ConfigMap's separations yet.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub first_start: bool,
     #[serde(rename = "repair")]
     pub reset: Option<Reset>,
     /// By kubelet's id.

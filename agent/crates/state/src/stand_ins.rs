@@ -41,7 +41,7 @@ impl StandIns {
         Some(match path {
             ["cordon"] | ["escalations", "frequent" | "lasting", _] => json!({"since": since}),
             ["offences", "separated", _] => json!({"since": since, "last_reached": since["at"]}),
-            ["offences" | "escalations", _, _, "permanent"] => {
+            ["offences" | "escalations", _, _, "rule"] => {
                 json!({"window_seconds": 0, "times": 1, "level": UNKNOWN_LEVEL})
             }
             ["holds", "adopted", _] => self.adopted(),

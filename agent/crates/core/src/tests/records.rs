@@ -139,13 +139,46 @@ fn a_lift_by_time_or_by_policy_is_reported() {
         bench.tick().blip(0, RESTART);
         bench
     };
-    assert_eq!(
-        separated().change_policy(|policy| policy.repeat = None).lifts(),
-        [LiftedBy::Policy]
-    );
+    let switch_off = |policy: &mut Policy| (policy.repeat, policy.repeat_disabled) = (None, true);
+    assert_eq!(separated().change_policy(switch_off).lifts(), [LiftedBy::Policy]);
     let mut bench = separated();
     bench.now.at = bench.now.at + 48 * HOUR;
     assert_eq!(bench.lifts(), [LiftedBy::Time]);
+}
+
+#[test]
+fn an_adopted_separation_keeps_its_release_time_when_its_rule_goes() {
+    let code = FaultCode(TWO_STRIKES);
+    let mut bench = Bench::with_dies(&["a"]);
+    bench.adopt(0, "a").run(5);
+    bench.change_policy(|policy| policy.frequency.get_mut(&code).unwrap().release = Some(HOUR));
+    bench.tick().change_policy(|policy| policy.frequency.clear()).run(60).restart();
+    assert!(bench.separated());
+    assert!(!bench.skip(HOUR).separated());
+}
+
+#[test]
+fn a_chip_that_may_be_the_separated_one_is_withheld_until_it_is_identified_or_released() {
+    let swapped = || {
+        let mut bench = Bench::with_dies(&["a", "b"]);
+        bench.separate(0).put(&["b", ""]).restart().restart();
+        assert_eq!([bench.kinds(0), bench.kinds(1)], [vec![], vec!["unidentified"]]);
+        assert!(!bench.view(1).offered() && !bench.view(1).must_leave());
+        bench
+    };
+    assert_eq!(swapped().put(&["b", "a"]).open_driver().kinds(1), ["separation"]);
+    assert!(swapped().put(&["b", "new"]).open_driver().view(1).offered());
+    let mut bench = swapped();
+    bench.act(1, Action::Release).unwrap();
+    assert!(bench.view(1).offered());
+}
+
+#[test]
+fn a_first_start_lasts_through_restarts_until_the_config_map_has_been_read() {
+    let mut bench = Bench::with_dies(&["a"]);
+    assert!(bench.restart().decide().snapshot.first_start);
+    bench.input(Input::Operator(OperatorEdit::AdoptionDone)).tick();
+    assert!(!bench.restart().decide().snapshot.first_start);
 }
 
 proptest! {

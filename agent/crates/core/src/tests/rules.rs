@@ -74,7 +74,7 @@ fn a_frequency_escalation_is_refreshed_and_released_even_for_one_off_events() {
 }
 
 #[test]
-fn a_changed_rule_rewrites_its_timed_escalations_and_a_removed_one_releases_them() {
+fn a_changed_rule_rewrites_its_timed_escalations_and_without_it_they_run_to_their_time() {
     let code = FaultCode(TWO_STRIKES);
     let mut bench =
         running(1, |policy| policy.frequency.get_mut(&code).unwrap().release = Some(HOUR));
@@ -86,7 +86,10 @@ fn a_changed_rule_rewrites_its_timed_escalations_and_a_removed_one_releases_them
         policy.frequency.get_mut(&code).unwrap().level = Level::PreSeparate
     });
     assert_eq!(bench.impact(), Some(Impact::Withhold));
-    assert_eq!(bench.change_policy(|policy| policy.frequency.clear()).impact(), None);
+    bench.change_policy(|policy| policy.frequency.get_mut(&code).unwrap().release = None).tick();
+    bench.change_policy(|policy| policy.frequency.clear()).restart();
+    assert_eq!(bench.skip(HOUR - 60 * SECOND).impact(), Some(Impact::Withhold));
+    assert_eq!(bench.skip(60 * SECOND).impact(), None);
 }
 
 #[test]
@@ -184,18 +187,20 @@ fn never_means_never_whatever_becomes_of_the_rule() {
     let mut bench = running(1, |policy| policy.repeat.as_mut().unwrap().release = None);
     bench.blip(0, RESTART).blip(0, RESTART).blip(0, RESTART);
     assert!(bench.skip(100_000 * HOUR).separated());
+    bench.change_policy(|policy| policy.repeat_disabled = true);
     assert!(bench.change_policy(|policy| policy.repeat = None).tick().restart().separated());
     bench.change_policy(|policy| policy.repeat = Some(Default::default()));
     assert!(bench.skip(100 * HOUR).chip().must_leave());
 }
 
 #[test]
-fn switching_repeat_offenders_off_lifts_timed_separations_and_keeps_the_counts() {
+fn losing_the_rule_for_repeat_offenders_keeps_the_counts_and_lets_separations_run_to_their_time() {
     let mut bench = with_defaults();
-    bench.blip(0, RESTART).blip(0, RESTART).blip(0, RESTART).blip(0, SEPARATE).blip(0, SEPARATE);
-    assert!(bench.change_policy(|policy| policy.repeat = None).chip().offered());
+    bench.blip(0, RESTART).blip(0, RESTART).blip(0, RESTART);
+    bench.skip(47 * HOUR).blip(0, SEPARATE).blip(0, SEPARATE);
+    assert!(bench.change_policy(|policy| policy.repeat = None).restart().separated());
+    assert!(bench.skip(HOUR).chip().offered());
     bench.change_policy(|policy| policy.repeat = Some(Default::default()));
-    assert!(bench.chip().offered());
     assert!(bench.blip(0, SEPARATE).separated());
 }
 

@@ -63,6 +63,7 @@ impl PolicyOverrides {
         }
         if let Some(on) = self.repeat_offenders {
             policy.repeat = on.then(|| policy.repeat.unwrap_or_default());
+            policy.repeat_disabled = !on;
         }
         if let Some(rule) = &mut policy.repeat {
             if let Some(WindowHours(window)) = self.fault_window {

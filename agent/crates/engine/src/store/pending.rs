@@ -99,8 +99,8 @@ mod tests {
         pending.update(2, state.clone());
         assert_eq!(pending.urgency_after(0), Some(Urgency::Prompt));
 
-        let (since, last_reached, permanent) = Default::default();
-        let separation = Separation { since, last_reached, permanent };
+        let (since, last_reached, rule) = Default::default();
+        let separation = Separation { since, last_reached, rule };
         state.chips[0].record.repeat_faults.separated.insert(code, separation);
         pending.update(3, state);
         pending.update(4, start.clone());
