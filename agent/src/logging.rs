@@ -13,12 +13,17 @@ use tracing_subscriber::prelude::*;
 
 pub use self::stderr::NonBlockingStderr;
 use crate::config::{LogFormat, Settings};
+use crate::printable_json::printable_json;
 
 /// A filter matches targets by prefix, so this covers the binary and every `npu-agent-*` crate.
 const OUR_TARGETS: &str = "npu_agent";
 
 pub fn start(settings: &Settings, output: impl Write + Send + 'static) {
-    let writer = Mutex::new(PrintableLines(output));
+    let clean = match settings.log_format {
+        LogFormat::Text => printable,
+        LogFormat::Json => printable_json,
+    };
+    let writer = Mutex::new(PrintableLines { output, clean });
     let lines = fmt::layer().with_target(false).with_writer(writer).log_internal_errors(false);
     let lines = match settings.log_format {
         LogFormat::Text => lines.boxed(),
@@ -36,16 +41,19 @@ pub fn start(settings: &Settings, output: impl Write + Send + 'static) {
 
 /// Keeps control characters out of the log, whichever way a message or a library has included them.
 /// The log writes each line in one call.
-struct PrintableLines<W>(W);
+struct PrintableLines<W> {
+    output: W,
+    clean: fn(&str) -> String,
+}
 
 impl<W: Write> Write for PrintableLines<W> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line));
-        self.0.write_all((printable(&text) + "\n").as_bytes())?;
+        self.output.write_all(((self.clean)(&text) + "\n").as_bytes())?;
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.output.flush()
     }
 }

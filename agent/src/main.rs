@@ -9,6 +9,7 @@ mod demo;
 mod doctor;
 mod drop_in;
 mod logging;
+mod printable_json;
 #[cfg(test)]
 mod state_fuzz;
 mod why;

@@ -44,3 +44,12 @@ async fn a_note_and_a_pods_name_are_cleaned_everywhere_and_after_a_restart() {
     assert_clean("the metrics", &node.get("/metrics").await.1, "trainer");
     assert_clean("the log", &node.log(), "fan");
 }
+
+#[tokio::test]
+async fn the_json_log_has_no_escaped_control_characters_either() {
+    let node = Node::running(SERVER, &["--log-format=json"]).await;
+    node.succeed("cordon 3 --note a\u{1b}[2Jb").await;
+    let log =
+        eventually("the line", async || Some(node.log()).filter(|log| log.contains("2Jb"))).await;
+    assert!(log.contains("a [2Jb") && !log.contains("u001b"), "{log}");
+}

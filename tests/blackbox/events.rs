@@ -94,7 +94,7 @@ async fn events_that_wait_outlast_the_agent_and_stay_with_their_pod() {
 
 #[tokio::test]
 async fn the_last_events_are_stored_when_the_agent_stops() {
-    let mut node = Node::running(SERVER, &["--node-name=node", "--poll-interval=10s"]).await;
+    let mut node = Node::running(SERVER, &["--node-name=node", "--poll-interval=5s"]).await;
     let file = node.path("state/events.json");
     node.succeed("cordon 1").await;
     eventually("the first write", async || file.exists().then_some(())).await;
