@@ -11,10 +11,10 @@ use crate::vnpu::{ASCEND310P, CARDS};
 const FPGA: &str = "example.com/fpga";
 
 impl Served {
-    /// Cordons chip 1, and checks the counts with and without the summary.
+    /// Cordons chip 0, and checks the counts with and without the summary.
     async fn counts(&self, chips: usize, free: usize) {
         self.node.ready().await;
-        self.node.succeed("cordon 1").await;
+        self.node.succeed("cordon 0").await;
         self.shows(json!({"chips": chips, "fit": chips - 1, "free": free, "held": [{}]})).await;
         self.released_shows(json!({"chips": chips, "fit": chips - 1, "held": [{}]})).await;
     }

@@ -219,6 +219,8 @@ async fn the_vendors_shares_vnpus_and_cores_are_counted_as_chips() {
         vendors_node("vnpus", json!({whole: "3", vnpus: "2"})),
         json!({vnpus: "Ascend310P-2c-100-0,Ascend310P-2c-101-0"}),
     );
+    // As an early release of the plugin writes it.
+    cluster.config_maps[0]["metadata"]["labels"] = json!({});
     cluster
         .has_rows(json!([
             {"node": "shares", "chips": 10, "fit": 9, "faulty": ["Ascend310P-1"], "free": null},

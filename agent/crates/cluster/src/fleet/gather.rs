@@ -141,11 +141,14 @@ async fn read_reports(
     client: &Client,
     selection: &Selection,
 ) -> Result<BTreeMap<String, Report>, ListError> {
-    let labels = format!("{}={}", LABEL.0, LABEL.1);
-    let options = selection.by_name("metadata.name", NAME_PREFIX).labels(&labels);
     let path = format!("/api/v1/namespaces/{NAMESPACE}/configmaps");
     let (policy, mut reports) = (Policy::default(), BTreeMap::new());
-    list::for_each(client, &path, options, |map| reports.extend(Report::of(map, &policy))).await?;
+    // Early releases of the vendor's plugin do not set the label.
+    for labels in [LABEL.0.to_owned(), format!("!{}", LABEL.0)] {
+        let options = selection.by_name("metadata.name", NAME_PREFIX).labels(&labels);
+        let add = |map| reports.extend(Report::of(map, &policy));
+        list::for_each(client, &path, options, add).await?;
+    }
     Ok(reports)
 }
 
