@@ -129,6 +129,11 @@ async fn every_node_command_takes_the_flag_and_the_plugin_asks_for_it() {
         assert_eq!(laptop.npu(&format!("{line} --node a")).await.1, format!("{line}\n"));
         laptop.refuses(line, "is about one node: add --node NODE").await;
     }
+    // After the command that has an `--as` of its own, the flag is not kubectl's.
+    assert_eq!(
+        laptop.npu("--as li mock drop 1 --as absent --node a").await.1,
+        "mock drop 1 --as absent\n"
+    );
     laptop.write("values.yaml", "");
     for line in ["explain 80E18402", "check-config values.yaml"] {
         assert_eq!(laptop.npu(line).await.0, 0, "{line}");

@@ -6,7 +6,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use clap::{Arg, ArgAction};
+use clap::{Arg, ArgAction, Command};
 use npu_agent_api::Access;
 
 struct Flag {
@@ -26,6 +26,7 @@ const fn hidden(long: &'static str) -> Flag {
     Flag { long, short: None, value: Some("VALUE"), help: None }
 }
 
+const HEADING: &str = "Reaching the cluster";
 const NODE: &str = "node";
 const FLAGS: [Flag; 20] = [
     shown(NODE, "NODE", "Run this in the agent's pod on that node, through kubectl"),
@@ -71,10 +72,21 @@ impl Flag {
         }
     }
 
+    /// Whether the command has a flag of its own by this name, as `mock drop` has `--as`.
+    fn is_taken_by(&self, command: &Command) -> bool {
+        command
+            .get_arguments()
+            .any(|own| own.get_long() == Some(self.long) && own.get_help_heading() != Some(HEADING))
+    }
+
+    fn is_taken_within(&self, command: &Command) -> bool {
+        self.is_taken_by(command) || command.get_subcommands().any(|sub| self.is_taken_within(sub))
+    }
+
     fn argument(&self) -> Arg {
         let argument = Arg::new(self.long).long(self.long).short(self.short).global(true);
         let argument = argument.help(self.help.unwrap_or_default()).hide(self.help.is_none());
-        let argument = argument.help_heading("Reaching the cluster");
+        let argument = argument.help_heading(HEADING);
         match self.value {
             Some(name) => argument.value_name(name),
             None => argument.action(ArgAction::SetTrue),
@@ -82,9 +94,12 @@ impl Flag {
     }
 }
 
-/// The flags as clap's arguments, for help and completions.
-pub fn arguments(with_node: bool) -> impl Iterator<Item = Arg> {
-    FLAGS.iter().filter(move |flag| with_node || flag.long != NODE).map(Flag::argument)
+/// Tells clap of the flags, for help and completions.
+pub fn add_to(command: Command, with_node: bool) -> Command {
+    let applies =
+        |flag: &&Flag| (with_node || flag.long != NODE) && !flag.is_taken_within(&command);
+    let arguments: Vec<_> = FLAGS.iter().filter(applies).map(Flag::argument).collect();
+    command.args(arguments)
 }
 
 #[derive(Default)]
@@ -98,7 +113,10 @@ pub struct ClusterFlags {
 impl ClusterFlags {
     /// Returns the flags, and the other words. A flag that lacks its value stays among those, for
     /// clap to report.
-    pub fn split(words: impl IntoIterator<Item = OsString>) -> (Self, Vec<OsString>) {
+    pub fn split(
+        mut command: &Command,
+        words: impl IntoIterator<Item = OsString>,
+    ) -> (Self, Vec<OsString>) {
         let (mut flags, mut rest) = (Self::default(), Vec::new());
         let mut words = words.into_iter().peekable();
         while let Some(word) = words.next() {
@@ -107,7 +125,7 @@ impl ClusterFlags {
                 rest.extend(words);
                 break;
             }
-            let found = FLAGS.iter().find_map(|flag| {
+            let found = FLAGS.iter().filter(|flag| !flag.is_taken_by(command)).find_map(|flag| {
                 let value = match flag.read(&word)? {
                     Some(attached) => attached.to_owned(),
                     None if flag.value.is_none() => "true".into(),
@@ -117,7 +135,10 @@ impl ClusterFlags {
             });
             match found {
                 Some((name, value)) => flags.set(name, value),
-                None => rest.push(word),
+                None => {
+                    command = command.find_subcommand(&word).unwrap_or(command);
+                    rest.push(word);
+                }
             }
         }
         (flags, rest)

@@ -32,7 +32,7 @@ pub fn complete_definition(definition: clap::Command, name: Name) -> clap::Comma
         if LOCAL_COMMANDS.contains(&&*word) {
             return command;
         }
-        command.args(cluster_flags::arguments(!CLUSTER_COMMANDS.contains(&&*word)))
+        cluster_flags::add_to(command, !CLUSTER_COMMANDS.contains(&&*word))
     });
     if name == Name::Agent {
         return definition;
@@ -48,7 +48,7 @@ impl Invocation {
     /// Like clap, this ends the process after `--help` or a mistake.
     pub fn read(definition: clap::Command, name: Name) -> Self {
         let mut definition = complete_definition(definition, name);
-        let (flags, words) = ClusterFlags::split(std::env::args_os().skip(1));
+        let (flags, words) = ClusterFlags::split(&definition, std::env::args_os().skip(1));
         let line = std::iter::once(name.typed().into()).chain(words.iter().cloned());
         let matches =
             definition.try_get_matches_from_mut(line).unwrap_or_else(|error| error.exit());

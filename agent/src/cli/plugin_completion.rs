@@ -18,7 +18,7 @@ pub fn run(definition: &clap::Command) -> Result<()> {
     let mut words: Vec<_> = std::env::args_os().skip(1).collect();
     let typed = words.pop().unwrap_or_default().to_string_lossy().into_owned();
     let previous = words.last().map(|word| word.to_string_lossy().into_owned()).unwrap_or_default();
-    let (flags, words) = ClusterFlags::split(words);
+    let (flags, words) = ClusterFlags::split(definition, words);
     let mut commands = vec![definition];
     for word in &words {
         commands.extend(commands.last().and_then(|command| command.find_subcommand(word)));
