@@ -145,8 +145,9 @@ fn serve(settings: Settings, warnings: &[String]) -> Result<()> {
     block_on(async {
         let mut stop = pin!(agent::termination()?);
         exit_if_stopping_hangs()?;
+        let start = async { Agent::start(drop_in::prepare(settings).await?).await };
         tokio::select! {
-            started = Agent::start(settings) => started?.run_until(stop).await,
+            started = start => started?.run_until(stop).await,
             stopped = &mut stop => stopped,
         }
     })

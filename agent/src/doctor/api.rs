@@ -6,10 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use hyper::header::DATE;
 use hyper::{Request, StatusCode};
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
 use k8s_openapi::api::core::v1::{Node, NodeSystemInfo};
 use k8s_openapi::jiff::fmt::rfc2822;
-use kube::api::{ListParams, PostParams};
+use kube::api::ListParams;
 use kube::client::{Body, ConfigExt};
 use kube::{Api, Client, Config};
 use npu_agent_api::{Access, describe};
@@ -18,12 +17,11 @@ use npu_agent_model::{Program, abridged};
 use rustls::pki_types::{CertificateDer, ServerName};
 use thiserror::Error;
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 
+use super::access::{Review, review_access};
 use super::clusterd::{self, Clusterd};
-use super::permissions::needed_requests;
 use super::timed_task::TaskError;
 use crate::config::Settings;
 
@@ -54,12 +52,6 @@ pub struct Answers {
     pub certificate: Option<CertificateDer<'static>>,
     /// It is looked for only with `volcano`.
     pub clusterd: Option<Clusterd>,
-}
-
-/// Whether the agent may make one kind of request.
-pub struct Review {
-    pub request: ResourceAttributes,
-    pub allowed: bool,
 }
 
 impl ApiEvidence {
@@ -124,7 +116,7 @@ async fn ask(
     };
     let (node, reviews, certificate, clusterd) = tokio::join!(
         deadline.run(find_node(&client, node, settings.program)),
-        deadline.run(review_access(&client, needed_requests(settings, node))),
+        deadline.run(async { Ok(review_access(&client, settings, node).await?) }),
         deadline.run(serving_certificate(config)),
         find_clusterd,
     );
@@ -159,21 +151,6 @@ async fn find_node(client: &Client, name: &str, program: Program) -> Result<Opti
     }
     let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
     Ok(nodes.list(&by_name).await?.items.pop())
-}
-
-/// Creating a review changes nothing, since the API server does not store it.
-async fn review_access(client: &Client, requests: Vec<ResourceAttributes>) -> Result<Vec<Review>> {
-    let mut reviews = JoinSet::new();
-    for request in requests {
-        let api = Api::all(client.clone());
-        reviews.spawn(async move {
-            let mut review = SelfSubjectAccessReview::default();
-            review.spec.resource_attributes = Some(request.clone());
-            let status = api.create(&PostParams::default(), &review).await?.status;
-            Ok(Review { request, allowed: status.is_some_and(|status| status.allowed) })
-        });
-    }
-    reviews.join_all().await.into_iter().collect()
 }
 
 /// `kube` does not expose the server's certificate, so this makes a TLS connection of its own.

@@ -66,9 +66,8 @@ pub fn rbac(evidence: &Evidence) -> Finding {
     let mut denied_verbs = BTreeMap::<_, BTreeSet<&str>>::new();
     for review in reviews.iter().filter(|review| !review.allowed) {
         let request = &review.request;
-        let path: Vec<_> = request.resource.iter().chain(&request.subresource).cloned().collect();
         let group = request.group.as_deref().unwrap_or_default();
-        let rule = (group, path.join("/"), &request.namespace);
+        let rule = (group, review.resource(), &request.namespace);
         denied_verbs.entry(rule).or_default().extend(request.verb.as_deref());
     }
     let findings = denied_verbs.into_iter().map(|((group, resource, namespace), verbs)| {

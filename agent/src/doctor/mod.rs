@@ -2,6 +2,7 @@
 //!
 //! The checks only read. Each runs on its own thread with a deadline, so none can hang the command.
 
+mod access;
 mod advice;
 mod api;
 mod by_chip;
@@ -25,4 +26,5 @@ mod running_agent;
 mod timed_task;
 mod validity;
 
+pub use access::{Review, review_access};
 pub use checks::examine;

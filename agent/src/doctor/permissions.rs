@@ -58,6 +58,27 @@ impl<'a> Permission<'a> {
     }
 }
 
+/// The requests with which `device-plugin` does the job of `request`, if that is forbidden.
+pub fn substitutes(
+    settings: &Settings,
+    request: &ResourceAttributes,
+) -> Option<Vec<ResourceAttributes>> {
+    if settings.program != Program::DevicePlugin || request.subresource.is_some() {
+        return None;
+    }
+    let with_verb = |verb: &str| ResourceAttributes { verb: Some(verb.into()), ..request.clone() };
+    let sets_taints = settings.taint.is_some() || settings.taint_when_unfit;
+    match (request.verb.as_deref()?, request.resource.as_deref()?) {
+        ("list" | "watch", "configmaps") => Some(vec![with_verb("get")]),
+        ("watch", "pods") => Some(vec![with_verb("list")]),
+        ("patch", "pods") => Some(vec![with_verb("get"), with_verb("update")]),
+        ("patch", "nodes") if !sets_taints => {
+            Some(vec![ResourceAttributes { subresource: Some("status".into()), ..request.clone() }])
+        }
+        _ => None,
+    }
+}
+
 /// Every kind of request that the agent on `node` makes under these settings.
 pub fn needed_requests(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
     let device_info = format!("{NAME_PREFIX}{node}");

@@ -3,7 +3,10 @@
 #[cfg(test)]
 mod fuzz;
 mod go_flags;
+mod renamed_devices;
+mod role;
 mod settings;
+mod share_count;
 mod table;
 
 use std::ffi::OsStr;
@@ -68,11 +71,31 @@ pub fn plan(program: Program, words: &[String]) -> Result<Plan> {
             }
         }
     }
+    let ascend_docker = requested.ascend_docker;
     let settings = settings::resolve(program, requested)?;
+    if ascend_docker.is_some_and(|asked| asked != settings.injects_through_runtime()) {
+        warnings.push(
+            "-useAscendDocker has no effect, as in the vendor's plugin: the setting \
+             `inject` decides, which by default follows ASCEND_DOCKER_RUNTIME"
+                .to_owned(),
+        );
+    }
+    if program == Program::DevicePlugin {
+        renamed_devices::refuse(&settings.policy_dir)?;
+    }
     if program == Program::DevicePlugin && settings.node_name.is_none() {
         warnings.push("NODE_NAME is not set, so the API server is not used".to_owned());
     }
     Ok(Plan::Run { settings: Box::new(settings), warnings })
+}
+
+/// The part of the start of `device-plugin` that depends on the cluster and on the node's chips.
+pub async fn prepare(mut settings: Settings) -> Result<Settings> {
+    if settings.program == Program::DevicePlugin {
+        role::check(&settings).await?;
+        share_count::fit_to_chips(&mut settings).await;
+    }
+    Ok(settings)
 }
 
 fn help(program: Program) -> String {

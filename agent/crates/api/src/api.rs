@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as k8s;
 use kube::Client;
 use kube::api::ListParams;
 use npu_agent_engine::{Counters, EngineHandle, NodeReader, ProblemKind, Problems, ScopedReporter};
-use npu_agent_model::{Pod, PodName, Pods, Snapshot};
+use npu_agent_model::{Pod, PodName, Pods, Program, Snapshot};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
 
@@ -33,6 +34,11 @@ pub struct Api {
     reporters: Arc<Mutex<BTreeMap<&'static str, ScopedReporter>>>,
     counters: Arc<Counters>,
     pub(crate) liveness: Liveness,
+    /// How often objects are listed where they may not be watched.
+    pub(crate) poll_interval: Duration,
+    /// The role is one of the vendor's, which lack some verbs. So a request that is forbidden is
+    /// made again with another verb that does the same job.
+    pub has_vendor_role: bool,
 }
 
 /// Wakes a writer when the snapshot or the pods change.
@@ -66,6 +72,8 @@ impl Api {
             reporters: Arc::default(),
             counters: engine.activity.counters.clone(),
             liveness: Liveness::new(&reader.timing),
+            poll_interval: reader.timing.intervals().object_poll,
+            has_vendor_role: reader.program == Program::DevicePlugin,
         }
     }
 

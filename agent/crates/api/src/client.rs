@@ -25,6 +25,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 use crate::access::Access;
 use crate::liveness::Liveness;
 
+const FORBIDDEN: u16 = 403;
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const TIMED_OUT: &str = "no answer within 10s";
 
@@ -122,6 +123,12 @@ fn connector(config: &Config) -> Result<HttpsConnector<HttpConnector>> {
         None => Arc::new(DefaultServerNameResolver::default()),
     };
     Ok(HttpsConnector::new(tcp, tls, false, server_name))
+}
+
+/// Whether the role, or an admission policy, forbids the request. An API server that has just
+/// started forbids everything until it has read the roles.
+pub fn is_forbidden(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == FORBIDDEN)
 }
 
 /// The back-off after a failed request to the API server.

@@ -17,6 +17,6 @@ pub mod watch;
 
 pub use access::Access;
 pub use api::{Api, Changes, WriteResult};
-pub use client::{client, describe, retries};
+pub use client::{client, describe, is_forbidden, retries};
 pub use pod::reduce_pod;
 pub use reconcile::{GATHER, Outcome, Reconciler, reconcile_loop};

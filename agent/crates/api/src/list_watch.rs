@@ -1,6 +1,7 @@
 //! Lists objects and then follows their changes, with a time limit on every request.
 //!
-//! Kube's watcher has no limit on a listing, and resumes a silent watch without saying so.
+//! Kube's watcher has no limit on a listing, and resumes a silent watch without saying so. It also
+//! has no answer to a role that forbids listing or watching.
 
 use std::convert::Infallible;
 use std::fmt::Debug;
@@ -9,22 +10,26 @@ use std::pin::pin;
 use std::time::Duration;
 
 use humantime::format_duration;
-use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::api::{ListParams, ObjectList, WatchEvent, WatchParams};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use thiserror::Error;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::StreamExt;
 
-use crate::client::describe;
+use crate::client::{REQUEST_TIMEOUT, describe, is_forbidden};
 use crate::liveness::Liveness;
 
 const GONE: u16 = 410;
 /// Limits the rate against a server that ends each watch at once, with no event.
 const SHORTEST_EMPTY_WATCH: Duration = Duration::from_millis(500);
+/// A watch that was forbidden is tried again after this many polls, in case the role was mended.
+const POLLS_BETWEEN_ATTEMPTS: u32 = 12;
 
 pub enum Change<K> {
     Listed(Vec<K>),
+    /// Like a listing, but most likely the same as the last one.
+    Polled(Vec<K>),
     Applied(K),
     Deleted(K),
 }
@@ -54,10 +59,25 @@ impl From<kube::Error> for Interruption {
     }
 }
 
+impl Interruption {
+    fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Failed(error) if is_forbidden(error))
+    }
+}
+
+/// How to read the objects where the role forbids watching them.
+pub struct Polling {
+    pub interval: Duration,
+    /// The name of the one object that is selected. With it, the verb `get` is enough.
+    pub name: Option<String>,
+}
+
 pub struct ListWatch<K> {
     pub kind: kube::Api<K>,
     pub field_selector: String,
     pub liveness: Liveness,
+    /// Without this, a refusal is a failure like any other.
+    pub polling: Option<Polling>,
 }
 
 impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
@@ -66,16 +86,67 @@ impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
         &self,
         mut on_change: impl FnMut(Change<K>),
     ) -> Result<Infallible, Interruption> {
+        loop {
+            let (interruption, may_list) = match self.list().await {
+                Ok(list) => {
+                    let version = list.metadata.resource_version.unwrap_or_default();
+                    on_change(Change::Listed(list.items));
+                    let Err(interruption) = self.watch(version, &mut on_change).await;
+                    (interruption, true)
+                }
+                Err(interruption) => (interruption, false),
+            };
+            match &self.polling {
+                Some(Polling { interval, name }) if interruption.is_forbidden() => {
+                    let name = match name {
+                        _ if may_list => None,
+                        Some(name) => Some(name.as_str()),
+                        None => return Err(interruption),
+                    };
+                    self.poll(name, *interval, &mut on_change).await?;
+                }
+                _ => return Err(interruption),
+            }
+        }
+    }
+
+    async fn list(&self) -> Result<ObjectList<K>, Interruption> {
         // Listing from the API server's cache spares etcd when thousands of nodes reconnect at once.
         let options = ListParams::default().fields(&self.field_selector).match_any();
-        let list = within(self.liveness.silence_limit(), self.kind.list(&options)).await?;
-        let mut version = list.metadata.resource_version.unwrap_or_default();
-        on_change(Change::Listed(list.items));
+        within(self.liveness.silence_limit(), self.kind.list(&options)).await
+    }
+
+    /// Gets the object called `name`, or without a name lists the objects, until it is time to try
+    /// a watch again.
+    async fn poll(
+        &self,
+        name: Option<&str>,
+        interval: Duration,
+        on_change: &mut impl FnMut(Change<K>),
+    ) -> Result<(), Interruption> {
+        for _ in 0..POLLS_BETWEEN_ATTEMPTS {
+            on_change(Change::Polled(match name {
+                Some(name) => {
+                    Vec::from_iter(within(REQUEST_TIMEOUT, self.kind.get_opt(name)).await?)
+                }
+                None => self.list().await?.items,
+            }));
+            sleep(interval).await;
+        }
+        Ok(())
+    }
+
+    /// Passes on every change after `version`.
+    async fn watch(
+        &self,
+        mut version: String,
+        on_change: &mut impl FnMut(Change<K>),
+    ) -> Result<Infallible, Interruption> {
         loop {
             let (started, version_before) = (Instant::now(), version.clone());
             let seconds = self.liveness.watch_seconds();
             let limit = Duration::from_secs(seconds.into()) + self.liveness.grace;
-            within(limit, self.watch_once(seconds, &mut version, &mut on_change)).await?;
+            within(limit, self.watch_once(seconds, &mut version, on_change)).await?;
             if version == version_before {
                 sleep_until(started + SHORTEST_EMPTY_WATCH).await;
             }

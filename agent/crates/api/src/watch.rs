@@ -1,6 +1,7 @@
 //! Watches that hold a current copy of objects, and start again after any failure.
 //!
-//! Each takes a `purpose`, under which [`Api::report`] shows its failures.
+//! Each takes a `purpose`, under which [`Api::report`] shows its failures. Under one of the vendor's
+//! roles, a watch that is forbidden is replaced by polling.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -11,11 +12,11 @@ use kube::Resource;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use crate::api::Api;
-use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, describe, retries};
-use crate::list_watch::{Change, Interruption, ListWatch};
+use crate::client::retries;
+use crate::list_watch::{Change, Interruption, ListWatch, Polling};
 
 /// A watch that lasts this long resets the back-off.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
@@ -65,55 +66,20 @@ impl<K: Clone> One<K> {
     }
 }
 
-/// Watches the object with this name.
-pub fn object<K>(api: &Api, purpose: &'static str, kind: kube::Api<K>, name: &str) -> One<K>
-where
-    K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
-{
-    One(objects(api, purpose, kind, format!("metadata.name={name}"), without_managed_fields))
-}
-
-/// Like [`object`], for a service account that may get the object but not list or watch it.
-pub fn polled<K>(
+/// Watches the object with this name. `poll_interval` applies where it must be polled.
+pub fn object<K>(
     api: &Api,
     purpose: &'static str,
     kind: kube::Api<K>,
     name: &str,
-    interval: Duration,
+    poll_interval: Duration,
 ) -> One<K>
 where
     K: Resource + Clone + PartialEq + DeserializeOwned + Debug + Send + Sync + 'static,
 {
-    let (sender, latest) = watch::channel(None);
-    let api = api.scoped();
-    let name = name.to_owned();
-    let task = tokio::spawn(async move {
-        let mut backoff = retries();
-        loop {
-            let answer = match timeout(REQUEST_TIMEOUT, kind.get_opt(&name)).await {
-                Ok(answer) => answer.map_err(|error| describe(&error)),
-                Err(_) => Err(TIMED_OUT.to_owned()),
-            };
-            match answer {
-                Ok(object) => {
-                    api.report(purpose, None);
-                    let fetched = Some(BTreeMap::from_iter(object.map(without_managed_fields)));
-                    sender.send_if_modified(|known| {
-                        let changed = *known != fetched;
-                        *known = fetched;
-                        changed
-                    });
-                    backoff.reset();
-                    sleep(interval).await;
-                }
-                Err(why) => {
-                    api.report(purpose, Some(why));
-                    sleep(backoff.jittered().max(interval)).await;
-                }
-            }
-        }
-    });
-    One(Many { latest, task })
+    let polling = Polling { interval: poll_interval, name: Some(name.to_owned()) };
+    let by_name = format!("metadata.name={name}");
+    One(start(api, purpose, kind, by_name, polling, without_managed_fields))
 }
 
 fn without_managed_fields<K: Resource>(mut object: K) -> ((), K) {
@@ -135,14 +101,42 @@ where
     Key: Ord + Send + Sync + 'static,
     Value: Clone + PartialEq + Send + Sync + 'static,
 {
+    let polling = Polling { interval: api.poll_interval, name: None };
+    start(api, purpose, kind, field_selector, polling, reduce)
+}
+
+fn start<K, Key, Value>(
+    api: &Api,
+    purpose: &'static str,
+    kind: kube::Api<K>,
+    field_selector: String,
+    polling: Polling,
+    reduce: fn(K) -> (Key, Value),
+) -> Many<Key, Value>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+    Key: Ord + Send + Sync + 'static,
+    Value: Clone + PartialEq + Send + Sync + 'static,
+{
     let (sender, latest) = watch::channel(None::<BTreeMap<Key, Value>>);
     let api = api.scoped();
     let task = tokio::spawn(async move {
-        let source = ListWatch { kind, field_selector, liveness: api.liveness.clone() };
+        let polling = api.has_vendor_role.then_some(polling);
+        let source = ListWatch { kind, field_selector, liveness: api.liveness.clone(), polling };
         let apply = |change| match change {
             Change::Listed(objects) => {
                 api.report(purpose, None);
                 sender.send_replace(Some(objects.into_iter().map(reduce).collect()));
+            }
+            Change::Polled(objects) => {
+                api.report(purpose, None);
+                let polled: BTreeMap<_, _> = objects.into_iter().map(reduce).collect();
+                sender.send_if_modified(|known| {
+                    // An object that a writer created may have been deleted between two polls.
+                    let is_news = polled.is_empty() || known.as_ref() != Some(&polled);
+                    *known = Some(polled);
+                    is_news
+                });
             }
             Change::Applied(object) => {
                 let (key, value) = reduce(object);

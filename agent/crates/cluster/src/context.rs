@@ -7,7 +7,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::Client;
 use kube::api::{ListParams, Patch, PatchParams};
-use npu_agent_api::{Api, WriteResult, watch};
+use npu_agent_api::{Api, WriteResult, is_forbidden, watch};
 use npu_agent_engine::clock::rfc3339;
 use npu_agent_engine::{EngineHandle, NodeReader};
 use npu_agent_model::{Input, OperatorEdit, Program};
@@ -45,7 +45,7 @@ impl Context {
         namespace: &str,
         name: &str,
     ) -> watch::One<ConfigMap> {
-        watch::object(&self.api, purpose, self.config_maps(namespace), name)
+        watch::object(&self.api, purpose, self.config_maps(namespace), name, self.object_poll())
     }
 
     fn nodes(&self) -> kube::Api<Node> {
@@ -53,13 +53,12 @@ impl Context {
     }
 
     pub fn watch_node(&self, purpose: &'static str) -> watch::One<Node> {
-        if self.config.program == Program::DevicePlugin {
-            // The vendor's role may get a node, but neither list nor watch it.
-            let interval = self.config.timing.intervals().node_get;
-            watch::polled(&self.api, purpose, self.nodes(), &self.node_name, interval)
-        } else {
-            watch::object(&self.api, purpose, self.nodes(), &self.node_name)
-        }
+        watch::object(&self.api, purpose, self.nodes(), &self.node_name, self.object_poll())
+    }
+
+    /// How often an object is read if the role does not allow watching it.
+    pub fn object_poll(&self) -> Duration {
+        self.config.timing.intervals().object_poll
     }
 
     /// Reads the node with its managed fields, which the watch drops.
@@ -80,9 +79,21 @@ impl Context {
     }
 
     /// Applies a merge patch to the node, and returns the patched node.
+    ///
+    /// Some of the vendor's roles allow only a patch of the node's status. That can change labels and
+    /// annotations too, but it ignores the spec.
     pub async fn patch_node(&self, purpose: &'static str, patch: Value) -> WriteResult<Node> {
+        let may_use_status = self.api.has_vendor_role && patch.get("spec").is_none();
         let (nodes, options, patch) = (self.nodes(), patch_options(), Patch::Merge(patch));
-        self.api.write(purpose, nodes.patch(&self.node_name, &options, &patch)).await
+        let request = async {
+            match nodes.patch(&self.node_name, &options, &patch).await {
+                Err(error) if may_use_status && is_forbidden(&error) => {
+                    nodes.patch_status(&self.node_name, &options, &patch).await
+                }
+                outcome => outcome,
+            }
+        };
+        self.api.write(purpose, request).await
     }
 
     /// The one writer of node conditions. The patch is strategic, so it leaves the conditions that

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::PostParams;
-use npu_agent_api::{Changes, Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_api::{
+    Changes, Outcome, Reconciler, WriteResult, describe, is_forbidden, reconcile_loop,
+};
 use tokio::time::{Instant, sleep_until};
+use tracing::warn;
 
 use crate::context::Context;
 use crate::event::PendingEvent;
@@ -35,6 +38,7 @@ pub async fn reconcile_events(context: Context, queue: EventQueue) -> Result<Inf
         queue,
         burst_restored_at: Instant::now(),
         times_forbidden: 0,
+        refusal_logged: false,
     };
     reconcile_loop(writer).await
 }
@@ -47,6 +51,8 @@ struct EventWriter {
     burst_restored_at: Instant,
     /// How many attempts in a row the API server has forbidden.
     times_forbidden: u32,
+    /// The log has said that the vendor's role forbids Events, and none has been created since.
+    refusal_logged: bool,
 }
 
 impl Reconciler for EventWriter {
@@ -101,12 +107,26 @@ impl EventWriter {
         }
     }
 
-    async fn create(&self, event: &PendingEvent) -> WriteResult<()> {
+    async fn create(&mut self, event: &PendingEvent) -> WriteResult<()> {
         let Context { api, client, node_name, .. } = &self.context;
         // An Event that cannot be built is dropped, since a retry would fail too.
         let Ok(object) = event.to_object(node_name, api.pods().as_ref()) else { return Ok(()) };
         let events = kube::Api::namespaced(client.clone(), event.namespace());
-        api.write(PURPOSE, events.create(&PostParams::default(), &object)).await?;
-        Ok(())
+        // The vendor's oldest roles allow no Events. That is how they are meant, so it is no problem.
+        let request = async {
+            match events.create(&PostParams::default(), &object).await {
+                Err(error) if api.has_vendor_role && is_forbidden(&error) => Ok(Some(error)),
+                outcome => outcome.map(|_| None),
+            }
+        };
+        let Some(refusal) = api.write(PURPOSE, request).await? else {
+            self.refusal_logged = false;
+            return Ok(());
+        };
+        if self.times_forbidden >= RETRIES_WHEN_FORBIDDEN && !self.refusal_logged {
+            warn!(why = describe(&refusal), "Events are forbidden, and are dropped");
+            self.refusal_logged = true;
+        }
+        Err(Some(FORBIDDEN))
     }
 }

@@ -150,7 +150,8 @@ async fn mirror(
     }
     let api = context.api.scoped();
     let maps = kube::Api::namespaced(api.separate_client().await, &namespace);
-    let mut watch = watch::object(&api, "watch job ConfigMaps", maps, &map_name);
+    let mut watch =
+        watch::object(&api, "watch job ConfigMaps", maps, &map_name, context.object_poll());
     let map = watch.next().await?;
     match reconcile_loop(Mirror { files, watch, map }).await? {}
 }

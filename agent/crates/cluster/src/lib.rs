@@ -29,6 +29,7 @@ mod ownership;
 mod pause;
 mod pod_annotator;
 mod pod_ends;
+mod pod_update;
 mod pods;
 mod policy;
 mod run;

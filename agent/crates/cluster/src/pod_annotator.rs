@@ -10,7 +10,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1 as k8s;
 use kube::api::{Patch, PatchParams};
 use npu_agent_api::pod_resources::Lister;
-use npu_agent_api::{Api, Changes, Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_api::{Api, Changes, Outcome, Reconciler, WriteResult, is_forbidden, reconcile_loop};
 use npu_agent_engine::{ProblemKind, ProblemReporter};
 use npu_agent_mindcluster::admission::Admission;
 use npu_agent_mindcluster::pod_annotations;
@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::context::Context;
+use crate::pod_update;
 
 pub async fn reconcile_pod_annotations(context: Context) -> Result<Infallible> {
     let annotator = PodAnnotator {
@@ -195,13 +196,20 @@ impl PodAnnotator {
         done
     }
 
-    async fn write(&mut self, pod: &Pod, annotations: Value) -> WriteResult<k8s::Pod> {
+    async fn write(&mut self, pod: &Pod, annotations: Value) -> WriteResult<()> {
+        let Context { api, client, .. } = &self.context;
         // With the UID, the patch cannot land on a later pod of the same name.
         let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
-        let pods = kube::Api::namespaced(self.context.client.clone(), &pod.name.namespace);
-        let options = PatchParams::default();
-        let api =
-            self.api_by_pod.entry(pod.uid.clone()).or_insert_with(|| self.context.api.scoped());
-        api.write("annotate pods", pods.patch(&pod.name.name, &options, &patch)).await
+        let pods = kube::Api::<k8s::Pod>::namespaced(client.clone(), &pod.name.namespace);
+        let request = async {
+            match pods.patch(&pod.name.name, &PatchParams::default(), &patch).await {
+                Err(error) if api.has_vendor_role && is_forbidden(&error) => {
+                    pod_update::annotate(client, pod, &annotations).await
+                }
+                outcome => outcome.map(drop),
+            }
+        };
+        let scoped = self.api_by_pod.entry(pod.uid.clone()).or_insert_with(|| api.scoped());
+        scoped.write("annotate pods", request).await
     }
 }

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 
 use anyhow::Result;
+use npu_agent_api::watch;
 use npu_agent_engine::policy::FromCluster;
 use npu_agent_mindcluster::policy_documents::{LEVELS, REPEAT_OFFENDERS, RULES, SWITCH_LEVELS};
 use tokio::sync::mpsc;
@@ -23,7 +24,9 @@ pub async fn watch_policy(
     (namespace, name, keys): PolicySource,
     documents: mpsc::Sender<FromCluster>,
 ) -> Result<Infallible> {
-    let mut watch = context.watch_config_map(name, namespace, name);
+    let interval = context.config.timing.intervals().policy_poll;
+    let maps = context.config_maps(namespace);
+    let mut watch = watch::object(&context.api, name, maps, name, interval);
     loop {
         let mut data = watch.next().await?.and_then(|map| map.data).unwrap_or_default();
         for key in keys {

@@ -142,5 +142,9 @@ pub fn metadata_patch(node: &Node) -> (Value, Vec<String>) {
     let version = node.resource_version();
     let metadata =
         json!({"resourceVersion": version, "labels": labels, "annotations": annotations});
-    (json!({"metadata": metadata, "spec": {"taints": other_taints}}), removes)
+    let mut patch = json!({"metadata": metadata});
+    if !our_taints.is_empty() {
+        patch["spec"] = json!({"taints": other_taints});
+    }
+    (patch, removes)
 }

@@ -81,8 +81,10 @@ pub struct Intervals {
     pub pod_resources_listing: Duration,
     /// Prepared claims are compared with the API server's.
     pub claims_sweep: Duration,
-    /// The node is read at this interval where the agent may not watch it.
-    pub node_get: Duration,
+    /// An object that the agent may not watch is read at this interval.
+    pub object_poll: Duration,
+    /// The same for a ConfigMap of policy, which seldom changes.
+    pub policy_poll: Duration,
     /// Kubelet is asked again about a pod that it does not list yet.
     pub pod_annotation_retry: Duration,
     /// After the API server forbids an Event.
@@ -138,7 +140,8 @@ impl Intervals {
             kubelet_socket_check: poll * 5,
             pod_resources_listing: poll * 5,
             claims_sweep: poll * 60,
-            node_get: poll * 5,
+            object_poll: poll * 5,
+            policy_poll: poll * 30,
             pod_annotation_retry: poll / 2,
             event_retry: poll * 3,
             event_file_pause: poll * 2,
