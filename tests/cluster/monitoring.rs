@@ -84,8 +84,10 @@ fn each_alert_has_a_runbook_and_a_test() {
     assert_eq!(alerts, runbook.lines().filter_map(|line| line.strip_prefix("### ")).collect());
 
     let tests: Value = serde_saphyr::from_str(&read("tests/monitoring/alerts.yaml")).unwrap();
-    let checks: Vec<_> =
-        items(&tests["tests"]).flat_map(|test| items(&test["alert_rule_test"])).collect();
+    let checks: Vec<_> = items(&tests["tests"])
+        .filter_map(|test| test["alert_rule_test"].as_array())
+        .flatten()
+        .collect();
     let fires = |check: &Value| items(&check["exp_alerts"]).next().is_some();
     let cleared = checks.windows(2).filter(|pair| {
         pair[0]["alertname"] == pair[1]["alertname"] && fires(pair[0]) && !fires(pair[1])
