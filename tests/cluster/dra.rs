@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::chart::{in_agent, install};
+use crate::kubectl_plugin::why;
 use crate::lab::{REPOSITORY, eventually};
 use crate::node::*;
 
@@ -75,6 +76,7 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
     node.running("static-vnpu");
     has_exactly(&node, "static-vnpu", "/dev/davinci148");
     assert_eq!(node.get("pod/large-memory")["spec"]["nodeName"], Value::Null);
+    why(&node, "large-memory", "claim-unmatched");
     is_confined(&node, first.clone());
     let checks = in_agent(&node, "npu-agent doctor --json || true");
     let checks = embedded(&json!(checks))["checks"].as_array().unwrap().clone();
@@ -106,6 +108,10 @@ fn claims_get_fit_chips_of_one_ring_and_vnpus_and_outlive_restarts() {
         health("-5") == Some(&json!("Unhealthy")) && health("-7") == Some(&json!("Healthy"))
     });
     assert_eq!(Node::incarnation(&pod), job);
+    assert_eq!(
+        why(&node, "one-ring", "chip-faulty")["chips"],
+        json!(["Ascend910-5", "Ascend910-7"])
+    );
 
     eventually("the pod in the status", || {
         (status(&node)["chips"][7]["pods"][0]["pod"] == "one-ring").then_some(())

@@ -12,6 +12,8 @@ mod fabric;
 mod host_health;
 mod image;
 mod joining;
+mod kubeconfigs;
+mod kubectl_plugin;
 mod lab;
 mod maintenance;
 mod manifests;

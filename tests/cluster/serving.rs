@@ -1,5 +1,6 @@
 use serde_json::{Value, json};
 
+use crate::kubectl_plugin;
 use crate::lab::eventually;
 use crate::node::{ASCEND910, Node, SERVER, pod};
 
@@ -125,6 +126,7 @@ fn a_driver_installed_late_is_served() {
     });
     node.install_driver(SERVER);
     node.allocatable(8);
+    kubectl_plugin::an_operator_and_a_user_find_out_what_is_wrong(&node);
     node.run(&pod("job", 1));
     assert_eq!(node.exec("job", "list_chips").unwrap(), "Ascend910-0 910B3");
 }
