@@ -5,17 +5,12 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::chart::CHART;
-use crate::lab::{node_lab, stdout};
 use crate::node::BINARY;
+use crate::render::render;
 
 /// The objects that Helm renders for these settings, or its error.
 fn template(settings: &str) -> Result<Vec<Value>, String> {
-    let values = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&values, format!("settings:\n  {}\n", settings.replace('\n', "\n  "))).unwrap();
-    let mut helm = node_lab();
-    helm.args(["helm", "template", "npu-agent", CHART, "-f"]).arg(values.path());
-    Ok(serde_saphyr::from_multiple(&stdout(helm.output().unwrap())?).unwrap())
+    Ok(render(&format!("settings:\n  {}\n", settings.replace('\n', "\n  ")))?.0)
 }
 
 fn agent_accepts(settings: &str) -> bool {
