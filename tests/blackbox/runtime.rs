@@ -240,7 +240,7 @@ async fn the_runtime_is_not_asked_by_default_and_its_answer_allows_no_reset() {
     let page = shows(&node, &[]).await;
     assert_eq!(page.node("npu_agent_attribution_up"), Some(0.0));
     node.problem("pods are known only from the container runtime").await;
-    node.mock("raise 3 80E18402").await;
+    node.mock("raise 3 80E18000").await;
     waits_because(&node, 3, "has no current list of pods").await;
     assert_eq!(resets(&node).len(), 0);
 }

@@ -21,9 +21,13 @@ pub fn passes_in_the_pod(node: &Node) {
             "disk" => assert!(check["seen"].to_string().contains("% full"), "{check:#}"),
             // The lab's host may itself lack a capability.
             "privileges" => assert_ne!(check["status"], "fail", "{check:#}"),
+            // Their settings are off.
+            "dra" | "clusterd" => assert_eq!(check["status"], "skipped", "{check:#}"),
             _ => assert_eq!(check["status"], "pass", "{checks:#}"),
         }
     }
+    let clusterd = doctor(node, "--volcano --driver-library=/dev/null")["clusterd"].to_string();
+    assert!(clusterd.contains("no pod with the label app=clusterd runs"), "{clusterd}");
 }
 
 /// This takes a right away from the agent, and does not give it back.

@@ -9,6 +9,7 @@ use crate::node::{Node, SERVER, pod};
 const IMAGE: &str = "drop-in:lab";
 const DRIVER: &str = "/usr/local/Ascend/driver";
 const PODS: &str = "/var/lib/kubelet/pod-resources";
+const EXPORTER_FLAGS: &str = "-ip=0.0.0.0 -port=8082 -containerMode=docker";
 const GRANTS: [(&str, &str); 5] = [
     ("pods", "get list watch update patch"),
     ("nodes", "get patch"),
@@ -71,7 +72,7 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     let items = [
         role,
         daemon_set("device-plugin", "-logLevel=0", 11251, &[DRIVER, PODS, plugins]),
-        daemon_set("npu-exporter", "-ip=0.0.0.0 -port=8082", 11256, &[DRIVER, PODS]),
+        daemon_set("npu-exporter", EXPORTER_FLAGS, 11256, &[DRIVER, "/run/containerd"]),
     ];
     node.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
     node.allocatable(8);
@@ -94,6 +95,9 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     eventually("the pod in the exporter's series", || {
         let page = inside("npu-exporter", "wget -qO- http://127.0.0.1:8082/metrics").ok()?;
         page.contains(r#"pod_name="job""#).then_some(())
+    });
+    crate::runtime::exporter_finds_containers(&node, || {
+        inside("npu-exporter", "wget -qO- http://127.0.0.1:8082/metrics").ok()
     });
 
     node.control("restart-kubelet", &[]);

@@ -26,6 +26,7 @@ mod pci;
 mod pools;
 mod records;
 mod render;
+mod runtime;
 mod serving;
 mod sharing;
 mod upgrade;
