@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use crate::lab::{REPOSITORY, eventually};
 use crate::node::*;
-use crate::upgrade::an_old_release_keeps_its_objects_and_gains_pools_and_neighbours;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/npu-agent");
 const CONFINED: &str = "may change only its own node";
@@ -73,7 +72,6 @@ fn n1_the_chart_serves_a_tainted_node_and_a_job_outlives_upgrade_and_uninstall()
     assert_eq!(node.sh("ls -A /var/lib/npu-agent"), "");
 
     node.sh("helm uninstall npu-agent -n npu --cascade foreground --wait");
-    an_old_release_keeps_its_objects_and_gains_pools_and_neighbours(&node);
 }
 
 fn the_agent_writes_its_own_objects_and_no_others(node: &Node) {

@@ -20,12 +20,15 @@ const POOLS: &str = "pools:
     settings: {dra: true, hot-reset: true, policy: {levels: {'80E00209': SeparateNPU}}}
 ";
 
-/// `chart.rs` runs this, on a node that has a driver and no agent.
-pub fn an_old_release_keeps_its_objects_and_gains_pools_and_neighbours(node: &Node) {
+/// It needs the repository's history.
+#[test]
+fn an_old_release_keeps_its_objects_and_gains_pools_and_neighbours() {
+    let node = &Node::bare();
+    node.install_driver(SERVER);
     node.sh(&format!(
         "mkdir released
          git -C '{REPOSITORY}' archive {FIRST_RELEASE}:deploy/helm/npu-agent | tar -xC released
-         helm install old ./released -n npu --set settings.log-format=json"
+         helm install old ./released -n npu --create-namespace --set settings.log-format=json"
     ));
     eventually("a cordon", || run_in(node, "npu-agent", "cordon 3").ok());
     node.allocatable(7);
