@@ -14,6 +14,7 @@ use npu_agent_model::Labels;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
+use crate::client_pool::ClientPool;
 use crate::context::Context;
 use crate::job_directory::{JobDirectory, KINDS};
 pub use crate::job_directory::{parents, remove};
@@ -39,6 +40,7 @@ pub(crate) async fn reconcile_job_files(context: Context) -> Result<Infallible> 
     let mut changes = context.api.changes();
     // One queue for all jobs, so that a late write cannot bring back a removed directory.
     let worker = BlockingWorker::default();
+    let clients = ClientPool::default();
     let mut jobs = BTreeMap::<JobName, Job>::new();
     let mut present = BTreeSet::new();
     loop {
@@ -50,7 +52,8 @@ pub(crate) async fn reconcile_job_files(context: Context) -> Result<Infallible> 
         }
         present = present_jobs(&context);
         for name in &present {
-            jobs.entry(name.clone()).or_insert_with(|| Job::start(&context, &worker, name));
+            jobs.entry(name.clone())
+                .or_insert_with(|| Job::start(&context, &worker, &clients, name));
         }
         let expired: Vec<_> = jobs
             .extract_if(.., |name, job| {
@@ -85,7 +88,12 @@ fn present_jobs(context: &Context) -> BTreeSet<JobName> {
 }
 
 impl Job {
-    fn start(context: &Context, worker: &BlockingWorker, job: &JobName) -> Self {
+    fn start(
+        context: &Context,
+        worker: &BlockingWorker,
+        clients: &ClientPool,
+        job: &JobName,
+    ) -> Self {
         let mut directories = Vec::new();
         let mut mirrors = JoinSet::new();
         for kind in KINDS {
@@ -98,7 +106,13 @@ impl Job {
             directories.push(directory.clone());
             let problem = context.engine.problems.scoped(ProblemKind::JobFiles);
             let files = JobFiles { directory, worker: worker.clone(), problem };
-            mirrors.spawn(mirror(context.clone(), job.namespace.clone(), map_name, files));
+            mirrors.spawn(mirror(
+                context.clone(),
+                clients.clone(),
+                job.namespace.clone(),
+                map_name,
+                files,
+            ));
         }
         Self { directories, mirrors, last_seen: Instant::now() }
     }
@@ -140,6 +154,7 @@ impl JobFiles {
 
 async fn mirror(
     context: Context,
+    clients: ClientPool,
     namespace: String,
     map_name: String,
     files: JobFiles,
@@ -149,7 +164,8 @@ async fn mirror(
         return Ok(());
     }
     let api = context.api.scoped();
-    let maps = kube::Api::namespaced(api.separate_client().await, &namespace);
+    let client = clients.take(&api).await;
+    let maps = kube::Api::namespaced(kube::Client::clone(&client), &namespace);
     let mut watch =
         watch::object(&api, "watch job ConfigMaps", maps, &map_name, context.object_poll());
     let map = watch.next().await?;

@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
+mod client_pool;
 mod condition;
 mod config;
 mod context;
