@@ -132,7 +132,9 @@ async fn a_bad_document_is_refused_whole_and_the_last_good_one_stays_even_over_a
         ),
         (
             "faultCustomization.json",
-            frequency(rule(60, "SeparateNPU")),
+            frequency(
+                json!({"EventId": "80E01801", "TimeWindow": 60, "Times": 1, "FaultHandling": "SeparateNPU", "ReleaseTimeWindow": 0}),
+            ),
             "only ManuallySeparateNPU may have 0",
         ),
         (CONF, "enable: true\n".into(), "enable: unknown key; did you mean enabled?"),
@@ -178,6 +180,60 @@ async fn a_misspelt_key_leaves_the_rules_in_force_and_other_mistakes_are_warning
 
     fs::write(&file, json!({"FaultFrequency": rule}).to_string()).unwrap();
     node.status_when("no problem", |status| status["problems"] == json!([])).await;
+}
+
+#[tokio::test]
+async fn a_file_with_a_misspelt_key_that_an_earlier_release_accepted_stays_in_force() {
+    let mut node = Node::new(SERVER);
+    let file = node.path("faultCode.json");
+    fs::write(&file, r#"{"NotHandleFaultCodes": ["80E18402"], "RestartNPUCodes": []}"#).unwrap();
+    node.start(&[]);
+    node.unhealthy(&[]).await;
+    node.stop(Signal::SIGTERM).await;
+    let stored = fs::read_dir(node.path("state")).unwrap().map(|entry| entry.unwrap().path());
+    let mut copies = 0;
+    for path in stored.filter(|path| path.is_file()).chain([file]) {
+        let text = fs::read_to_string(&path).unwrap();
+        copies += text.matches("RestartNPUCodes").count();
+        fs::write(path, text.replace("RestartNPUCodes", "RestartNPUCode")).unwrap();
+    }
+    assert!(copies > 1, "the state has no copy of the file");
+
+    node.start(&[]);
+    node.problem("is refused, and the last good policy stays").await;
+    explains(&node, "80E18402", "Level NotHandleFault").await;
+}
+
+#[tokio::test]
+async fn the_policy_files_of_older_releases_apply() {
+    let mut node = Node::new(SERVER);
+    let levels = json!({
+        "NotHandleFaultCodes": ["80E00209", 0x80E0_1801_u32],
+        "RecoverRestartBusinessCodes": ["80E18402"],
+        "NotHandleFaultNetworkCodes": ["Disconnected"],
+    });
+    let rules = json!({"FaultFrequency": [
+        {"EventId": [], "TimeWindow": 600, "Times": 9, "FaultHandling": "NotHandleFault"},
+        {"EventId": ["80E00209"], "TimeWindow": 900, "Times": 1, "FaultHandling": "SeparateNPU"},
+    ]});
+    fs::write(node.path("faultCode.json"), levels.to_string()).unwrap();
+    fs::write(node.path("faultCustomization.json"), rules.to_string()).unwrap();
+    node.start(&[]);
+    node.unhealthy(&[]).await;
+    node.problem("is no code, and is skipped").await;
+    node.problem("the rule has no codes, and is skipped").await;
+    assert_eq!(node.metrics().await.node("npu_agent_policy_valid"), Some(1.0));
+    explains(&node, "80E01801", "Level NotHandleFault").await;
+    explains(&node, "80E18402", "Level RestartBusiness").await;
+    explains(&node, "81078603", "Level NotHandleFault").await;
+
+    node.blip(2, "80E00209").await;
+    node.unhealthy(&[2]).await;
+    let ends_in = |status: &Value| status["chips"][2]["reasons"][0]["ends_in_seconds"].as_u64();
+    node.status_when("an end after the window", |status| {
+        matches!(ends_in(status), Some(800..=900))
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use npu_agent_model::{did_you_mean, excerpt, misspelt};
+use npu_agent_model::{did_you_mean, excerpt};
 
 use crate::item::Item;
 use crate::mistake::{Mistake, Warnings};
@@ -57,9 +57,25 @@ impl<'a> Item<'a> {
     }
 
     /// The item of each of `names`, in one of the vendor's formats. As in Go, a key matches in any
-    /// letter case, and the last of two applies. A misspelt key is an error. Any other unknown key
-    /// is a warning, since a later release of the vendor's may have added it.
+    /// letter case, and the last of two applies. A key that is misspelt or cut short is an error.
+    /// Any other unknown key is a warning, since a later release of the vendor's may have added it.
     pub fn vendor_keys<const N: usize>(
+        &self,
+        names: [&str; N],
+        warnings: &mut Warnings,
+    ) -> Result<[Self; N], Mistake> {
+        for (key, item) in self.entries()? {
+            let is_known = names.iter().any(|name| name.eq_ignore_ascii_case(key));
+            if !is_known && !warnings.ignores_unknown_keys && !did_you_mean(key, &names).is_empty()
+            {
+                return Err(unknown_key(&item, key, &names));
+            }
+        }
+        self.lenient_keys(names, warnings)
+    }
+
+    /// Like [`Self::vendor_keys`], and a misspelt key is only a warning too.
+    pub fn lenient_keys<const N: usize>(
         &self,
         names: [&str; N],
         warnings: &mut Warnings,
@@ -73,9 +89,7 @@ impl<'a> Item<'a> {
                     warnings.add(item.mistake(why));
                 }
                 items[index] = item;
-            } else if misspelt(key, &names).is_some() {
-                return Err(unknown_key(&item, key, &names));
-            } else {
+            } else if !warnings.ignores_unknown_keys {
                 let hint = did_you_mean(key, &names);
                 let warning = item.mistake(format_args!("unknown key, which is ignored{hint}"));
                 warnings.add_unknown_key(item.path, warning);

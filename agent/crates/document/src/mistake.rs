@@ -21,6 +21,11 @@ impl Mistake {
         Self { line, path: path.to_owned(), why: abridged(&why.to_string()) }
     }
 
+    /// The same mistake, and what comes of it.
+    pub fn followed_by(&self, consequence: &str) -> Self {
+        Self { why: format!("{}; {consequence}", self.why), ..self.clone() }
+    }
+
     pub(crate) fn syntax(line: usize, why: impl Display) -> Self {
         Self::new(line, "", why)
     }
@@ -41,9 +46,15 @@ pub struct Warnings {
     kept: Vec<Mistake>,
     count: usize,
     unknown_keys: Vec<String>,
+    pub(crate) ignores_unknown_keys: bool,
 }
 
 impl Warnings {
+    /// With these, an unknown key in one of the vendor's formats is neither an error nor a warning.
+    pub fn ignoring_unknown_keys() -> Self {
+        Self { ignores_unknown_keys: true, ..Self::default() }
+    }
+
     pub fn add(&mut self, warning: Mistake) {
         self.count += 1;
         if self.kept.len() < MAX_WARNINGS {

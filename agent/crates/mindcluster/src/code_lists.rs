@@ -8,6 +8,8 @@ use npu_agent_model::{JOB_HUNG, Level, NETWORK_CODES, Value, excerpt};
 use npu_hal::FaultCode;
 
 const DIGITS: usize = 8;
+/// A chip's code has this many digits in decimal, and fewer in hexadecimal.
+const DECIMAL_DIGITS: usize = 10;
 
 /// The vendor's own files list these codes twice, at these levels. A warning about them would show
 /// on every node that uses those files unchanged.
@@ -22,6 +24,28 @@ const VENDOR_DUPLICATES: [(&str, [Level; 2]); 5] = [
 pub(crate) fn read<T: Value>(item: &Item) -> Result<T, Mistake> {
     item.quoted_text()?;
     item.required()
+}
+
+/// The entries of a list of codes. An empty text can match no code, so it is left out with a warning.
+pub(crate) fn without_blanks<'a>(list: &Item<'a>, warnings: &mut Warnings) -> Vec<Item<'a>> {
+    let (blanks, codes): (Vec<_>, _) =
+        list.list().into_iter().partition(|item| item.text() == Ok(""));
+    for blank in blanks {
+        warnings.add(blank.mistake("this is empty, and is skipped"));
+    }
+    codes
+}
+
+/// Reads a code of `faultCode.json`. The vendor's 5.0.0-RC2 wrote them as decimal numbers.
+pub(crate) fn read_chip_code(item: &Item, warnings: &mut Warnings) -> Result<FaultCode, Mistake> {
+    if item.quoted_text().is_err()
+        && let Ok(text) = item.text()
+        && text.len() == DECIMAL_DIGITS
+        && let Ok(code) = text.parse::<u32>()
+    {
+        return Ok(FaultCode(code.into()));
+    }
+    read_hexadecimal(item, warnings)
 }
 
 /// Reads a chip's or a BMC's code, with a warning if it has the wrong length.

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use npu_agent_document::{Item, Mistake, Warnings};
 use npu_agent_model::{
-    DurationRule, FreeHours, FrequencyRule, HangRule, Level, NETWORK_CODES, Policy, RepeatRule,
-    Source, Threshold, WindowHours,
+    DurationRule, FreeHours, FrequencyRule, HangRule, LINK_DOWN, Level, NETWORK_CODES, Policy,
+    RepeatRule, Source, Threshold, WindowHours, excerpt,
 };
 use npu_hal::FaultCode;
 
-use crate::code_lists::{self, add_level, read_hexadecimal};
+use crate::code_lists::{self, add_level, read_chip_code, read_hexadecimal, without_blanks};
 use crate::document_error::DocumentError;
 use crate::{host_faults, switch_faults};
 
@@ -43,6 +43,21 @@ impl Document {
     /// Reads the document into `policy`. After an error, `policy` may be partly changed and must be
     /// discarded.
     pub fn apply(&self, text: &str, policy: &mut Policy) -> Result<Warnings, DocumentError> {
+        self.apply_with(text, policy, Warnings::default())
+    }
+
+    /// Like [`Self::apply`], for a document that was accepted earlier. An earlier release ignored
+    /// misspelt keys, and the policy that it had in force must stay so after an upgrade.
+    pub fn apply_accepted(&self, text: &str, policy: &mut Policy) -> Result<(), DocumentError> {
+        self.apply_with(text, policy, Warnings::ignoring_unknown_keys()).map(drop)
+    }
+
+    fn apply_with(
+        &self,
+        text: &str,
+        policy: &mut Policy,
+        mut warnings: Warnings,
+    ) -> Result<Warnings, DocumentError> {
         let parsed = if self.name.ends_with(".json") {
             npu_agent_document::Document::json(text)?
         } else {
@@ -51,49 +66,82 @@ impl Document {
         if parsed.root().is_absent() {
             return Err(DocumentError::Empty);
         }
-        let mut warnings = Warnings::default();
         (self.read)(&parsed.root(), policy, &mut warnings)?;
         Ok(warnings)
     }
 }
+
+/// The lists of `faultCode.json`. Those without a level applied only with the flag `-useLargeModel`.
+const LEVEL_LISTS: [(&str, Option<Level>); 16] = [
+    ("NotHandleFaultCodes", Some(Level::NotHandle)),
+    ("NotHandleFaultNetworkCodes", Some(Level::NotHandle)),
+    ("SubHealthFaultCodes", Some(Level::SubHealth)),
+    ("SubHealthFaultNetworkCodes", Some(Level::SubHealth)),
+    ("RestartRequestCodes", Some(Level::RestartRequest)),
+    ("RestartBusinessCodes", Some(Level::RestartBusiness)),
+    ("RecoverRestartBusinessCodes", Some(Level::RestartBusiness)),
+    ("FreeRestartNPUCodes", Some(Level::FreeRestart)),
+    ("RestartNPUCodes", Some(Level::Restart)),
+    ("PreSeparateNPUCodes", Some(Level::PreSeparate)),
+    ("PreSeparateNPUNetworkCodes", Some(Level::PreSeparate)),
+    ("SeparateNPUCodes", Some(Level::Separate)),
+    ("SeparateNPUNetworkCodes", Some(Level::Separate)),
+    ("LargeModelNotHandleFaultCodes", None),
+    ("LargeModelPreSeparateNPUCodes", None),
+    ("LargeModelSeparateNPUCodes", None),
+];
+
+/// In the vendor's 5.0, the network lists had this word for a link that is down.
+const DISCONNECTED: &str = "Disconnected";
 
 fn read_levels(
     root: &Item,
     policy: &mut Policy,
     warnings: &mut Warnings,
 ) -> Result<(), DocumentError> {
-    const LISTS: [(&str, Level); 12] = [
-        ("NotHandleFaultCodes", Level::NotHandle),
-        ("NotHandleFaultNetworkCodes", Level::NotHandle),
-        ("SubHealthFaultCodes", Level::SubHealth),
-        ("SubHealthFaultNetworkCodes", Level::SubHealth),
-        ("RestartRequestCodes", Level::RestartRequest),
-        ("RestartBusinessCodes", Level::RestartBusiness),
-        ("FreeRestartNPUCodes", Level::FreeRestart),
-        ("RestartNPUCodes", Level::Restart),
-        ("PreSeparateNPUCodes", Level::PreSeparate),
-        ("PreSeparateNPUNetworkCodes", Level::PreSeparate),
-        ("SeparateNPUCodes", Level::Separate),
-        ("SeparateNPUNetworkCodes", Level::Separate),
-    ];
-    let lists = root.vendor_keys(LISTS.map(|(name, _)| name), warnings)?;
+    let lists = root.vendor_keys(LEVEL_LISTS.map(|(name, _)| name), warnings)?;
     let mut levels = BTreeMap::new();
-    for ((name, level), list) in LISTS.into_iter().zip(lists) {
-        for item in list.list() {
-            let code: FaultCode = read_hexadecimal(&item, warnings)?;
-            if name.ends_with("NetworkCodes") && !NETWORK_CODES.contains(&code) {
-                warnings
-                    .add(item.mistake(format_args!("{code} is no network code, and is ignored")));
-            } else {
+    let mut disconnected = None;
+    for ((name, level), list) in LEVEL_LISTS.into_iter().zip(lists) {
+        let Some(level) = level else { continue };
+        for item in without_blanks(&list, warnings) {
+            if !name.ends_with("NetworkCodes") {
+                add_level(&mut levels, (read_chip_code(&item, warnings)?, level), &item, warnings);
+            } else if item.text()?.eq_ignore_ascii_case(DISCONNECTED) {
+                disconnected = Some(level);
+                warnings.add(item.mistake(format_args!(
+                    "{DISCONNECTED:?} is no code, and is skipped; a link that is down has this \
+                     list's level unless {LINK_DOWN} is listed"
+                )));
+            } else if let Some(code) = read_network_code(&item, warnings)? {
                 add_level(&mut levels, (code, level), &item, warnings);
             }
         }
+    }
+    if let Some(level) = disconnected {
+        levels.entry(LINK_DOWN).or_insert(level);
     }
     if levels.is_empty() {
         return Err(DocumentError::NoChipCodes);
     }
     policy.levels = levels;
     Ok(())
+}
+
+/// `None`, with a warning, for an entry of a network list that no network fault can match.
+fn read_network_code(item: &Item, warnings: &mut Warnings) -> Result<Option<FaultCode>, Mistake> {
+    let text = item.quoted_text()?;
+    let code = text.parse().ok().filter(|code| NETWORK_CODES.contains(code));
+    if code.is_none() {
+        let text = excerpt(text);
+        warnings.add(
+            item.mistake(format_args!(
+                "{} is no network code, and is ignored",
+                text.escape_debug()
+            )),
+        );
+    }
+    Ok(code)
 }
 
 fn read_rules(
@@ -118,19 +166,37 @@ fn read_rules(
     Ok(())
 }
 
-/// Returns the rule's list of codes, and the rule.
-type RuleReader<T> = for<'a> fn(&Item<'a>, &mut Warnings) -> Result<(Item<'a>, T), Mistake>;
+/// Returns the rule's codes and the rule, or `None` if it has no codes.
+type RuleReader<T> = for<'a> fn(&Item<'a>, &mut Warnings) -> Result<ListedRule<'a, T>, Mistake>;
+type ListedRule<'a, T> = Option<(Vec<Item<'a>>, T)>;
+
+/// `None`, with a warning, if there are none. The rest of such a rule need not be valid.
+fn codes_of_rule<'a>(list: &Item<'a>, warnings: &mut Warnings) -> Option<Vec<Item<'a>>> {
+    let codes = without_blanks(list, warnings);
+    if codes.is_empty() {
+        warnings.add(list.mistake("the rule has no codes, and is skipped"));
+        return None;
+    }
+    Some(codes)
+}
 
 fn frequency_rule<'a>(
     rule: &Item<'a>,
     warnings: &mut Warnings,
-) -> Result<(Item<'a>, FrequencyRule), Mistake> {
+) -> Result<ListedRule<'a, FrequencyRule>, Mistake> {
     const NEVER: u64 = 1 << 32;
     let keys = ["EventId", "FaultHandling", "TimeWindow", "Times", "ReleaseTimeWindow"];
     let [codes, level, window, times, release] = rule.vendor_keys(keys, warnings)?;
+    let Some(codes) = codes_of_rule(&codes, warnings) else { return Ok(None) };
     let level = level.required()?;
+    let window = Duration::from_secs(window.number(60..=864_000, 0)?);
     let release = match release.number(0..=NEVER, 0)? {
         0 | NEVER if level == Level::ManuallySeparate => None,
+        // Before 26.0 there was no such key, and a rule applied while its faults were in the window.
+        _ if release.is_absent() => {
+            warnings.add(release.mistake("this is not given, so the rule ends after TimeWindow"));
+            Some(window)
+        }
         seconds @ 60..NEVER => Some(Duration::from_secs(seconds)),
         _ => {
             return Err(release.mistake(
@@ -138,24 +204,24 @@ fn frequency_rule<'a>(
             ));
         }
     };
-    let window = Duration::from_secs(window.number(60..=864_000, 0)?);
     let times = times.number(1..=100, 0)? as usize;
-    Ok((codes, FrequencyRule { window, times, level, release }))
+    Ok(Some((codes, FrequencyRule { window, times, level, release })))
 }
 
 fn duration_rule<'a>(
     rule: &Item<'a>,
     warnings: &mut Warnings,
-) -> Result<(Item<'a>, DurationRule), Mistake> {
+) -> Result<ListedRule<'a, DurationRule>, Mistake> {
     let keys = ["EventId", "FaultHandling", "FaultTimeout", "RecoverTimeout"];
     let [codes, handling, timeout, recover] = rule.vendor_keys(keys, warnings)?;
+    let Some(codes) = codes_of_rule(&codes, warnings) else { return Ok(None) };
     let level = handling.required()?;
     if level == Level::ManuallySeparate {
         return Err(handling.mistake("a duration rule takes any level but ManuallySeparateNPU"));
     }
     let timeout = Duration::from_secs(timeout.number(0..=600, 0)?);
     let recover = Duration::from_secs(recover.number(0..=86_400, 0)?);
-    Ok((codes, DurationRule { timeout, recover, level }))
+    Ok(Some((codes, DurationRule { timeout, recover, level })))
 }
 
 /// For a code that is in several rules, the first rule applies.
@@ -166,8 +232,8 @@ fn rules_by_code<T: Copy>(
 ) -> Result<BTreeMap<FaultCode, T>, Mistake> {
     let mut by_code = BTreeMap::new();
     for rule in rules.list() {
-        let (codes, rule) = read(&rule, warnings)?;
-        for item in codes.required_list()? {
+        let Some((codes, rule)) = read(&rule, warnings)? else { continue };
+        for item in codes {
             match by_code.entry(read_hexadecimal::<FaultCode>(&item, warnings)?) {
                 Entry::Vacant(entry) => {
                     entry.insert(rule);
@@ -190,7 +256,7 @@ fn read_repeat_offenders(
 ) -> Result<(), DocumentError> {
     let [enabled, separate, release] =
         root.vendor_keys(["enabled", "separate", "release"], warnings)?;
-    // Turning the rule off clears its separations, which another word for `enabled` must not do.
+    // Another word for `enabled` must not turn the rule off.
     if enabled.is_absent()
         && let Some(unknown) = warnings.unknown_keys().first()
     {
@@ -214,7 +280,9 @@ fn read_repeat_offenders(
             "there is no `enabled`, so the rule is off; if that is meant, set it to false",
         ));
     }
-    policy.repeat = enabled.value()?.unwrap_or(false).then_some(rule);
+    let enabled = enabled.value()?;
+    policy.repeat = (enabled == Some(true)).then_some(rule);
+    policy.repeat_disabled = enabled == Some(false);
     Ok(())
 }
 
@@ -265,7 +333,7 @@ fn read_switch_levels(
     }
     let mut levels = BTreeMap::new();
     for ((_, level), list) in LISTS.into_iter().zip(lists) {
-        for item in list.list() {
+        for item in without_blanks(&list, warnings) {
             let code: switch_faults::Code = code_lists::read(&item)?;
             add_level(&mut levels, (code.to_string(), level), &item, warnings);
         }
@@ -292,7 +360,7 @@ fn read_host_levels(
     }
     let mut levels = BTreeMap::new();
     for ((_, level), list) in LISTS.into_iter().zip(lists) {
-        for item in list.list() {
+        for item in without_blanks(&list, warnings) {
             let code = read_hexadecimal::<host_faults::Code>(&item, warnings)?.to_string();
             if levels.get(&code).is_some_and(|other| *other != level) {
                 return Err(item.mistake(format_args!("{code} is in another list too")).into());

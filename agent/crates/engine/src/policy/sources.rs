@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use npu_agent_document::Warnings;
@@ -13,7 +14,7 @@ use npu_agent_mindcluster::policy_documents::{
     DOCUMENTS, Document, HOST_LEVELS, NIC_MAPPING, REPEAT_OFFENDERS,
 };
 use npu_agent_mindcluster::{level_list, switch_faults};
-use npu_agent_model::{AlarmPolicy, Input, Policy, Program, Source, Timing};
+use npu_agent_model::{AlarmPolicy, Input, LINK_DOWN, Policy, Program, Source, Timing};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
@@ -44,6 +45,8 @@ pub struct PolicyConfig {
     pub timing: Timing,
     /// Whether the agent uses an API server.
     pub in_cluster: bool,
+    /// Replaces the time in the built-in rule for a link that is down.
+    pub link_down_timeout: Option<Duration>,
     pub policy_dir: PathBuf,
     pub mindcluster: bool,
     pub volcano: bool,
@@ -117,7 +120,7 @@ impl Sources {
         for document in &DOCUMENTS {
             last_good.retain(|key, text| {
                 (key != document.name && *key != cluster_key(document))
-                    || document.apply(text, &mut Policy::default()).is_ok()
+                    || document.apply_accepted(text, &mut Policy::default()).is_ok()
             });
         }
         let mut sources = Self {
@@ -232,6 +235,9 @@ impl Sources {
         policy.interfaces = level_list::default_interfaces();
         policy.alarms =
             self.alarm_policy(good.get(ENABLE_LABEL).and_then(|text| text.parse().ok()));
+        if let Some(rule) = policy.duration.get_mut(&LINK_DOWN) {
+            rule.timeout = config.link_down_timeout.unwrap_or(rule.timeout);
+        }
         // Under Volcano, ClusterD applies the rule for repeat offenders.
         if config.volcano {
             policy.repeat = None;
@@ -243,7 +249,7 @@ impl Sources {
             let from_cluster = good.get(&cluster_key(document)).filter(|_| !left_to_clusterd);
             if let Some(text) = from_cluster.or(good.get(document.name)) {
                 let mut changed = policy.clone();
-                if document.apply(text, &mut changed).is_ok() {
+                if document.apply_accepted(text, &mut changed).is_ok() {
                     policy = changed;
                 }
             }
