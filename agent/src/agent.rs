@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::admin;
-use crate::config::{BackendChoice, Edits, MetricsFile, Settings};
+use crate::config::{BackendChoice, Edits, MetricChoice, Settings};
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 /// When it stops, the agent waits this long for a reset, and then for the disk. Together they fit
@@ -70,21 +70,22 @@ impl Agent {
         let has_store = store.is_some();
         let admin = has_store.then(|| admin::Server::bind(&settings.admin_socket)).transpose()?;
 
-        let (policy_config, metrics_file) = (settings.policy_config(), MetricsFile::of(&settings));
-        let locations = [&policy_config.locations()[..], &metrics_file.locations].concat();
+        let (policy_config, mut metrics) = (settings.policy_config(), MetricChoice::of(&settings));
+        let locations = [&policy_config.locations()[..], &metrics.locations].concat();
         let (watched_files, mut files) = WatchedFiles::new(locations, settings.timing());
         tasks.spawn(watched_files.run());
         files.changed().await?;
         let files_at_start = files.borrow().clone();
-        let rates = metrics_file.rates_or_usual(&files_at_start);
-        settings.metric_groups = settings.metric_groups.or(rates);
+        metrics.read(&files_at_start);
+        settings.metric_groups = metrics.rates();
 
         let sources = Sources::new(policy_config, restored.policy, files_at_start);
         let (engine_task, links) =
             Engine::new(settings.engine_config(), sources.policy(), restored.state, restored.clock);
-        let Links { handle: engine, reader, state, resets, partition_commands } = links;
-        let edits = Edits { origin: settings.origin.clone(), metrics_file, rates };
+        let Links { handle: engine, reader, state, resets, partition_commands, rates } = links;
+        let edits = Edits { origin: settings.origin.clone() };
         tasks.spawn(edits.watch(files.clone(), engine.problems.clone()));
+        tasks.spawn(metrics.watch(files.clone(), rates, engine.problems.clone()));
         phase.send_replace(AgentPhase::Running(engine.clone(), reader.clone()));
 
         tasks.spawn(npu_agent_probe::supervise(
@@ -157,13 +158,14 @@ impl Agent {
 
 /// Starts the HTTP server, and returns the address that it got.
 fn serve_http(
-    address: SocketAddr,
+    mut address: SocketAddr,
     tls: &Option<Tls>,
     phase: &watch::Sender<AgentPhase>,
     tasks: &mut Tasks,
 ) -> io::Result<SocketAddr> {
     let listener = npu_agent_telemetry::bind(address)?;
-    let address = listener.local_addr()?;
+    // The socket's own address would be `[::]` for `0.0.0.0`.
+    address.set_port(listener.local_addr()?.port());
     info!(version = env!("CARGO_PKG_VERSION"), http = %address, "starting");
     tasks.spawn(npu_agent_telemetry::serve(listener, tls.clone(), phase.subscribe()));
     Ok(address)

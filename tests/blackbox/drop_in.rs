@@ -1,11 +1,14 @@
 //! The binary under the names of the vendor's two programs.
 
+use std::fs;
+use std::net::SocketAddr;
 use std::os::unix::fs::symlink;
 
 use nix::sys::signal::Signal;
 use tokio::process::Command;
 
 use crate::allocation::allocate;
+use crate::api_server::{ApiServer, Flaws};
 use crate::node::*;
 use crate::page::Page;
 
@@ -151,6 +154,8 @@ async fn what_is_lacking_or_mistyped_is_refused_by_name_before_the_driver_is_ope
         ("device-plugin -softShareDevConfigDir=/a", "soft-share-dir needs share-count=100"),
         ("device-plugin -use310PMixedInsert -shareDevCount=2", "mixed-insert conflicts with"),
         ("device-plugin -enableSlowNode", "slow-node detection"),
+        ("device-plugin -useLargeModel", "LargeModel fault levels"),
+        ("device-plugin -linkdownTimeout=31", "1 to 30 seconds"),
         ("device-plugin -hotReset=1", "under a running job"),
         ("device-plugin -volcanoType", "NODE_NAME"),
         ("device-plugin -port=8082", "is no flag"),
@@ -192,5 +197,134 @@ async fn the_vendors_flags_for_sharing_take_effect() {
         let mut plugin = command(&node, &format!("device-plugin {flags}"));
         node.agent = Some(node.spawn(plugin.env("NODE_NAME", "node")));
         node.offers(resource, count).await;
+    }
+}
+
+#[tokio::test]
+async fn the_flags_of_older_releases_mean_what_they_did() {
+    let mut node = Node::new(SERVER);
+    let flags = "-useAscendDocker=true -mode=ascend910 -cacheExpirePeriod=30 -useLargeModel=false";
+    start(&mut node, &format!("device-plugin {flags} -shareDevCount=4 -linkdownTimeout=7"));
+    node.offers("huawei.com/Ascend910", 8).await;
+    let reply = allocate(&node, &["Ascend910-5"]).await.unwrap();
+    assert!(reply.devices.iter().any(|device| device.host_path == "/dev/davinci5"));
+    assert_eq!(reply.envs.get("ASCEND_VISIBLE_DEVICES"), None);
+    let explanation = operate(&node, "explain 81078603").await;
+    assert!(explanation.contains(" 7s"), "{explanation}");
+    for warning in ["-useAscendDocker has no effect", "-shareDevCount has no effect"] {
+        assert!(node.log().contains(warning), "{warning}");
+    }
+    node.stop(Signal::SIGTERM).await;
+
+    let mut plugin = command(&node, "device-plugin -useAscendDocker=false");
+    node.agent = Some(node.spawn(plugin.env("ASCEND_DOCKER_RUNTIME", "True")));
+    let through_runtime = async || {
+        node.log().matches("registered with").nth(1)?;
+        allocate(&node, &["Ascend910-5"]).await.ok()
+    };
+    let reply = eventually("the second plugin", through_runtime).await;
+    assert_eq!(reply.envs["ASCEND_VISIBLE_DEVICES"], "5");
+}
+
+#[tokio::test]
+async fn a_file_that_renames_the_chips_is_refused_and_one_that_does_not_is_accepted() {
+    let mut node = Node::new(SERVER);
+    let file = node.path("deviceNameCustomization.json");
+    fs::write(&file, r#"[{"ResourceType": "Ascend910", "DevicePublicType": "a.io/npu"}]"#).unwrap();
+    let error = failure_of(&mut command(&node, "device-plugin")).await;
+    assert!(error.contains("asks for other names"), "{error}");
+    fs::write(&file, r#"[{"ResourceType": "", "note": "none"}]"#).unwrap();
+    start(&mut node, "device-plugin");
+    node.unhealthy(&[]).await;
+}
+
+async fn failure_of(command: &mut Command) -> String {
+    let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
+    assert!(!output.status.success(), "{output:?}");
+    text(&output.stderr)
+}
+
+fn plugin_in_cluster(node: &Node) -> Command {
+    let mut plugin = command(node, "device-plugin");
+    plugin.env("NODE_NAME", "node");
+    plugin
+}
+
+#[tokio::test]
+async fn a_role_that_cannot_do_a_job_ends_the_plugin_before_it_touches_anything() {
+    let cases: [(&[_], _); 3] = [
+        (&[("update", "configmaps"), ("create", "events")], "allow: update configmaps. Add"),
+        (&[("patch", "pods"), ("update", "pods")], "allow: patch pods. Add"),
+        (&[("list", "pods"), ("watch", "pods")], "allow: list pods, watch pods. Add"),
+    ];
+    for (denied, words) in cases {
+        let node = Node::new(SERVER);
+        ApiServer::flawed(&node, Flaws { denied, ..Flaws::default() }).await;
+        // On a loaded machine the answers can come too late, and then the plugin starts.
+        let error = eventually("a refusal", async || {
+            let output = tokio::time::timeout(PATIENCE / 4, plugin_in_cluster(&node).output());
+            Some(text(&output.await.ok()?.unwrap().stderr))
+        })
+        .await;
+        assert!(error.contains(words) && !error.contains("starting"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn an_api_server_that_is_starting_or_absent_does_not_end_the_plugin() {
+    // The first has read no role yet. The second answers reviews, from only some of the roles.
+    for forbidden in [Some("/"), Some("/readyz"), None] {
+        let mut node = Node::new(SERVER);
+        if let Some(path) = forbidden {
+            let server =
+                ApiServer::flawed(&node, Flaws { denies_all: true, ..Flaws::default() }).await;
+            server.objects().forbidden.push(path);
+        }
+        node.agent = Some(node.spawn(&mut plugin_in_cluster(&node)));
+        node.unhealthy(&[]).await;
+        assert!(node.log().contains("starting without a check of the role"));
+    }
+}
+
+#[tokio::test]
+async fn update_time_sets_the_interval_of_groups_that_a_later_file_switches_on() {
+    let node = Node::new(SERVER);
+    let file = node.path("metricConfiguration.json");
+    fs::write(&file, r#"[{"metricsGroup": "npu", "state": "ON"}]"#).unwrap();
+    let mut exporter = command(&node, &format!("{EXPORTER} -updateTime=1"));
+    let _exporter = node.spawn(&mut exporter);
+    let metrics = address(&node, " http=", 0).await;
+    let has = |name| move |page: &Page| page.chip(name, 1).is_some();
+    let page = scrape(&metrics, "the load", has("npu_chip_info_utilization")).await;
+    assert_eq!(page.node("npu_chip_info_pcie_tx_p_bw"), None);
+
+    let pcie = r#"[{"metricsGroup": "pcie", "state": "ON", "intervalSeconds": 86400}]"#;
+    fs::write(&file, pcie).unwrap();
+    scrape(&metrics, "the new group", has("npu_chip_info_pcie_tx_p_bw")).await;
+    let reads = || node.calls().iter().filter(|call| call.contains("pcie_link_bandwidth")).count();
+    let before = reads();
+    eventually("further readings", async || (reads() > before + 8).then_some(())).await;
+}
+
+/// Needs IPv6 on the loopback interface.
+#[tokio::test]
+async fn every_address_includes_ipv6_and_one_ipv4_address_does_not() {
+    for (ip, over_ipv6) in [("0.0.0.0", true), ("::", true), ("127.0.0.1", false)] {
+        let node = Node::new(SERVER);
+        let line =
+            format!("npu-exporter -ip={ip} -port=0 --enable-healthz --healthz-address=0.0.0.0:0");
+        let _exporter = node.spawn(&mut command(&node, &line));
+        let metrics: SocketAddr = address(&node, " http=", 0).await.parse().unwrap();
+        let health: SocketAddr = address(&node, " healthz=", 0).await.parse().unwrap();
+        assert_eq!(metrics.ip().to_string(), ip);
+        for host in ["127.0.0.1", "[::1]"] {
+            assert_eq!(get(&format!("{host}:{}", health.port()), "/").await.0, 200);
+            let address = format!("{host}:{}", metrics.port());
+            if over_ipv6 || host == "127.0.0.1" {
+                assert_eq!(get(&address, "/healthz").await.0, 200);
+            } else {
+                assert!(tokio::net::TcpStream::connect(address).await.is_err());
+            }
+        }
     }
 }

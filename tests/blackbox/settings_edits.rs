@@ -106,10 +106,8 @@ async fn an_edit_that_needs_a_restart_or_would_stop_one_shows_until_it_is_undone
     }
 
     let metrics_file = node.path("metricConfiguration.json");
-    for (text, words) in [("[]", "json has changes that need a restart"), ("[", "is ignored")] {
-        fs::write(&metrics_file, text).unwrap();
-        node.problem(words).await;
-    }
+    fs::write(&metrics_file, "[").unwrap();
+    node.problem("is ignored").await;
     fs::remove_file(metrics_file).unwrap();
     no_problem(&node).await;
 }

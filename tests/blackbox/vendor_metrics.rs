@@ -186,6 +186,41 @@ async fn the_vendors_file_chooses_groups_and_the_setting_wins() {
 }
 
 #[tokio::test]
+async fn the_vendors_file_is_reloaded_and_a_bad_one_leaves_the_last_good_one_in_force() {
+    const LOAD: &str = "npu_chip_info_utilization";
+    const HCCS: &str = "npu_chip_info_hccs_statistic_info_tx_cnt_1";
+    let mut node = Node::new(SERVER);
+    let file = node.path(CONFIGURATION);
+    let before_26_1 = r#"[{"metricsGroup": "npu", "state": "ON"},
+        {"MetricsGroup": "hbm", "STATE": "on", "stage": "test"}]"#;
+    fs::write(&file, before_26_1).unwrap();
+    node.start(&[]);
+    node.unhealthy(&[]).await;
+    let has = |name| move |page: &Page| page.chip(name, 1).is_some();
+    node.metrics_when("the load", has(LOAD)).await;
+    shows(&node, &[("info_hbm_total_memory", 65536.0)]).await;
+    node.problem("is in force, but: line 2: [1].stage: unknown key").await;
+    let hccs_calls = || node.calls().iter().filter(|call| call.contains("hccs")).count();
+    assert_eq!(hccs_calls(), 0);
+    let probes = node.probes();
+
+    let from_26_1 = r#"[{"metricsGroup": "npu", "state": "ON", "intervalSeconds": 5},
+        {"metricsGroup": "hccs", "state": "ON", "intervalSeconds": 86400}]"#;
+    fs::write(&file, from_26_1).unwrap();
+    assert_eq!(node.metrics_when("the new group", has(HCCS)).await.node(LOAD), None);
+
+    fs::write(&file, "[").unwrap();
+    node.problem("is ignored: line 1").await;
+    let page = node.metrics().await;
+    assert!(has(HCCS)(&page) && !has(LOAD)(&page));
+
+    fs::remove_file(&file).unwrap();
+    shows(&node, &[("link_speed", 200_000.0)]).await;
+    node.status_when("no problem", |status| status["problems"] == serde_json::json!([])).await;
+    assert_eq!(node.probes(), probes);
+}
+
+#[tokio::test]
 async fn a_bad_choice_of_groups_is_named() {
     for (entry, words) in [
         (r#""metricsGroup": "hbn", "state": "ON""#, "is not one of version"),
@@ -193,7 +228,11 @@ async fn a_bad_choice_of_groups_is_named() {
         (r#""metricsGroup": "hbm", "state": "ON", "interval": 5"#, "interval: unknown key"),
     ] {
         let mut node = Node::new(SERVER);
-        fs::write(node.path(CONFIGURATION), format!("[{{{entry}}}]")).unwrap();
+        fs::write(
+            node.path(CONFIGURATION),
+            format!(r#"[{{{entry}}}, {{"metricsGroup": "npu", "state": "ON"}}]"#),
+        )
+        .unwrap();
         node.start(&[]);
         node.status_when(words, |status| status["problems"].to_string().contains(words)).await;
         shows(&node, &[("info_health_status", 1.0)]).await;

@@ -11,7 +11,7 @@ use npu_agent_mindcluster::policy_documents::{DOCUMENTS, Document};
 use npu_agent_model::{Policy, printable};
 
 use super::output::print;
-use crate::config::{MetricsFile, Origin, Overrides, Settings, SettingsFile, metrics_file};
+use crate::config::{MetricChoice, Origin, Overrides, Settings, SettingsFile, metrics_file};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,7 +35,7 @@ impl VendorFile {
     fn of(path: &Path) -> Option<Self> {
         let file_name = path.file_name()?.to_string_lossy().to_lowercase();
         let policies = DOCUMENTS.iter().map(|document| (document.name, Self::Policy(document)));
-        let kinds = policies.chain([(MetricsFile::NAME, Self::Metrics)]);
+        let kinds = policies.chain([(metrics_file::NAME, Self::Metrics)]);
         let matching = kinds.filter(|(name, _)| {
             let stem = name.split_once('.').map_or(*name, |(stem, _)| stem);
             file_name.contains(&stem.to_lowercase())
@@ -49,7 +49,7 @@ impl VendorFile {
         let text = text.as_ref().ok_or_else(|| anyhow!("No such file"))?;
         match self {
             Self::Policy(document) => Ok(document.apply(text, &mut Policy::default())?),
-            Self::Metrics => Ok(metrics_file::parse(text).map(|_| Warnings::default())?),
+            Self::Metrics => Ok(metrics_file::parse(text).map(|(_, warnings)| warnings)?),
         }
     }
 }
@@ -93,7 +93,7 @@ impl Report {
     fn check_vendor_files(&mut self, settings: &Settings) {
         let config = settings.policy_config();
         let policies = DOCUMENTS.iter().map(|document| Location::Own(config.path(document)));
-        let files = watched_files::read_once(policies.chain(MetricsFile::of(settings).locations));
+        let files = watched_files::read_once(policies.chain(MetricChoice::of(settings).locations));
         let mut found_any = false;
         for (path, contents) in files.iter().filter(|(_, contents)| **contents != Ok(None)) {
             if let Some(kind) = VendorFile::of(path) {

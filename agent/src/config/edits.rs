@@ -1,22 +1,17 @@
-//! Says in `status` when an edit of a file that is only read at start waits for a restart.
+//! Says in `status` when an edit of the settings file waits for a restart.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use npu_agent_engine::watched_files::Files;
 use npu_agent_engine::{ProblemKind, Problems};
-use npu_agent_model::Rates;
 use tokio::sync::watch;
 
 use super::load::Origin;
-use super::metrics_file::MetricsFile;
 
 pub struct Edits {
     /// `None` if there is no settings file to watch, as in the demo.
     pub origin: Option<Arc<Origin>>,
-    pub metrics_file: MetricsFile,
-    /// What the metrics file chose at start.
-    pub rates: Rates,
 }
 
 impl Edits {
@@ -26,11 +21,9 @@ impl Edits {
         problems: Problems,
     ) -> Result<()> {
         let settings = problems.reporter(ProblemKind::Restart);
-        let metrics = problems.reporter(ProblemKind::MetricGroups);
         loop {
             let current = files.borrow_and_update().clone();
             settings.report(self.settings_problem(&current));
-            metrics.report(self.metrics_problem(&current));
             files.changed().await?;
         }
     }
@@ -49,14 +42,6 @@ impl Edits {
                 Some(format!("{path} has changes that need a restart: {}", names.join(", ")))
             }
             Err(error) => Some(format!("{path} would stop the agent's next start: {error:#}")),
-        }
-    }
-
-    fn metrics_problem(&self, files: &Files) -> Option<String> {
-        match self.metrics_file.rates(files)? {
-            Ok(rates) if rates == self.rates => None,
-            Ok(_) => Some(format!("{} has changes that need a restart", MetricsFile::NAME)),
-            Err(ignored) => Some(ignored.to_string()),
         }
     }
 }

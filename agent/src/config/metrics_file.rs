@@ -1,16 +1,11 @@
-//! The vendor exporter's file for choosing metrics. The `metric-groups` setting overrides it.
+//! Reads `metricConfiguration.json`, the vendor exporter's file for choosing metrics.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use npu_agent_document::{Document, Item, Mistake};
-use npu_agent_engine::watched_files::{self, Files, Location};
-use npu_agent_model::{MetricGroup, Rate, Rates};
-use thiserror::Error;
+use npu_agent_document::{Document, Item, Mistake, Warnings};
+use npu_agent_model::{MetricGroup, Rate, Rates, one_of};
 
-use super::settings::Settings;
-
-const ON_HOST: &str = "/user/mind-cluster/npu-exporter-config/metricConfiguration.json";
+pub const NAME: &str = "metricConfiguration.json";
 const MAX_SECONDS: u64 = Rate::LONGEST_INTERVAL.as_secs();
 
 /// The vendor's 26.0 releases have separate groups for a 950's network and optical modules.
@@ -20,79 +15,55 @@ const FORMER_GROUPS: [(&str, MetricGroup); 3] = [
     ("optical-npu", MetricGroup::Optical),
 ];
 
-#[derive(Debug, Error)]
-#[error("{} is ignored: {why}", path.display())]
-pub struct IgnoredFile {
-    path: PathBuf,
-    why: String,
-}
-
-/// The file in the policy directory, or else the one where the vendor's exporter had it.
-pub struct MetricsFile {
-    pub locations: [Location; 2],
-}
-
-impl MetricsFile {
-    pub const NAME: &str = "metricConfiguration.json";
-
-    pub fn of(settings: &Settings) -> Self {
-        let own = Location::Own(settings.policy_dir.join(Self::NAME));
-        let on_host = Location::OnHost { root: settings.host_root.clone(), path: ON_HOST };
-        Self { locations: [own, on_host] }
-    }
-
-    /// `None` if the file has not been read yet.
-    pub fn rates(&self, files: &Files) -> Option<Result<Rates, IgnoredFile>> {
-        for path in self.locations.iter().map(Location::path) {
-            let rates = match files.get(&path)? {
-                Ok(None) => continue,
-                Ok(Some(text)) => parse(text).map_err(|mistake| mistake.to_string()),
-                Err(why) => Err(why.clone()),
-            };
-            return Some(rates.map_err(|why| IgnoredFile { path, why }));
-        }
-        Some(Ok(Rates::USUAL))
-    }
-
-    /// A mistake in the choice of metrics must not cost the node its chips.
-    pub fn rates_or_usual(&self, files: &Files) -> Rates {
-        self.rates(files).and_then(Result::ok).unwrap_or(Rates::USUAL)
-    }
-
-    /// For use before the runtime starts.
-    pub fn read_once(&self) -> Rates {
-        self.rates_or_usual(&watched_files::read_once(self.locations.clone()))
-    }
-}
-
-/// A group that the file does not list is off.
-pub fn parse(text: &str) -> Result<Rates, Mistake> {
+/// As in the vendor's exporter, a group is off unless a sound entry switches it on, and an entry
+/// that is not sound leaves the others in force.
+pub fn parse(text: &str) -> Result<(Rates, Warnings), Mistake> {
     let document = Document::json(text)?;
-    let mut listed = Rates::USUAL;
-    let mut former_groups = Vec::new();
+    let mut warnings = Warnings::default();
+    let mut rates = Rates::from_fn(|_| Rate::Off);
+    let mut listed = Vec::new();
+    let mut has_intervals = false;
+    let mut first_unknown = None;
     for entry in document.root().required_list()? {
-        let [group, state, interval] = entry.keys(["metricsGroup", "state", "intervalSeconds"])?;
-        let name = group.text()?;
-        let rate = if state.required()? { read_interval(&interval)? } else { Rate::Off };
-        match FORMER_GROUPS.iter().find(|(former, _)| former.eq_ignore_ascii_case(name)) {
-            Some((_, successor)) => former_groups.push((*successor, rate)),
-            None => listed.choose(name, rate).map_err(|why| group.mistake(why))?,
+        let keys = ["metricsGroup", "state", "intervalSeconds"];
+        let [name, state, interval] = entry.lenient_keys(keys, &mut warnings)?;
+        has_intervals |= !interval.is_absent();
+        let group = match read_group(&name) {
+            Ok(group) => group,
+            Err(mistake) => {
+                warnings.add(mistake.followed_by("the entry is skipped"));
+                first_unknown.get_or_insert(mistake);
+                continue;
+            }
+        };
+        listed.push(group);
+        match read_rate(&state, &interval) {
+            Ok(Rate::Off) => {}
+            Ok(rate) => rates.set(group, rate),
+            Err(mistake) => warnings.add(mistake.followed_by("the entry counts as OFF")),
         }
     }
-    let mut all_off = Rates::USUAL;
-    for (_, group) in MetricGroup::named() {
-        all_off.set(group, Rate::Off);
+    // Nobody means to switch every metric off with a file that names no group.
+    if let Some(mistake) = first_unknown.filter(|_| listed.is_empty()) {
+        return Err(mistake);
     }
-    let mut rates = listed.or(all_off);
-    for (group, rate) in former_groups {
-        if rates.of(group) == Rate::Off {
-            rates.set(group, rate);
-        }
+    // Until 26.1, which also brought the intervals, the series of `utilization` were in `npu`.
+    if !has_intervals && !listed.contains(&MetricGroup::Utilization) {
+        rates.set(MetricGroup::Utilization, rates.of(MetricGroup::Npu));
     }
-    Ok(rates)
+    Ok((rates, warnings))
 }
 
-fn read_interval(interval: &Item) -> Result<Rate, Mistake> {
+fn read_group(name: &Item) -> Result<MetricGroup, Mistake> {
+    let text = name.text()?;
+    let group = one_of(text, &FORMER_GROUPS).or_else(|_| one_of(text, &MetricGroup::named()));
+    group.map_err(|why| name.mistake(why))
+}
+
+fn read_rate(state: &Item, interval: &Item) -> Result<Rate, Mistake> {
+    if !state.required::<bool>()? {
+        return Ok(Rate::Off);
+    }
     // To the vendor, -1 means "read once". Such a reading would go stale.
     if interval.is_absent() || interval.text()? == "-1" {
         return Ok(Rate::Usual);

@@ -6,6 +6,7 @@
 mod chart_schema;
 mod edits;
 mod load;
+mod metric_choice;
 pub mod metrics_file;
 mod modes;
 mod parts;
@@ -13,11 +14,13 @@ mod pci;
 mod settings;
 mod settings_file;
 mod values;
+mod vendor_flags;
 
 pub use edits::Edits;
 pub use load::Origin;
-pub use metrics_file::MetricsFile;
+pub use metric_choice::MetricChoice;
 pub use npu_agent_probe::BackendChoice;
 pub use settings::{Overrides, Settings};
 pub use settings_file::SettingsFile;
 pub use values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};
+pub use vendor_flags::VendorFlags;

@@ -42,6 +42,7 @@ impl Settings {
             program: self.program,
             timing: self.timing(),
             in_cluster: self.node_name.is_some(),
+            link_down_timeout: self.vendor_flags.link_down_timeout,
             policy_dir: self.policy_dir.clone(),
             mindcluster: self.mindcluster,
             volcano: self.volcano,

@@ -16,6 +16,7 @@ use npu_hal::pci::Rule;
 use super::load::Origin;
 use super::pci;
 use super::values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};
+use super::vendor_flags::VendorFlags;
 
 /// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
 type Opaque<T> = T;
@@ -58,6 +59,7 @@ macro_rules! settings {
             pub program: Program,
             /// Only drop-in mode has one.
             pub health_port: Option<HealthPort>,
+            pub vendor_flags: VendorFlags,
         }
 
         impl Overrides {
@@ -104,6 +106,7 @@ macro_rules! settings {
                     origin: None,
                     program: Program::Agent,
                     health_port: None,
+                    vendor_flags: VendorFlags::default(),
                 })
             }
         }

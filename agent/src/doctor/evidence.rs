@@ -7,7 +7,7 @@ use npu_hal::Host;
 use super::api::ApiEvidence;
 use super::report::Finding;
 use super::timed_task::{TaskError, TimedTask, block_on};
-use crate::config::{MetricsFile, Settings};
+use crate::config::{MetricChoice, Settings};
 
 pub struct Evidence {
     pub settings: Settings,
@@ -63,8 +63,7 @@ impl Evidence {
 }
 
 fn survey_drivers(mut settings: Settings) -> Result<Vec<Survey>, TaskError> {
-    let from_file = MetricsFile::of(&settings).read_once();
-    settings.metric_groups = settings.metric_groups.or(from_file);
+    settings.metric_groups = MetricChoice::of(&settings).read_once();
     block_on(survey_all(&settings.driver_config(), Depth::Readings, settings.answer_timeout))
 }
 

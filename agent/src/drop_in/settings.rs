@@ -4,11 +4,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use npu_agent_model::{MetricGroup, Program, Rate, Rates};
+use npu_agent_api::runtime::usual_sockets;
+use npu_agent_model::{Program, Rate, Rates};
 use npu_agent_telemetry::HealthPort;
 
 use super::table::Requested;
-use crate::config::{MetricsFile, Origin, Overrides, Settings, SettingsFile, ShareCount};
+use crate::config::{Origin, Overrides, RuntimeSockets, Settings, SettingsFile, ShareCount};
 
 const HEALTH_PORT: u16 = 11251;
 const METRICS_PORT: u16 = 8082;
@@ -29,27 +30,29 @@ pub fn resolve(program: Program, requested: Requested) -> Result<Settings> {
     let from_file = file.load()?;
     let given = flags.clone().or(from_file.clone());
     let given_listen = given.listen;
-    let defaults = drop_in_defaults(&Settings::resolve(given, Overrides::default())?);
+    let mut defaults = drop_in_defaults(&Settings::resolve(given, Overrides::default())?);
     if program == Program::Exporter {
         let ip = requested.ip.or(given_listen.map(|address| address.ip()));
         let port = requested.port.or(given_listen.map(|address| address.port()));
         let address = SocketAddr::new(ip.context("-ip is required")?, port.unwrap_or(METRICS_PORT));
         flags = forced_on_exporter(address).or(flags);
+        // The vendor's pod has the runtime's sockets, and not kubelet's.
+        let usual = RuntimeSockets(usual_sockets().collect());
+        if requested.endpoint.is_some() || requested.containerd.is_some() {
+            let sockets = [requested.endpoint, requested.containerd];
+            let paths = sockets.into_iter().flat_map(|given| given.unwrap_or(usual.clone()).0);
+            flags.runtime_sockets = Some(RuntimeSockets(paths.collect()));
+        }
+        defaults.runtime_sockets = Some(usual);
     }
     let origin = Origin { file, flags, from_file, defaults };
-    let mut settings = Settings { program, ..origin.resolve()? };
+    let mut settings =
+        Settings { program, vendor_flags: requested.vendor_flags, ..origin.resolve()? };
     if program == Program::Exporter {
         settings.node_name = None;
     } else if given_listen.is_none() {
         // Nobody can scrape the metrics, and the exporter's pod takes the same readings.
-        settings.metric_groups = settings.metric_groups.or(rates_from(|_| Rate::Off));
-    }
-    if let Some(interval) = requested.update_time {
-        let chosen = settings.metric_groups.or(MetricsFile::of(&settings).read_once());
-        settings.metric_groups = rates_from(|group| match chosen.of(group) {
-            Rate::Off => Rate::Off,
-            _ => Rate::Every(interval),
-        });
+        settings.metric_groups = settings.metric_groups.or(Rates::from_fn(|_| Rate::Off));
     }
     ensure!(
         requested.health_cert.is_some() == requested.health_key.is_some(),
@@ -90,12 +93,4 @@ fn forced_on_exporter(listen: SocketAddr) -> Overrides {
         single_die: Some(None),
         ..Overrides::default()
     }
-}
-
-fn rates_from(rate: impl Fn(MetricGroup) -> Rate) -> Rates {
-    let mut rates = Rates::USUAL;
-    for (_, group) in MetricGroup::named() {
-        rates.set(group, rate(group));
-    }
-    rates
 }

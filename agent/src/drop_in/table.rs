@@ -8,7 +8,7 @@ use Meaning::{NoEffect, Sets, Unsupported};
 use npu_agent_model::{Program, Value};
 
 use super::go_flags::Kind::{self, Number, Switch, Text};
-use crate::config::{Inject, LogLevel, Overrides};
+use crate::config::{LogLevel, Overrides, RuntimeSockets, VendorFlags};
 
 /// What the flags ask for.
 #[derive(Default)]
@@ -16,7 +16,11 @@ pub struct Requested {
     pub settings: Overrides,
     pub ip: Option<IpAddr>,
     pub port: Option<u16>,
-    pub update_time: Option<Duration>,
+    pub vendor_flags: VendorFlags,
+    /// The vendor's plugin overwrites this flag with what it detects, so it decides nothing.
+    pub ascend_docker: Option<bool>,
+    pub endpoint: Option<RuntimeSockets>,
+    pub containerd: Option<RuntimeSockets>,
     pub health: bool,
     pub health_address: Option<SocketAddr>,
     pub health_cert: Option<PathBuf>,
@@ -44,8 +48,6 @@ const fn flag(name: &'static str, kind: Kind, meaning: Meaning) -> Flag {
 
 const LOGS: Meaning = NoEffect("logs go to standard error");
 const PODS: Meaning = NoEffect("pods are watched through the API server");
-const RUNTIME: Meaning =
-    NoEffect("pods come from kubelet's pod-resources socket, if it is mounted");
 const LIMITS: Meaning = NoEffect("the server has limits of its own");
 const PROFILING: Meaning = NoEffect("bandwidth is measured over a fixed time");
 
@@ -77,7 +79,11 @@ const DEVICE_PLUGIN: &[Flag] = &[
         Sets(|requested, text| set(&mut requested.settings.auto_stowing, text)),
     ),
     flag("hotReset", Number, Sets(hot_reset)),
-    flag("useAscendDocker", Switch, Sets(ascend_docker)),
+    flag(
+        "useAscendDocker",
+        Switch,
+        Sets(|requested, text| set(&mut requested.ascend_docker, text)),
+    ),
     flag("presetVirtualDevice", Switch, Sets(preset_virtual_device)),
     flag(
         "shareDevCount",
@@ -89,7 +95,11 @@ const DEVICE_PLUGIN: &[Flag] = &[
         Text,
         Sets(|requested, text| set(&mut requested.settings.soft_share_dir, text)),
     ),
-    flag("use310PMixedInsert", Switch, Sets(mixed_insert)),
+    flag(
+        "use310PMixedInsert",
+        Switch,
+        Sets(|requested, text| set(&mut requested.settings.mixed_insert, text)),
+    ),
     flag(
         "useSingleDieMode",
         Switch,
@@ -99,11 +109,18 @@ const DEVICE_PLUGIN: &[Flag] = &[
     flag("fdFlag", Switch, Unsupported { off: "false", feature: "FusionDirector" }),
     flag("edgeLogFile", Text, LOGS),
     flag("listWatchPeriod", Number, NoEffect("chips are checked at every poll-interval")),
-    flag("linkdownTimeout", Number, NoEffect("the fault policy times a link that is down")),
+    flag("linkdownTimeout", Number, Sets(link_down_timeout)),
     flag("thirdPartyScanDelay", Number, NoEffect("a chip is noticed whenever it comes back")),
     flag("getPodFromKubelet", Switch, PODS),
     flag("dealWatchHandler", Switch, PODS),
     flag("checkCachedPods", Switch, PODS),
+    flag("cacheExpirePeriod", Number, PODS),
+    flag("mode", Text, NoEffect("the kind of chip is detected")),
+    flag(
+        "useLargeModel",
+        Switch,
+        Unsupported { off: "false", feature: "the LargeModel fault levels" },
+    ),
 ];
 
 const EXPORTER: &[Flag] = &[
@@ -121,9 +138,9 @@ const EXPORTER: &[Flag] = &[
         Switch,
         Unsupported { off: "false", feature: "legacy Atlas 350 names" },
     ),
-    flag("containerMode", Text, RUNTIME),
-    flag("containerd", Text, RUNTIME),
-    flag("endpoint", Text, RUNTIME),
+    flag("containerMode", Text, NoEffect("each mounted socket is tried, whatever the runtime")),
+    flag("containerd", Text, Sets(|requested, text| parse_into(&mut requested.containerd, text))),
+    flag("endpoint", Text, Sets(|requested, text| parse_into(&mut requested.endpoint, text))),
     flag("concurrency", Number, LIMITS),
     flag("limitIPReq", Text, LIMITS),
     flag("limitIPConn", Number, LIMITS),
@@ -171,24 +188,15 @@ fn hot_reset(requested: &mut Requested, text: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn ascend_docker(requested: &mut Requested, text: &str) -> Result<(), String> {
-    requested.settings.inject =
-        Some(if bool::parse(text)? { Inject::Runtime } else { Inject::Devices });
-    Ok(())
-}
-
 fn preset_virtual_device(requested: &mut Requested, text: &str) -> Result<(), String> {
     requested.settings.dynamic_vnpu = Some(!bool::parse(text)?);
     Ok(())
 }
 
-/// As in the vendor's plugin, it overrides `-useAscendDocker`, whose row comes before it.
-fn mixed_insert(requested: &mut Requested, text: &str) -> Result<(), String> {
-    let mixed = bool::parse(text)?;
-    if mixed {
-        requested.settings.inject = None;
-    }
-    requested.settings.mixed_insert = Some(mixed);
+fn link_down_timeout(requested: &mut Requested, text: &str) -> Result<(), String> {
+    let seconds = text.parse().ok().filter(|seconds| (1..=30).contains(seconds));
+    let seconds = seconds.ok_or("that is not 1 to 30 seconds")?;
+    requested.vendor_flags.link_down_timeout = Some(Duration::from_secs(seconds));
     Ok(())
 }
 
@@ -218,6 +226,6 @@ fn health_address(requested: &mut Requested, text: &str) -> Result<(), String> {
 fn update_time(requested: &mut Requested, text: &str) -> Result<(), String> {
     let seconds =
         text.parse().ok().filter(|seconds| *seconds <= 60).ok_or("that is not 0 to 60 seconds")?;
-    requested.update_time = (seconds > 0).then(|| Duration::from_secs(seconds));
+    requested.vendor_flags.update_time = (seconds > 0).then(|| Duration::from_secs(seconds));
     Ok(())
 }

@@ -19,6 +19,17 @@ const CONTINUATION: &str = "          ";
 /// Descriptions that have been reworded on purpose since the release: the start of the command
 /// lines concerned, the words then, and the words now.
 const REWORDED: &[(&str, &str, &str)] = &[
+    ("device-plugin", "no effect: the fault policy times a link that is down", ""),
+    (
+        "npu-exporter",
+        "-containerMode          no effect: pods come from kubelet's pod-resources socket, if it is mounted",
+        "-containerMode no effect: each mounted socket is tried, whatever the runtime",
+    ),
+    (
+        "npu-exporter",
+        "no effect: pods come from kubelet's pod-resources socket, if it is mounted",
+        "",
+    ),
     ("npu-agent", "without CAP_SYS_ADMIN.", "without full privileges."),
     (
         "npu-agent mock",

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use npu_agent_model::{
-    BackendKind, DRA_DRIVER, DriverState, Mode, Policy, Program, Readings, ReopenReason, Snapshot,
-    Timing, Transition,
+    BackendKind, DRA_DRIVER, DriverState, Mode, Policy, Program, Rates, Readings, ReopenReason,
+    Snapshot, Timing, Transition,
 };
 use tokio::sync::{broadcast, watch};
 
@@ -39,7 +39,9 @@ pub struct NodeReader {
     pub registers: bool,
     pub http_address: SocketAddr,
     pub clock: Clock,
+    /// Its `rates` are those at the start. [`Self::current_timing`] has the present ones.
     pub timing: Timing,
+    pub rates: watch::Receiver<Rates>,
 }
 
 impl NodeReader {
@@ -50,6 +52,10 @@ impl NodeReader {
     /// The snapshot for metrics and `status`. No decision may rest on it.
     pub fn shown(&self) -> ShownSnapshot {
         ShownSnapshot::new(self.current(), self.runtime_holders.borrow().as_deref(), self.program)
+    }
+
+    pub fn current_timing(&self) -> Timing {
+        Timing { rates: *self.rates.borrow(), ..self.timing }
     }
 
     /// The snapshot without the devices that MindCluster and Volcano do not know.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use npu_agent_core::{Core, CoreConfig};
 use npu_agent_model::{
-    BackendKind, Input, Mode, Moment, Observation, PartitionCommand, Policy, Program, Readings,
-    ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition, format_duration,
+    BackendKind, Input, Mode, Moment, Observation, PartitionCommand, Policy, Program, Rates,
+    Readings, ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition, format_duration,
 };
 use npu_agent_state::PersistedState;
 use tokio::sync::{broadcast, mpsc, watch};
@@ -39,6 +39,7 @@ pub struct Engine {
     core: Core,
     clock: Clock,
     timing: Timing,
+    rates: watch::Receiver<Rates>,
     /// When the core was last told the time.
     last_run: Moment,
     messages: mpsc::Receiver<Message>,
@@ -61,6 +62,8 @@ pub struct Links {
     pub state: watch::Receiver<PendingState>,
     pub resets: mpsc::UnboundedReceiver<ResetCommand>,
     pub partition_commands: mpsc::UnboundedReceiver<PartitionCommand>,
+    /// Takes each change of the choice of metrics.
+    pub rates: watch::Sender<Rates>,
 }
 
 /// What the engine needs to remember of the core's output.
@@ -82,11 +85,15 @@ impl Engine {
         let (partition_sender, partition_commands) = mpsc::unbounded_channel();
         let handle = EngineHandle::new(message_sender);
         let now = clock.now();
-        let core_config = CoreConfig { timing, mode, drivers };
+        let rates = watch::Sender::new(timing.rates);
+        // The choice of metrics can change at any time, and it never slows what the core needs.
+        let usual_timing = Timing { rates: Rates::USUAL, ..timing };
+        let core_config = CoreConfig { timing: usual_timing, mode, drivers };
         let engine = Self {
             core: Core::new(core_config, policy.clone(), state.clone(), now),
             clock,
             timing,
+            rates: rates.subscribe(),
             last_run: now.at,
             messages,
             snapshot: watch::Sender::default(),
@@ -116,9 +123,10 @@ impl Engine {
             http_address,
             clock,
             timing,
+            rates: rates.subscribe(),
         };
         let state = engine.state.subscribe();
-        (engine, Links { handle, reader, state, resets, partition_commands })
+        (engine, Links { handle, reader, state, resets, partition_commands, rates })
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -252,6 +260,7 @@ impl Engine {
             }
             _ => {}
         }
-        self.derived.send_modify(|derived| derived.record(input, snapshot, &self.timing, measured));
+        let timing = Timing { rates: *self.rates.borrow(), ..self.timing };
+        self.derived.send_modify(|derived| derived.record(input, snapshot, &timing, measured));
     }
 }

@@ -52,6 +52,10 @@ pub struct Rates([Option<Rate>; MetricGroup::COUNT]);
 impl Rates {
     pub const USUAL: Self = Self([None; MetricGroup::COUNT]);
 
+    pub fn from_fn(rate: impl Fn(MetricGroup) -> Rate) -> Self {
+        Self(std::array::from_fn(|index| Some(rate(MetricGroup::VARIANTS[index]))))
+    }
+
     pub fn of(&self, group: MetricGroup) -> Rate {
         self.0[group as usize].unwrap_or(Rate::Usual)
     }

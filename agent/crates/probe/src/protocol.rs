@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use npu_agent_model::{
-    BackendKind, Observation, PartitionCommand, ResetCommand, Source, Timing, Uptime,
+    BackendKind, Observation, PartitionCommand, Rates, ResetCommand, Source, Timing, Uptime,
 };
 use npu_hal::ascend::switches::Switches;
 use npu_hal::{Device, DeviceId, Error, ErrorKind, Host};
@@ -81,6 +81,8 @@ pub enum DriverCommand {
     Reset(ResetCommand),
     Rescan(Vec<Device>),
     Partition(PartitionCommand),
+    /// The choice of metrics has changed.
+    SetRates(Box<Rates>),
 }
 
 /// The answer to a partition command whose outcome is not known. It also marks the chip's list of

@@ -46,6 +46,7 @@ fn execute(context: &WorkerContext, queues: &Queues, command: DriverCommand) {
         DriverCommand::TakeOver => {
             let _ = context.taken_over.set(());
         }
+        DriverCommand::SetRates(rates) => context.live_timing.set_rates(*rates),
         DriverCommand::ServeOnly(ids) => serve_only(context, &ids),
         DriverCommand::Reset(command) => {
             let _ = queues.resets.send(reset::Job::Reset(command));

@@ -13,6 +13,7 @@ use npu_hal::{
 };
 
 use super::latest_answer::LatestAnswer;
+use super::live_timing::LiveTiming;
 use super::pace::Pace;
 use super::reporter::Reporter;
 use super::reset_barrier::ResetBarrier;
@@ -59,7 +60,9 @@ pub struct WorkerContext {
     pub retained: AtomicBool,
     /// Some address reaches another chip than it did, so no answer can be trusted any more.
     renumbered: AtomicBool,
+    /// Its `rates` are those at the start. Schedules come from `live_timing`.
     pub timing: Timing,
+    pub live_timing: LiveTiming,
     pub intervals: Intervals,
     pub check_boot: bool,
     pub modes: RequestedModes,
@@ -90,6 +93,7 @@ impl WorkerContext {
             retained: AtomicBool::new(false),
             renumbered: AtomicBool::new(false),
             timing: config.timing,
+            live_timing: LiveTiming::new(config.timing),
             intervals: config.timing.intervals(),
             check_boot: config.check_boot,
             modes: config.modes,

@@ -5,6 +5,7 @@ mod backend;
 mod commands;
 mod context;
 mod latest_answer;
+mod live_timing;
 mod pace;
 mod reporter;
 mod reset_barrier;

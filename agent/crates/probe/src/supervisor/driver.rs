@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use npu_agent_engine::{Backoff, BlockingWorker, EngineHandle, NodeReader};
 use npu_agent_model::{
-    BackendKind, DriverState, DriverView, Input, Observation, PartitionCommand, ReopenReason,
-    ReportedHealth, ResetCommand, ResetReport,
+    BackendKind, DriverState, DriverView, Input, Observation, PartitionCommand, Rates,
+    ReopenReason, ReportedHealth, ResetCommand, ResetReport,
 };
 use npu_hal::{Device, DeviceId};
 use tokio::sync::mpsc;
@@ -86,7 +86,7 @@ pub async fn run(
     engine: EngineHandle,
     reader: NodeReader,
 ) -> Result<()> {
-    let mut snapshots = reader.snapshot.clone();
+    let (mut snapshots, mut rates) = (reader.snapshot.clone(), reader.rates.clone());
     // The first snapshot says whether the node is paused.
     snapshots.wait_for(|snapshot| !snapshot.drivers.is_empty()).await?;
     let open_limit = config.timing.answer_timeout * TIMEOUTS_TO_OPEN;
@@ -121,6 +121,7 @@ pub async fn run(
                 changed?;
                 supervisor.handle_snapshot().await;
             }
+            Ok(()) = rates.changed() => supervisor.set_rates(*rates.borrow_and_update()),
             Some(command) = commands.recv() => match command {
                 CoreCommand::Reset(command) => supervisor.reset(command).await,
                 CoreCommand::Partition(command) => supervisor.change_partition(command).await,
@@ -220,6 +221,15 @@ impl Supervisor {
     ) -> Result<(), SendError> {
         let probe = self.open.responsible_for(chips).ok_or(SendError::DriverNotOpen)?;
         probe.send(&command)
+    }
+
+    fn set_rates(&mut self, rates: Rates) {
+        self.config.timing.rates = rates;
+        let command = DriverCommand::SetRates(Box::new(rates));
+        for probe in self.open.all().chain(&mut self.opening) {
+            // A probe that has died is noticed when it is next read, and the next one has the rates.
+            let _ = probe.send(&command);
+        }
     }
 
     async fn reset(&mut self, command: ResetCommand) {

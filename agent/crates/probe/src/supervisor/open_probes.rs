@@ -36,6 +36,10 @@ impl OpenProbes {
         &self.retained_chips
     }
 
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Probe> {
+        self.serving.iter_mut().chain(&mut self.retained)
+    }
+
     /// The next observation of either probe, or `None` if that probe has ended. Safe to cancel.
     pub async fn next(&mut self) -> (Role, Option<Observation>) {
         tokio::select! {

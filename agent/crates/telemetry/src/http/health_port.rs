@@ -1,14 +1,12 @@
 //! A second listener that only answers liveness probes.
 
-use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::routing::get;
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tracing::info;
 
@@ -38,19 +36,9 @@ pub fn health_port(
         client_ca_file: None,
         reload_interval,
     })?;
-    let listener = bind_with_ipv4_fallback(port.address)
-        .with_context(|| format!("cannot listen on {}", port.address))?;
+    let listener =
+        bind(port.address).with_context(|| format!("cannot listen on {}", port.address))?;
     info!(healthz = %listener.local_addr()?, "answering probes");
     let routes = Router::new().route("/", get(liveness)).with_state(phase);
     Ok(server::run(listener, tls, routes))
-}
-
-/// A kernel without IPv6 cannot bind `[::]`. There, `0.0.0.0` stands for every interface.
-fn bind_with_ipv4_fallback(address: SocketAddr) -> io::Result<TcpListener> {
-    match bind(address) {
-        Err(_) if address.ip().is_unspecified() => {
-            bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
-        }
-        outcome => outcome,
-    }
 }

@@ -1,16 +1,17 @@
 //! Accepts connections. No failure to accept one ends the server.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Result;
 use axum::Router;
 use nix::errno::Errno;
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::connection::HttpService;
 use super::limiter::ConnectionLimiter;
@@ -22,8 +23,25 @@ const BACKLOG: u32 = 1024;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
+/// As in Go, `0.0.0.0` and `[::]` both stand for every address of IPv4 and IPv6. A pod's address can
+/// be of either kind, and the kernel may have no IPv6.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    if !address.ip().is_unspecified() {
+        return bind_exactly(address);
+    }
+    bind_exactly((Ipv6Addr::UNSPECIFIED, address.port()).into()).or_else(|error| {
+        let listener = bind_exactly((Ipv4Addr::UNSPECIFIED, address.port()).into())?;
+        info!(%error, "listening on IPv4 only");
+        Ok(listener)
+    })
+}
+
+fn bind_exactly(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if address.is_ipv6() {
+        // The default depends on the host's `net.ipv6.bindv6only`.
+        SockRef::from(&socket).set_only_v6(false)?;
+    }
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)

@@ -40,7 +40,7 @@ impl Scrape {
             probe_pids: reader.probe_pids.borrow().clone(),
             counters: reader.counters.clone(),
             program: reader.program,
-            timing: reader.timing,
+            timing: reader.current_timing(),
             now: reader.clock.now().at,
         }
     }

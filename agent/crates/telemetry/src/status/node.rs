@@ -51,7 +51,7 @@ impl Status {
         problems.extend(reader.problems.borrow().lines());
 
         let chips = snapshot.chips.iter().map(|chip| {
-            let fresh = readings.fresh(&chip.device.id, &reader.timing, now);
+            let fresh = readings.fresh(&chip.device.id, &reader.current_timing(), now);
             Chip::new(chip, &fresh, now)
         });
         Self {

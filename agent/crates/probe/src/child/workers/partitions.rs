@@ -34,7 +34,7 @@ pub fn run(context: &WorkerContext, slot: Slot, commands: &Receiver<PartitionCom
             Err(RecvTimeoutError::Disconnected) => return,
         };
         // Without this, a new partition would have no readings for a minute.
-        if changed && context.timing.rates.of(MetricGroup::Vnpu) != Rate::Off {
+        if changed && context.live_timing.get().rates.of(MetricGroup::Vnpu) != Rate::Off {
             let (sample, measured) = context.sample(slot, Group::Partitions);
             let id = device.id.clone();
             context.reporter.send(&Observation::Sample(id, Group::Partitions, sample, measured));

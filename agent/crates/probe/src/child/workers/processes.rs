@@ -10,8 +10,6 @@ use crate::child::context::WorkerContext;
 
 pub fn run(context: &WorkerContext, slot: Slot) {
     context.wait_for_takeover();
-    let mut schedule = context.timing.schedule().into_iter();
-    let Some((_, period)) = schedule.find(|(group, _)| *group == Group::Processes) else { return };
     let mut first = true;
     loop {
         // This needs only the id. A chip that cannot be described may still have processes, which
@@ -24,6 +22,10 @@ pub fn run(context: &WorkerContext, slot: Slot) {
         let observation = Observation::Sample(id, Group::Processes, sample, measured);
         context.reporter.report(&observation, first);
         first = false;
+        let mut schedule = context.live_timing.get().schedule().into_iter();
+        let Some((_, period)) = schedule.find(|(group, _)| *group == Group::Processes) else {
+            return;
+        };
         context.wait_for_tick(period);
     }
 }

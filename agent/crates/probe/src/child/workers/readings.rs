@@ -49,6 +49,7 @@ pub fn run(context: &WorkerContext, slot: Slot) {
         description_due: Instant::now(),
     };
     loop {
+        worker.update_periods();
         worker.read_due_groups();
         worker.explain_new_codes();
         worker.describe_if_due();
@@ -57,6 +58,16 @@ pub fn run(context: &WorkerContext, slot: Slot) {
 }
 
 impl ReadingsWorker<'_> {
+    /// Follows the choice of metrics. A group whose period has changed is read at once.
+    fn update_periods(&mut self) {
+        for (group, period) in self.context.live_timing.get().schedule() {
+            let scheduled = self.schedule.iter_mut().find(|scheduled| scheduled.group == group);
+            if let Some(scheduled) = scheduled.filter(|scheduled| scheduled.period != period) {
+                *scheduled = ScheduledGroup { group, period, due: Instant::now() };
+            }
+        }
+    }
+
     fn read_due_groups(&mut self) {
         let Self { context, slot, id, .. } = *self;
         let mut recheck_link = context.chips[&slot].had_event.swap(false, Ordering::Relaxed);
