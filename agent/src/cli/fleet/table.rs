@@ -89,7 +89,7 @@ fn resource_cells(member: &Member, resource: &Resource) -> [String; 3] {
 fn short_cell(text: &str) -> String {
     match text.chars().count() {
         0 => "-".to_owned(),
-        ..=MAX_CELL_CHARACTERS => text.to_owned(),
+        1..=MAX_CELL_CHARACTERS => text.to_owned(),
         _ => text.chars().take(MAX_CELL_CHARACTERS - 1).chain(['…']).collect(),
     }
 }
