@@ -220,7 +220,7 @@ async fn a_watch_outlasts_its_pod() {
     let laptop = Laptop::beside(Node::new(SERVER));
     laptop.write(
         "agent.sh",
-        "echo first; echo 'echo second; exit 130' >next.sh; mv next.sh agent.sh; exit 137",
+        "[ \"$3\" = --help ] && exit 2; echo first; echo 'echo second $3; exit 130' >next.sh; mv next.sh agent.sh; exit 137",
     );
     assert_eq!(
         laptop.npu("status --watch --node a").await,

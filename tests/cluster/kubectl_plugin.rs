@@ -56,6 +56,9 @@ pub fn an_operator_and_a_user_find_out_what_is_wrong(node: &Node) {
     assert!(error.starts_with("kubectl npu: ") && error.lines().count() == 1, "{error}");
     assert!(npu(node, "status --node typo").unwrap_err().contains("has no node typo"));
     assert!(npu(node, "status --watch --json --node lab | head -n 1").unwrap().starts_with('{'));
+    eventually("the watch to end in the pod too", || {
+        node.try_sh("grep -saq 'status.--wat[c]h' /proc/[0-9]*/cmdline").err()
+    });
     client_certificates_that_rustls_refuses_work(node);
 
     node.sh("kubectl delete pod waiting refused stuck");

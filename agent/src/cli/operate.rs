@@ -34,6 +34,10 @@ pub struct StatusOptions {
     /// Print again every second; with --json, a document a line.
     #[arg(long)]
     watch: bool,
+    /// End when standard input does. A container runtime goes on reading the output of a command
+    /// whose `kubectl exec` has gone, so nothing else would end a watch through --node.
+    #[arg(long, hide = true)]
+    until_eof: bool,
     #[command(flatten)]
     agent: RunningAgent,
 }
@@ -72,8 +76,14 @@ impl Chip {
     }
 }
 
-pub fn status(StatusOptions { json, watch, agent }: StatusOptions) -> Result<()> {
+pub fn status(StatusOptions { json, watch, until_eof, agent }: StatusOptions) -> Result<()> {
     let socket = agent.socket()?;
+    if until_eof {
+        std::thread::Builder::new().spawn(|| {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            std::process::exit(0)
+        })?;
+    }
     if watch {
         return watch_status(&socket, json);
     }

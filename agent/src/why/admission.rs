@@ -13,7 +13,7 @@ pub fn refusal(pod: &Subject, node: &str) -> Option<Finding> {
     }
     let said = pod.status.message.as_deref().unwrap_or_default();
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| said.contains(phrase));
-    let status = format!("If it happens again: {}.", ask_for("status", node));
+    let status = format!("{} if it happens again.", ask_for("status", node));
     let (cause, why, further) = if has(&["is unfit"]) {
         let why = "The chip that it was to get had just been taken out of service.";
         (Cause::AdmissionChipUnfit, why, status)
@@ -21,7 +21,7 @@ pub fn refusal(pod: &Subject, node: &str) -> Option<Finding> {
         let why = "This node serves Volcano, and the agent could not give the pod the chips that Volcano chose.";
         let further = if pod.uses_volcano() {
             format!(
-                "If it happens again: {}, and read `api-server` and `rbac`.",
+                "{} if it happens again, and to read `api-server` and `rbac`.",
                 ask_for("doctor", node)
             )
         } else {

@@ -113,7 +113,7 @@ fn finding(Trouble { chip, severity, why }: Trouble, pod: &Subject, node: &str) 
         Severity::Withheld => (
             Cause::ChipWithheld,
             "closed to new pods",
-            format!("This pod may run on. If it has stalled: {}.", ask_for("status", node)),
+            format!("This pod may run on. {} if it has stalled.", ask_for("status", node)),
         ),
         Severity::Network => (
             Cause::ChipNetwork,

@@ -91,7 +91,7 @@ impl Obstacle {
                 Cause::Selector,
                 format!("The pod requires {requirement}, which rules out {named}."),
                 format!(
-                    "Compare that with `kubectl get node {first} --show-labels`. If a label of the agent's is missing: {}, and read `api-server` and `rbac`.",
+                    "Compare that with `kubectl get node {first} --show-labels`. {} if a label of the agent's is missing, and to read `api-server` and `rbac`.",
                     ask_for("doctor", first)
                 ),
             ),

@@ -61,7 +61,8 @@ pub fn find(access: &Access, node: &str) -> Result<AgentPod, FindError> {
     let mut ours = Vec::new();
     let mut vendors = None;
     for agent in running {
-        if agent.from_vendor_manifest && lacks_our_program(&probe(access, &agent, "--version")?) {
+        if agent.from_vendor_manifest && lacks_our_program(&probe(access, &agent, &["--version"])?)
+        {
             vendors = Some(agent);
         } else {
             ours.push(agent);
@@ -69,7 +70,8 @@ pub fn find(access: &Access, node: &str) -> Result<AgentPod, FindError> {
     }
     // During a rollout there can be two, and only the one that holds the state answers.
     if ours.len() > 1 {
-        let answers = |agent| probe(access, agent, "status").is_ok_and(|run| run.status.success());
+        let answers =
+            |agent| probe(access, agent, &["status"]).is_ok_and(|run| run.status.success());
         let holder = ours.iter().position(answers).unwrap_or(0);
         ours.swap(0, holder);
     }
@@ -123,8 +125,9 @@ fn check_node(access: &Access, name: &str) -> Result<(), FindError> {
     Ok(())
 }
 
-fn probe(access: &Access, agent: &AgentPod, argument: &str) -> io::Result<Output> {
-    exec(access, agent, &[]).arg(argument).stderr(Stdio::piped()).output()
+/// Runs our program in the pod, and shows the user nothing.
+pub fn probe(access: &Access, agent: &AgentPod, words: &[&str]) -> io::Result<Output> {
+    exec(access, agent, &[]).args(words).stderr(Stdio::piped()).output()
 }
 
 fn lacks_our_program(probe: &Output) -> bool {

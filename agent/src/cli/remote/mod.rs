@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use agent_pod::AgentPod;
 use anyhow::Result;
-use find::{exec, find};
+use find::{exec, find, probe};
 use nix::sys::signal::Signal;
 use npu_agent_api::Access;
 use npu_agent_model::printable;
@@ -19,6 +19,7 @@ use npu_agent_model::printable;
 use super::name::Name;
 use super::object_name::object_name;
 
+const UNTIL_EOF: &str = "--until-eof";
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// Kubectl adds this line to the output of a command that fails. The exit code says the same.
 const KUBECTL_EXIT_NOTE: &[u8] = b"command terminated with exit code ";
@@ -59,8 +60,21 @@ fn run_in(
 ) -> Result<u8> {
     // Only a watch draws on the terminal. Another command would swallow what is typed ahead.
     let terminal = watch && io::stdin().is_terminal() && io::stdout().is_terminal();
-    let flags: &[&str] = if terminal { &["--stdin", "--tty"] } else { &[] };
-    let mut kubectl = exec(access, agent, flags).args(words).stderr(Stdio::piped()).spawn()?;
+    // The first release does not know this flag.
+    let until_eof =
+        watch && probe(access, agent, &["status", UNTIL_EOF, "--help"])?.status.success();
+    let flags: &[&str] = match (terminal, until_eof) {
+        (true, _) => &["--stdin", "--tty"],
+        (false, true) => &["--stdin"],
+        (false, false) => &[],
+    };
+    let mut kubectl = exec(access, agent, flags);
+    kubectl.args(words).args(until_eof.then_some(UNTIL_EOF)).stderr(Stdio::piped());
+    if until_eof && !terminal {
+        // Nothing is written to this pipe. It closes when this process ends.
+        kubectl.stdin(Stdio::piped());
+    }
+    let mut kubectl = kubectl.spawn()?;
     if let Some(errors) = kubectl.stderr.take() {
         for line in BufReader::new(errors).split(b'\n') {
             pass_on(&line?, name);
