@@ -70,8 +70,6 @@ fn n1_the_chart_serves_a_tainted_node_and_a_job_outlives_upgrade_and_uninstall()
     assert!(node.sh("kubectl logs -n npu ds/npu-agent").contains("Removed resource huawei.com/"));
     assert_eq!(node.get(DEVICE_INFO), Value::Null);
     assert_eq!(node.sh("ls -A /var/lib/npu-agent"), "");
-
-    node.sh("helm uninstall npu-agent -n npu --cascade foreground --wait");
 }
 
 fn the_agent_writes_its_own_objects_and_no_others(node: &Node) {
