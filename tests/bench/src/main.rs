@@ -5,6 +5,7 @@ mod bench;
 mod calls;
 mod cgroup;
 mod codes;
+mod copies;
 mod delivery;
 mod faults;
 mod lab;
@@ -13,6 +14,7 @@ mod node;
 mod parts;
 mod plan;
 mod pods_port;
+mod proxy;
 mod report;
 mod samples;
 mod scraper;
@@ -62,6 +64,7 @@ enum Part {
     Volcano,
     Growth,
     Flood,
+    Fleet,
 }
 
 impl Bench {
@@ -75,6 +78,7 @@ impl Bench {
             Part::Volcano => parts::volcano::measure(self).await,
             Part::Growth => parts::growth::measure(self).await,
             Part::Flood => parts::flood::measure(self).await,
+            Part::Fleet => parts::fleet::measure(self).await,
         };
         run(Part::Latency).await?;
         run(Part::Idle).await?;
@@ -82,7 +86,9 @@ impl Bench {
         tokio::try_join!(run(Part::Data), run(Part::Api))?;
         run(Part::Volcano).await?;
         run(Part::Growth).await?;
-        run(Part::Flood).await
+        run(Part::Flood).await?;
+        // This one leaves thousands of objects behind.
+        run(Part::Fleet).await
     }
 }
 

@@ -17,6 +17,8 @@ pub struct Plan {
     /// The slowest readings come once a minute, so a window is a whole number of these.
     pub minute: Duration,
     pub storm: Duration,
+    /// Enough for their table to be more than a pipe holds.
+    pub fleet_nodes: usize,
     seed: u64,
 }
 
@@ -32,6 +34,7 @@ impl Plan {
             volcano_rounds: pick(3, 1),
             minute: Duration::from_secs(pick(60, 5) as u64),
             storm: Duration::from_secs(pick(5, 2) as u64),
+            fleet_nodes: pick(5000, 1200),
             seed,
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod data;
+pub mod fleet;
 pub mod flood;
 pub mod growth;
 pub mod idle;
