@@ -96,13 +96,18 @@ fn n3_the_cluster_is_told_of_each_change_once_and_catches_up_after_an_outage() {
     assert_eq!(status["chips"][5]["offered"], false);
     node.reports(&[("", "3,4,6,7"), ("-Recovering", "2,5")]);
     labelled(&node, "npu-agent.io/healthy", json!("5"));
-    let fleet = node.agent("fleet").unwrap();
-    let row: Vec<_> = fleet.lines().last().unwrap().split_whitespace().collect();
-    assert_eq!(
-        row,
-        ["lab", "910B3", "5/8", "1", "-", "2,5", "-", "1:", "80E0020B", "(SeparateNPU)"],
-        "{fleet}"
-    );
+    let fleet = node.agent("fleet --trouble -l npu-agent.io/healthy=5").unwrap();
+    let words = Vec::from_iter(fleet.split_whitespace()).join(" ");
+    for part in [
+        "lab Ready Running",
+        " 1 - 910B3 5/8 4 ",
+        "Ascend910-1: fault 80E0020B (SeparateNPU) for ",
+        "HBM critically hot; used by default/job",
+        "Ascend910-2,5: cordon for ",
+    ] {
+        assert!(words.contains(part), "{part}: {fleet}");
+    }
+    assert!(!fleet.contains("Cannot list"), "{fleet}");
 
     // The agent starts, and a chip is mended, with no API server.
     node.control("stop-apiserver", &[]);
