@@ -111,7 +111,7 @@ async fn docker_and_isula_are_found_beside_a_containerd_that_kubelet_does_not_us
 }
 
 #[tokio::test]
-async fn only_running_unprivileged_containers_count_and_a_device_node_beats_the_variable() {
+async fn only_running_containers_count_and_a_device_node_beats_the_variable_unless_privileged() {
     let mut node = without_kubelet();
     let (runtime, _server) = containerd(&node);
     for container in [
@@ -119,7 +119,7 @@ async fn only_running_unprivileged_containers_count_and_a_device_node_beats_the_
         Container::with_variable("claims-a-busy-chip", "0"),
         Container::with_variable("first", "1"),
         Container::with_variable("second", "1,99"),
-        Container { privileged: true, variable: Some("2"), ..Container::with_node("agent", 3) },
+        Container { privileged: true, variable: Some("2"), ..Container::with_node("job", 3) },
         Container { exited: true, ..Container::with_node("done", 4) },
         Container::with_variable("garbled", "5,x"),
         Container::with_node("no\"name\n", 6),
@@ -128,11 +128,11 @@ async fn only_running_unprivileged_containers_count_and_a_device_node_beats_the_
         runtime.add(container);
     }
     node.start(&[AUTO]);
-    shows(&node, &["train", SEVERAL]).await;
+    shows(&node, &["train", SEVERAL, "job"]).await;
     node.problem("does not give the devices of some containers").await;
 
     runtime.records().containers.values_mut().for_each(|container| container.broken = false);
-    shows(&node, &["train", SEVERAL, "", "", "", "", "", "broken"]).await;
+    shows(&node, &["train", SEVERAL, "job", "", "", "", "", "broken"]).await;
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Reads one container's devices. CRI has no field for them, so each runtime is asked in its own way.
 //!
-//! A privileged container can open every device, so it is taken to have none.
+//! A privileged container can open every device, so only its variable says which chips it uses.
 
 use std::path::PathBuf;
 
@@ -112,11 +112,10 @@ impl DeviceRule {
 impl OciSpec {
     fn devices(self, variable: &str) -> Devices {
         let rules = self.linux.resources.and_then(|resources| resources.devices);
-        if rules.iter().flatten().any(DeviceRule::opens_every_device) {
-            return Devices::default();
-        }
+        let privileged = rules.iter().flatten().any(DeviceRule::opens_every_device);
         // A pod can put a block volume at any path.
-        let nodes = self.linux.devices.into_iter().flatten().filter(|node| node.kind == "c");
+        let nodes =
+            self.linux.devices.into_iter().flatten().filter(|node| !privileged && node.kind == "c");
         Devices::new(nodes.map(|node| node.path), &self.process.env.unwrap_or_default(), variable)
     }
 }
@@ -144,10 +143,8 @@ struct IsulaDevice {
 
 impl IsulaContainer {
     fn devices(self, variable: &str) -> Devices {
-        if self.host_config.privileged {
-            return Devices::default();
-        }
-        let nodes = self.host_config.devices.into_iter().flatten();
+        let IsulaHostConfig { devices, privileged } = self.host_config;
+        let nodes = devices.filter(|_| !privileged).into_iter().flatten();
         let environment = self.config.env.unwrap_or_default();
         Devices::new(nodes.map(|node| node.path_in_container), &environment, variable)
     }
