@@ -1,6 +1,7 @@
 //! Pausing a node for maintenance, by command. `tests/cluster` has the label.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -61,13 +62,21 @@ async fn a_pause_closes_the_driver_across_a_restart_and_a_resume_keeps_all_recor
 }
 
 #[tokio::test]
-async fn a_pause_ends_the_probe_of_the_switches_too() {
-    let node = Node::running("atlas-900-a3", &[]).await;
-    eventually("two probes", async || (node.probes().len() == 2).then_some(())).await;
+async fn a_pause_ends_the_probe_of_the_switches_and_keeps_their_faults() {
+    let node = Node::running("atlas-9000-a3", &["--poll-interval=20ms"]).await;
+    node.mock("raise-switch [0x00f103b0,155907,na,na]").await;
+    node.reasons(0, &["switch"]).await;
+    assert_eq!(node.probes().len(), 2);
     node.succeed("pause").await;
-    eventually("no probe", async || node.probes().is_empty().then_some(())).await;
+    assert_eq!(node.probes(), [0; 0]);
+
+    // The faults of switches that cannot be read expire after 120 polls.
+    let paused = Instant::now();
+    node.status_when("that time to pass", |_| paused.elapsed() > Duration::from_secs(3)).await;
+    node.reasons(0, &["switch", "paused"]).await;
     node.succeed("resume").await;
-    eventually("two probes", async || (node.probes().len() == 2).then_some(())).await;
+    node.mock("mend").await;
+    node.unhealthy(&[]).await;
 }
 
 #[tokio::test]

@@ -30,6 +30,8 @@ pub struct Counters {
 #[derive(Clone, Default)]
 pub struct TaskActivity {
     pub counters: Arc<Counters>,
+    /// Has a receiver for each probe that reads alarms through the driver, until that has ended.
+    pub alarm_probes: watch::Sender<()>,
     pub(crate) registrations: watch::Sender<BTreeMap<String, Registration>>,
     pub(crate) probe_pids: watch::Sender<BTreeMap<BackendKind, Option<u32>>>,
     pub(crate) runtime_holders: watch::Sender<Option<Vec<RuntimeHolder>>>,

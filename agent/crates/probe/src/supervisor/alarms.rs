@@ -24,6 +24,8 @@ pub trait AlarmSource: 'static {
     const PROBLEM: ProblemKind;
     /// The source's name in a sentence, such as "the BMC".
     const NAME: &str;
+    /// The source is read through the NPU driver, and so not while the node is paused.
+    const NEEDS_DRIVER: bool;
 
     /// The probe's pause between two reports.
     fn read_interval(intervals: &Intervals) -> Duration;
@@ -55,24 +57,35 @@ pub async fn watch<S: AlarmSource>(
     // The relay runs beside the supervision, which may wait for ever for a killed probe that is
     // stuck in the kernel.
     tokio::select! {
-        ended = supervise::<S>(config, reader, &problem, report_sender) => ended,
-        ended = relay(S::SOURCE, &config.timing, engine, reports) => ended,
+        ended = supervise::<S>(config, engine, reader, &problem, report_sender) => ended,
+        ended = relay::<S>(&config.timing, engine, reader, reports) => ended,
     }
 }
 
 /// Passes reports to the core, and tells it when the source's last alarms have expired.
-async fn relay(
-    source: Source,
+async fn relay<S: AlarmSource>(
     timing: &Timing,
     engine: &EngineHandle,
+    reader: &NodeReader,
     mut reports: mpsc::Receiver<Observation>,
 ) -> Result<()> {
-    let keep_alarms_for = source.keep_alarms_for(&timing.intervals());
+    let keep_alarms_for = S::SOURCE.keep_alarms_for(&timing.intervals());
     let mut expiry = Instant::now() + keep_alarms_for;
+    let mut snapshots = reader.snapshot.clone();
     loop {
-        let report = match timeout_at(expiry, reports.recv()).await {
-            Ok(Some(report)) => report,
-            Ok(None) | Err(_) => Observation::Alarms(source, None),
+        let received = tokio::select! {
+            received = timeout_at(expiry, reports.recv()) => Some(received),
+            _ = snapshots.wait_for(|snapshot| snapshot.pause.is_some()), if S::NEEDS_DRIVER => None,
+        };
+        let report = match received {
+            Some(Ok(Some(report))) => report,
+            Some(Ok(None) | Err(_)) => Observation::Alarms(S::SOURCE, None),
+            // The alarms stay through a pause, and until the source has had time to answer again.
+            None => {
+                snapshots.wait_for(|snapshot| snapshot.pause.is_none()).await?;
+                expiry = Instant::now() + keep_alarms_for;
+                continue;
+            }
         };
         if matches!(report, Observation::Alarms(..)) {
             expiry = Instant::now() + keep_alarms_for;
@@ -84,6 +97,7 @@ async fn relay(
 /// Keeps a probe running for as long as the source is needed.
 async fn supervise<S: AlarmSource>(
     config: &DriverConfig,
+    engine: &EngineHandle,
     reader: &NodeReader,
     problem: &ProblemReporter,
     reports: mpsc::Sender<Observation>,
@@ -97,6 +111,7 @@ async fn supervise<S: AlarmSource>(
     let mut absence_logged = false;
     loop {
         S::wait_until_needed(reader).await?;
+        let driver_in_use = S::NEEDS_DRIVER.then(|| engine.activity.alarm_probes.subscribe());
         let mut running: Option<Probe> = None;
         let ending = match start_probe::<S>(&probe_config, &host_files).await {
             Ok(probe) => {
@@ -126,7 +141,13 @@ async fn supervise<S: AlarmSource>(
         };
         problem.report(failure);
         // A killed probe may be stuck in the kernel, and no other starts until it has ended.
-        let mut dying = JoinSet::from_iter(running.map(Probe::kill));
+        let mut dying = JoinSet::new();
+        dying.spawn(async move {
+            if let Some(probe) = running {
+                probe.kill().await;
+            }
+            drop(driver_in_use);
+        });
         let pause = async {
             dying.join_next().await;
             sleep(backoff.next_delay()).await;

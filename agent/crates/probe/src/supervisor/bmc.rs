@@ -25,6 +25,7 @@ impl AlarmSource for HostBmc {
     const SOURCE: Source = Source::Host;
     const PROBLEM: ProblemKind = ProblemKind::Bmc;
     const NAME: &str = "the BMC";
+    const NEEDS_DRIVER: bool = false;
 
     fn read_interval(intervals: &Intervals) -> Duration {
         intervals.bmc_read

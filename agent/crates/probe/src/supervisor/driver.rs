@@ -70,8 +70,8 @@ struct Supervisor {
     ever_opened: bool,
     /// The core has been told that the host has nothing for this driver.
     absent: bool,
-    /// Probes were ended for the present pause.
-    closed_probes: bool,
+    /// The driver had to be closed in the last pass.
+    paused: bool,
     /// The core has been told that the driver is closed for the present pause.
     reported_closed: bool,
     /// The partition commands that have not been answered.
@@ -92,6 +92,7 @@ pub async fn run(
     let open_limit = config.timing.answer_timeout * TIMEOUTS_TO_OPEN;
     let mut supervisor = Supervisor::new(driver, config, engine, reader);
     loop {
+        supervisor.resume_if_due().await;
         supervisor.promote_if_ready().await;
         let may_start = supervisor.may_start();
         let needs_rescan = supervisor.needs_rescan();
@@ -163,7 +164,7 @@ impl Supervisor {
             ),
             ever_opened: false,
             absent: false,
-            closed_probes: false,
+            paused: false,
             reported_closed: false,
             pending_partition_commands: Vec::new(),
             last_partition_command: Instant::now(),
@@ -183,7 +184,6 @@ impl Supervisor {
         let snapshot = self.reader.current();
         let view = self.view();
         self.problems.update();
-        self.resume_if_due().await;
 
         let answers =
             |id| snapshot.chip(id).is_some_and(|chip| chip.reported != ReportedHealth::Unknown);

@@ -17,6 +17,7 @@ impl AlarmSource for ServerSwitches {
     const SOURCE: Source = Source::Switch;
     const PROBLEM: ProblemKind = ProblemKind::Switches;
     const NAME: &str = "the switches";
+    const NEEDS_DRIVER: bool = true;
 
     fn read_interval(intervals: &Intervals) -> Duration {
         intervals.switch_read

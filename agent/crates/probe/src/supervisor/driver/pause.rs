@@ -37,7 +37,6 @@ impl Supervisor {
         }
         self.publish_pid();
         self.abandon_partition_commands(PAUSED).await;
-        self.closed_probes = true;
         self.next_start = Instant::now();
     }
 
@@ -49,10 +48,13 @@ impl Supervisor {
     }
 
     pub(super) async fn resume_if_due(&mut self) {
-        if self.must_close() || !(self.closed_probes || self.reported_closed) {
+        let was_paused = self.paused;
+        self.paused = self.must_close();
+        // A pause that has ended before the serving probe did changes nothing.
+        if self.paused || !was_paused || self.open.serving.is_some() {
             return;
         }
-        self.closed_probes = false;
+        self.discard_opening();
         self.reported_closed = false;
         self.failure_backoff.reset();
         self.next_start = Instant::now();

@@ -30,7 +30,8 @@ impl Supervisor {
         if self.opening.is_some() || !self.inspection.is_empty() {
             return false;
         }
-        // During a pause, a start only looks at the host's files, and then reports the driver closed.
+        // During a pause, a start only waits for the switches' probe to end and looks at the host's
+        // files. Then it reports the driver closed.
         if self.must_close() {
             return !self.reported_closed && self.close_time().is_none() && self.dying.is_empty();
         }
@@ -67,7 +68,13 @@ impl Supervisor {
             let library_path = library_path(&ProbeConfig::for_driver(driver, &config, false))?;
             Ok(HostState::Ready { library_path })
         };
-        self.inspection.spawn(async move { worker.run(inspect).await? });
+        let alarm_probes = self.must_close().then(|| self.engine.activity.alarm_probes.clone());
+        self.inspection.spawn(async move {
+            if let Some(probes) = alarm_probes {
+                probes.closed().await;
+            }
+            worker.run(inspect).await?
+        });
     }
 
     pub(super) async fn start_probe(&mut self, host: Result<HostState>) {
