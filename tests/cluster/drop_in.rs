@@ -10,13 +10,33 @@ const IMAGE: &str = "drop-in:lab";
 const DRIVER: &str = "/usr/local/Ascend/driver";
 const PODS: &str = "/var/lib/kubelet/pod-resources";
 const EXPORTER_FLAGS: &str = "-ip=0.0.0.0 -port=8082 -containerMode=docker";
-const GRANTS: [(&str, &str); 5] = [
+/// Each is a resource and its verbs.
+type Grants = [(&'static str, &'static str)];
+
+/// The verbs of the vendor's newest role.
+const NEWEST: &Grants = &[
     ("pods", "get list watch update patch"),
     ("nodes", "get patch"),
     ("nodes/status", "get patch update"),
     ("configmaps", "get list watch create update"),
     ("events", "create"),
 ];
+/// The verbs of its oldest.
+const OLDEST: &Grants = &[
+    ("pods", "get list update"),
+    ("nodes", "get"),
+    ("nodes/status", "get patch"),
+    ("configmaps", "get create update"),
+];
+
+fn grant(node: &Node, grants: &Grants) {
+    let rules = grants.iter().map(|(resource, verbs)| {
+        json!({"apiGroups": [""], "resources": [resource], "verbs": Vec::from_iter(verbs.split(' '))})
+    });
+    let role = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole",
+        "metadata": {"name": "vendor"}, "rules": Vec::from_iter(rules)});
+    node.apply(&role.to_string());
+}
 
 fn daemon_set(name: &str, flags: &str, port: u16, folders: &[&str]) -> Value {
     let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
@@ -43,7 +63,10 @@ fn daemon_set(name: &str, flags: &str, port: u16, folders: &[&str]) -> Value {
                     "image": IMAGE,
                     "imagePullPolicy": "Never",
                     "command": ["sh", "-c", line],
-                    "env": [{"name": "NODE_NAME", "value": "lab"}],
+                    "env": [
+                        {"name": "NODE_NAME", "value": "lab"},
+                        {"name": "NPU_AGENT_POLL_INTERVAL", "value": "200ms"},
+                    ],
                     "securityContext": {"privileged": true, "readOnlyRootFilesystem": true},
                     // The vendor's is for liveness, whose passing cannot be seen.
                     "readinessProbe": {"httpGet": {"path": "/", "port": port}, "periodSeconds": 1},
@@ -54,6 +77,15 @@ fn daemon_set(name: &str, flags: &str, port: u16, folders: &[&str]) -> Value {
     })
 }
 
+/// The open watches of single ConfigMaps, as the API server counts them.
+fn config_map_watches(node: &Node) -> u32 {
+    let metrics = node.sh("kubectl get --raw /metrics");
+    let wanted =
+        ["apiserver_longrunning_requests{", r#"resource="configmaps""#, r#"scope="resource""#];
+    let series = metrics.lines().filter(|line| wanted.iter().all(|part| line.contains(part)));
+    series.filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok()).sum()
+}
+
 #[test]
 fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     let node = Node::bare();
@@ -61,21 +93,24 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     node.sh("mkdir -p rootfs/bin; ln -s npu-agent rootfs/bin/device-plugin
              ln -s npu-agent rootfs/bin/npu-exporter");
     image::load_with_extra_files(&node, IMAGE);
-    let rules = GRANTS.map(|(resource, verbs)| {
-        json!({"apiGroups": [""], "resources": [resource], "verbs": Vec::from_iter(verbs.split(' '))})
-    });
-    let role = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole",
-        "metadata": {"name": "vendor"}, "rules": rules});
+    grant(&node, &[&OLDEST[..3], &[("configmaps", "get create")]].concat());
     node.sh("kubectl create serviceaccount -n kube-system vendor
              kubectl create clusterrolebinding vendor --clusterrole=vendor --serviceaccount=kube-system:vendor");
     let plugins = "/var/lib/kubelet/device-plugins";
     let items = [
-        role,
         daemon_set("device-plugin", "-logLevel=0", 11251, &[DRIVER, PODS, plugins]),
         daemon_set("npu-exporter", EXPORTER_FLAGS, 11256, &[DRIVER, "/run/containerd"]),
     ];
     node.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
+    let plugin_log =
+        || node.try_sh("cat /var/log/pods/*device-plugin*/*/*.log").unwrap_or_default();
+    eventually("the refusal", || {
+        plugin_log().contains("not allow: update configmaps.").then_some(())
+    });
+    grant(&node, OLDEST);
+    node.sh("kubectl delete pod -n kube-system -l app=device-plugin");
     node.allocatable(8);
+    node.sh("kubectl rollout status -n kube-system ds/device-plugin --timeout=90s");
     node.sh("kubectl wait -n kube-system pod --all --for=condition=Ready --timeout=90s");
     let inside = |name: &str, line: &str| {
         node.try_sh(&format!("kubectl exec -n kube-system ds/{name} -- {line}"))
@@ -91,7 +126,22 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     node.until("pod/job", "its annotation", |pod| {
         pod["metadata"]["annotations"]["huawei.com/AscendReal"] == "Ascend910-0"
     });
-    node.until("events", "an Event", |events| events.to_string().contains("NPUWithheld"));
+    node.until("node/lab", "its labels", |node| {
+        node["metadata"]["labels"]["npu-agent.io/healthy"] == "6"
+    });
+    node.mock("raise 7 80E18402");
+    node.reports(&[("", "1,2,3,4"), ("-Unhealthy", "5,6,7")]);
+    let levels = json!({"NotHandleFaultCodes": ["80E18402"]}).to_string();
+    node.config_map(
+        "kube-system",
+        "mindx-dl-fault-config",
+        json!({}),
+        json!({"faultCode.json": levels}),
+    );
+    node.reports(&[("", "1,2,3,4,7")]);
+    eventually("a word about Events", || {
+        plugin_log().contains("Events are forbidden").then_some(())
+    });
     eventually("the pod in the exporter's series", || {
         let page = inside("npu-exporter", "wget -qO- http://127.0.0.1:8082/metrics").ok()?;
         page.contains(r#"pod_name="job""#).then_some(())
@@ -99,6 +149,15 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     crate::runtime::exporter_finds_containers(&node, || {
         inside("npu-exporter", "wget -qO- http://127.0.0.1:8082/metrics").ok()
     });
+
+    // Once the role allows it, the plugin watches again, and creates Events.
+    let before = config_map_watches(&node);
+    grant(&node, NEWEST);
+    eventually("watches of the device info and the two policies", || {
+        (config_map_watches(&node) >= before + 3).then_some(())
+    });
+    inside("device-plugin", "npu-agent cordon 4").unwrap();
+    node.until("events", "an Event", |events| events.to_string().contains("NPUWithheld"));
 
     node.control("restart-kubelet", &[]);
     eventually("a status with no problem", || {
@@ -114,6 +173,18 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     }
     let log = node.sh("cat /var/log/pods/*{device-plugin,npu-exporter}*/*/*.log");
     assert!(!log.contains("API server"), "{log}");
+
+    // A plugin that serves outlasts any refusal.
+    grant(&node, &[]);
+    inside("device-plugin", "npu-agent uncordon 4").unwrap();
+    eventually("the refusal in status", || {
+        inside("device-plugin", "npu-agent status")
+            .ok()
+            .filter(|status| status.contains("forbidden"))
+    });
+    node.allocatable(6);
+    let pods = node.get("pods -n kube-system -l app=device-plugin");
+    assert_eq!(pods["items"][0]["status"]["containerStatuses"][0]["restartCount"], 0);
 
     node.sh("kubectl delete -n kube-system ds device-plugin npu-exporter");
     node.deploy();
