@@ -201,6 +201,24 @@ async fn the_vendors_flags_for_sharing_take_effect() {
 }
 
 #[tokio::test]
+async fn a_paused_plugin_that_is_asked_for_shares_starts_without_opening_the_driver() {
+    let mut node = Node::new(SERVER);
+    start(&mut node, "device-plugin -shareDevCount=4");
+    node.unhealthy(&[]).await;
+    operate(&node, "pause").await;
+    node.stop(Signal::SIGTERM).await;
+    let calls = node.calls().len();
+
+    start(&mut node, "device-plugin -shareDevCount=4");
+    eventually("the second plugin", async || {
+        node.log().matches("registered with").nth(1).map(drop)
+    })
+    .await;
+    node.offers("huawei.com/Ascend910", 8).await;
+    assert_eq!(node.calls().len(), calls);
+}
+
+#[tokio::test]
 async fn the_flags_of_older_releases_mean_what_they_did() {
     let mut node = Node::new(SERVER);
     let flags = "-useAscendDocker=true -mode=ascend910 -cacheExpirePeriod=30 -useLargeModel=false";

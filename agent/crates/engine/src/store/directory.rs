@@ -154,7 +154,7 @@ impl StateDirectory {
 }
 
 /// Reading a pipe or a device may never end, so either is an error.
-fn read_regular(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_regular(path: &Path) -> io::Result<Vec<u8>> {
     let metadata = path.metadata()?;
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));

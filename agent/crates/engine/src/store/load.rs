@@ -4,13 +4,13 @@
 //! that was cut short before the exchange, and so was confirmed to nobody.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use npu_agent_model::Timestamp;
 use npu_agent_state::{Clocks, Damage, Decoded, Salvaged, StateFile};
 use thiserror::Error;
 
-use super::directory::{SPARE, STATE, StateDirectory};
+use super::directory::{SPARE, STATE, StateDirectory, read_regular};
 use super::notice::Notice;
 use crate::clock::rfc3339;
 
@@ -58,6 +58,15 @@ pub fn load(directory: &StateDirectory, now: &Clocks) -> Loaded {
         loader.loaded.untouchable = Some(Untouchable::Immovable { path, why });
     }
     loader.loaded
+}
+
+/// The state file in `directory`, if it is intact. This takes no lock and changes nothing.
+pub fn peek(directory: &Path) -> Option<StateFile> {
+    let bytes = read_regular(&directory.join(STATE)).ok()?;
+    match StateFile::decode(&bytes, &Clocks::default()) {
+        Decoded::Intact(read) => Some(read.file),
+        _ => None,
+    }
 }
 
 struct Loader<'a> {

@@ -13,5 +13,6 @@ mod writer;
 
 pub use busy::StoreBusy;
 pub use leftovers::Leftovers;
+pub use load::peek;
 pub use pending::PendingState;
 pub use writer::{Restored, Store};
