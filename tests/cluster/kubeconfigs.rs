@@ -2,9 +2,11 @@
 //! It needs the lab's kubectl, and no lab.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode, Uri};
@@ -216,6 +218,18 @@ async fn every_kubeconfig_that_kubectl_can_use_works() {
             );
         }
     }
+
+    // Some version managers run kubectl as the child of a script.
+    let script = format!("#!/bin/sh\n'{}/kubectl' \"$@\"\nexit\n", lab_tools().display());
+    fs::write(dir.join("kubectl"), script).unwrap();
+    fs::set_permissions(dir.join("kubectl"), fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = tokio::process::Command::new(BINARY);
+    command.env_clear().env("PATH", dir).env("TMPDIR", dir).env("KUBECONFIG", dir.join("config"));
+    command.args(["fleet", "-s", &with_path, &format!("--token={}", token())]);
+    // The output ends only once every process that has inherited it has ended.
+    let output = tokio::time::timeout(Duration::from_secs(60), command.output()).await;
+    stdout(output.expect("kubectl was left running").unwrap()).unwrap();
+
     let names = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("kubectl-npu")).count(), 0);
 }

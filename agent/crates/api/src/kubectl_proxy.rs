@@ -16,6 +16,8 @@ use hyper_util::client::legacy::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use kube::Client;
 use kube::client::middleware::BaseUriLayer;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 use thiserror::Error;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -44,6 +46,8 @@ pub struct Launch {
 
 struct Proxy {
     child: Child,
+    /// The process that listens, if `child` is only a script around it.
+    wrapped: Option<Pid>,
     socket: PathBuf,
     _directory: TempDir,
 }
@@ -70,8 +74,11 @@ impl Proxy {
         if let Some(stdout) = &mut child.stdout {
             let mut lines = BufReader::new(stdout).lines();
             while lines.next_line().await?.is_some() {
-                if UnixStream::connect(&socket).await.is_ok() {
-                    return Ok(Self { child, socket, _directory: directory });
+                if let Ok(stream) = UnixStream::connect(&socket).await {
+                    let listener = stream.peer_cred()?.pid().filter(|pid| *pid > 0);
+                    let wrapped = listener.filter(|pid| child.id() != Some(pid.unsigned_abs()));
+                    let wrapped = wrapped.map(Pid::from_raw);
+                    return Ok(Self { child, wrapped, socket, _directory: directory });
                 }
             }
         }
@@ -84,6 +91,15 @@ impl Proxy {
             *self = Self::start(launch).await?;
         }
         Ok(UnixStream::connect(&self.socket).await?)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        // The script waits for its kubectl, so while the script runs no other process has that id.
+        if let (Some(kubectl), Ok(None)) = (self.wrapped, self.child.try_wait()) {
+            let _ = kill(kubectl, Signal::SIGKILL);
+        }
     }
 }
 
