@@ -317,6 +317,7 @@ fn mistakes_in_a_pool_are_refused() {
         (named("a-name-of-21-letters1"), "a-name-of-21-letters1"),
         (selecting("{}"), "nodeSelector"),
         (selecting("{a: yes}"), "string"),
+        (selecting("{kubernetes.io/os: windows}"), "can match no node"),
         (selecting("{a: []}"), "nodeSelector"),
         (selecting("{npu-agent.io/healthy: '8'}"), "the agents change that label"),
         (json!({"pools": Value::from_iter(unrelated)}).to_string(), "over 64 terms"),

@@ -49,7 +49,11 @@
 {{- $changing = append $changing (splitList "=" . | first | trim) }}
 {{- end }}
 {{- end }}
-{{- range $label, $_ := $pool.selector }}
+{{- range $label, $selected := $pool.selector }}
+{{- $required := $pool.Values.nodeSelector | default dict }}
+{{- if and (hasKey $required $label) (not (has (get $required $label | toString) $selected)) }}
+{{- $mistakes = append $mistakes (printf "nodeSelector can match no node, since the release's nodeSelector requires another value of %s" $label) }}
+{{- end }}
 {{- if has $label $changing }}
 {{- $mistakes = append $mistakes (printf "nodeSelector cannot use %s: the agents change that label, and would move their own nodes between pools" $label) }}
 {{- end }}
