@@ -6,23 +6,11 @@ use npu_agent_mindcluster::pod_annotations::REAL;
 use npu_agent_mindcluster::split;
 
 use super::facts::{Facts, Subject};
-use super::node_health::{Severity, Trouble, has_agent, split_summary, troubles, with_meanings};
+use super::node_health::{
+    Severity, Trouble, chip_of, has_agent, split_summary, troubles, with_meanings,
+};
 use super::report::{Cause, Finding, ask_for};
 use super::{claims, history, start};
-
-/// The chip behind the id of a chip (`Ascend910-3`), a share (`Ascend910-3-17`) or a vNPU
-/// (`Ascend910-2c-100-3`, perhaps with a group such as `_1`). DRA has them in lower case.
-fn chip_of(id: &str) -> String {
-    let id = id.replacen("ascend310p", "Ascend310P", 1).replacen("ascend", "Ascend", 1);
-    let is_number = |part: &str| part.parse::<u32>().is_ok();
-    match id.split('-').collect::<Vec<_>>()[..] {
-        [kind, chip, share] if is_number(chip) && is_number(share) => format!("{kind}-{chip}"),
-        [kind, _template, .., vnpu, chip] if is_number(vnpu) => {
-            format!("{kind}-{}", chip.split('_').next().unwrap_or(chip))
-        }
-        _ => id,
-    }
-}
 
 /// The chips that the agent or the vendor's plugin has recorded on the pod.
 pub fn annotated(pod: &Subject) -> BTreeSet<String> {

@@ -1,8 +1,10 @@
 //! Puts the answer together, by the stage that the pod has reached.
 
+use k8s_openapi::api::core::v1::Node;
+
 use super::facts::{Facts, Subject};
 use super::node_fit::Obstacle;
-use super::node_health::{is_paused, is_ready};
+use super::node_health::{counted, is_paused, is_ready};
 use super::report::{Cause, Finding, Report};
 use super::{admission, chips, history, pending, requests, start};
 
@@ -73,6 +75,7 @@ fn explain_bound(facts: &Facts, pod: &Subject, node: &str, report: &mut Report) 
         let obstacle = match facts.node(node) {
             Some(node) if !is_ready(node) => Some(Obstacle::NotReady),
             Some(node) if is_paused(node) => Some(Obstacle::Paused),
+            Some(node) if has_lost_agent(node, pod) => Some(Obstacle::AgentDown),
             None if facts.nodes.is_some() => Some(Obstacle::NotReady),
             _ => None,
         };
@@ -95,4 +98,10 @@ fn explain_bound(facts: &Facts, pod: &Subject, node: &str, report: &mut Report) 
     if !report.findings.iter().any(|finding| finding.cause == Cause::DevicePermission) {
         report.not_checked.extend(start::unchecked_group(pod));
     }
+}
+
+/// The agent's label outlives it, while kubelet soon offers none of the chips.
+fn has_lost_agent(node: &Node, pod: &Subject) -> bool {
+    let offers_none = |resource: &String| requests::allocatable(node, resource) == 0;
+    counted(node, "healthy") > Some(0) && requests::of(&pod.spec).keys().any(offers_none)
 }

@@ -6,6 +6,7 @@ use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, LogParams, ObjectMeta};
 use kube::{Api, Client, ResourceExt};
+use npu_agent_cluster::summary::{self, has_outdated_device_info};
 use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
 use npu_agent_model::{DRA_DRIVER, PodName};
 
@@ -173,6 +174,10 @@ impl Gatherer {
     }
 
     async fn read_device_info(&mut self, node: &str) {
+        if self.facts.node(node).is_some_and(|node| has_outdated_device_info(node.annotations())) {
+            self.facts.device_info.insert(node.to_owned(), None);
+            return;
+        }
         let api = Api::<ConfigMap>::namespaced(self.client.clone(), NAMESPACE);
         let found = get(&api, &format!("{NAME_PREFIX}{node}")).await;
         if let Some(map) =
@@ -219,11 +224,14 @@ fn reduce_node(node: Node) -> Option<Node> {
     if !node_health::has_agent(&node) && requests::offered_by(&node).next().is_none() {
         return None;
     }
-    let Node { metadata: ObjectMeta { name, labels, .. }, spec, status } = node;
+    let Node { metadata: ObjectMeta { name, labels, mut annotations, .. }, spec, status } = node;
+    if let Some(annotations) = &mut annotations {
+        annotations.retain(|key, _| key == summary::ANNOTATION);
+    }
     let NodeStatus { capacity, allocatable, conditions, .. } = status.unwrap_or_default();
     let status = NodeStatus { capacity, allocatable, conditions, ..NodeStatus::default() };
     Some(Node {
-        metadata: ObjectMeta { name, labels, ..ObjectMeta::default() },
+        metadata: ObjectMeta { name, labels, annotations, ..ObjectMeta::default() },
         spec,
         status: Some(status),
     })

@@ -14,6 +14,7 @@ const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 pub enum Obstacle {
     Paused,
     NotReady,
+    AgentDown,
     Cordoned,
     /// As `kubectl taint` writes it.
     Taint(String),
@@ -76,6 +77,13 @@ impl Obstacle {
                 Cause::NodeNotReady,
                 format!("Kubernetes has {named} as not Ready."),
                 "Tell an administrator. The machine or its kubelet is down.",
+            ),
+            Self::AgentDown => Finding::new(
+                Cause::AgentDown,
+                format!(
+                    "The agent does not seem to be running on {named}, so what is known of its chips' health may be out of date."
+                ),
+                format!("{}.", ask_for("doctor", first)),
             ),
             Self::Cordoned => Finding::new(
                 Cause::NodeCordoned,

@@ -1,5 +1,7 @@
 //! What a Node and its device-info ConfigMap say about the node and its chips.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 use npu_agent_cluster::node_plan::CONDITION;
@@ -48,6 +50,20 @@ pub fn counted(node: &Node, what: &str) -> Option<u64> {
     node.labels().get(&format!("npu-agent.io/{what}"))?.parse().ok()
 }
 
+/// The chip behind the id of a chip (`Ascend910-3`), a share (`Ascend910-3-17`) or a vNPU
+/// (`Ascend910-2c-100-3`, perhaps with a group such as `_1`). DRA has them in lower case.
+pub fn chip_of(id: &str) -> String {
+    let id = id.replacen("ascend310p", "Ascend310P", 1).replacen("ascend", "Ascend", 1);
+    let is_number = |part: &str| part.parse::<u32>().is_ok();
+    match id.split('-').collect::<Vec<_>>()[..] {
+        [kind, chip, share] if is_number(chip) && is_number(share) => format!("{kind}-{chip}"),
+        [kind, _template, .., vnpu, chip] if is_number(vnpu) => {
+            format!("{kind}-{}", chip.split('_').next().unwrap_or(chip))
+        }
+        _ => id,
+    }
+}
+
 /// Splits one of the agent's messages, such as `Ascend910-3: fault ...`, into the chip and the rest.
 pub fn split_summary(summary: &str) -> Option<(&str, &str)> {
     summary.split_once(": ").filter(|(chip, _)| chip.contains('-') && !chip.contains(' '))
@@ -84,14 +100,10 @@ pub fn troubles(node: Option<&Node>, device_info: Option<&Data>) -> Vec<Trouble>
         ("-Recovering", Severity::Withheld),
         ("-NetworkUnhealthy", Severity::Network),
     ] {
-        for chip in lists_of(suffix).flat_map(|list| split(list)) {
+        for chip in lists_of(suffix).flat_map(|list| split(list)).map(chip_of) {
             match troubles.iter_mut().find(|trouble| trouble.chip == chip) {
                 Some(trouble) => trouble.severity = severity.max(trouble.severity),
-                None => troubles.push(Trouble {
-                    chip: chip.to_owned(),
-                    severity,
-                    why: codes_of(chip, &faults),
-                }),
+                None => troubles.push(Trouble { why: codes_of(&chip, &faults), chip, severity }),
             }
         }
     }
@@ -99,10 +111,15 @@ pub fn troubles(node: Option<&Node>, device_info: Option<&Data>) -> Vec<Trouble>
 }
 
 fn codes_of(chip: &str, faults: &[FaultEntry]) -> String {
-    let own = faults.iter().filter(|fault| fault.npu_name == chip);
-    let each: Vec<_> =
+    let own = faults.iter().filter(|fault| chip_of(&fault.npu_name) == chip);
+    // Each share of a chip has an entry of its own.
+    let each: BTreeSet<_> =
         own.map(|fault| format!("fault {} ({})", fault.fault_code, fault.fault_level)).collect();
-    if each.is_empty() { "no reason is given".to_owned() } else { with_meanings(&each.join(", ")) }
+    if each.is_empty() {
+        "no reason is given".to_owned()
+    } else {
+        with_meanings(&Vec::from_iter(each).join(", "))
+    }
 }
 
 fn in_condition(node: &Node) -> Vec<Trouble> {

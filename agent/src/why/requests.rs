@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, Node, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use npu_agent_cluster::fleet::is_ascend_resource;
 
 /// Counts, by resource.
 pub type Requests = BTreeMap<String, u64>;
@@ -48,6 +49,10 @@ pub fn of(pod: &PodSpec) -> Requests {
             let most = peak.entry(resource.clone()).or_default();
             *most = during.max(*most);
         }
+    }
+    // A device beside Ascend chips, such as `rdma/hca`, is some other plugin's.
+    if peak.keys().any(|resource| is_ascend_resource(resource)) {
+        peak.retain(|resource, _| is_ascend_resource(resource));
     }
     peak
 }

@@ -33,7 +33,7 @@ pub fn agent_pod(node: &str) -> Value {
     let labels = json!({"npu-agent.io/agent": "npu-agent"});
     json!({
         "metadata": {"namespace": "kube-system", "name": format!("agent-{node}"), "labels": labels},
-        "spec": {"nodeName": node},
+        "spec": {"nodeName": node, "volumes": [{"name": "host", "hostPath": {"path": "/"}}]},
         "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
     })
 }

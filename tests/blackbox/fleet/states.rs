@@ -92,7 +92,8 @@ async fn a_dead_node_or_agent_says_why_and_its_last_report_does_not_count() {
         json!({"state": {"waiting": {"reason": "ErrImagePull", "message": "no such tag"}}});
     cluster.add_dead("pulling", json!({"phase": "Pending", "containerStatuses": [pulling]}));
     cluster.add_dead("bare", json!({}));
-    cluster.pods.pop();
+    // A pod that only has the agent's labels is not the agent.
+    cluster.pods.last_mut().unwrap()["spec"]["volumes"] = json!([]);
     // The agent runs on nodes without chips too, and those matter only if it fails there.
     cluster.nodes.extend(["cpu", "new"].map(ready_node));
     cluster.pods.push(agent_pod("cpu"));

@@ -130,6 +130,29 @@ async fn the_health_of_its_chips_now() {
 }
 
 #[tokio::test]
+async fn what_may_be_out_of_date_is_not_taken_for_the_present() {
+    let shares = || {
+        let lists = json!({"huawei.com/Ascend910-Unhealthy": "Ascend910-1-0,Ascend910-1-1"});
+        device_info("a", lists)
+    };
+    why([job(json!({})), sound(), shares()]).await.has_causes(&["chip-faulty"]);
+    let summary = json!({"npu-agent.io/summary": r#"{"version":1,"mindcluster":false}"#});
+    let without_config_map = node("a", json!({"metadata": {"annotations": summary}}));
+    why([job(json!({})), without_config_map, shares()]).await.has_causes(&[]);
+
+    let without_agent =
+        node("a", json!({"status": {"allocatable": {"huawei.com/Ascend910": "0"}}}));
+    why([job(json!({})), without_agent]).await.has_causes(&["agent-down"]);
+}
+
+#[tokio::test]
+async fn another_plugins_device_is_not_taken_for_a_chip() {
+    let limits = json!({"huawei.com/Ascend910": "2", "rdma/hca": "1"});
+    let containers = json!([{"name": "main", "resources": {"limits": limits}}]);
+    why([job(json!({"spec": {"containers": containers}})), sound()]).await.has_causes(&[]);
+}
+
+#[tokio::test]
 async fn events_tell_what_happened_even_to_a_user_who_cannot_read_the_node() {
     let fault =
         event("NPUFaulty", &format!("Ascend910-1: {FAULT}. Kubelet will not evict this pod"), 5);

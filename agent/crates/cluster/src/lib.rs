@@ -34,7 +34,7 @@ mod pod_update;
 mod pods;
 mod policy;
 mod run;
-mod summary;
+pub mod summary;
 mod taints;
 mod watched;
 pub mod withdraw;

@@ -81,6 +81,13 @@ pub struct Reason {
     pub since: Option<u64>,
 }
 
+/// Whether a node with these annotations has an agent that does not write the device-info ConfigMap.
+/// Any that exists was then left by an earlier program.
+pub fn has_outdated_device_info(annotations: &BTreeMap<String, String>) -> bool {
+    let summary = annotations.get(ANNOTATION).and_then(|text| Summary::read(text));
+    summary.is_some_and(|summary| !summary.mindcluster)
+}
+
 impl Summary {
     pub fn of(snapshot: &Snapshot, pods: &Pods, mindcluster: bool) -> Self {
         let ids_where = |condition: fn(&ChipView) -> bool| {

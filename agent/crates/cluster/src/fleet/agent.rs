@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use npu_agent_model::abridged;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::list::{Condition, Metadata};
@@ -52,6 +53,13 @@ pub struct PodObject {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: String,
+    volumes: Vec<Volume>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Volume {
+    host_path: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -115,6 +123,10 @@ pub struct AgentPods {
 
 impl AgentPods {
     pub fn add(&mut self, pod: PodObject) {
+        // Any user can give a pod the agent's labels, but few may mount the host's folders.
+        if pod.spec.volumes.iter().all(|volume| volume.host_path.is_none()) {
+            return;
+        }
         let Metadata { namespace, name, labels, .. } = &pod.metadata;
         let found = AgentPod {
             name: format!("{namespace}/{name}"),

@@ -15,6 +15,7 @@ mod report;
 
 pub use agent::{Agent, AgentState};
 pub use gather::{Fleet, Selection, gather};
+pub use ids::is_ascend_resource;
 pub use member::Member;
 pub use node::NodeState;
 pub use report::Fault;
