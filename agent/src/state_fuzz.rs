@@ -76,8 +76,12 @@ impl Node {
             PersistedState::default(),
             Clock::new(at),
         );
-        let config =
-            CoreConfig { timing: settings.timing(), mode, drivers: vec![BackendKind::Ascend] };
+        let config = CoreConfig {
+            timing: settings.timing(),
+            mode,
+            recovery: settings.recovery(),
+            drivers: vec![BackendKind::Ascend],
+        };
         let core = Core::new(config, policy, state.clone(), now);
         Self { core, now, state, reader: links.reader }
     }

@@ -29,5 +29,6 @@ mod render;
 mod runtime;
 mod serving;
 mod sharing;
+mod slow;
 mod upgrade;
 mod volcano;

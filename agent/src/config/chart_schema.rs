@@ -8,13 +8,17 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use npu_agent_model::{Check, Labels, Level, MetricGroup, Rates, Taint};
+use npu_agent_model::{
+    Check, ContainerRecovery, EvictPods, Labels, Level, MetricGroup, Rates, ResetWhenBusy, Taint,
+};
 use npu_agent_probe::BackendChoice;
 use serde_json::{Value as Json, json};
 use strum::VariantArray;
 
 use super::settings::Overrides;
-use super::values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};
+use super::values::{
+    EvictLimit, Inject, LogFormat, LogLevel, LongTime, RuntimeSockets, ShareCount,
+};
 
 const FILE: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/npu-agent/values.schema.json");
@@ -120,6 +124,11 @@ schemas! {
     LogFormat => variant::<LogFormat>(),
     LogLevel => variant::<LogLevel>(),
     ShareCount => number(1, 100, "[1-9][0-9]?|100"),
+    EvictLimit => ShareCount::schema(),
+    LongTime => Duration::schema(),
+    EvictPods => any_of([bool::schema(), choice(&["dry-run"])]),
+    ResetWhenBusy => variant::<ResetWhenBusy>(),
+    ContainerRecovery => variant::<ContainerRecovery>(),
     RuntimeSockets => {
         let entry = format!("({}|(unix://)?/[^,]*)?", any_case(&["auto"]));
         list_or_one(text_matching(&format!("{entry} *(, *{entry} *)*")))

@@ -3,7 +3,7 @@
 use npu_agent_cluster::ClusterConfig;
 use npu_agent_engine::EngineConfig;
 use npu_agent_engine::policy::{OverridesFile, PolicyConfig};
-use npu_agent_model::Timing;
+use npu_agent_model::{Recovery, Timing};
 use npu_agent_plugin::PluginConfig;
 use npu_agent_probe::DriverConfig;
 use npu_agent_telemetry::TlsConfig;
@@ -26,10 +26,23 @@ impl Settings {
         }
     }
 
+    pub fn recovery(&self) -> Recovery {
+        Recovery {
+            evict_pods: self.evict_pods,
+            evict_delay: self.evict_delay,
+            evict_limit: self.evict_limit.0,
+            reset_when_busy: self.reset_when_busy,
+            container_recovery: self.container_recovery,
+            has_acceptance_test: self.acceptance_test.is_some(),
+            acceptance_timeout: self.acceptance_timeout.0,
+        }
+    }
+
     pub fn engine_config(&self) -> EngineConfig {
         EngineConfig {
             timing: self.timing(),
             mode: self.mode(),
+            recovery: self.recovery(),
             drivers: self.drivers(),
             program: self.program,
             registers: self.registers(),
@@ -78,6 +91,7 @@ impl Settings {
 
     pub fn cluster_config(&self) -> ClusterConfig {
         ClusterConfig {
+            recovery: self.recovery(),
             simulated: self.backend == npu_agent_probe::BackendChoice::Mock,
             state_dir: self.state_dir.clone(),
             program: self.program,

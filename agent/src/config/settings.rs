@@ -8,14 +8,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use npu_agent_document::{Item, Mistake};
 use npu_agent_engine::policy::SECTION;
-use npu_agent_model::{Labels, Program, Rates, Taint, Value};
+use npu_agent_model::{
+    ContainerRecovery, EvictPods, Labels, Program, Rates, ResetWhenBusy, Taint, Value,
+};
 use npu_agent_probe::BackendChoice;
 use npu_agent_telemetry::HealthPort;
 use npu_hal::pci::Rule;
 
 use super::load::Origin;
 use super::pci;
-use super::values::{Inject, LogFormat, LogLevel, RuntimeSockets, ShareCount};
+use super::values::{
+    EvictLimit, Inject, LogFormat, LogLevel, LongTime, RuntimeSockets, ShareCount,
+};
 use super::vendor_flags::VendorFlags;
 
 /// Hides a setting's own `Option` from clap, which would take it for a flag without a value.
@@ -132,6 +136,20 @@ settings! {
         "The folder of the simulated machine";
     hot_reset: bool = "false", "HOT_RESET",
         "Reset a faulty chip once its whole reset group is idle";
+    reset_when_busy: ResetWhenBusy = "wait", "RESET_WHEN_BUSY",
+        "If pods keep a reset from starting: wait, hold the group until it is empty, or also evict them";
+    evict_pods: EvictPods = "false", "EVICT_PODS",
+        "Evict a pod whose chip work must leave: true, false or dry-run";
+    evict_delay: Duration = "10s", "EVICT_DELAY",
+        "How long a chip must have been faulty before its pods are evicted";
+    evict_limit: EvictLimit = "3", "EVICT_LIMIT",
+        "How many nodes may begin to evict in any 5 minutes, from 1 to 100";
+    container_recovery: ContainerRecovery = "never", "CONTAINER_RECOVERY",
+        "Without Kubernetes, stop containers for a reset and start them again: never, chip or group";
+    acceptance_test: Option<PathBuf> = "", "ACCEPTANCE_TEST",
+        "A program on the host that a repaired or new chip must pass before it is offered";
+    acceptance_timeout: LongTime = "30m", "ACCEPTANCE_TIMEOUT",
+        "How long acceptance-test may run";
     kubelet: bool = "true", "KUBELET",
         "Serve a kubelet. Turn it off on a host with no Kubernetes, where only processes make a chip busy";
     volcano: bool = "false", "VOLCANO",

@@ -1,16 +1,11 @@
 //! The types of the settings that only this crate reads.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use npu_agent_api::runtime::usual_sockets;
-use npu_agent_model::{Value, excerpt, one_of};
+use npu_agent_model::{HOUR, Value, excerpt, parse_choice};
 use strum::{IntoStaticStr, VariantArray};
-
-/// Parses an enum whose variants are the setting's choices. An error lists them in their order.
-fn parse_choice<T: Copy + VariantArray + Into<&'static str>>(text: &str) -> Result<T, String> {
-    let choices: Vec<_> = T::VARIANTS.iter().map(|&choice| (choice.into(), choice)).collect();
-    one_of(text, &choices)
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
@@ -71,8 +66,35 @@ pub struct ShareCount(pub u32);
 
 impl Value for ShareCount {
     fn parse(text: &str) -> Result<Self, String> {
-        let count = text.parse().ok().filter(|count| (1..=100).contains(count));
-        count.map(Self).ok_or_else(|| format!("{text:?} is not a number from 1 to 100"))
+        parse_count(text).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct EvictLimit(pub u32);
+
+impl Value for EvictLimit {
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_count(text).map(Self)
+    }
+}
+
+fn parse_count(text: &str) -> Result<u32, String> {
+    let count = text.parse().ok().filter(|count| (1..=100).contains(count));
+    count.ok_or_else(|| format!("{text:?} is not a number from 1 to 100"))
+}
+
+/// A time that may be longer than the hour that other settings are limited to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LongTime(pub Duration);
+
+impl Value for LongTime {
+    fn parse(text: &str) -> Result<Self, String> {
+        let allowed = Duration::from_millis(10)..=24 * HOUR;
+        let duration = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+        duration
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a time from 10ms to 24h, such as 30m"))
     }
 }
 

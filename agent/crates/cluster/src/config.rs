@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
-use npu_agent_model::{Labels, Program, Taint, Timing};
+use npu_agent_model::{Labels, Program, Recovery, Taint, Timing};
 
-/// Apart from `program`, `timing` and `simulated`, each field is the setting of the same name.
+/// Apart from `program`, `timing`, `recovery` and `simulated`, each field is the setting of the same name.
 #[derive(Clone, Debug)]
 pub struct ClusterConfig {
     /// `None` outside a cluster.
     pub node_name: Option<String>,
     pub program: Program,
     pub timing: Timing,
+    pub recovery: Recovery,
     /// The chips are the mock backend's.
     pub simulated: bool,
     pub state_dir: PathBuf,

@@ -35,6 +35,7 @@ fn default_config() -> ClusterConfig {
         node_name: None,
         program: Program::Agent,
         timing,
+        recovery: Default::default(),
         simulated: false,
         state_dir: Default::default(),
         mindcluster: true,

@@ -7,7 +7,7 @@ use npu_agent_allocation::Fitness;
 use npu_agent_model::{
     Action, BackendKind, CommandError, CommandOutcome, DriverState, HostLinks, Input, Lease,
     LeaseItem, LeaseRefusal, LeasedDevice, Mode, Moment, Observation, OperatorEdit,
-    PartitionCommand, Policy, ResetCommand, Snapshot, Timestamp, Timing, Transition,
+    PartitionCommand, Policy, Recovery, ResetCommand, Snapshot, Timestamp, Timing, Transition,
 };
 use npu_agent_remediation::NodeFacts;
 use npu_agent_state::PersistedState;
@@ -20,6 +20,7 @@ use crate::{command, publish, transitions};
 pub struct CoreConfig {
     pub timing: Timing,
     pub mode: Mode,
+    pub recovery: Recovery,
     /// The drivers that the settings ask for.
     pub drivers: Vec<BackendKind>,
 }
@@ -54,9 +55,9 @@ impl Core {
         state: PersistedState,
         now: Timestamp,
     ) -> Self {
-        let CoreConfig { timing, mode, drivers } = config;
+        let CoreConfig { timing, mode, recovery, drivers } = config;
         Self {
-            parts: Parts::restore(timing, mode, &drivers, policy, state, now),
+            parts: Parts::restore(timing, mode, recovery, &drivers, policy, state, now),
             host_links: HostLinks::new(),
             published: Arc::default(),
         }
@@ -81,6 +82,7 @@ impl Core {
             Input::HostLinks(links) => self.host_links = links,
             Input::Operator(edit) => apply_edit(parts, edit, now),
             Input::Pods(facts) => parts.allocations.set_pod_facts(facts),
+            Input::Permit(permit) => parts.permit = permit,
             Input::IdsMapped(mappings) => parts.allocations.map_ids(mappings),
             Input::Allocated(ids) => parts.allocations.note_allocation(&ids, now.at),
             Input::Listed(pods) => parts.allocations.set_listed_pods(pods),

@@ -6,8 +6,8 @@ use npu_agent_allocation::Allocations;
 use npu_agent_health::{ChipHealth, Health, Surroundings};
 use npu_agent_model::{
     Activity, BackendKind, DriverState, InventoryChange, Mode, Moment, Observation,
-    PartitionCommand, Pause, PauseSource, Policy, ReportedHealth, ResetCommand, Timestamp, Timing,
-    Transition,
+    PartitionCommand, Pause, PauseSource, Permit, Policy, Recovery, ReportedHealth, ResetCommand,
+    Timestamp, Timing, Transition,
 };
 use npu_agent_remediation::{ChipFacts, NodeFacts, Remediation};
 use npu_agent_state::{PersistedChip, PersistedState};
@@ -19,6 +19,8 @@ use crate::inventory::Inventory;
 
 pub struct Parts {
     pub timing: Timing,
+    pub recovery: Recovery,
+    pub permit: Permit,
     pub policy: Arc<Policy>,
     pub inventory: Inventory,
     pub health: Health,
@@ -46,6 +48,7 @@ impl Parts {
     pub fn restore(
         timing: Timing,
         mode: Mode,
+        recovery: Recovery,
         drivers: &[BackendKind],
         policy: Arc<Policy>,
         mut state: PersistedState,
@@ -58,6 +61,8 @@ impl Parts {
         let devices = state.chips.iter().map(|chip| chip.device.clone());
         Self {
             timing,
+            recovery,
+            permit: Permit::Absent,
             inventory: Inventory::new(drivers, devices, now.at),
             health: Health::restore(timing, policy.clone(), &state, now),
             allocations: Allocations::restore(mode, timing, &state, now.at),
@@ -218,6 +223,8 @@ impl Parts {
             unattributed_activity: self.allocations.unattributed_activity(),
             storage: self.checkpoint.status().clone(),
             paused: self.pause.is_some(),
+            recovery: self.recovery,
+            permit: self.permit.clone(),
         }
     }
 }

@@ -50,6 +50,7 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         origins: health.origins().clone(),
         host_links: Default::default(),
         pause: parts.pause,
+        permit_need: Default::default(),
         first_start: parts.first_start,
         awaited,
         drivers,

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use npu_agent_model::{
-    BackendKind, DRA_DRIVER, DriverState, Mode, Policy, Program, Rates, Readings, ReopenReason,
-    Snapshot, Timing, Transition,
+    BackendKind, DRA_DRIVER, DriverState, Mode, Policy, Program, Rates, Readings, Recovery,
+    ReopenReason, Snapshot, Timing, Transition,
 };
 use tokio::sync::{broadcast, watch};
 
@@ -34,6 +34,7 @@ pub struct NodeReader {
     pub(crate) runtime_holders: watch::Receiver<Option<Vec<RuntimeHolder>>>,
     pub counters: Arc<Counters>,
     pub(crate) transitions: broadcast::Sender<Arc<[Transition]>>,
+    pub recovery: Recovery,
     pub program: Program,
     /// Whether chips are to be offered to a kubelet.
     pub registers: bool,

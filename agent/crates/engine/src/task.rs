@@ -7,7 +7,8 @@ use anyhow::Result;
 use npu_agent_core::{Core, CoreConfig};
 use npu_agent_model::{
     BackendKind, Input, Mode, Moment, Observation, PartitionCommand, Policy, Program, Rates,
-    Readings, ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition, format_duration,
+    Readings, Recovery, ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition,
+    format_duration,
 };
 use npu_agent_state::PersistedState;
 use tokio::sync::{broadcast, mpsc, watch};
@@ -28,6 +29,7 @@ const QUEUED_TRANSITION_BATCHES: usize = 64;
 pub struct EngineConfig {
     pub timing: Timing,
     pub mode: Mode,
+    pub recovery: Recovery,
     pub drivers: Vec<BackendKind>,
     pub program: Program,
     /// Whether chips are to be offered to a kubelet.
@@ -79,7 +81,8 @@ impl Engine {
         state: PersistedState,
         clock: Clock,
     ) -> (Self, Links) {
-        let EngineConfig { timing, mode, drivers, program, registers, http_address } = config;
+        let EngineConfig { timing, mode, recovery, drivers, program, registers, http_address } =
+            config;
         let (message_sender, messages) = mpsc::channel(QUEUED_MESSAGES);
         let (reset_sender, resets) = mpsc::unbounded_channel();
         let (partition_sender, partition_commands) = mpsc::unbounded_channel();
@@ -88,7 +91,7 @@ impl Engine {
         let rates = watch::Sender::new(timing.rates);
         // The choice of metrics can change at any time, and it never slows what the core needs.
         let usual_timing = Timing { rates: Rates::USUAL, ..timing };
-        let core_config = CoreConfig { timing: usual_timing, mode, drivers };
+        let core_config = CoreConfig { timing: usual_timing, mode, recovery, drivers };
         let engine = Self {
             core: Core::new(core_config, policy.clone(), state.clone(), now),
             clock,
@@ -118,6 +121,7 @@ impl Engine {
             runtime_holders: handle.activity.runtime_holders.subscribe(),
             counters: handle.activity.counters.clone(),
             transitions: engine.transitions.clone(),
+            recovery,
             program,
             registers,
             http_address,

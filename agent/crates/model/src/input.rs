@@ -13,6 +13,7 @@ use crate::lease::PodEnd;
 use crate::level::Level;
 use crate::observation::Observation;
 use crate::pause::PauseSource;
+use crate::permit::Permit;
 use crate::pod::{ContainerRef, PodName};
 use crate::policy::Policy;
 
@@ -23,6 +24,7 @@ pub enum Input {
     HostLinks(HostLinks),
     Operator(OperatorEdit),
     Pods(PodFacts),
+    Permit(Permit),
     /// From now on each of these ids stands for the mapped chip. Without a mapping, it stands for
     /// the chip that it is named after.
     IdsMapped(Vec<(KubeletId, Option<IdMapping>)>),

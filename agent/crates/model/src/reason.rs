@@ -47,6 +47,12 @@ pub enum Cause {
     },
     /// The chip's group is being reset. The text says which step is under way.
     Resetting(String),
+    /// The chip's group takes no new work, so that it empties and `target` can be reset.
+    Emptying {
+        target: DeviceId,
+        /// The group's pods are to be evicted too.
+        evicts: bool,
+    },
     /// The whole node is paused for maintenance.
     Paused,
     /// The driver says that the chip is gone.
@@ -154,7 +160,7 @@ impl Cause {
             }
             Self::Hang(_) => kind("hang"),
             Self::NodeAlarm { source, .. } => kind(source.name()),
-            Self::Resetting(_) => kind("resetting"),
+            Self::Resetting(_) | Self::Emptying { .. } => kind("resetting"),
             Self::Paused => kind("paused"),
             Self::Lost => kind("lost"),
             Self::Missing => kind("missing"),
@@ -239,6 +245,12 @@ impl fmt::Display for Cause {
             }
             Self::Awaiting { network: true } => {
                 f.write_str("the link has recovered, and auto-stowing is off")
+            }
+            Self::Emptying { target, evicts: false } => {
+                write!(f, "to repair {target}: waiting for its group's pods to end")
+            }
+            Self::Emptying { target, evicts: true } => {
+                write!(f, "to repair {target}: evicting its group's pods")
             }
             Self::Paused => f.write_str("the node is paused for maintenance"),
             Self::Lost => f.write_str("the driver says the chip is gone or not ready"),

@@ -16,6 +16,7 @@ use crate::lease::{Lease, Leases};
 use crate::level::{Impact, Level};
 use crate::mode::Mode;
 use crate::pause::Pause;
+use crate::permit::PermitNeed;
 use crate::pod::{ContainerRef, PodName};
 use crate::reason::{Cause, EndCondition, Reason};
 use crate::reset::ResetCounts;
@@ -34,6 +35,7 @@ pub struct Snapshot {
     /// The agent began without state, and has not adopted the separations in its ConfigMap yet.
     pub first_start: bool,
     pub pause: Option<Pause>,
+    pub permit_need: PermitNeed,
     pub alarms: AlarmViews,
     pub origins: Origins,
     pub host_links: HostLinks,

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use strum::VariantArray;
+
 use crate::excerpt::excerpt;
 use crate::spelling::did_you_mean;
 
@@ -24,6 +26,12 @@ pub fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
         let hint = did_you_mean(text, &names);
         format!("{:?} is not one of {}{hint}", excerpt(text), names.join(", "))
     })
+}
+
+/// Parses an enum whose variants are the setting's choices. An error lists them in their order.
+pub fn parse_choice<T: Copy + VariantArray + Into<&'static str>>(text: &str) -> Result<T, String> {
+    let choices: Vec<_> = T::VARIANTS.iter().map(|&choice| (choice.into(), choice)).collect();
+    one_of(text, &choices)
 }
 
 impl Value for bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use npu_agent_model::{Activity, ChipCondition, ReportedHealth, StorageStatus};
+use npu_agent_model::{Activity, ChipCondition, Permit, Recovery, ReportedHealth, StorageStatus};
 use npu_hal::{Device, DeviceId};
 
 pub struct NodeFacts {
@@ -12,6 +12,8 @@ pub struct NodeFacts {
     pub unattributed_activity: Activity,
     pub storage: StorageStatus,
     pub paused: bool,
+    pub recovery: Recovery,
+    pub permit: Permit,
 }
 
 pub struct ChipFacts {

@@ -81,7 +81,12 @@ impl Host {
     pub fn new(mode: Mode) -> Self {
         let (now, on_disk) = Default::default();
         let core = Core::new(
-            CoreConfig { timing: TIMING, mode, drivers: vec![BackendKind::Ascend] },
+            CoreConfig {
+                timing: TIMING,
+                mode,
+                recovery: Default::default(),
+                drivers: vec![BackendKind::Ascend],
+            },
             Arc::default(),
             PersistedState::default(),
             now,
@@ -95,7 +100,12 @@ impl Host {
     pub fn restart(&mut self, mode: Mode) -> &mut Self {
         let memory = serde_json::from_str(&serde_json::to_string(&self.on_disk).unwrap()).unwrap();
         self.core = Core::new(
-            CoreConfig { timing: TIMING, mode, drivers: vec![BackendKind::Ascend] },
+            CoreConfig {
+                timing: TIMING,
+                mode,
+                recovery: Default::default(),
+                drivers: vec![BackendKind::Ascend],
+            },
             Arc::default(),
             memory,
             self.now,

@@ -104,6 +104,7 @@ impl Bench {
                 CoreConfig {
                     timing: TIMING,
                     mode: Mode::Chips,
+                    recovery: Default::default(),
                     drivers: vec![BackendKind::Ascend],
                 },
                 policy.into(),
@@ -137,6 +138,7 @@ impl Bench {
                 CoreConfig {
                     timing: TIMING,
                     mode: Mode::Chips,
+                    recovery: self.core.parts.recovery,
                     drivers: vec![BackendKind::Ascend],
                 },
                 self.core.parts.policy.clone(),
