@@ -1,22 +1,22 @@
 //! Starts and ends resets, one at a time on a node, and only of a group that is certainly idle.
 
+mod planning;
+mod reasons;
+mod running;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use npu_agent_model::{
-    ActiveReset, Activity, Cause, EndCondition, Impact, InventoryChange, Moment, Observation,
-    Policy, Reason, ReportedHealth, ResetBlocker, ResetCommand, ResetCounts, ResetOutcome,
-    ResetReport, Timestamp, Timing, Transition,
+    ActiveReset, InventoryChange, Moment, Observation, Policy, ReportedHealth, ResetCommand,
+    ResetCounts, Timestamp, Timing, Transition,
 };
 use npu_agent_state::{PersistedChip, PersistedState, remediation as stored};
 use npu_hal::{DeviceId, Health};
 
-use crate::budget::{Budget, Refusal};
+use crate::budget::Budget;
 use crate::facts::{ChipFacts, NodeFacts};
-use crate::reset::{Reset, Step, StepContext};
+use crate::reset::Reset;
 use crate::return_gate::ReturnGate;
-
-/// The pause after a reset is called off, in `reset-idle` periods.
-const PAUSE_AFTER_CALL_OFF: u32 = 5;
 
 pub struct Remediation {
     timing: Timing,
@@ -166,22 +166,6 @@ impl Remediation {
         }
     }
 
-    fn reset_reported(&mut self, report: &ResetReport, now: Moment) {
-        let Some(mut reset) = self.reset.take_if(|reset| reset.is_in_flight()) else { return };
-        match report {
-            ResetReport::Refused(_) => {
-                self.call_off(&reset, now);
-                return;
-            }
-            ResetReport::Failed(why) => {
-                self.mark_off_bus(&reset.command.group, now);
-                reset.call_ended(Some(why.clone()), now);
-            }
-            ResetReport::Issued => reset.call_ended(None, now),
-        }
-        self.reset = Some(reset);
-    }
-
     /// A reset counts against every chip that it hits. Otherwise a chip that it broke would start
     /// with a full budget.
     fn group_mut(&mut self, group: &[DeviceId]) -> impl Iterator<Item = &mut Chip> {
@@ -192,39 +176,6 @@ impl Remediation {
         for chip in self.group_mut(group) {
             chip.off_bus = Some(now);
         }
-    }
-
-    /// A reset of `target` that could start now.
-    fn plan(&self, target: &ChipFacts, facts: &NodeFacts) -> Result<ResetCommand, ResetBlocker> {
-        let channel = target.device.reset.as_ref().and_then(|plan| plan.channels.first());
-        let channel = *channel.ok_or(ResetBlocker::UnknownGroup)?;
-        if facts.paused {
-            return Err(ResetBlocker::Paused);
-        }
-        if let Some(other) = &self.reset {
-            return Err(ResetBlocker::OtherReset(other.command.target.clone()));
-        }
-        let group = facts.group_of(target);
-        if let Activity::Busy(why) | Activity::Unknown(why) = facts.group_activity(&group) {
-            return Err(ResetBlocker::NotIdle(why));
-        }
-        if let Some(error) = &facts.storage.error {
-            return Err(ResetBlocker::CannotStore(error.clone()));
-        }
-        Ok(ResetCommand { target: target.device.id.clone(), group, channel })
-    }
-
-    /// Starts a reset that an operator asks for, whatever the budget. Returns the size of its group.
-    pub fn request_reset(
-        &mut self,
-        target: &ChipFacts,
-        facts: &NodeFacts,
-        now: Timestamp,
-    ) -> Result<usize, ResetBlocker> {
-        let command = self.plan(target, facts)?;
-        let size = command.group.len();
-        self.reset = Some(Reset::new(command, true, now));
-        Ok(size)
     }
 
     /// Applies all that is due by `now`, and returns a reset to execute.
@@ -249,99 +200,6 @@ impl Remediation {
                 self.next_due(facts, now.at).map(|command| Reset::new(command, false, now));
         }
         None
-    }
-
-    fn next_due(&self, facts: &NodeFacts, now: Moment) -> Option<ResetCommand> {
-        self.chips.iter().find_map(|(id, chip)| {
-            let target = facts.chips.get(id)?;
-            let due = target.condition.needs_reset_since.is_some()
-                && chip.budget.refusal(&self.timing, now).is_none();
-            if due { self.plan(target, facts).ok() } else { None }
-        })
-    }
-
-    /// Puts the reset back, unless it has ended.
-    fn continue_reset(
-        &mut self,
-        mut reset: Reset,
-        facts: &NodeFacts,
-        policy: &Policy,
-        now: Timestamp,
-    ) -> Option<ResetCommand> {
-        let target = facts.chips.get(&reset.command.target)?;
-        let (timing, booted, hot_reset) = (&self.timing, &self.booted, policy.hot_reset);
-        let step =
-            reset.step(target, &StepContext { facts, timing, hot_reset, booted, now: now.at });
-        let mut command = None;
-        match step {
-            Step::Wait => {}
-            Step::Charge => {
-                for chip in self.group_mut(&reset.command.group) {
-                    chip.budget.spend(now.at);
-                }
-            }
-            Step::Issue => command = Some(reset.command.clone()),
-            Step::CallTimedOut => self.mark_off_bus(&reset.command.group, now.at),
-            Step::StartChecking => self.booted.clear(),
-            Step::CallOff => {
-                self.call_off(&reset, now.at);
-                self.withhold_unbooted(&reset, now);
-                return None;
-            }
-            Step::Fail(why) => {
-                if !reset.try_next_channel(target, now.at) {
-                    self.fail(&reset, &why, now);
-                    return None;
-                }
-            }
-            Step::Succeed => {
-                self.record_outcome(&reset, ResetOutcome::Succeeded);
-                return None;
-            }
-        }
-        self.reset = Some(reset);
-        command
-    }
-
-    fn call_off(&mut self, reset: &Reset, now: Moment) {
-        let until = now + self.timing.reset_idle * PAUSE_AFTER_CALL_OFF;
-        for Chip { budget, .. } in self.group_mut(&reset.command.group) {
-            budget.postpone(until);
-            if reset.is_charged_and_unused() {
-                budget.refund();
-            } else if reset.issued.is_some() {
-                budget
-                    .failed("it did not help, and the next channel could not be tried".to_owned());
-            }
-        }
-        self.record_outcome(reset, ResetOutcome::CalledOff);
-    }
-
-    fn fail(&mut self, reset: &Reset, why: &str, now: Timestamp) {
-        for chip in self.group_mut(&reset.command.group) {
-            chip.budget.failed(why.to_owned());
-        }
-        self.withhold_unbooted(reset, now);
-        self.record_outcome(reset, ResetOutcome::Failed);
-    }
-
-    fn withhold_unbooted(&mut self, reset: &Reset, now: Timestamp) {
-        for (id, chip) in &mut self.chips {
-            if reset.issued.is_some() && reset.involves(id) && !self.booted.contains(id) {
-                chip.gate.unbooted = Some(now);
-            }
-        }
-    }
-
-    fn record_outcome(&mut self, reset: &Reset, outcome: ResetOutcome) {
-        let target = &reset.command.target;
-        let Some(Chip { resets, .. }) = self.chips.get_mut(target) else { return };
-        match outcome {
-            ResetOutcome::Succeeded => resets.succeeded += 1,
-            ResetOutcome::Failed => resets.failed += 1,
-            ResetOutcome::CalledOff => resets.called_off += 1,
-        }
-        self.transitions.push(Transition::ResetEnded { chip: target.clone(), outcome });
     }
 
     /// The resets that have ended since the last call.
@@ -390,54 +248,5 @@ impl Remediation {
     /// Whether the chip will stay withheld after it has recovered.
     pub fn needs_operator(&self, id: &DeviceId, policy: &Policy) -> bool {
         self.chips.get(id).is_some_and(|chip| chip.gate.needs_operator(policy))
-    }
-
-    /// Health's reasons for a chip as they are to be acted on, followed by remediation's own.
-    pub fn reasons(
-        &self,
-        target: &ChipFacts,
-        facts: &NodeFacts,
-        policy: &Policy,
-        now: Moment,
-    ) -> Vec<Reason> {
-        let id = &target.device.id;
-        let mut reasons = target.condition.reasons.clone();
-        let Some(chip) = self.chips.get(id) else { return reasons };
-        if let Some(reset) = self.reset.as_ref().filter(|reset| reset.involves(id)) {
-            // What the agent's own reset causes must not evict anything.
-            for reason in &mut reasons {
-                if reset.issued.is_some_and(|issued| reason.since.at >= issued) {
-                    reason.impact = reason.impact.min(Impact::Withhold);
-                }
-            }
-            reasons.push(reset.reason());
-        } else if policy.hot_reset {
-            reasons.extend(self.unrepaired(chip, target, facts, now));
-        }
-        reasons.extend(chip.gate.reasons(&target.condition, policy));
-        reasons
-    }
-
-    /// Why a chip that needs a reset is not getting one.
-    fn unrepaired(
-        &self,
-        chip: &Chip,
-        target: &ChipFacts,
-        facts: &NodeFacts,
-        now: Moment,
-    ) -> Option<Reason> {
-        let since = target.condition.needs_reset_since?;
-        let (why, end_condition) = match chip.budget.refusal(&self.timing, now) {
-            Some(Refusal { why, until: Some(until) }) => (why, EndCondition::Released(until)),
-            Some(Refusal { why, until: None }) => {
-                (why, EndCondition::Described("needs an operator: `npu-agent reset` tries again"))
-            }
-            None => (
-                self.plan(target, facts).err()?.to_string(),
-                EndCondition::Described("the chip is reset once that changes"),
-            ),
-        };
-        let cause = Cause::Unrepaired { why, needs_help: chip.budget.is_exhausted(now) };
-        Some(Reason { cause, impact: Impact::Report, since, end_condition })
     }
 }
