@@ -1,5 +1,9 @@
-//! An API server on loopback, with one node called `node`. Only its watches of pods show changes.
-//! The tests in `tests/cluster` have a real one.
+//! An API server on loopback, with one node called `node`. Only its watches of pods and of
+//! that node show changes. The tests in `tests/cluster` have a real one.
+
+mod leases;
+mod nodes;
+pub mod pods;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -48,6 +52,15 @@ pub struct Objects {
     pub config_maps: BTreeMap<String, Value>,
     pub slices: BTreeMap<String, Value>,
     pub slice_writes: usize,
+    pub leases: BTreeMap<String, Value>,
+    /// A list of nodes has these after the agent's own.
+    pub other_nodes: Vec<Value>,
+    /// Every Eviction that was sent, whatever its answer.
+    pub evictions: Vec<Value>,
+    /// The pods that an Eviction has ended.
+    pub evicted: Vec<String>,
+    /// By pod.
+    pub refusals: BTreeMap<&'static str, pods::Refusal>,
     /// The body of every request that had one.
     pub written: Vec<Value>,
     /// A request whose path contains one of these is answered with 403, and noted in `refused`.
@@ -67,14 +80,14 @@ pub enum Expiry {
 }
 
 #[derive(Default)]
-struct PodEvents {
-    /// Every change of a pod. A resource version is a place in it.
+struct WatchEvents {
+    /// Every change of one kind of object. A resource version is a place in it.
     log: Vec<Value>,
     /// Watches get no change past this resource version.
     held_at: Option<usize>,
 }
 
-impl PodEvents {
+impl WatchEvents {
     fn after(&self, version: usize) -> &[Value] {
         self.log.get(version..self.held_at.unwrap_or(self.log.len())).unwrap_or_default()
     }
@@ -85,7 +98,8 @@ pub struct ApiServer {
     pub address: SocketAddr,
     flaws: Flaws,
     objects: Arc<Mutex<Objects>>,
-    events: watch::Sender<PodEvents>,
+    events: watch::Sender<WatchEvents>,
+    node_events: watch::Sender<WatchEvents>,
 }
 
 impl ApiServer {
@@ -98,7 +112,8 @@ impl ApiServer {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let acceptor = secure(node, address, flaws);
-        let server = Self { address, flaws, objects: Arc::default(), events: Default::default() };
+        let (objects, events, node_events) = Default::default();
+        let server = Self { address, flaws, objects, events, node_events };
         let shared = server.clone();
         let routes = Router::new().fallback(move |method, uri: Uri, body: String| async move {
             shared.objects().requests.push(uri.path_and_query().unwrap().to_string());
@@ -108,6 +123,8 @@ impl ApiServer {
                 failure(StatusCode::FORBIDDEN, "Forbidden")
             } else if let Some(expiry) = shared.expiry(&uri) {
                 expiry
+            } else if let Some(answer) = shared.answer_with_status(&method, &uri, &body) {
+                answer
             } else if let Some(answer) = shared.answer(method, uri, &body).await {
                 (StatusCode::OK, answer)
             } else {
@@ -185,14 +202,36 @@ impl ApiServer {
         })
     }
 
+    /// The requests that have several ways to fail. `None` for all others.
+    fn answer_with_status(
+        &self,
+        method: &Method,
+        uri: &Uri,
+        body: &str,
+    ) -> Option<(StatusCode, String)> {
+        let body: Value = serde_json::from_str(body).unwrap_or_default();
+        let answer = match uri.path().split('/').collect::<Vec<_>>()[..] {
+            [.., "pods", name, "eviction"] => self.evict(name, &body),
+            [.., "pods", name, "status"] => self.patch_pod_status(name, &body),
+            [.., "leases", name] => self.lease(method, name, &body),
+            [.., "leases"] if method == Method::POST => {
+                self.lease(method, body["metadata"]["name"].as_str()?, &body)
+            }
+            _ => return None,
+        };
+        self.objects().written.extend(body.is_object().then_some(body));
+        Some(answer)
+    }
+
     async fn answer(&self, method: Method, uri: Uri, body: &str) -> Option<String> {
         let query = |key| uri.query()?.split('&').find_map(|parameter| parameter.strip_prefix(key));
         let (parent, last) = uri.path().rsplit_once('/')?;
         if query("watch=").is_some() {
             let seen: usize = query("resourceVersion=")?.parse().ok()?;
-            let mut events = self.events.subscribe();
+            let mut events = self.events_of(last).subscribe();
+            let is_followed = ["pods", "nodes"].contains(&last);
             let limit = Duration::from_secs(query("timeoutSeconds=")?.parse().ok()?);
-            let news = events.wait_for(|events| last == "pods" && !events.after(seen).is_empty());
+            let news = events.wait_for(|events| is_followed && !events.after(seen).is_empty());
             let Ok(news) = timeout(limit, news).await else { return Some(String::new()) };
             return Some(news.ok()?.after(seen).iter().map(|event| format!("{event}\n")).collect());
         }
@@ -210,23 +249,29 @@ impl ApiServer {
                 body
             }
             (.., "selfsubjectaccessreviews") => self.review(body),
-            (Method::PATCH, ..) => node_object(),
+            (Method::PATCH, ..) => self.patch_node(&body),
             _ => body,
         };
         Some(answer.to_string())
     }
 
+    fn events_of(&self, kind: &str) -> &watch::Sender<WatchEvents> {
+        if kind == "nodes" { &self.node_events } else { &self.events }
+    }
+
     fn list(&self, kind: &str, name: Option<&str>) -> Value {
         let objects = self.objects();
         let mut items = match kind {
-            "nodes" => vec![node_object()],
+            "nodes" => [vec![self.node()], objects.other_nodes.clone()].concat(),
+            "leases" => objects.leases.values().cloned().collect(),
             "pods" => objects.pods.values().cloned().collect(),
             "configmaps" => objects.config_maps.values().cloned().collect(),
             "resourceslices" => objects.slices.values().cloned().collect(),
             _ => Vec::new(),
         };
         items.retain(|item| name.is_none_or(|name| item["metadata"]["name"] == name));
-        json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items})
+        let version = self.events_of(kind).borrow().log.len().to_string();
+        json!({"metadata": {"resourceVersion": version}, "items": items})
     }
 
     fn annotate(&self, pod: &str, annotations: &Value) -> Option<Value> {
@@ -247,12 +292,6 @@ impl ApiServer {
         review["status"] = json!({"allowed": !denied});
         review
     }
-}
-
-fn node_object() -> Value {
-    let info =
-        json!({"containerRuntimeVersion": "containerd://2.1.0", "kubeletVersion": "v1.34.1"});
-    json!({"metadata": {"name": "node", "uid": "node-uid"}, "status": {"nodeInfo": info}})
 }
 
 fn failure(status: StatusCode, reason: &str) -> (StatusCode, String) {
