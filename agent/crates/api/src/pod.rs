@@ -74,6 +74,7 @@ pub fn reduce_pod(pod: k8s::Pod) -> (PodName, Arc<Pod>) {
         finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
         exited,
         deleting: metadata.deletion_timestamp.is_some(),
+        ..Pod::default()
     };
     (name, Arc::new(pod))
 }

@@ -83,6 +83,8 @@ impl Core {
             Input::Operator(edit) => apply_edit(parts, edit, now),
             Input::Pods(facts) => parts.allocations.set_pod_facts(facts),
             Input::Permit(permit) => parts.permit = permit,
+            Input::Watched(_) | Input::ListedAfter(_) | Input::Withdrawn(_) => {}
+            Input::EvictionAnswered(..) => {}
             Input::IdsMapped(mappings) => parts.allocations.map_ids(mappings),
             Input::Allocated(ids) => parts.allocations.note_allocation(&ids, now.at),
             Input::Listed(pods) => parts.allocations.set_listed_pods(pods),

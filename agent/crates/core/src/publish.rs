@@ -51,6 +51,8 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         host_links: Default::default(),
         pause: parts.pause,
         permit_need: Default::default(),
+        evictions: Default::default(),
+        conditions: Default::default(),
         first_start: parts.first_start,
         awaited,
         drivers,

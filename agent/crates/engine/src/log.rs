@@ -3,7 +3,8 @@
 //! Untrusted text goes into string fields, which both log formats escape.
 
 use npu_agent_model::{
-    Cause, Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, Timing, Transition,
+    Cause, Eviction, Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, Timing,
+    Transition,
 };
 use npu_hal::DeviceId;
 use tracing::{info, warn};
@@ -76,6 +77,20 @@ pub fn transition(transition: &Transition, timing: &Timing) {
             chip = slot.0,
             die_id, "a separated chip has left its slot, and stays separated if it returns"
         ),
+        Transition::Evicted(Eviction { pod, uid, chip, code, for_reset, .. }) => {
+            warn!(pod = pod.to_string(), uid, chip = chip.0, code, for_reset, "pod evicted");
+        }
+        Transition::WouldEvict(Eviction { pod, uid, chip, code, for_reset, .. }) => {
+            let pod = pod.to_string();
+            warn!(pod, uid, chip = chip.0, code, for_reset, "pod would be evicted");
+        }
+        Transition::EvictionHeld(Eviction { pod, uid, chip, code, .. }, hold) => {
+            let (pod, why) = (pod.to_string(), hold.to_string());
+            warn!(pod, uid, chip = chip.0, code, hold = hold.name(), why, "eviction held back");
+        }
+        Transition::EvictionCalledOff(Eviction { pod, uid, chip, code, .. }) => {
+            info!(pod = pod.to_string(), uid, chip = chip.0, code, "eviction called off");
+        }
         Transition::OperatorActed(outcome) => {
             info!(outcome = describe_outcome(outcome, timing), "operator's command");
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use npu_hal::{BackendKind, DeviceId, FaultCode};
 
+use crate::eviction::{EvictionAnswer, EvictionAttempt};
 use crate::host_link::HostLinks;
 use crate::ids::KubeletId;
 use crate::inventory::DriverState;
@@ -14,7 +15,7 @@ use crate::level::Level;
 use crate::observation::Observation;
 use crate::pause::PauseSource;
 use crate::permit::Permit;
-use crate::pod::{ContainerRef, PodName};
+use crate::pod::{ContainerRef, PodName, Pods};
 use crate::policy::Policy;
 
 pub enum Input {
@@ -25,6 +26,14 @@ pub enum Input {
     Operator(OperatorEdit),
     Pods(PodFacts),
     Permit(Permit),
+    /// The node's pods, each time that the watch shows a change.
+    Watched(Pods),
+    /// The watch's pods from before kubelet was asked for the `Holders` that have just come.
+    ListedAfter(Pods),
+    /// Exactly these chips are no longer counted in the node's allocatable or its ResourceSlices.
+    Withdrawn(BTreeSet<DeviceId>),
+    /// The answer to a request that was sent, even if the snapshot no longer asks for it.
+    EvictionAnswered(Box<EvictionAttempt>, EvictionAnswer),
     /// From now on each of these ids stands for the mapped chip. Without a mapping, it stands for
     /// the chip that it is named after.
     IdsMapped(Vec<(KubeletId, Option<IdMapping>)>),

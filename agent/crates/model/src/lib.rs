@@ -7,6 +7,7 @@ mod card;
 mod codes;
 mod command;
 mod condition;
+mod eviction;
 mod excerpt;
 mod host_link;
 mod ids;
@@ -28,6 +29,7 @@ mod policy;
 mod policy_values;
 mod printable;
 mod program;
+mod readiness;
 mod readings;
 mod reason;
 mod recovery;
@@ -51,6 +53,10 @@ pub use command::{
     Action, CommandError, CommandOutcome, MAX_NOTE_CHARACTERS, ReleaseEffect, is_called,
 };
 pub use condition::{Activity, ChipCondition, ReportedHealth, StorageStatus};
+pub use eviction::{
+    EVICT_ANNOTATION, Eviction, EvictionAnswer, EvictionAttempt, EvictionOutcome, EvictionState,
+    EvictionView, EvictionViews, Hold, Spared,
+};
 pub use excerpt::{abridged, excerpt};
 pub use host_link::{HostLink, HostLinks};
 pub use ids::{KubeletId, ShareId, VnpuId};
@@ -79,6 +85,7 @@ pub use policy::{Check, DurationRule, FrequencyRule, HangRule, Policy, RepeatRul
 pub use policy_values::{FreeHours, Threshold, WindowHours};
 pub use printable::{printable, printable_lines};
 pub use program::Program;
+pub use readiness::{CHIPS_HEALTHY, GateCondition, WantedCondition, WantedConditions};
 pub use readings::{ChipReadings, Fresh, Readings};
 pub use reason::{Cause, EndCondition, Properties, Reason, Rule, sort_worst_first};
 pub use recovery::{ContainerRecovery, EvictPods, Recovery, ResetWhenBusy};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::KubeletId;
+use crate::readiness::GateCondition;
 
 pub const PREDICATE_TIME: &str = "predicate-time";
 
@@ -73,6 +74,19 @@ pub struct Pod {
     /// Its containers have exited and will not be restarted, so it is about to be finished.
     pub exited: bool,
     pub deleting: bool,
+    /// The kind of the owner that controls it, such as `ReplicaSet`.
+    pub controller: Option<String>,
+    /// It mirrors a static pod.
+    pub is_static: bool,
+    /// It has a system-critical priority.
+    pub critical: bool,
+    pub volcano_reschedules: bool,
+    /// It has ResourceClaims, of any driver.
+    pub has_claims: bool,
+    /// The ResourceClaims that it names directly, and not through a template.
+    pub named_claims: Vec<String>,
+    /// `None` unless it declares the agent's readiness gate.
+    pub readiness_gate: Option<GateCondition>,
 }
 
 /// One container's request for an extended resource.

@@ -8,6 +8,7 @@ use npu_hal::{BackendKind, Device, DeviceId, Error, Partition};
 
 use crate::alarm::{Alarm, Origins, Source};
 use crate::condition::ReportedHealth;
+use crate::eviction::EvictionViews;
 use crate::host_link::HostLinks;
 use crate::ids::KubeletId;
 use crate::input::IdMappings;
@@ -18,6 +19,7 @@ use crate::mode::Mode;
 use crate::pause::Pause;
 use crate::permit::PermitNeed;
 use crate::pod::{ContainerRef, PodName};
+use crate::readiness::WantedConditions;
 use crate::reason::{Cause, EndCondition, Reason};
 use crate::reset::ResetCounts;
 use crate::time::{Moment, Timestamp};
@@ -36,6 +38,9 @@ pub struct Snapshot {
     pub first_start: bool,
     pub pause: Option<Pause>,
     pub permit_need: PermitNeed,
+    pub evictions: EvictionViews,
+    /// For the pods that declare the readiness gate.
+    pub conditions: WantedConditions,
     pub alarms: AlarmViews,
     pub origins: Origins,
     pub host_links: HostLinks,

@@ -6,6 +6,7 @@ use npu_hal::{BackendKind, DeviceId, Error, FaultCode};
 
 use crate::card::CardChange;
 use crate::command::CommandOutcome;
+use crate::eviction::{Eviction, Hold};
 use crate::inventory::ReopenReason;
 use crate::lease::Lease;
 use crate::pod::PodName;
@@ -71,6 +72,13 @@ pub enum Transition {
         outcome: ResetOutcome,
     },
     OperatorActed(CommandOutcome),
+    Evicted(Eviction),
+    /// Under `dry-run`.
+    WouldEvict(Eviction),
+    /// It comes once for each [`Hold::name`], for as long as the pod is to leave.
+    EvictionHeld(Eviction, Hold),
+    /// The pod may stay after all.
+    EvictionCalledOff(Eviction),
     CardChanged(CardChange),
     /// The node has been paused, or with `false` has resumed.
     Paused(bool),
