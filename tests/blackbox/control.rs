@@ -16,12 +16,15 @@ async fn n4_a_cordon_has_a_note_spares_the_pod_and_survives_a_restart() {
     assert_eq!(done, "Ascend910-0 is cordoned, and takes no new work. Pod default/job runs on.\n");
     node.stop(Signal::SIGKILL).await;
     node.start(&[]);
-    node.unhealthy(&[0]).await;
+    node.reasons(0, &["cordon"]).await;
 
     assert_eq!(node.status().await["chips"][0]["must_leave"], false);
     assert!(node.succeed("status").await.contains("Ascend910-0 is CORDONED:\n  cordon: fan"));
     assert_eq!(node.metrics().await.chip("npu_chip_info_health_status", 0), Some(1.0));
     assert!(node.succeed("release 0").await.ends_with("It is still withheld (cordon: fan).\n"));
+    // Kubelet is told once the pod has gone.
+    node.kubelet.remove("job");
+    node.unhealthy(&[0]).await;
     assert_eq!(node.succeed("uncordon 0").await, "Ascend910-0 is uncordoned.\n");
     node.unhealthy(&[]).await;
 }

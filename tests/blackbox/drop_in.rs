@@ -214,7 +214,7 @@ async fn a_paused_plugin_that_is_asked_for_shares_starts_without_opening_the_dri
         node.log().matches("registered with").nth(1).map(drop)
     })
     .await;
-    node.offers("huawei.com/Ascend910", 8).await;
+    node.unhealthy(&[0, 1, 2, 3, 4, 5, 6, 7]).await;
     assert_eq!(node.calls().len(), calls);
 }
 

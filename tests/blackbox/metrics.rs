@@ -106,7 +106,7 @@ async fn outside_text_stays_text_in_labels_logs_and_tables() {
     node.mock("raise 0 80E18402").await;
     node.unhealthy(&[0]).await;
 
-    let labels = [("name", r#"a\"}\\  [2J-Ascend-V1"#), ("pod_name", "x\\nERROR\x1b[2J")];
+    let labels = [("name", r#"a\"}\\  [2J-Ascend-V1"#), ("pod_name", "x ERROR [2J")];
     assert!(node.metrics().await.find("npu_chip_info_name", &labels).is_some());
     for shown in [node.succeed("status").await, node.log()] {
         assert!(
