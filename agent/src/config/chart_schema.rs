@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Check, ContainerRecovery, EvictPods, Labels, Level, MetricGroup, Rates, ResetWhenBusy, Taint,
+    Check, ContainerRecovery, EvictPods, Labels, Level, MetricGroup, Rates, ResetWhenBusy, SlotSet,
+    Taint,
 };
 use npu_agent_probe::BackendChoice;
 use serde_json::{Value as Json, json};
@@ -125,6 +126,7 @@ schemas! {
     LogLevel => variant::<LogLevel>(),
     ShareCount => number(1, 100, "[1-9][0-9]?|100"),
     EvictLimit => ShareCount::schema(),
+    SlotSet => text_matching(&format!("{DOMAIN_PART}/{DOMAIN_PART}")),
     LongTime => Duration::schema(),
     EvictPods => any_of([bool::schema(), choice(&["dry-run"])]),
     ResetWhenBusy => variant::<ResetWhenBusy>(),

@@ -100,6 +100,7 @@ impl Settings {
             host_health: self.host_health,
             auto_stowing: self.auto_stowing,
             hot_reset: self.hot_reset,
+            evict_slots: self.evict_slots.clone(),
             taint_when_unfit: self.taint_when_unfit,
             node_name: self.node_name.clone(),
             node_labels: self.node_labels.clone(),

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use npu_agent_document::{Item, Mistake};
 use npu_agent_engine::policy::SECTION;
 use npu_agent_model::{
-    ContainerRecovery, EvictPods, Labels, Program, Rates, ResetWhenBusy, Taint, Value,
+    ContainerRecovery, EvictPods, Labels, Program, Rates, ResetWhenBusy, SlotSet, Taint, Value,
 };
 use npu_agent_probe::BackendChoice;
 use npu_agent_telemetry::HealthPort;
@@ -144,6 +144,8 @@ settings! {
         "How long a chip must have been faulty before its pods are evicted";
     evict_limit: EvictLimit = "3", "EVICT_LIMIT",
         "How many nodes may begin to evict in any 5 minutes, from 1 to 100";
+    evict_slots: SlotSet = "kube-system/npu-agent-eviction", "EVICT_SLOTS",
+        "The Leases that enforce evict-limit, as NAMESPACE/NAME for NAME-0, NAME-1 and so on";
     container_recovery: ContainerRecovery = "never", "CONTAINER_RECOVERY",
         "Without Kubernetes, stop containers for a reset and start them again: never, chip or group";
     acceptance_test: Option<PathBuf> = "", "ACCEPTANCE_TEST",

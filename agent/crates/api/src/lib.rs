@@ -8,6 +8,7 @@ mod api;
 mod client;
 mod kubectl_proxy;
 mod list_watch;
+pub mod listing;
 mod liveness;
 mod pod;
 pub mod pod_resources;

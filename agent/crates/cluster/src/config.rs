@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use npu_agent_model::{Labels, Program, Recovery, Taint, Timing};
+use npu_agent_model::{Labels, Program, Recovery, SlotSet, Taint, Timing};
 
 /// Apart from `program`, `timing`, `recovery` and `simulated`, each field is the setting of the same name.
 #[derive(Clone, Debug)]
@@ -20,6 +20,7 @@ pub struct ClusterConfig {
     pub host_health: bool,
     pub auto_stowing: bool,
     pub hot_reset: bool,
+    pub evict_slots: SlotSet,
     pub node_labels: Labels,
     pub taint: Option<Taint>,
     pub taint_when_unfit: bool,

@@ -43,6 +43,7 @@ fn default_config() -> ClusterConfig {
         host_health: false,
         auto_stowing: true,
         hot_reset: false,
+        evict_slots: Default::default(),
         node_labels: Default::default(),
         taint: None,
         taint_when_unfit: false,

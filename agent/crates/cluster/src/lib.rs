@@ -28,6 +28,7 @@ pub mod node_info;
 pub mod node_plan;
 mod ownership;
 mod pause;
+pub mod permit;
 mod pod_annotator;
 mod pod_ends;
 mod pod_update;

@@ -14,6 +14,7 @@ use crate::condition::{self, Condition, chip_summary};
 use crate::config::ClusterConfig;
 use crate::machine::{Machine, without_removed_models};
 use crate::ownership::OwnedKeys;
+use crate::permit::census;
 use crate::summary::{self, Summary};
 use crate::taints;
 use crate::withdraw::has_no_chips;
@@ -89,7 +90,9 @@ pub(crate) fn patch(
         outdated.annotations.clear();
     }
 
-    let configured = configured_labels(snapshot, config);
+    let mut configured = configured_labels(snapshot, config);
+    // Listed with these, so that after a rollback an older agent removes it.
+    configured.insert(census::LABEL.to_owned(), census::work_must_leave(snapshot).to_string());
     let mut wanted_labels =
         node_metadata::labels(&installed, &without(node.labels(), &outdated.labels));
     wanted_labels.extend(count_labels(snapshot, pods));

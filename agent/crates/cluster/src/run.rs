@@ -21,6 +21,7 @@ use crate::host::{self, reconcile_host};
 use crate::job_files::reconcile_job_files;
 use crate::node::reconcile_node;
 use crate::node_info::reconcile_node_info;
+use crate::permit::keep_permit;
 use crate::pod_annotator::reconcile_pod_annotations;
 use crate::pod_ends::watch_pod_ends;
 use crate::pods::watch_pods;
@@ -83,6 +84,9 @@ pub async fn run(
     tasks.spawn(watch_pods(context.clone()));
     tasks.spawn(reconcile_events(context.clone(), events));
     tasks.spawn(watch_pod_ends(context.clone()));
+    if config.recovery.needs_permit() {
+        tasks.spawn(keep_permit(context.clone()));
+    }
     if config.mindcluster {
         tasks.spawn(reconcile_device_info(context.clone()));
         tasks.spawn(reconcile_pod_annotations(context.clone()));

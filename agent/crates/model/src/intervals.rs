@@ -93,6 +93,15 @@ pub struct Intervals {
     pub event_file_pause: Duration,
     /// Under Volcano, the device-info ConfigMap is written at least this often.
     pub device_info_refresh: Duration,
+    /// The limits on eviction are checked again while the node has a permit.
+    pub permit_refresh: Duration,
+    /// The first delay before a refused node asks for a permit again, and the longest.
+    pub permit_retry_first: Duration,
+    pub permit_retry_longest: Duration,
+    /// Another agent's count of too many faulty nodes is believed for this long.
+    pub shared_node_count: Duration,
+    /// The number of NPU nodes is read again.
+    pub node_total: Duration,
 }
 
 impl Intervals {
@@ -146,6 +155,11 @@ impl Intervals {
             event_retry: poll * 3,
             event_file_pause: poll * 2,
             device_info_refresh: poll * 300,
+            permit_refresh: poll * 5,
+            permit_retry_first: poll,
+            permit_retry_longest: poll * 30,
+            shared_node_count: poll * 15,
+            node_total: poll * 60,
         }
     }
 }

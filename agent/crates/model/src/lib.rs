@@ -77,7 +77,7 @@ pub use npu_hal::BackendKind;
 pub use observation::{Discovery, Observation};
 pub use partition_command::{NUMBER_TAKEN, PartitionCommand};
 pub use pause::{PAUSED_LABEL, Pause, PauseSource};
-pub use permit::{Permit, PermitNeed, PermitRefusal};
+pub use permit::{Permit, PermitNeed, PermitRefusal, SlotSet};
 pub use pod::{
     ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, ResourceRequest, pods,
 };

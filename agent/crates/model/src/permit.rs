@@ -1,6 +1,9 @@
 //! Whether the cluster's limits let this node evict pods, or withhold healthy chips for a reset.
 
+use std::fmt;
+
 use crate::time::Moment;
+use crate::value::Value;
 
 /// The latest answer from the limits.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,8 +34,8 @@ impl Permit {
     }
 }
 
-impl std::fmt::Display for PermitRefusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for PermitRefusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self::Limit(why) | Self::TooManyNodes(why) | Self::Unknown(why)) = self;
         f.write_str(why)
     }
@@ -46,4 +49,48 @@ pub struct PermitNeed {
     /// How often a permit has been acted on since the agent started. If this has not risen by the
     /// time that a permit is no longer wanted, the node has not begun and must hold nobody up.
     pub uses: u64,
+}
+
+/// The Leases that hold the slots of `evict-limit`: `NAME-0`, `NAME-1` and so on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SlotSet {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl SlotSet {
+    pub fn names(&self, limit: u32) -> Vec<String> {
+        (0..limit).map(|number| format!("{}-{number}", self.name)).collect()
+    }
+}
+
+impl Default for SlotSet {
+    fn default() -> Self {
+        Self { namespace: "kube-system".to_owned(), name: "npu-agent-eviction".to_owned() }
+    }
+}
+
+impl fmt::Display for SlotSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl Value for SlotSet {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        let is_name = |part: &str| {
+            (1..=63).contains(&part.len())
+                && part.chars().all(is_allowed)
+                && part.trim_matches('-') == part
+        };
+        match text.split_once('/') {
+            Some((namespace, name)) if is_name(namespace) && is_name(name) => {
+                Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
+            }
+            _ => {
+                Err(format!("{text:?} is not a namespace and a name, such as {}", Self::default()))
+            }
+        }
+    }
 }

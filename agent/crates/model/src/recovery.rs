@@ -18,6 +18,13 @@ pub struct Recovery {
     pub acceptance_timeout: Duration,
 }
 
+impl Recovery {
+    /// Whether the node may come to need a [`crate::Permit`].
+    pub fn needs_permit(&self) -> bool {
+        self.evict_pods != EvictPods::Off || self.reset_when_busy != ResetWhenBusy::Wait
+    }
+}
+
 impl Default for Recovery {
     fn default() -> Self {
         Self {
