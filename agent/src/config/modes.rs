@@ -1,7 +1,7 @@
 //! Which drivers the settings ask for, how their chips are given out, and which choices conflict.
 
 use anyhow::{Result, bail};
-use npu_agent_model::{BackendKind, Mode, Program, SOFT_SHARES};
+use npu_agent_model::{BackendKind, EvictPods, Mode, Program, ResetWhenBusy, SOFT_SHARES};
 use npu_agent_probe::BackendChoice;
 
 use super::settings::Settings;
@@ -62,6 +62,8 @@ impl Settings {
         let mixed = ("mixed-insert", self.mixed_insert);
         let runtime = ("inject=runtime", self.inject == Inject::Runtime);
         let devices = ("inject=devices", self.inject == Inject::Devices);
+        let holds = ("reset-when-busy", self.reset_when_busy != ResetWhenBusy::Wait);
+        let empties = ("reset-when-busy=evict", self.reset_when_busy == ResetWhenBusy::Evict);
         let conflicts = [
             (dra, volcano, "each chooses a pod's chips"),
             (dra, soft, "only the device plugin shares a chip"),
@@ -86,6 +88,9 @@ impl Settings {
             (dra, self.kubelet, "kubelet on"),
             (dra, self.node_name.is_some(), "the node's name in node-name or NODE_NAME"),
             (dynamic, self.volcano || self.dra, "volcano or dra, to say which vNPU a pod gets"),
+            (holds, self.kubelet, "kubelet on; without Kubernetes, use container-recovery"),
+            (holds, self.node_name.is_some(), "the node's name in node-name or NODE_NAME"),
+            (empties, self.evict_pods != EvictPods::Off, "evict-pods, as true or dry-run"),
             (soft, self.share_count.0 == SOFT_SHARES, "share-count=100"),
             (soft, self.volcano, "volcano, to give each pod its quota"),
             (soft, absolute, "an absolute path"),

@@ -32,6 +32,7 @@ impl Settings {
             evict_delay: self.evict_delay,
             evict_limit: self.evict_limit.0,
             reset_when_busy: self.reset_when_busy,
+            reset_hold_timeout: self.reset_hold_timeout.0,
             container_recovery: self.container_recovery,
             has_acceptance_test: self.acceptance_test.is_some(),
             acceptance_timeout: self.acceptance_timeout.0,

@@ -138,6 +138,8 @@ settings! {
         "Reset a faulty chip once its whole reset group is idle";
     reset_when_busy: ResetWhenBusy = "wait", "RESET_WHEN_BUSY",
         "If pods keep a reset from starting: wait, hold the group until it is empty, or also evict them";
+    reset_hold_timeout: LongTime = "1h", "RESET_HOLD_TIMEOUT",
+        "How long reset-when-busy may hold a busy group before it offers the healthy chips again";
     evict_pods: EvictPods = "false", "EVICT_PODS",
         "Evict a pod whose chip work must leave: true, false or dry-run";
     evict_delay: Duration = "10s", "EVICT_DELAY",

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use npu_agent_model::{
-    Activity, Cause, Check, ContainerRef, EndCondition, Moment, Policy, Reason, Timestamp, Timing,
+    Activity, Cause, Check, ContainerRef, EndCondition, Moment, Obstacle, ObstacleKind, Policy,
+    Reason, Timestamp, Timing,
 };
 use npu_agent_state::allocation as stored;
 use npu_hal::{Group, Process};
@@ -14,6 +15,10 @@ use crate::holders::{Holders, Use};
 /// An allocation that kubelet never lists belongs to an init container. It counts as work for this
 /// many `reset-idle` periods, which covers a slow image pull. After that its processes show it.
 const IDLE_PERIODS_PER_ALLOCATION: u32 = 10;
+
+const ALLOCATED: &str = "was allocated lately";
+const NO_PROCESS_LIST: &str = "has no current list of processes";
+const NO_POD_LIST: &str = "has no current list of pods";
 
 /// What the leases and the mode say about a chip, and kubelet's listing does not.
 #[derive(Clone, Copy)]
@@ -158,16 +163,41 @@ impl ChipUsage {
         if let Some(pod) = self.holders.containers().last() {
             Activity::Busy(format!("is held by pod {pod}"))
         } else if self.allocated.is_some() {
-            Activity::Busy("was allocated lately".to_owned())
+            Activity::Busy(ALLOCATED.to_owned())
         } else if !is_current(self.processes_listed, timing, now) {
-            Activity::Unknown("has no current list of processes".to_owned())
+            Activity::Unknown(NO_PROCESS_LIST.to_owned())
         } else if let Some(pid) = self.processes.keys().next() {
             Activity::Busy(format!("runs process {pid}"))
         } else if !is_current(self.pods_listed, timing, now) {
-            Activity::Unknown("has no current list of pods".to_owned())
+            Activity::Unknown(NO_POD_LIST.to_owned())
         } else {
             Activity::Idle
         }
+    }
+
+    /// All that [`Self::activity`] could name. A listed pod stands for its own processes too.
+    pub fn obstacles(&self, timing: &Timing, now: Moment) -> Vec<Obstacle> {
+        use ObstacleKind::{Lasting, Pod, UnnamedPod};
+
+        let containers = self.holders.containers();
+        let held = containers.iter().map(|pod| Obstacle::new(Pod, format!("is held by pod {pod}")));
+        let mut all: Vec<_> = held.collect();
+        if self.allocated.is_some() {
+            all.push(Obstacle::new(UnnamedPod, ALLOCATED));
+        }
+        if !is_current(self.processes_listed, timing, now) {
+            all.push(Obstacle::new(Lasting, NO_PROCESS_LIST));
+        }
+        for (pid, process) in &self.processes {
+            if process.owner.as_ref().is_none_or(|owner| !containers.contains(owner)) {
+                let kind = if process.orphaned.is_some() { Lasting } else { UnnamedPod };
+                all.push(Obstacle::new(kind, format!("runs process {pid}")));
+            }
+        }
+        if !is_current(self.pods_listed, timing, now) {
+            all.push(Obstacle::new(Lasting, NO_POD_LIST));
+        }
+        all
     }
 
     /// One reason for the processes that outlived a pod, and one for those that never had one.

@@ -4,13 +4,16 @@
 use std::sync::Arc;
 
 use npu_agent_model::{
-    Activity, ContainerRef, Lease, Mode, Moment, PartitionView, PodName, Timing, pods,
+    Activity, ContainerRef, Lease, Mode, Moment, Obstacle, ObstacleKind, Owner, PartitionView,
+    PodName, Timing, pods,
 };
 
 use crate::chip::Chip;
 use crate::holders::UseKind;
 use crate::lease_table::LeaseTable;
 use crate::partitions::ManagedVnpus;
+
+const VNPU_CHANGING: &str = "has a vNPU being made or destroyed";
 
 #[derive(Clone, Copy)]
 pub struct ChipUsers<'a> {
@@ -59,10 +62,43 @@ impl<'a> ChipUsers<'a> {
         } else if let Some(vnpu) = self.chip.vnpus.first() {
             Activity::Busy(format!("has the vNPU {}", vnpu.id))
         } else if self.vnpus.is_changing(&self.chip.device.id) {
-            Activity::Busy("has a vNPU being made or destroyed".to_owned())
+            Activity::Busy(VNPU_CHANGING.to_owned())
         } else {
             self.chip.usage.activity(timing, now)
         }
+    }
+
+    /// All that [`Self::activity`] could name. `answers` says whether the chip answers the driver,
+    /// without which none of its vNPUs can be destroyed.
+    pub fn obstacles(self, answers: bool, timing: &Timing, now: Moment) -> Vec<Obstacle> {
+        use ObstacleKind::{Lasting, Pod, UnnamedPod};
+
+        let id = &self.chip.device.id;
+        let (mut all, mut leased_vnpus) = (Vec::new(), Vec::new());
+        for lease in self.leases() {
+            let vnpus = || lease.items_on(id).map(|item| Some(item.partition()?.0));
+            let kinds: Vec<_> = vnpus().map(UseKind::Leased).collect();
+            let is_listed = match &lease.owner {
+                Owner::Pod { name, .. } => self.pods().contains(name),
+                Owner::Claim { .. } => self.containers_with(&kinds).next().is_some(),
+            };
+            let kind = if is_listed { Pod } else { UnnamedPod };
+            all.push(Obstacle::new(kind, format!("is held by {}", lease.owner)));
+            leased_vnpus.extend(vnpus().flatten());
+        }
+        for vnpu in &self.chip.vnpus {
+            let text = format!("has the vNPU {}", vnpu.id);
+            if !answers || !self.vnpus.is_ours(self.chip, vnpu.number) {
+                all.push(Obstacle::new(Lasting, text));
+            } else if !leased_vnpus.contains(&vnpu.number) {
+                all.push(Obstacle::new(UnnamedPod, text));
+            }
+        }
+        if self.vnpus.is_changing(id) {
+            all.push(Obstacle::new(UnnamedPod, VNPU_CHANGING));
+        }
+        all.extend(self.chip.usage.obstacles(timing, now));
+        all
     }
 
     /// The containers that have the whole chip without a lease.

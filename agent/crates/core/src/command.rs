@@ -3,7 +3,7 @@
 use npu_agent_health::ChipHealth;
 use npu_agent_model::{
     Action, CommandError, CommandOutcome, Impact, MAX_NOTE_CHARACTERS, Reason, ReleaseEffect,
-    ResetBlocker, Timestamp, is_called,
+    ResetBlocker, ResetBlockers, Timestamp, is_called,
 };
 use npu_hal::DeviceId;
 
@@ -28,14 +28,15 @@ pub fn execute(
         }
         Action::Release => Ok(release(parts, chip, now)),
         Action::Reset => {
-            let facts = parts.facts(now);
+            let mut facts = parts.facts(now);
+            parts.list_obstacles(&mut facts, now.at);
             let started = match facts.chips.get(&chip) {
                 Some(target) => parts.remediation.request_reset(target, &facts, now),
-                None => Err(ResetBlocker::UnknownGroup),
+                None => Err(ResetBlockers(vec![ResetBlocker::UnknownGroup])),
             };
             match started {
                 Ok(group_size) => Ok(CommandOutcome::ResetScheduled { chip, group_size }),
-                Err(blocker) => Err(CommandError::CannotReset { chip, blocker }),
+                Err(blockers) => Err(CommandError::CannotReset { chip, blockers }),
             }
         }
     }

@@ -213,18 +213,34 @@ impl Parts {
                 device: device.clone(),
                 condition: conditions.remove(id).unwrap_or_default(),
                 activity,
+                eviction_obstacle: None,
+                obstacles: Vec::new(),
                 driver_open: self.inventory.driver_is(device.backend, DriverState::Open),
                 driver_incomplete: self.inventory.unaccounted(device.backend) > 0,
             };
             (id.clone(), facts)
         });
-        NodeFacts {
+        let mut facts = NodeFacts {
             chips: chips.collect(),
             unattributed_activity: self.allocations.unattributed_activity(),
             storage: self.checkpoint.status().clone(),
             paused: self.pause.is_some(),
             recovery: self.recovery,
             permit: self.permit.clone(),
+        };
+        let wants_reset = |chip: &ChipFacts| chip.condition.needs_reset_since.is_some();
+        if self.policy.hot_reset && facts.chips.values().any(wants_reset) {
+            self.list_obstacles(&mut facts, now.at);
+        }
+        facts
+    }
+
+    /// Adds all that keeps each chip from being idle.
+    pub fn list_obstacles(&self, facts: &mut NodeFacts, now: Moment) {
+        for (id, chip) in &mut facts.chips {
+            if let Some(users) = self.allocations.users(id) {
+                chip.obstacles = users.obstacles(chip.answers(), &self.timing, now);
+            }
         }
     }
 }

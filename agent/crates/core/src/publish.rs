@@ -50,7 +50,7 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         origins: health.origins().clone(),
         host_links: Default::default(),
         pause: parts.pause,
-        permit_need: Default::default(),
+        permit_need: parts.remediation.permit_need(),
         evictions: Default::default(),
         conditions: Default::default(),
         first_start: parts.first_start,

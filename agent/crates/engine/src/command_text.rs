@@ -51,7 +51,9 @@ pub fn describe_error(error: &CommandError) -> String {
             format!("{name} could be several chips; name one of {}", list(known))
         }
         CommandError::NoteTooLong => format!("a note has at most {MAX_NOTE_CHARACTERS} characters"),
-        CommandError::CannotReset { chip, blocker } => format!("{chip} cannot be reset: {blocker}"),
+        CommandError::CannotReset { chip, blockers } => {
+            format!("{chip} cannot be reset: {blockers}")
+        }
     }
 }
 

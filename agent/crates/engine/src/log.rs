@@ -56,6 +56,9 @@ pub fn transition(transition: &Transition, timing: &Timing) {
         Transition::ResetEnded { chip, outcome } => {
             info!(chip = chip.0, outcome = <&str>::from(outcome), "reset over");
         }
+        Transition::HoldEnded { chip, why } => {
+            warn!(chip = chip.0, why, "no longer holding the chip's group for a reset");
+        }
         Transition::Paused(true) => info!("paused"),
         Transition::Paused(false) => info!("resumed"),
         Transition::DriverClosed(driver) => info!(backend = driver.name(), "driver closed"),

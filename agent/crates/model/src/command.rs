@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pod::PodName;
 use crate::reason::Cause;
-use crate::reset::ResetBlocker;
+use crate::reset::ResetBlockers;
 
 pub const MAX_NOTE_CHARACTERS: usize = 256;
 
@@ -54,7 +54,7 @@ pub enum CommandError {
     UnknownChip { name: String, known: Vec<DeviceId> },
     AmbiguousChip { name: String, known: Vec<DeviceId> },
     NoteTooLong,
-    CannotReset { chip: DeviceId, blocker: ResetBlocker },
+    CannotReset { chip: DeviceId, blockers: ResetBlockers },
 }
 
 /// Whether `name` is a chip's id in any letter case or, under the primary driver, its physical id.

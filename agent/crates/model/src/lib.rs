@@ -21,6 +21,7 @@ mod level;
 mod metric_groups;
 mod mode;
 mod observation;
+mod obstacle;
 mod partition_command;
 mod pause;
 mod permit;
@@ -75,6 +76,7 @@ pub use mode::{
 };
 pub use npu_hal::BackendKind;
 pub use observation::{Discovery, Observation};
+pub use obstacle::{Obstacle, ObstacleKind};
 pub use partition_command::{NUMBER_TAKEN, PartitionCommand};
 pub use pause::{PAUSED_LABEL, Pause, PauseSource};
 pub use permit::{Permit, PermitNeed, PermitRefusal, SlotSet};
@@ -89,7 +91,9 @@ pub use readiness::{CHIPS_HEALTHY, GateCondition, WantedCondition, WantedConditi
 pub use readings::{ChipReadings, Fresh, Readings};
 pub use reason::{Cause, EndCondition, Properties, Reason, Rule, sort_worst_first};
 pub use recovery::{ContainerRecovery, EvictPods, Recovery, ResetWhenBusy};
-pub use reset::{ActiveReset, ResetBlocker, ResetCommand, ResetCounts, ResetOutcome, ResetReport};
+pub use reset::{
+    ActiveReset, ResetBlocker, ResetBlockers, ResetCommand, ResetCounts, ResetOutcome, ResetReport,
+};
 pub use snapshot::{AlarmView, AlarmViews, ChipView, DriverView, PartitionView, Snapshot, Verdict};
 pub use spelling::{did_you_mean, misspelt};
 pub use time::{HOUR, Moment, Timestamp, Uptime, format_duration};

@@ -303,6 +303,8 @@ pub enum EndCondition {
     Settles(Moment),
     /// It is released at this time, or sooner by an operator.
     Released(Moment),
+    /// The chip's group must empty and be reset. The agent gives up waiting at this time.
+    GivesUp(Moment),
     /// Any other condition, in the words that `status` shows.
     Described(&'static str),
 }

@@ -1,10 +1,17 @@
 //! What the core and the probe tell each other about a hot reset.
 
+use std::fmt;
+
 use npu_hal::{DeviceId, ResetChannel};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
+use crate::excerpt::abridged;
+use crate::printable::printable;
 use crate::time::Moment;
+
+/// A node can have hundreds of pods on shares. Those past this length are only counted.
+const MAX_LIST_BYTES: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResetCommand {
@@ -50,7 +57,7 @@ pub struct ResetCounts {
     pub called_off: u64,
 }
 
-/// Why a reset cannot start now.
+/// One reason why a reset cannot start now.
 #[derive(Clone, Debug, PartialEq, Error)]
 pub enum ResetBlocker {
     #[error("it is not known what a reset would hit on this board")]
@@ -59,8 +66,40 @@ pub enum ResetBlocker {
     Paused,
     #[error("a reset of {0} is under way")]
     OtherReset(DeviceId),
-    #[error("its reset group is not idle: {0}")]
-    NotIdle(String),
+    #[error("its reset group is not idle: {}", bounded_list(.0))]
+    NotIdle(Vec<String>),
     #[error("the intent cannot be stored: {0}")]
     CannotStore(String),
+}
+
+/// All that blocks a reset. It is never empty.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ResetBlockers(pub Vec<ResetBlocker>);
+
+impl ResetBlockers {
+    /// Whether the reset could start if its group were idle.
+    pub fn only_not_idle(&self) -> bool {
+        matches!(self.0[..], [ResetBlocker::NotIdle(_)])
+    }
+}
+
+impl fmt::Display for ResetBlockers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let texts: Vec<_> = self.0.iter().map(ToString::to_string).collect();
+        f.write_str(&texts.join("; "))
+    }
+}
+
+fn bounded_list(items: &[String]) -> String {
+    let mut list = String::new();
+    for (index, item) in items.iter().enumerate() {
+        if list.len() >= MAX_LIST_BYTES {
+            return format!("{list}, and {} more", items.len() - index);
+        }
+        if index > 0 {
+            list.push_str(", ");
+        }
+        list.push_str(&printable(&abridged(item)));
+    }
+    list
 }

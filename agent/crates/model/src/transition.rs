@@ -71,6 +71,11 @@ pub enum Transition {
         chip: DeviceId,
         outcome: ResetOutcome,
     },
+    /// The group that was held for a reset of this chip is no longer, and the chip is not repaired.
+    HoldEnded {
+        chip: DeviceId,
+        why: String,
+    },
     OperatorActed(CommandOutcome),
     Evicted(Eviction),
     /// Under `dry-run`.

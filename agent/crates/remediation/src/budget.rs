@@ -5,6 +5,8 @@ use std::time::Duration;
 use npu_agent_model::{HOUR, Moment, Timing};
 use npu_agent_state::remediation as stored;
 
+use crate::hold_budget::HoldBudget;
+
 const RESETS_PER_WINDOW: usize = 3;
 const WINDOW: Duration = HOUR.saturating_mul(6);
 const FAILURES_TO_GIVE_UP: u32 = 3;
@@ -20,6 +22,7 @@ pub struct Budget {
     last_failure: Option<String>,
     /// Set after an attempt that was called off.
     not_before: Option<Moment>,
+    pub holds: HoldBudget,
 }
 
 /// Why the budget allows no reset now.
@@ -31,8 +34,8 @@ pub struct Refusal {
 
 impl Budget {
     pub fn restore(stored: &stored::Budget) -> Self {
-        let stored::Budget { spent, failures, last_failure, not_before } = stored.clone();
-        Self { spent, failures, last_failure, not_before }
+        let stored::Budget { spent, failures, last_failure, not_before, holds } = stored.clone();
+        Self { spent, failures, last_failure, not_before, holds: HoldBudget::restore(holds) }
     }
 
     pub fn save(&self) -> stored::Budget {
@@ -41,6 +44,7 @@ impl Budget {
             failures: self.failures,
             last_failure: self.last_failure.clone(),
             not_before: self.not_before,
+            holds: self.holds.save(),
         }
     }
 
@@ -60,6 +64,10 @@ impl Budget {
     pub fn failed(&mut self, why: String) {
         self.failures = self.failures.saturating_add(1);
         self.last_failure = Some(why);
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.failures > 0
     }
 
     pub fn clear_failures(&mut self) {

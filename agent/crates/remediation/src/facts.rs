@@ -3,8 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use npu_agent_model::{Activity, ChipCondition, Permit, Recovery, ReportedHealth, StorageStatus};
+use npu_agent_model::{
+    Activity, ChipCondition, Obstacle, Permit, Recovery, ReportedHealth, StorageStatus,
+};
 use npu_hal::{Device, DeviceId};
+
+pub(crate) const UNACCOUNTED: &str = "not every chip is accounted for";
 
 pub struct NodeFacts {
     pub chips: BTreeMap<DeviceId, ChipFacts>,
@@ -20,6 +24,10 @@ pub struct ChipFacts {
     pub device: Arc<Device>,
     pub condition: ChipCondition,
     pub activity: Activity,
+    /// All that is behind `activity`. To save the cost, it is listed only when a reset is wanted.
+    pub obstacles: Vec<Obstacle>,
+    /// Why some pod on it would not be evicted for a reset.
+    pub eviction_obstacle: Option<String>,
     pub driver_open: bool,
     /// Its driver counts cards or chips that the agent cannot identify.
     pub driver_incomplete: bool,
@@ -34,14 +42,16 @@ impl ChipFacts {
         self.device.reset.as_ref().map(|plan| plan.group)
     }
 
+    pub(crate) fn missing_text(&self) -> String {
+        format!("the driver does not list {}", self.device.id)
+    }
+
     /// Its activity, as a sentence that names it.
     fn named_activity(&self) -> Activity {
         let id = &self.device.id;
         match &self.activity {
             Activity::Busy(why) => Activity::Busy(format!("{id} {why}")),
-            _ if self.condition.missing => {
-                Activity::Unknown(format!("the driver does not list {id}"))
-            }
+            _ if self.condition.missing => Activity::Unknown(self.missing_text()),
             Activity::Unknown(why) => Activity::Unknown(format!("{id} {why}")),
             Activity::Idle => Activity::Idle,
         }
@@ -75,14 +85,16 @@ impl NodeFacts {
         hit.map(|chip| chip.device.id.clone()).collect()
     }
 
+    /// Whether the group may have a chip that the agent does not know of.
+    pub(crate) fn may_hide_a_chip(&self, group: &[DeviceId]) -> bool {
+        self.members(group)
+            .any(|chip| !chip.driver_open || (chip.driver_incomplete && !self.has_full_group(chip)))
+    }
+
     pub(crate) fn group_activity(&self, group: &[DeviceId]) -> Activity {
-        let may_hide_a_chip = |chip: &ChipFacts| {
-            !chip.driver_open || (chip.driver_incomplete && !self.has_full_group(chip))
-        };
         let mut activity = self.unattributed_activity.clone();
-        if self.members(group).any(may_hide_a_chip) {
-            activity =
-                activity.max(Activity::Unknown("not every chip is accounted for".to_owned()));
+        if self.may_hide_a_chip(group) {
+            activity = activity.max(Activity::Unknown(UNACCOUNTED.to_owned()));
         }
         self.members(group).map(ChipFacts::named_activity).fold(activity, Activity::max)
     }

@@ -4,7 +4,10 @@
 
 mod budget;
 mod facts;
+mod hold;
+mod hold_budget;
 mod node;
+mod obstacles;
 mod reset;
 mod return_gate;
 

@@ -1,5 +1,6 @@
 //! Starts and ends resets, one at a time on a node, and only of a group that is certainly idle.
 
+mod holding;
 mod planning;
 mod reasons;
 mod running;
@@ -7,14 +8,15 @@ mod running;
 use std::collections::{BTreeMap, BTreeSet};
 
 use npu_agent_model::{
-    ActiveReset, InventoryChange, Moment, Observation, Policy, ReportedHealth, ResetCommand,
-    ResetCounts, Timestamp, Timing, Transition,
+    ActiveReset, InventoryChange, Moment, Observation, PermitNeed, Policy, ReportedHealth,
+    ResetCommand, ResetCounts, Timestamp, Timing, Transition,
 };
 use npu_agent_state::{PersistedChip, PersistedState, remediation as stored};
 use npu_hal::{DeviceId, Health};
 
 use crate::budget::Budget;
 use crate::facts::{ChipFacts, NodeFacts};
+use crate::hold::GroupHold;
 use crate::reset::Reset;
 use crate::return_gate::ReturnGate;
 
@@ -22,6 +24,8 @@ pub struct Remediation {
     timing: Timing,
     chips: BTreeMap<DeviceId, Chip>,
     reset: Option<Reset>,
+    hold: Option<GroupHold>,
+    hold_permit: PermitNeed,
     /// The chips that a probe started after the reset has seen finish booting.
     booted: BTreeSet<DeviceId>,
     transitions: Vec<Transition>,
@@ -34,6 +38,10 @@ struct Chip {
     /// Since when it may be off the bus, because a reset of it did not report success.
     off_bus: Option<Moment>,
     resets: ResetCounts,
+    /// Since when this run of the agent has seen it need a reset, with its driver open throughout.
+    needs_reset_since: Option<Moment>,
+    /// When the driver last listed its faults, or said that it is gone.
+    last_poll: Moment,
 }
 
 /// What the reset and its aftermath need from one driver's probe. See `DriverView`.
@@ -54,6 +62,8 @@ impl Chip {
             gate: ReturnGate::restore(stored),
             off_bus: stored.liveness.off_bus,
             resets: ResetCounts::default(),
+            needs_reset_since: None,
+            last_poll: Moment::default(),
         }
     }
 
@@ -70,6 +80,8 @@ impl Remediation {
             timing,
             chips: chips.collect(),
             reset: stored.reset.as_ref().map(|reset| Reset::restore(reset, now)),
+            hold: stored.hold.as_ref().map(|hold| GroupHold::restore(hold, now)),
+            hold_permit: PermitNeed::default(),
             booted: BTreeSet::new(),
             transitions: Vec::new(),
         };
@@ -85,6 +97,7 @@ impl Remediation {
     /// Fills in this part of the node, and of each chip that `stored` lists.
     pub fn save(&self, stored: &mut PersistedState) {
         stored.reset = self.reset.as_ref().map(Reset::save);
+        stored.hold = self.hold.as_ref().map(GroupHold::save);
         for stored_chip in &mut stored.chips {
             if let Some(chip) = self.chips.get(&stored_chip.device.id) {
                 chip.gate.save(stored_chip);
@@ -141,6 +154,12 @@ impl Remediation {
     }
 
     pub fn observe(&mut self, observation: &Observation, now: Moment) {
+        if let Observation::Health(id, Ok(Health::Gone | Health::Present { codes: Ok(_), .. })) =
+            observation
+            && let Some(chip) = self.chips.get_mut(id)
+        {
+            chip.last_poll = now;
+        }
         match observation {
             Observation::Health(id, Ok(Health::Gone)) => {
                 self.booted.remove(id);
@@ -189,17 +208,19 @@ impl Remediation {
             let Some(ChipFacts { condition, .. }) = facts.chips.get(id) else { continue };
             if condition.reported == ReportedHealth::Well && chip.gate.unbooted.is_none() {
                 chip.budget.clear_failures();
+                chip.budget.holds.chip_is_well(now.at);
             }
             chip.gate.advance(condition, policy, now);
         }
+        let mut command = None;
         if let Some(reset) = self.reset.take() {
-            return self.continue_reset(reset, facts, policy, now);
-        }
-        if policy.hot_reset {
+            command = self.continue_reset(reset, facts, policy, now);
+        } else if policy.hot_reset {
             self.reset =
                 self.next_due(facts, now.at).map(|command| Reset::new(command, false, now));
         }
-        None
+        self.advance_hold(facts, policy, now);
+        command
     }
 
     /// The resets that have ended since the last call.

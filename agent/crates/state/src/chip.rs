@@ -86,6 +86,9 @@ impl Record {
         for moment in faults.flatten().chain(&mut budget.spent).chain(&mut budget.not_before) {
             *moment = *moment - age;
         }
+        if let Some(holds) = &mut budget.holds {
+            holds.ended = holds.ended - age;
+        }
     }
 
     /// Adds the parts of `other` that belong to the chip itself: its separations, counts and reset

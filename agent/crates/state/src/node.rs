@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::allocation::{AllocationState, IdMapping};
 use crate::chip::{AbsentChip, PersistedChip};
 use crate::health::NodeAlarms;
-use crate::remediation::Reset;
+use crate::remediation::{Hold, Reset};
 use crate::values::Pause;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,8 @@ pub struct PersistedState {
     pub first_start: bool,
     #[serde(rename = "repair")]
     pub reset: Option<Reset>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
     /// By kubelet's id.
     #[serde(rename = "grants")]
     pub id_mappings: BTreeMap<String, IdMapping>,
@@ -43,6 +45,7 @@ impl PersistedState {
     /// advance release times, which could return an unhealthy chip to service.
     pub fn rebooted(&mut self, unmeasured: Duration) {
         self.reset = None;
+        self.hold = None;
         self.alarms.clear();
         // No create call is running any more, and the driver may restore a vNPU by itself.
         for vnpu in &mut Arc::make_mut(&mut self.allocation).vnpus {

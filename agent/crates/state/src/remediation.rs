@@ -13,6 +13,26 @@ pub struct Budget {
     pub failures: u32,
     pub last_failure: Option<String>,
     pub not_before: Option<Moment>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holds: Option<Holds>,
+}
+
+/// The holds on a chip's group since its last successful reset.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holds {
+    pub count: u32,
+    /// When the last one ended or, while it lasts, when it will at the latest.
+    pub ended: Moment,
+    /// Why it ended.
+    pub why: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    pub target: DeviceId,
+    pub group: Vec<DeviceId>,
+    pub since: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -372,7 +372,7 @@ fn a_pods_lease_outlasts_empty_listings_and_reboots_and_ends_with_the_pod() {
 fn a_lease_or_a_partition_keeps_a_reset_away() {
     let mut host = Host::new(CLAIMS);
     let reset = |host: &mut Host| match host.core.act("1", Action::Reset, host.now) {
-        Err(CommandError::CannotReset { blocker, .. }) => Err(blocker.to_string()),
+        Err(CommandError::CannotReset { blockers, .. }) => Err(blockers.to_string()),
         other => Ok(other.unwrap()),
     };
     host.take(&for_claim("a", 0, Extent::Whole)).unwrap();

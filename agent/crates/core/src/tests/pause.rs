@@ -46,7 +46,8 @@ fn a_pause_calls_off_a_reset_that_waits_and_lets_one_that_has_begun_end() {
     assert!(waiting.must_close());
     assert_eq!(waiting.run(600).resets, []);
     let refusal = waiting.act(0, Action::Reset).unwrap_err();
-    assert!(matches!(refusal, CommandError::CannotReset { blocker: ResetBlocker::Paused, .. }));
+    let CommandError::CannotReset { blockers, .. } = refusal else { panic!("{refusal:?}") };
+    assert_eq!(blockers.0[0], ResetBlocker::Paused);
 
     let mut begun = resetting(70);
     assert_eq!(begun.resets.len(), 1);

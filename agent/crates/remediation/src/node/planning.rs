@@ -1,32 +1,40 @@
 //! Decides whether a reset can start, and says what blocks it.
 
-use npu_agent_model::{Activity, Moment, ResetBlocker, ResetCommand, Timestamp};
+use npu_agent_model::{Moment, ResetBlocker, ResetBlockers, ResetCommand, Timestamp};
 
 use super::Remediation;
 use crate::facts::{ChipFacts, NodeFacts};
+use crate::obstacles;
 use crate::reset::Reset;
 
 impl Remediation {
-    /// A reset of `target` that could start now.
+    /// A reset of `target` that could start now, or all that blocks it.
     pub(super) fn plan(
         &self,
         target: &ChipFacts,
         facts: &NodeFacts,
-    ) -> Result<ResetCommand, ResetBlocker> {
+    ) -> Result<ResetCommand, ResetBlockers> {
         let channel = target.device.reset.as_ref().and_then(|plan| plan.channels.first());
-        let channel = *channel.ok_or(ResetBlocker::UnknownGroup)?;
+        // Nothing else matters for a chip that can never be reset.
+        let channel = *channel.ok_or_else(|| ResetBlockers(vec![ResetBlocker::UnknownGroup]))?;
+        let mut blockers = Vec::new();
         if facts.paused {
-            return Err(ResetBlocker::Paused);
+            blockers.push(ResetBlocker::Paused);
         }
         if let Some(other) = &self.reset {
-            return Err(ResetBlocker::OtherReset(other.command.target.clone()));
+            blockers.push(ResetBlocker::OtherReset(other.command.target.clone()));
         }
         let group = facts.group_of(target);
-        if let Activity::Busy(why) | Activity::Unknown(why) = facts.group_activity(&group) {
-            return Err(ResetBlocker::NotIdle(why));
+        let obstacles = obstacles::of_group(facts, &group);
+        if !obstacles.is_empty() {
+            let texts = obstacles.into_iter().map(|obstacle| obstacle.text);
+            blockers.push(ResetBlocker::NotIdle(texts.collect()));
         }
         if let Some(error) = &facts.storage.error {
-            return Err(ResetBlocker::CannotStore(error.clone()));
+            blockers.push(ResetBlocker::CannotStore(error.clone()));
+        }
+        if !blockers.is_empty() {
+            return Err(ResetBlockers(blockers));
         }
         Ok(ResetCommand { target: target.device.id.clone(), group, channel })
     }
@@ -37,7 +45,7 @@ impl Remediation {
         target: &ChipFacts,
         facts: &NodeFacts,
         now: Timestamp,
-    ) -> Result<usize, ResetBlocker> {
+    ) -> Result<usize, ResetBlockers> {
         let command = self.plan(target, facts)?;
         let size = command.group.len();
         self.reset = Some(Reset::new(command, true, now));

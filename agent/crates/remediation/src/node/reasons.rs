@@ -27,6 +27,7 @@ impl Remediation {
             }
             reasons.push(reset.reason());
         } else if policy.hot_reset {
+            reasons.extend(self.hold_on(id).map(|hold| hold.reason(&facts.recovery)));
             reasons.extend(self.unrepaired(chip, target, facts, now));
         }
         reasons.extend(chip.gate.reasons(&target.condition, policy));
@@ -47,10 +48,14 @@ impl Remediation {
             Some(Refusal { why, until: None }) => {
                 (why, EndCondition::Described("needs an operator: `npu-agent reset` tries again"))
             }
-            None => (
-                self.plan(target, facts).err()?.to_string(),
-                EndCondition::Described("the chip is reset once that changes"),
-            ),
+            None => {
+                let blockers = self.plan(target, facts).err()?;
+                let changes = EndCondition::Described("the chip is reset once that changes");
+                match self.explain_hold(target, facts, now) {
+                    Some((more, end)) => (format!("{blockers}; {more}"), end.unwrap_or(changes)),
+                    None => (blockers.to_string(), changes),
+                }
+            }
         };
         let cause = Cause::Unrepaired { why, needs_help: chip.budget.is_exhausted(now) };
         Some(Reason { cause, impact: Impact::Report, since, end_condition })

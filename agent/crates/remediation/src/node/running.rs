@@ -63,6 +63,7 @@ impl Remediation {
                 }
             }
             Step::Succeed => {
+                self.settle_hold(&reset, ResetOutcome::Succeeded, now.at);
                 self.record_outcome(&reset, ResetOutcome::Succeeded);
                 return None;
             }
@@ -73,8 +74,12 @@ impl Remediation {
 
     fn call_off(&mut self, reset: &Reset, now: Moment) {
         let until = now + self.timing.reset_idle * PAUSE_AFTER_CALL_OFF;
+        // The pause is there to offer the healthy chips for a while, and a hold would not.
+        let postpones = !self.hold_outlasts(reset);
         for Chip { budget, .. } in self.group_mut(&reset.command.group) {
-            budget.postpone(until);
+            if postpones {
+                budget.postpone(until);
+            }
             if reset.is_charged_and_unused() {
                 budget.refund();
             } else if reset.issued.is_some() {
@@ -82,6 +87,7 @@ impl Remediation {
                     .failed("it did not help, and the next channel could not be tried".to_owned());
             }
         }
+        self.settle_hold(reset, ResetOutcome::CalledOff, now);
         self.record_outcome(reset, ResetOutcome::CalledOff);
     }
 
@@ -90,6 +96,7 @@ impl Remediation {
             chip.budget.failed(why.to_owned());
         }
         self.withhold_unbooted(reset, now);
+        self.settle_hold(reset, ResetOutcome::Failed, now.at);
         self.record_outcome(reset, ResetOutcome::Failed);
     }
 

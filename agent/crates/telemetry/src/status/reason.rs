@@ -60,6 +60,9 @@ fn describe_end(end_condition: EndCondition, now: Moment) -> String {
         EndCondition::Released(end) => {
             format!("ends in {}, or with `npu-agent release`", time_until(end))
         }
+        EndCondition::GivesUp(end) => {
+            format!("ends after the reset, or in {} if the group is still busy", time_until(end))
+        }
         EndCondition::Settles(end) => format!("over; ends in {} if it stays so", time_until(end)),
     }
 }
