@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use crate::acceptance::{self, Target};
 use crate::admin;
 use crate::config::{BackendChoice, Edits, MetricChoice, Settings};
 
@@ -105,6 +106,10 @@ impl Agent {
             engine.clone(),
             reader.clone(),
         ));
+        if let Some(program) = settings.acceptance_test.clone() {
+            let target = Target { host_root: settings.host_root.clone(), program };
+            tasks.spawn(acceptance::run_tests(target, engine.clone(), reader.clone()));
+        }
         tasks.spawn(engine_task.run());
         if let Some(store) = store {
             tasks.spawn(store.run(state, sources.good.subscribe(), engine.clone(), reader.clone()));

@@ -1,5 +1,6 @@
 //! The `npu-agent` binary: its command line and settings, and the wiring of the other crates.
 
+mod acceptance;
 mod admin;
 mod agent;
 mod cleanup;

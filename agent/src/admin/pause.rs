@@ -17,7 +17,7 @@ pub enum PauseError {
     NotStored(EngineError),
     #[error(
         "the node is paused, but the driver is not closed yet, because a reset is under way or a \
-         driver call is stuck. Run `npu-agent pause` again until it succeeds"
+         driver call or acceptance test is stuck. Run `npu-agent pause` again until it succeeds"
     )]
     StillOpen,
 }

@@ -19,7 +19,7 @@ use crate::admin::Request;
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
 use crate::drop_in::{self, Plan};
-use crate::{demo, logging};
+use crate::{acceptance, demo, logging};
 
 /// Kubernetes node agent for Huawei Ascend NPUs: device plugin, health and metrics.
 #[derive(Parser)]
@@ -53,10 +53,12 @@ enum Command {
     },
     /// Lift a cordon.
     Uncordon(Chip),
-    /// Lift a chip's separation and clear its counts, or forget a chip that was removed.
+    /// Lift a chip's separation or skip its acceptance test, or forget a chip that was removed.
     Release(Chip),
     /// Reset a chip and its reset group, once they have stayed idle.
     Reset(Chip),
+    /// Run the acceptance test on an idle chip.
+    Test(Chip),
     /// Withhold every chip and close the driver, so that it can be upgraded.
     Pause(RunningAgent),
     /// Lift a pause, and open the driver again.
@@ -79,6 +81,8 @@ enum Command {
     Mock(mock::Options),
     #[command(hide = true)]
     Probe,
+    #[command(hide = true)]
+    KeepTest(acceptance::Target),
 }
 
 pub fn run(name: Name) -> Result<ExitCode> {
@@ -114,6 +118,7 @@ fn run_here(command: Command, access: &Access) -> Result<()> {
         Command::Uncordon(chip) => chip.act(Action::Uncordon),
         Command::Release(chip) => chip.act(Action::Release),
         Command::Reset(chip) => chip.act(Action::Reset),
+        Command::Test(chip) => chip.act(Action::Test),
         Command::Pause(agent) => agent.command(&Request::Pause),
         Command::Resume(agent) => agent.command(&Request::Resume),
         Command::Fleet(options) => {
@@ -133,6 +138,7 @@ fn run_here(command: Command, access: &Access) -> Result<()> {
             print(&String::from_utf8(script)?.replace("npu__subcmd__agent", "npu__agent"))
         }
         Command::Mock(options) => mock::run(options),
+        Command::KeepTest(target) => acceptance::keep(&target),
         Command::Probe => npu_agent_probe::serve(),
     }
 }

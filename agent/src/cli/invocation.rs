@@ -11,7 +11,7 @@ use super::name::Name;
 
 /// A command in neither list is a node command, and takes `--node`.
 const CLUSTER_COMMANDS: [&str; 2] = ["fleet", "why"];
-const LOCAL_COMMANDS: [&str; 4] = ["run", "demo", "completions", "probe"];
+const LOCAL_COMMANDS: [&str; 5] = ["run", "demo", "completions", "probe", "keep-test"];
 /// The node commands that use the API server when they run here.
 const API_USERS: [&str; 2] = ["doctor", "cleanup"];
 /// These are for the host that has the chips, so the plugin's help leaves them out.

@@ -84,6 +84,8 @@ impl Settings {
             }
         }
         let absolute = self.soft_share_dir.as_ref().is_some_and(|path| path.is_absolute());
+        let test = ("acceptance-test", self.acceptance_test.is_some());
+        let test_is_absolute = self.acceptance_test.as_ref().is_some_and(|path| path.is_absolute());
         let needs = [
             (dra, self.kubelet, "kubelet on"),
             (dra, self.node_name.is_some(), "the node's name in node-name or NODE_NAME"),
@@ -94,6 +96,7 @@ impl Settings {
             (soft, self.share_count.0 == SOFT_SHARES, "share-count=100"),
             (soft, self.volcano, "volcano, to give each pod its quota"),
             (soft, absolute, "an absolute path"),
+            (test, test_is_absolute, "an absolute path"),
             (
                 shares,
                 !self.volcano || self.soft_share_dir.is_some(),

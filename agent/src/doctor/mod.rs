@@ -2,6 +2,7 @@
 //!
 //! The checks only read. Each runs on its own thread with a deadline, so none can hang the command.
 
+mod acceptance;
 mod access;
 mod advice;
 mod api;

@@ -2,11 +2,12 @@
 
 use npu_agent_health::ChipHealth;
 use npu_agent_model::{
-    Action, CommandError, CommandOutcome, Impact, MAX_NOTE_CHARACTERS, Reason, ReleaseEffect,
-    ResetBlocker, ResetBlockers, Timestamp, is_called,
+    Action, Cause, CommandError, CommandOutcome, Impact, MAX_NOTE_CHARACTERS, Reason,
+    ReleaseEffect, ResetBlocker, ResetBlockers, Timestamp, is_called,
 };
 use npu_hal::DeviceId;
 
+use crate::acceptance;
 use crate::inventory::{Inventory, display_order};
 use crate::parts::Parts;
 use crate::publish::chip_view;
@@ -27,6 +28,7 @@ pub fn execute(
             Ok(released(parts, chip, effect, now))
         }
         Action::Release => Ok(release(parts, chip, now)),
+        Action::Test => acceptance::request(parts, chip, now),
         Action::Reset => {
             let mut facts = parts.facts(now);
             parts.list_obstacles(&mut facts, now.at);
@@ -83,11 +85,23 @@ fn release(parts: &mut Parts, chip: DeviceId, now: Timestamp) -> CommandOutcome 
         parts.change_inventory(&[change], now);
         return CommandOutcome::Forgotten { chip };
     }
-    let separated =
-        reasons(parts, &chip, now).iter().any(|reason| reason.cause.properties().releasable);
+    let mut lifted: Vec<_> =
+        reasons(parts, &chip, now).into_iter().map(|reason| reason.cause).collect();
+    lifted.retain(|cause| cause.properties().releasable);
+    let was_separated = lifted.iter().any(|cause| matches!(cause, Cause::Escalation { .. }));
     parts.release(&chip);
     parts.remediation.stop_awaiting_boot(&chip);
-    let effect = if separated { ReleaseEffect::Released } else { ReleaseEffect::WasNotSeparated };
+    // A chip that was separated is the one that most needs its test, so that takes a second release.
+    let effect = if was_separated && parts.acceptance.withholds(&chip) {
+        ReleaseEffect::ReleasedToTest
+    } else if lifted.iter().any(Cause::is_about_test) {
+        parts.acceptance.waive(&chip);
+        ReleaseEffect::TestWaived
+    } else if lifted.is_empty() {
+        ReleaseEffect::WasNotSeparated
+    } else {
+        ReleaseEffect::Released
+    };
     released(parts, chip, effect, now)
 }
 

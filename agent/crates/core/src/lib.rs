@@ -4,6 +4,7 @@
 //! This crate is internal to npu-agent, and has no stable interface.
 
 mod absent_chips;
+mod acceptance;
 mod checkpoint;
 mod command;
 mod inventory;

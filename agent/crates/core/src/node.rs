@@ -96,6 +96,7 @@ impl Core {
             Input::Abandoned(key) => parts.allocations.abandon_lease(&key),
             Input::Stored(Ok(revision)) => parts.checkpoint.stored(revision),
             Input::Stored(Err(error)) => parts.checkpoint.failed(error),
+            Input::Test(report) => parts.acceptance.report(report, now),
             Input::Stalled(stall) => {
                 parts.inventory.discount_stall(stall);
                 parts.health.discount_stall(stall);
@@ -111,6 +112,7 @@ impl Core {
         let mut changes = std::mem::take(&mut self.parts.transitions);
         changes.extend(self.parts.health.take_transitions());
         changes.extend(self.parts.remediation.take_transitions());
+        changes.extend(self.parts.acceptance.take_transitions());
         if snapshot != *self.published {
             changes.extend(transitions::between(&self.published, &snapshot));
             self.published = Arc::new(snapshot);

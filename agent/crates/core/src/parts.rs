@@ -9,11 +9,12 @@ use npu_agent_model::{
     PartitionCommand, Pause, PauseSource, Permit, Policy, Recovery, ReportedHealth, ResetCommand,
     Timestamp, Timing, Transition,
 };
-use npu_agent_remediation::{ChipFacts, NodeFacts, Remediation};
+use npu_agent_remediation::{Acceptance, ChipFacts, NodeFacts, Remediation};
 use npu_agent_state::{PersistedChip, PersistedState};
 use npu_hal::DeviceId;
 
 use crate::absent_chips::AbsentChips;
+use crate::acceptance;
 use crate::checkpoint::Checkpoint;
 use crate::inventory::Inventory;
 
@@ -26,6 +27,7 @@ pub struct Parts {
     pub health: Health,
     pub allocations: Allocations,
     pub remediation: Remediation,
+    pub acceptance: Acceptance,
     pub checkpoint: Checkpoint,
     pub absent: AbsentChips,
     pub pause: Option<Pause>,
@@ -66,6 +68,7 @@ impl Parts {
             inventory: Inventory::new(drivers, devices, now.at),
             health: Health::restore(timing, policy.clone(), &state, now),
             allocations: Allocations::restore(mode, timing, &state, now.at),
+            acceptance: Acceptance::restore(timing, recovery, &state, now),
             remediation: Remediation::restore(timing, &state, now.at),
             policy,
             checkpoint,
@@ -84,6 +87,7 @@ impl Parts {
         self.health.save(&mut state);
         self.allocations.save(&mut state, self.checkpoint.status());
         self.remediation.save(&mut state);
+        self.acceptance.save(&mut state);
         state.first_start = self.first_start;
         state.pause = self.pause.map(Into::into);
         state.absent.clone_from(&self.absent.0);
@@ -96,11 +100,13 @@ impl Parts {
             self.health.apply(change, now);
             self.allocations.apply(change);
             self.remediation.apply(change);
+            self.acceptance.apply(change, self.inventory.had_chips(), now);
         }
     }
 
     /// Takes every observation but a description, which `records::describe` applies.
-    pub fn observe(&mut self, observation: Observation, now: Timestamp) {
+    pub fn observe(&mut self, mut observation: Observation, now: Timestamp) {
+        acceptance::hide_test_processes(self, &mut observation, now);
         match observation {
             Observation::Outdated(driver, change) => {
                 self.inventory.driver_mut(driver).outdated = Some(change);
@@ -132,9 +138,14 @@ impl Parts {
         let shared = users.is_some_and(|users| users.is_shared());
         let harmful =
             self.health.observe(observation, &Surroundings { reset: reset.as_ref(), shared }, now);
-        if let Some(id) = chip.filter(|_| !harmful.is_empty()) {
-            self.health.record_harmful(id, &harmful, &self.allocations.pod_peers(id), now);
+        if let (Some(id), Some(code)) = (chip, harmful.first()) {
+            // Like a job, a test can cause faults, and each new attempt would cause them again.
+            if !self.acceptance.may_have_caused_faults(id) {
+                self.health.record_harmful(id, &harmful, &self.allocations.pod_peers(id), now);
+            }
+            self.acceptance.note_harmful_fault(id, *code);
         }
+        self.acceptance.observe(observation, now.at);
     }
 
     /// Lifts a chip's separations, and clears its counts and its reset budget. Cordons stay.
@@ -180,6 +191,7 @@ impl Parts {
         self.announce_drivers(now.at);
         let facts = self.facts(now);
         let reset = self.remediation.advance(&facts, &self.policy, now);
+        acceptance::advance(self, &facts, now);
         Decisions { facts, reset, partitions }
     }
 
@@ -212,7 +224,7 @@ impl Parts {
             let facts = ChipFacts {
                 device: device.clone(),
                 condition: conditions.remove(id).unwrap_or_default(),
-                activity,
+                activity: activity.max(self.acceptance.activity(id)),
                 eviction_obstacle: None,
                 obstacles: Vec::new(),
                 driver_open: self.inventory.driver_is(device.backend, DriverState::Open),

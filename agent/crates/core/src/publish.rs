@@ -50,6 +50,7 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         origins: health.origins().clone(),
         host_links: Default::default(),
         pause: parts.pause,
+        test: parts.acceptance.order(),
         permit_need: parts.remediation.permit_need(),
         evictions: Default::default(),
         conditions: Default::default(),
@@ -85,14 +86,17 @@ pub fn chip_view(
             end_condition: EndCondition::Described(pause.way_out()),
         });
     }
+    reasons.extend(parts.acceptance.reasons(id, &reasons));
+    let stays_withheld = remediation.needs_operator(id, policy) || parts.acceptance.withholds(id);
     sort_worst_first(&mut reasons);
     let mut view = ChipView {
         device: chip.device.clone(),
         kubelet_id: KubeletId::named_after(id),
-        release: release_time(&reasons).filter(|_| !remediation.needs_operator(id, policy)),
+        release: release_time(&reasons).filter(|_| !stays_withheld),
         reasons,
         reported: chip.condition.reported,
         resets: remediation.reset_counts(id),
+        tests: parts.acceptance.history(id),
         controller_silent: None,
         faults: Default::default(),
         annotated: false,

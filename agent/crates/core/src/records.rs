@@ -41,6 +41,7 @@ pub fn describe(parts: &mut Parts, device: Device, now: Timestamp) {
     if let Some(chip) = known {
         inherit(parts, &slot, chip.record, now);
     }
+    parts.acceptance.note_arrival(&slot, now);
     parts.transitions.push(Transition::CardChanged(CardChange { slot, die_id, from, separated }));
 }
 
@@ -88,6 +89,7 @@ fn inherit(parts: &mut Parts, slot: &DeviceId, record: Record, now: Timestamp) {
     chip.record.inherit(record);
     parts.health.set_record(&chip, now);
     parts.remediation.set_record(&chip);
+    parts.acceptance.set_record(&chip);
 }
 
 fn stored(parts: &Parts, slot: &DeviceId) -> Option<PersistedChip> {
@@ -95,6 +97,7 @@ fn stored(parts: &Parts, slot: &DeviceId) -> Option<PersistedChip> {
     let mut state = PersistedState { chips, ..PersistedState::default() };
     parts.health.save(&mut state);
     parts.remediation.save(&mut state);
+    parts.acceptance.save(&mut state);
     state.chips.pop()
 }
 

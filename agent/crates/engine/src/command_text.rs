@@ -21,6 +21,13 @@ pub fn describe_outcome(outcome: &CommandOutcome, timing: &Timing) -> String {
                 ReleaseEffect::Uncordoned => "is uncordoned",
                 ReleaseEffect::WasNotCordoned => "was not cordoned",
                 ReleaseEffect::Released => "is released, and its counts are cleared",
+                ReleaseEffect::ReleasedToTest => {
+                    "is released, and its counts are cleared. It must pass the acceptance test, \
+                     unless you release it again"
+                }
+                ReleaseEffect::TestWaived => {
+                    "is released without passing the acceptance test, and its counts are cleared"
+                }
                 ReleaseEffect::WasNotSeparated => "was not separated; its counts are cleared",
             };
             match still_withheld {
@@ -30,6 +37,9 @@ pub fn describe_outcome(outcome: &CommandOutcome, timing: &Timing) -> String {
                 None => format!("{chip} {done}."),
             }
         }
+        CommandOutcome::TestScheduled { chip } => format!(
+            "{chip} is withheld, and will be tested. `npu-agent status --watch` shows the outcome."
+        ),
         CommandOutcome::Forgotten { chip } => {
             format!("{chip} is forgotten. If it comes back, it starts with a clean record.")
         }
@@ -50,6 +60,7 @@ pub fn describe_error(error: &CommandError) -> String {
         CommandError::AmbiguousChip { name, known } => {
             format!("{name} could be several chips; name one of {}", list(known))
         }
+        CommandError::CannotTest { chip, why } => format!("{chip} cannot be tested: {why}"),
         CommandError::NoteTooLong => format!("a note has at most {MAX_NOTE_CHARACTERS} characters"),
         CommandError::CannotReset { chip, blockers } => {
             format!("{chip} cannot be reset: {blockers}")

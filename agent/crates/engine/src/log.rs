@@ -3,8 +3,8 @@
 //! Untrusted text goes into string fields, which both log formats escape.
 
 use npu_agent_model::{
-    Cause, Eviction, Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, Timing,
-    Transition,
+    Cause, Eviction, Impact, Lease, PartitionCommand, PodName, Reason, ResetCommand, TestOutcome,
+    TestResult, Timing, Transition,
 };
 use npu_hal::DeviceId;
 use tracing::{info, warn};
@@ -58,6 +58,10 @@ pub fn transition(transition: &Transition, timing: &Timing) {
         }
         Transition::HoldEnded { chip, why } => {
             warn!(chip = chip.0, why, "no longer holding the chip's group for a reset");
+        }
+        Transition::TestEnded { chip, result } => test_ended(chip, result),
+        Transition::TestDropped(chip) => {
+            warn!(chip = chip.0, "acceptance-test is off, so the chip no longer waits for it");
         }
         Transition::Paused(true) => info!("paused"),
         Transition::Paused(false) => info!("resumed"),
@@ -113,6 +117,16 @@ pub fn partition_command(command: &PartitionCommand) {
         PartitionCommand::Destroy { chip, number } => {
             info!(chip = chip.0, number, "destroying a vNPU");
         }
+    }
+}
+
+fn test_ended(chip: &DeviceId, result: &TestResult) {
+    let (chip, outcome, why) = (&chip.0, result.outcome.name(), &result.summary);
+    let seconds = result.duration.as_secs();
+    if result.outcome == TestOutcome::Passed {
+        info!(chip, outcome, seconds, "acceptance test over");
+    } else {
+        warn!(chip, outcome, seconds, why, output = &*result.output, "acceptance test over");
     }
 }
 

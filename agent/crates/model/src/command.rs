@@ -16,6 +16,7 @@ pub enum Action {
     Uncordon,
     Release,
     Reset,
+    Test,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +34,9 @@ pub enum CommandOutcome {
     Forgotten {
         chip: DeviceId,
     },
+    TestScheduled {
+        chip: DeviceId,
+    },
     ResetScheduled {
         chip: DeviceId,
         group_size: usize,
@@ -46,6 +50,9 @@ pub enum ReleaseEffect {
     WasNotCordoned,
     Released,
     WasNotSeparated,
+    /// Its separation is lifted, and it still has to pass the acceptance test.
+    ReleasedToTest,
+    TestWaived,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,6 +61,7 @@ pub enum CommandError {
     UnknownChip { name: String, known: Vec<DeviceId> },
     AmbiguousChip { name: String, known: Vec<DeviceId> },
     NoteTooLong,
+    CannotTest { chip: DeviceId, why: String },
     CannotReset { chip: DeviceId, blockers: ResetBlockers },
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use npu_hal::{BackendKind, DeviceId, FaultCode};
 
+use crate::acceptance::TestReport;
 use crate::eviction::{EvictionAnswer, EvictionAttempt};
 use crate::host_link::HostLinks;
 use crate::ids::KubeletId;
@@ -55,6 +56,7 @@ pub enum Input {
     Stored(Result<u64, String>),
     /// The agent did not run for this long, so the driver's reports from that time are still unread.
     Stalled(Duration),
+    Test(TestReport),
 }
 
 /// A change that an operator has made through the cluster's objects, or to the whole node.

@@ -22,6 +22,10 @@ pub struct Intervals {
     pub vnpu_retry: Duration,
     /// The time for polls to show the effect of a reset.
     pub reset_settle: Duration,
+    /// A chip is withheld for at least this long before its acceptance test starts.
+    pub test_settle: Duration,
+    /// The first wait after an inconclusive acceptance test.
+    pub test_retry: Duration,
     /// The last switch alarms stay in force for this long while the switches cannot be read.
     pub keep_switch_alarms: Duration,
     /// The same for the BMC, which takes minutes to restart.
@@ -115,6 +119,8 @@ impl Intervals {
             match_process: poll * 15,
             vnpu_retry: poll * 5,
             reset_settle: poll * 2,
+            test_settle: poll * 2,
+            test_retry: poll * 60,
             keep_switch_alarms: poll * 120,
             keep_host_alarms: poll * 600,
 

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
+mod acceptance;
 mod alarm;
 mod card;
 mod codes;
@@ -43,6 +44,7 @@ mod transition;
 mod units;
 mod value;
 
+pub use acceptance::{ProgramEnd, TestHistory, TestOrder, TestOutcome, TestReport, TestResult};
 pub use alarm::{Alarm, AlarmPolicy, Origin, Origins, Source};
 pub use card::{CardChange, die_id};
 pub use codes::{

@@ -61,6 +61,8 @@ pub struct BackendCapabilities {
     pub divisible: bool,
     /// The devices appear in MindCluster's formats, Volcano's annotations and the vendor's metrics.
     pub in_mindcluster: bool,
+    /// `acceptance-test` is run on the devices.
+    pub testable: bool,
     /// The `type` attribute of a whole device, by which a DeviceClass selects it.
     pub claim_type: &'static str,
 }
@@ -69,9 +71,14 @@ impl BackendCapabilities {
     pub fn of(backend: BackendKind) -> Self {
         match backend {
             BackendKind::Ascend => {
-                Self { divisible: true, in_mindcluster: true, claim_type: "chip" }
+                Self { divisible: true, in_mindcluster: true, testable: true, claim_type: "chip" }
             }
-            other => Self { divisible: false, in_mindcluster: false, claim_type: other.name() },
+            other => Self {
+                divisible: false,
+                in_mindcluster: false,
+                testable: false,
+                claim_type: other.name(),
+            },
         }
     }
 }

@@ -90,6 +90,11 @@ pub enum Cause {
     Unprepared(String),
     /// Why the chip's vNPUs cannot be listed.
     MaybeSplit(String),
+    /// The chip's acceptance test is under way. The text says what it is doing.
+    Testing(String),
+    TestFailed,
+    /// The chip waits for its acceptance test. The text says why, and for what.
+    Untested(String),
     /// The chip or its network has recovered, and waits for an operator since auto-stowing is off.
     Awaiting {
         network: bool,
@@ -176,6 +181,9 @@ impl Cause {
             Self::OtherMode(_) => kind("other-mode"),
             Self::Unprepared(_) => kind("unprepared"),
             Self::MaybeSplit(_) => kind("vnpus-unknown"),
+            Self::Testing(_) => kind("testing").releasable(),
+            Self::TestFailed => kind("test-failed").releasable(),
+            Self::Untested(_) => kind("untested").releasable(),
             Self::Awaiting { .. } => kind("recovered").releasable(),
             Self::Unrepaired { .. } => kind("unrepaired"),
         }
@@ -217,6 +225,10 @@ impl Cause {
         (serious && self.is_network()) || *self == Self::Awaiting { network: true }
     }
 
+    pub fn is_about_test(&self) -> bool {
+        matches!(self, Self::Testing(_) | Self::TestFailed | Self::Untested(_))
+    }
+
     pub fn is_network(&self) -> bool {
         self.graded().is_some_and(|(code, _)| NETWORK_CODES.contains(&code))
     }
@@ -229,6 +241,7 @@ impl fmt::Display for Cause {
             | Self::NodeAlarm { meaning: text, .. }
             | Self::Escalation { why: text, .. }
             | Self::Unprepared(text)
+            | Self::Untested(text)
             | Self::Resetting(text)
             | Self::Unrepaired { why: text, .. }
             | Self::Cordon { note: Some(text) } => f.write_str(text),
@@ -253,6 +266,8 @@ impl fmt::Display for Cause {
                 write!(f, "to repair {target}: evicting its group's pods")
             }
             Self::Paused => f.write_str("the node is paused for maintenance"),
+            Self::Testing(doing) => write!(f, "its acceptance test {doing}"),
+            Self::TestFailed => f.write_str("the chip failed its acceptance test"),
             Self::Lost => f.write_str("the driver says the chip is gone or not ready"),
             Self::Missing => f.write_str("the driver does not list the chip"),
             Self::NoAnswer { last_error: None } => f.write_str("no answer from the chip"),

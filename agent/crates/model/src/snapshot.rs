@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use npu_hal::{BackendKind, Device, DeviceId, Error, Partition};
 
+use crate::acceptance::{TestHistory, TestOrder};
 use crate::alarm::{Alarm, Origins, Source};
 use crate::condition::ReportedHealth;
 use crate::eviction::EvictionViews;
@@ -37,6 +38,8 @@ pub struct Snapshot {
     /// The agent began without state, and has not adopted the separations in its ConfigMap yet.
     pub first_start: bool,
     pub pause: Option<Pause>,
+    /// The acceptance test that may have processes now.
+    pub test: Option<TestOrder>,
     pub permit_need: PermitNeed,
     pub evictions: EvictionViews,
     /// For the pods that declare the readiness gate.
@@ -95,6 +98,8 @@ pub struct ChipView {
     /// The leases with an item on this chip.
     pub leases: Vec<Arc<Lease>>,
     pub resets: ResetCounts,
+    /// `None` if the chip has had no acceptance test, and gets none.
+    pub tests: Option<TestHistory>,
     /// The faults since the agent started, in the order of [`Level::ALL`].
     pub faults: [u64; Level::COUNT],
     /// When a withheld chip will be offered again, if that only takes time.
@@ -186,11 +191,11 @@ impl Snapshot {
         self.primary.is_some() && self.drivers.values().all(is_settled)
     }
 
-    /// Whether the node is paused, and every probe has ended.
+    /// Whether the node is paused, and every probe and acceptance test has ended.
     pub fn closed_for_pause(&self) -> bool {
         let is_closed =
             |driver: &DriverView| matches!(driver.state, DriverState::Paused | DriverState::Absent);
-        self.pause.is_some() && self.drivers.values().all(is_closed)
+        self.pause.is_some() && self.test.is_none() && self.drivers.values().all(is_closed)
     }
 
     /// `text`, after the driver's name unless it is the primary one.

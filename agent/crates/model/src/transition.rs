@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use npu_hal::{BackendKind, DeviceId, Error, FaultCode};
 
+use crate::acceptance::TestResult;
 use crate::card::CardChange;
 use crate::command::CommandOutcome;
 use crate::eviction::{Eviction, Hold};
@@ -76,6 +77,12 @@ pub enum Transition {
         chip: DeviceId,
         why: String,
     },
+    TestEnded {
+        chip: DeviceId,
+        result: Arc<TestResult>,
+    },
+    /// The chip was waiting for an acceptance test, and the settings no longer name one.
+    TestDropped(DeviceId),
     OperatorActed(CommandOutcome),
     Evicted(Eviction),
     /// Under `dry-run`.

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
+mod acceptance;
 mod budget;
 mod facts;
 mod hold;
@@ -11,5 +12,6 @@ mod obstacles;
 mod reset;
 mod return_gate;
 
+pub use acceptance::{Acceptance, TestSubject};
 pub use facts::{ChipFacts, NodeFacts};
 pub use node::{Remediation, ResetProgress};

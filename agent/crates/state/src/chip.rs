@@ -8,6 +8,7 @@ use npu_agent_model::Moment;
 use npu_hal::{Device, DeviceId, FaultCode, Partition};
 use serde::{Deserialize, Serialize};
 
+use crate::acceptance::TestRecord;
 use crate::allocation::ChipUsage;
 use crate::health::{
     Boot, ClusterOverrides, Cordon, Escalations, Faults, LivenessState, PortFaults, RepeatFaults,
@@ -43,6 +44,8 @@ pub struct Record {
     pub cordon: Option<Cordon>,
     #[serde(rename = "holds")]
     pub overrides: ClusterOverrides,
+    #[serde(skip_serializing_if = "TestRecord::is_empty")]
+    pub tests: TestRecord,
 }
 
 /// A chip that is no longer in any slot.
@@ -91,10 +94,11 @@ impl Record {
         }
     }
 
-    /// Adds the parts of `other` that belong to the chip itself: its separations, counts and reset
-    /// budget. Cordons stay with the slot, and the driver reports active faults again.
+    /// Adds the parts of `other` that belong to the chip itself: its separations, counts, tests and
+    /// reset budget. Cordons stay with the slot, and the driver reports active faults again.
     pub fn inherit(&mut self, other: Self) {
-        let Self { escalations, repeat_faults, budget, overrides, .. } = other;
+        let Self { escalations, repeat_faults, budget, overrides, tests, .. } = other;
+        self.tests.inherit(tests);
         add_counts(&mut self.escalations.counts, escalations.counts);
         self.escalations.frequent.extend(escalations.frequent);
         add_counts(&mut self.repeat_faults.counts, repeat_faults.counts);
@@ -117,10 +121,11 @@ impl Record {
             || !self.overrides.adopted.is_empty()
     }
 
-    /// Whether anything in it changes with time. The last poll alone does not.
+    /// Whether anything in it changes with time. The last poll and the last test do not.
     pub(crate) fn has_clocks(&self) -> bool {
-        let only_faults = Self { faults: self.faults.clone(), ..Self::default() };
-        !self.faults.known.is_empty() || *self != only_faults
+        let tests = TestRecord { not_before: None, ..self.tests.clone() };
+        let timeless = Self { faults: self.faults.clone(), tests, ..Self::default() };
+        !self.faults.known.is_empty() || *self != timeless
     }
 }
 

@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to npu-agent, and has no stable interface.
 
+pub mod acceptance;
 pub mod allocation;
 mod chip;
 mod encoding;

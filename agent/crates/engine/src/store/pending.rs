@@ -65,6 +65,7 @@ fn same_chip_decisions(old: &PersistedChip, new: &PersistedChip) -> bool {
     old.cordon == new.cordon
         && old.overrides == new.overrides
         && old.budget == new.budget
+        && old.tests == new.tests
         && old.repeat_faults.separated.keys().eq(new.repeat_faults.separated.keys())
         && old.escalations.frequent.keys().eq(new.escalations.frequent.keys())
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use npu_agent_engine::{ProblemKind, Registration};
-use npu_agent_model::{PodName, pods};
+use npu_agent_model::{PodName, TestOutcome, pods};
 use npu_hal::{EccCounter, Memory, Quantity};
 
 use super::families::Families;
@@ -106,6 +106,7 @@ pub fn chip(families: &mut Families, scrape: &Scrape, chip: &ScrapedChip) {
         chip.view.network_healthy().into(),
     );
     resets(families, chip);
+    tests(families, chip);
     reasons(families, chip);
     ddr_errors(families, chip);
     sampling(families, scrape, chip);
@@ -122,6 +123,18 @@ fn resets(families: &mut Families, chip: &ScrapedChip) {
             "npu_agent_chip_resets_total",
             "Resets made to repair the chip",
             &chip.labels(&[("outcome", outcome)]),
+            count as f64,
+        );
+    }
+}
+
+fn tests(families: &mut Families, chip: &ScrapedChip) {
+    let Some(tests) = &chip.view.tests else { return };
+    for (outcome, count) in TestOutcome::ALL.into_iter().zip(tests.counts) {
+        families.counter(
+            "npu_agent_chip_tests_total",
+            "Acceptance tests of the chip",
+            &chip.labels(&[("outcome", outcome.name())]),
             count as f64,
         );
     }

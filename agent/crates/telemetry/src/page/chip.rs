@@ -107,9 +107,11 @@ fn tone(chip: &Chip) -> &'static str {
     match chip.state() {
         ChipState::Healthy => "good",
         ChipState::Degraded => "warn",
-        ChipState::Cordoned | ChipState::Paused | ChipState::Resetting | ChipState::Withheld => {
-            "held"
-        }
+        ChipState::Cordoned
+        | ChipState::Paused
+        | ChipState::Resetting
+        | ChipState::Testing
+        | ChipState::Withheld => "held",
         ChipState::Faulty | ChipState::Separated => "bad",
     }
 }

@@ -4,6 +4,7 @@ use npu_agent_model::{ChipView, ContainerRef, Fresh, Impact, Moment};
 use npu_hal::Quantity;
 use serde::{Deserialize, Serialize};
 
+use super::last_test::LastTest;
 use super::pcie::Pcie;
 use super::reason::Reason;
 use super::sharing::{Lease, Vnpu};
@@ -32,6 +33,8 @@ pub struct Chip {
     #[serde(default)]
     pub leases: Vec<Lease>,
     pub reasons: Vec<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_test: Option<LastTest>,
     pub readings: Readings,
 }
 
@@ -56,6 +59,7 @@ pub(crate) enum ChipState {
     Cordoned,
     Paused,
     Resetting,
+    Testing,
     Withheld,
     Faulty,
     Separated,
@@ -87,6 +91,7 @@ impl Chip {
             vnpus: chip.partitions.iter().map(|vnpu| Vnpu::new(vnpu, fresh)).collect(),
             leases: Lease::all_on(chip),
             reasons: chip.reasons.iter().map(|reason| Reason::new(reason, now)).collect(),
+            last_test: LastTest::of(chip),
             readings: Readings {
                 utilization_percent: fresh.get(Quantity::CorePercent),
                 memory_used_mib,
@@ -114,6 +119,8 @@ impl Chip {
             ChipState::Paused
         } else if self.is_withheld_only_by("resetting") {
             ChipState::Resetting
+        } else if self.is_withheld_only_by("testing") {
+            ChipState::Testing
         } else {
             ChipState::Withheld
         }

@@ -2,6 +2,7 @@
 
 mod chip;
 mod host;
+mod last_test;
 mod node;
 mod pcie;
 mod reason;

@@ -53,6 +53,12 @@ pub fn render(status: &Status) -> String {
             }
         }
     }
+    let tested = |chip: &Chip| chip.last_test.as_ref().map(|test| test.lines(&chip.id));
+    let tests: Vec<_> = status.chips.iter().filter_map(tested).flatten().collect();
+    if !tests.is_empty() {
+        lines.extend([String::new(), "Last acceptance tests:".to_owned()]);
+        lines.extend(tests);
+    }
     lines.iter().map(|line| printable(line).trim_end().to_owned() + "\n").collect()
 }
 
@@ -64,6 +70,7 @@ pub fn state(chip: &Chip) -> &'static str {
         ChipState::Cordoned => "CORDONED",
         ChipState::Paused => "PAUSED",
         ChipState::Resetting => "RESETTING",
+        ChipState::Testing => "TESTING",
         ChipState::Withheld => "WITHHELD",
         ChipState::Faulty => "FAULTY",
         ChipState::Separated => "SEPARATED",
