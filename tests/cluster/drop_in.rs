@@ -130,7 +130,7 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
         node["metadata"]["labels"]["npu-agent.io/healthy"] == "6"
     });
     node.mock("raise 7 80E18402");
-    node.reports(&[("", "1,2,3,4"), ("-Unhealthy", "5,6,7")]);
+    node.reports(&[("", "1,2,3,4"), ("-Unhealthy", "7"), ("-Recovering", "5,6")]);
     let levels = json!({"NotHandleFaultCodes": ["80E18402"]}).to_string();
     node.config_map(
         "kube-system",
