@@ -404,6 +404,11 @@ impl Allocations {
         self.leases.all()
     }
 
+    /// Every pod that kubelet last listed. `None` until it has.
+    pub fn listed_pods(&self) -> Option<&BTreeSet<PodName>> {
+        self.id_map.listed.as_ref()
+    }
+
     pub fn no_attribution(&self) -> Option<&String> {
         self.no_attribution.as_ref()
     }

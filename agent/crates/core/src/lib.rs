@@ -8,6 +8,7 @@ mod acceptance;
 mod checkpoint;
 mod command;
 mod inventory;
+mod leaving;
 mod node;
 mod parts;
 mod publish;

@@ -15,7 +15,7 @@ use npu_hal::DeviceId;
 
 use crate::parts::{Decisions, Parts};
 use crate::records::{self, Adoption};
-use crate::{command, publish, transitions};
+use crate::{command, leaving, publish, transitions};
 
 pub struct CoreConfig {
     pub timing: Timing,
@@ -83,14 +83,26 @@ impl Core {
             Input::Operator(edit) => apply_edit(parts, edit, now),
             Input::Pods(facts) => parts.allocations.set_pod_facts(facts),
             Input::Permit(permit) => parts.permit = permit,
-            Input::Watched(_) | Input::ListedAfter(_) | Input::Withdrawn(_) => {}
-            Input::EvictionAnswered(..) => {}
-            Input::IdsMapped(mappings) => parts.allocations.map_ids(mappings),
+            Input::Watched(pods) => parts.evictions.set_watched(pods),
+            Input::ListedAfter(pods) => leaving::listed_after(parts, &pods),
+            Input::Withdrawn(chips) => parts.evictions.set_withdrawn(chips),
+            Input::EvictionAnswered(attempt, answer) => {
+                parts.evictions.answered(&attempt, answer, now);
+            }
+            Input::IdsMapped(mappings) => {
+                for mapping in mappings.iter().filter_map(|(_, mapping)| mapping.as_ref()) {
+                    parts.evictions.forget_chips_of(&mapping.uid);
+                }
+                parts.allocations.map_ids(mappings);
+            }
             Input::Allocated(ids) => parts.allocations.note_allocation(&ids, now.at),
             Input::Listed(pods) => parts.allocations.set_listed_pods(pods),
             Input::Claimants(claimants) => parts.allocations.set_claimants(claimants),
             Input::Holders(Ok(listed)) => parts.allocations.set_holders(&listed, now.at),
-            Input::Holders(Err(why)) => parts.allocations.lose_holders(why, now.at),
+            Input::Holders(Err(why)) => {
+                parts.allocations.lose_holders(why, now.at);
+                parts.evictions.doubt_listing();
+            }
             Input::PodEnded(uid, how) => parts.allocations.pod_ended(uid, how),
             Input::LeaseEnded(key) => parts.allocations.end_lease(&key),
             Input::Abandoned(key) => parts.allocations.abandon_lease(&key),
@@ -109,6 +121,7 @@ impl Core {
         let Decisions { facts, reset, partitions } = self.parts.advance(now);
         let mut snapshot = publish::snapshot(&self.parts, &facts, now.at);
         snapshot.host_links.clone_from(&self.host_links);
+        let evictions = leaving::decide(&mut self.parts, &mut snapshot, now);
         let mut changes = std::mem::take(&mut self.parts.transitions);
         changes.extend(self.parts.health.take_transitions());
         changes.extend(self.parts.remediation.take_transitions());
@@ -117,6 +130,7 @@ impl Core {
             changes.extend(transitions::between(&self.published, &snapshot));
             self.published = Arc::new(snapshot);
         }
+        changes.extend(evictions);
         let state = self.parts.save();
         Output {
             snapshot: self.published.clone(),
@@ -135,6 +149,7 @@ impl Core {
         reasons
             .filter_map(|reason| reason.end_condition.deadline())
             .chain(health.answer_deadlines())
+            .chain(self.parts.evictions.deadlines())
             .chain([inventory.first_wait_since() + timing.answer_timeout])
             .filter(|deadline| *deadline > now)
             .fold(now + timing.intervals().longest_sleep, Moment::min)

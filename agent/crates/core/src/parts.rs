@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use npu_agent_allocation::Allocations;
+use npu_agent_eviction::Evictions;
 use npu_agent_health::{ChipHealth, Health, Surroundings};
 use npu_agent_model::{
     Activity, BackendKind, DriverState, InventoryChange, Mode, Moment, Observation,
@@ -17,6 +18,7 @@ use crate::absent_chips::AbsentChips;
 use crate::acceptance;
 use crate::checkpoint::Checkpoint;
 use crate::inventory::Inventory;
+use crate::leaving;
 
 pub struct Parts {
     pub timing: Timing,
@@ -28,6 +30,7 @@ pub struct Parts {
     pub allocations: Allocations,
     pub remediation: Remediation,
     pub acceptance: Acceptance,
+    pub evictions: Evictions,
     pub checkpoint: Checkpoint,
     pub absent: AbsentChips,
     pub pause: Option<Pause>,
@@ -70,6 +73,7 @@ impl Parts {
             allocations: Allocations::restore(mode, timing, &state, now.at),
             acceptance: Acceptance::restore(timing, recovery, &state, now),
             remediation: Remediation::restore(timing, &state, now.at),
+            evictions: Evictions::new(timing, recovery),
             policy,
             checkpoint,
             first_start,
@@ -225,7 +229,7 @@ impl Parts {
                 device: device.clone(),
                 condition: conditions.remove(id).unwrap_or_default(),
                 activity: activity.max(self.acceptance.activity(id)),
-                eviction_obstacle: None,
+                eviction_obstacle: leaving::obstacle(self, id),
                 obstacles: Vec::new(),
                 driver_open: self.inventory.driver_is(device.backend, DriverState::Open),
                 driver_incomplete: self.inventory.unaccounted(device.backend) > 0,

@@ -26,7 +26,7 @@ pub struct ChipHealth {
     pub(crate) liveness: Liveness,
     pub(crate) repeat_faults: RepeatFaults,
     pub(crate) overrides: ClusterOverrides,
-    faults: Faults,
+    pub(crate) faults: Faults,
     ports: PortFaults,
     escalations: Escalations,
     detectors: Vec<Box<dyn Detector>>,

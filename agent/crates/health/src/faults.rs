@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    BOOT_FINISHED, Cause, EndCondition, Impact, LINK_DOWN, Level, Moment, Policy, Reason, Timestamp,
+    BOOT_FINISHED, Cause, Confirmation, EndCondition, Impact, LINK_DOWN, Level, Moment, Policy,
+    Reason, Timestamp,
 };
 use npu_agent_state::health as stored;
 use npu_hal::{Assertion, FaultCode, FaultEvent, Severity};
@@ -39,6 +40,8 @@ struct Fault {
     /// When a poll first left it out.
     cleared: Option<Moment>,
     last_event: Option<Assertion>,
+    /// When the driver last reported it, unless a recovery event has come since. It is not stored.
+    reported: Option<Moment>,
     /// Its event came after the last poll. The next poll may have begun before the fault did, so
     /// that poll cannot clear it.
     just_raised: bool,
@@ -129,6 +132,7 @@ impl Faults {
             driver_text: String::new(),
             cleared: None,
             last_event: None,
+            reported: None,
             just_raised: false,
             occurrence,
         });
@@ -138,6 +142,7 @@ impl Faults {
             fault.last_event = None;
         }
         fault.evidence = fault.evidence.updated(evidence);
+        fault.reported = Some(now.at);
         Some(fault)
     }
 
@@ -155,6 +160,9 @@ impl Faults {
         if let Some(fault) = fault {
             fault.last_event = Some(assertion);
             fault.just_raised = assertion == Assertion::Raised;
+            if assertion == Assertion::Recovered {
+                fault.reported = None;
+            }
             self.describe(code, &event.text);
         }
     }
@@ -221,6 +229,18 @@ impl Faults {
 
     pub fn is_active(&self, code: FaultCode) -> bool {
         self.known.get(&code).is_some_and(|fault| fault.cleared.is_none())
+    }
+
+    /// The caller must judge whether the time of the report is recent.
+    pub fn confirmation(&self, code: FaultCode) -> Confirmation {
+        let Some(fault) = self.known.get(&code).filter(|fault| fault.cleared.is_none()) else {
+            return Confirmation::Cleared;
+        };
+        match (fault.reported, fault.last_event) {
+            (Some(at), _) => Confirmation::At(at),
+            (None, Some(Assertion::Recovered)) => Confirmation::Cleared,
+            (None, _) => Confirmation::Stale,
+        }
     }
 
     /// Every occurrence, except those that are or may yet prove to be side effects of an HBM error.
@@ -340,6 +360,7 @@ impl Fault {
             driver_text: stored.driver_text.clone(),
             cleared: stored.cleared,
             last_event: stored.last_event,
+            reported: None,
             just_raised: stored.just_raised,
             occurrence: Occurrence {
                 began,

@@ -4,6 +4,7 @@
 
 mod chip;
 mod cluster_overrides;
+mod confirmation;
 mod detector;
 mod detectors;
 mod escalation;

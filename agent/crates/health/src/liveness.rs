@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, Impact, Moment, Reason, ReportedHealth, Timestamp, Timing,
+    Cause, Confirmation, EndCondition, Impact, Moment, Reason, ReportedHealth, Timestamp, Timing,
 };
 use npu_agent_state::health as stored;
 use npu_hal::Severity;
@@ -90,6 +90,8 @@ pub struct Liveness {
     last_error: Option<String>,
     /// When the health call began to say, without a break, that the chip is gone.
     gone_since: Option<Moment>,
+    /// When it last said so, not counting the first time.
+    gone_confirmed: Option<Moment>,
     unexplained_in_last_poll: bool,
 }
 
@@ -111,6 +113,7 @@ impl Liveness {
             alarm: None,
             last_error: None,
             gone_since: None,
+            gone_confirmed: None,
             unexplained_in_last_poll: false,
         }
     }
@@ -202,6 +205,7 @@ impl Liveness {
         // the two must be some time apart.
         let first_report = *self.gone_since.get_or_insert(now.at);
         let confirmed = now.at.since(first_report) >= timing.intervals().confirm_lost;
+        self.gone_confirmed = confirmed.then_some(now.at);
         self.lost.set(if confirmed { Impact::Evict } else { Impact::Withhold }, now);
     }
 
@@ -266,6 +270,14 @@ impl Liveness {
     /// When the driver began to say that the chip is gone, if it still does.
     pub fn lost_since(&self) -> Option<Timestamp> {
         self.lost.active_since()
+    }
+
+    /// The caller must judge whether the time of the report is recent.
+    pub fn lost_confirmation(&self) -> Confirmation {
+        match self.lost_since() {
+            Some(_) => self.gone_confirmed.map_or(Confirmation::Stale, Confirmation::At),
+            None => Confirmation::Cleared,
+        }
     }
 
     pub fn is_unreachable(&self) -> bool {

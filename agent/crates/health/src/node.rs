@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use npu_agent_model::{
-    ActiveReset, Alarm, AlarmViews, BackendKind, ChipCondition, Discovery, InventoryChange, Level,
-    Moment, Observation, Origins, Policy, Reason, Source, Timestamp, Timing, Transition,
+    ActiveReset, Alarm, AlarmViews, BackendKind, Cause, ChipCondition, Confirmation, Discovery,
+    InventoryChange, Level, Moment, Observation, Origins, Policy, Reason, Source, Timestamp,
+    Timing, Transition,
 };
 use npu_agent_state::{PersistedChip, PersistedState, Record};
 use npu_hal::{Device, DeviceId, FaultCode, Health as Polled};
 
 use crate::chip::ChipHealth;
 use crate::cluster_overrides::ClusterOverrides;
+use crate::confirmation;
 use crate::node_alarms::{self, NodeAlarms};
 use crate::port_faults::FabricOverview;
 
@@ -300,6 +302,13 @@ impl Health {
     pub fn conditions(&self, now: Timestamp) -> BTreeMap<DeviceId, ChipCondition> {
         let condition = |chip: &ChipHealth| chip.condition(&self.policy, &self.timing, now);
         self.chips.iter().map(|(id, chip)| (id.clone(), condition(chip))).collect()
+    }
+
+    /// Whether a cause of a chip's is still being reported. Nothing that was only stored is.
+    pub fn confirmation(&self, id: &DeviceId, cause: &Cause, now: Moment) -> Confirmation {
+        let Some(chip) = self.chips.get(id) else { return Confirmation::Stale };
+        let slow = self.is_slow(chip.device.backend, now);
+        confirmation::of(cause, chip, &self.alarms, &self.timing, slow, now)
     }
 
     pub fn slow_until(&self, driver: BackendKind) -> Option<Moment> {

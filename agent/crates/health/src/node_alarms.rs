@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use npu_agent_model::{
-    Alarm, AlarmPolicy, AlarmView, AlarmViews, EndCondition, Impact, Level, Moment, Origin,
-    Origins, Reason, Source, Timestamp,
+    Alarm, AlarmPolicy, AlarmView, AlarmViews, Confirmation, EndCondition, Impact, Level, Moment,
+    Origin, Origins, Reason, Source, Timestamp,
 };
 use npu_agent_state::health as stored;
 use npu_hal::Device;
@@ -20,6 +20,8 @@ const MAX_REASONS: usize = 8;
 pub struct NodeAlarms {
     known: BTreeMap<Source, Vec<KnownAlarm>>,
     origins: Origins,
+    /// When each source last listed its alarms.
+    reported: BTreeMap<Source, Moment>,
 }
 
 struct KnownAlarm {
@@ -100,6 +102,7 @@ impl NodeAlarms {
         during_boot: bool,
         now: Timestamp,
     ) {
+        self.reported.insert(source, now.at);
         let alarms = self.known.entry(source).or_default();
         for known in alarms.iter_mut() {
             if !active.iter().any(|alarm| is_same(alarm, &known.alarm)) {
@@ -129,6 +132,18 @@ impl NodeAlarms {
                 }
             }
         }
+    }
+
+    /// The caller must judge whether the time of the report is recent.
+    pub fn confirmation(&self, source: Source, code: &str) -> Confirmation {
+        let may_evict = |known: &KnownAlarm| !known.during_reset && !known.during_boot;
+        let mut alarms = self.known.get(&source).into_iter().flatten();
+        if !alarms
+            .any(|known| known.alarm.code == code && known.cleared.is_none() && may_evict(known))
+        {
+            return Confirmation::Cleared;
+        }
+        self.reported.get(&source).copied().map_or(Confirmation::Stale, Confirmation::At)
     }
 
     /// The source has not answered for a long time.

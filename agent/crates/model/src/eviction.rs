@@ -12,6 +12,18 @@ use crate::time::{Moment, Timestamp};
 /// A pod's annotation. `false` spares the pod, and `true` lets one without a controller be evicted.
 pub const EVICT_ANNOTATION: &str = "npu-agent.io/evict";
 
+/// What the driver, a switch or the BMC says now about a cause that makes work leave.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Confirmation {
+    /// It was last reported at this time, which is recent.
+    At(Moment),
+    Cleared,
+    /// It has not been reported lately, or not since the agent started.
+    Stale,
+    /// It was never reported to this agent: see [`Hold::Adopted`].
+    Adopted,
+}
+
 /// Which pod is to leave, and why.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Eviction {
@@ -41,10 +53,10 @@ pub struct EvictionView {
 pub enum EvictionState {
     /// The driver must still report a fault at this time.
     Delayed(Moment),
-    /// The scheduler may still count on the chips.
-    Withdrawing,
     /// The API server is being asked whether it would allow the eviction.
     Checking,
+    /// The scheduler may still count on the chips.
+    Withdrawing,
     AwaitingPermit,
     Evicting,
     Evicted,
@@ -129,7 +141,7 @@ pub enum EvictionOutcome {
 pub struct EvictionViews {
     /// The pods that are on a chip which they must leave, and have not begun to end.
     pub pending: Vec<EvictionView>,
-    /// The latest pods that were evicted since the agent started, oldest first.
+    /// The latest pods that were evicted since the agent started, or would have been. Oldest first.
     pub recent: Vec<EvictionView>,
     /// The request to send now. It is taken back as soon as it is no longer justified.
     pub attempt: Option<EvictionAttempt>,

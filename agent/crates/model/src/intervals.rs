@@ -30,6 +30,9 @@ pub struct Intervals {
     pub keep_switch_alarms: Duration,
     /// The same for the BMC, which takes minutes to restart.
     pub keep_host_alarms: Duration,
+    /// The first delay before an eviction that was refused is tried again.
+    pub eviction_retry_first: Duration,
+    pub eviction_retry_longest: Duration,
 
     // Readings.
     /// Sensors, memory and processes.
@@ -123,6 +126,8 @@ impl Intervals {
             test_retry: poll * 60,
             keep_switch_alarms: poll * 120,
             keep_host_alarms: poll * 600,
+            eviction_retry_first: poll * 2,
+            eviction_retry_longest: poll * 30,
 
             frequent_readings: poll * 5,
             slow_readings: poll * 60,

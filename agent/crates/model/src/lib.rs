@@ -57,8 +57,8 @@ pub use command::{
 };
 pub use condition::{Activity, ChipCondition, ReportedHealth, StorageStatus};
 pub use eviction::{
-    EVICT_ANNOTATION, Eviction, EvictionAnswer, EvictionAttempt, EvictionOutcome, EvictionState,
-    EvictionView, EvictionViews, Hold, Spared,
+    Confirmation, EVICT_ANNOTATION, Eviction, EvictionAnswer, EvictionAttempt, EvictionOutcome,
+    EvictionState, EvictionView, EvictionViews, Hold, Spared,
 };
 pub use excerpt::{abridged, excerpt};
 pub use host_link::{HostLink, HostLinks};

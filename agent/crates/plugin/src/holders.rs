@@ -49,12 +49,14 @@ async fn poll_kubelet(
     coverage: watch::Sender<Coverage>,
     on_listing: impl Fn(Option<&ListedResources>),
 ) -> Infallible {
-    let mut finished = api.map(|api| FinishedPods::new(api, reader.clone()));
+    let mut finished = api.clone().map(|api| FinishedPods::new(api, reader.clone()));
     // Before the first success there are no holders to keep, so a failure is reported at once.
     let mut failures = FAILURES_TO_GIVE_UP;
     let mut had_holders = false;
     loop {
         let reconnecting = !lister.is_connected();
+        // A pod that was admitted before kubelet is asked cannot be mistaken for its predecessor.
+        let watched = api.as_ref().and_then(Api::pods);
         let mut reply = lister.pods().await;
         if let (Ok(pods), Some(finished)) = (&mut reply, &mut finished) {
             finished.remove_devices(pods).await;
@@ -77,7 +79,7 @@ async fn poll_kubelet(
                     Input::Claimants(listed.claimants),
                     Input::Holders(Ok(listed.holders)),
                 ];
-                engine.send(inputs).await;
+                engine.send(inputs.into_iter().chain(watched.map(Input::ListedAfter))).await;
                 // Kubelet sees such a chip as healthy until the agent knows that its pod has ended.
                 if has_busy_withheld_chip(reader) {
                     interval = reader.timing.poll_interval;
