@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, Node, PodSpec};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use npu_agent_api::count_of;
 use npu_agent_cluster::fleet::is_ascend_resource;
 
 /// Counts, by resource.
@@ -13,22 +13,9 @@ fn is_device(resource: &str) -> bool {
     resource.split_once('/').is_some_and(|(domain, _)| !domain.ends_with("kubernetes.io"))
 }
 
-/// The API server writes 1000 as `1k`.
-fn count(Quantity(text): &Quantity) -> u64 {
-    let (digits, suffix) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    let factor = match suffix {
-        "" => 1,
-        "k" => 1000,
-        "Ki" => 1024,
-        // More than any node has.
-        _ => 1_000_000,
-    };
-    digits.parse::<u64>().unwrap_or(0).saturating_mul(factor)
-}
-
 fn limits(container: &Container) -> impl Iterator<Item = (&String, u64)> {
     let limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
-    let counted = limits.map(|(resource, quantity)| (resource, count(quantity)));
+    let counted = limits.map(|(resource, quantity)| (resource, count_of(quantity)));
     counted.filter(|(resource, count)| is_device(resource) && *count > 0)
 }
 
@@ -70,10 +57,10 @@ pub fn offered_by(node: &Node) -> impl Iterator<Item = &String> {
 }
 
 pub fn capacity(node: &Node, resource: &str) -> Option<u64> {
-    node.status.as_ref()?.capacity.as_ref()?.get(resource).map(count)
+    node.status.as_ref()?.capacity.as_ref()?.get(resource).map(count_of)
 }
 
 pub fn allocatable(node: &Node, resource: &str) -> u64 {
     let all = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
-    all.and_then(|all| all.get(resource)).map_or(0, count)
+    all.and_then(|all| all.get(resource)).map_or(0, count_of)
 }

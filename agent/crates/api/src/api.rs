@@ -18,6 +18,7 @@ use crate::access::Access;
 use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, describe, retries};
 use crate::liveness::Liveness;
 use crate::pod::reduce_pod;
+use crate::schedulers_view::SchedulersView;
 
 const CONFLICT: u16 = 409;
 
@@ -28,6 +29,7 @@ pub type WriteResult<T> = Result<T, Option<u16>>;
 pub struct Api {
     client: Sender<Option<Client>>,
     pods: Sender<Option<Pods>>,
+    schedulers_view: Sender<SchedulersView>,
     snapshot: Receiver<Arc<Snapshot>>,
     problems: Problems,
     /// By purpose. Clones share them, except those from [`Self::scoped`].
@@ -67,6 +69,7 @@ impl Api {
         Self {
             client: Sender::default(),
             pods: Sender::default(),
+            schedulers_view: Sender::default(),
             snapshot: reader.snapshot.clone(),
             problems: engine.problems.clone(),
             reporters: Arc::default(),
@@ -119,6 +122,19 @@ impl Api {
 
     pub fn publish_pods(&self, pods: Pods) {
         self.pods.send_replace(Some(pods));
+    }
+
+    /// It is kept current only while pods may be evicted.
+    pub fn schedulers_view(&self) -> Receiver<SchedulersView> {
+        self.schedulers_view.subscribe()
+    }
+
+    pub fn update_schedulers_view(&self, update: impl FnOnce(&mut SchedulersView)) {
+        self.schedulers_view.send_if_modified(|view| {
+            let before = view.clone();
+            update(view);
+            *view != before
+        });
     }
 
     pub fn changes(&self) -> Changes {

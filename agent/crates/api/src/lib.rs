@@ -11,9 +11,11 @@ mod list_watch;
 pub mod listing;
 mod liveness;
 mod pod;
+mod pod_replacement;
 pub mod pod_resources;
 mod reconcile;
 pub mod runtime;
+mod schedulers_view;
 pub mod watch;
 
 pub use access::Access;
@@ -21,3 +23,4 @@ pub use api::{Api, Changes, WriteResult};
 pub use client::{client, describe, is_forbidden, retries};
 pub use pod::reduce_pod;
 pub use reconcile::{GATHER, Outcome, Reconciler, reconcile_loop};
+pub use schedulers_view::{SchedulersView, allocatable_of, count_of};

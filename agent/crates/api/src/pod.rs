@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as k8s;
-use npu_agent_model::{PREDICATE_TIME, Pod, PodName, ResourceRequest};
+use npu_agent_model::{
+    CHIPS_HEALTHY, EVICT_ANNOTATION, GateCondition, PREDICATE_TIME, Pod, PodName, ResourceRequest,
+};
+
+use crate::pod_replacement;
 
 /// The labels that name a pod's job, in the order in which the vendor's plugin tries them.
 const JOB_LABELS: [&str; 3] =
@@ -14,6 +18,7 @@ fn is_used(key: &str) -> bool {
     key.starts_with("huawei.com/")
         || key.starts_with("ascend.kubectl.kubernetes.io/")
         || key == PREDICATE_TIME
+        || key == EVICT_ANNOTATION
 }
 
 fn extended_requests(container: k8s::Container, listed: bool) -> Vec<ResourceRequest> {
@@ -43,10 +48,29 @@ fn containers_have_exited(spec: &k8s::PodSpec, status: &k8s::PodStatus) -> bool 
     !containers.is_empty() && containers.iter().all(has_exited_for_good)
 }
 
+fn readiness_gate(spec: &k8s::PodSpec, status: &k8s::PodStatus) -> Option<GateCondition> {
+    spec.readiness_gates.iter().flatten().find(|gate| gate.condition_type == CHIPS_HEALTHY)?;
+    let mut conditions = status.conditions.iter().flatten();
+    let condition = conditions.find(|condition| condition.type_ == CHIPS_HEALTHY);
+    Some(match condition.map(|condition| condition.status.as_str()) {
+        Some("True") => GateCondition::True,
+        Some("False") => GateCondition::False,
+        _ => GateCondition::Unset,
+    })
+}
+
 pub fn reduce_pod(pod: k8s::Pod) -> (PodName, Arc<Pod>) {
     let k8s::Pod { metadata, spec, status } = pod;
     let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
     let exited = containers_have_exited(&spec, &status);
+    let readiness_gate = readiness_gate(&spec, &status);
+    let controller = pod_replacement::controller(&metadata).map(|owner| owner.kind.clone());
+    let is_static = pod_replacement::is_static(&metadata);
+    let critical = pod_replacement::is_critical(&spec);
+    let volcano_reschedules = pod_replacement::volcano_reschedules(&metadata, &spec);
+    let named_claims = pod_replacement::named_claims(&spec);
+    let has_claims = spec.resource_claims.iter().flatten().next().is_some()
+        || status.extended_resource_claim_status.is_some();
     let mut requests = Vec::new();
     for container in spec.init_containers.unwrap_or_default() {
         let is_sidecar = container.restart_policy.as_deref() == Some("Always");
@@ -74,7 +98,13 @@ pub fn reduce_pod(pod: k8s::Pod) -> (PodName, Arc<Pod>) {
         finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
         exited,
         deleting: metadata.deletion_timestamp.is_some(),
-        ..Pod::default()
+        controller,
+        is_static,
+        critical,
+        volcano_reschedules,
+        has_claims,
+        named_claims,
+        readiness_gate,
     };
     (name, Arc::new(pod))
 }

@@ -4,6 +4,7 @@
 //! roles, a watch that is forbidden is replaced by polling.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::fmt::Debug;
 use std::time::Duration;
 
@@ -55,6 +56,21 @@ impl<K: Clone> One<K> {
     pub async fn update(&mut self, current: &mut Option<K>) -> Result<()> {
         *current = self.next().await?;
         Ok(())
+    }
+
+    /// Calls `on_change` with each version of the object, however long the watch's owner takes to
+    /// ask for it. The future ends with the watch.
+    pub fn follow<F: FnMut(Option<&K>)>(
+        &self,
+        mut on_change: F,
+    ) -> impl Future<Output = Result<Infallible>> + use<K, F> {
+        let mut latest = self.0.latest.clone();
+        async move {
+            loop {
+                latest.changed().await?;
+                on_change(latest.borrow_and_update().as_ref().and_then(|objects| objects.get(&())));
+            }
+        }
     }
 
     /// Replaces `current` if there has been a change, without waiting.

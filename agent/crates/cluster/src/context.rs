@@ -120,7 +120,7 @@ impl Context {
     }
 }
 
-fn patch_options() -> PatchParams {
+pub fn patch_options() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
 }
 

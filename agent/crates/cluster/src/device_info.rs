@@ -125,6 +125,7 @@ impl Reconciler for DeviceInfoWriter {
         if self.map.current.as_ref() == Some(&wanted) && !is_due {
             self.pods = npu_pods;
             context.api.not_needed(PURPOSE);
+            note_published(context, &snapshot);
             return Ok(Outcome::Settled);
         }
 
@@ -136,6 +137,7 @@ impl Reconciler for DeviceInfoWriter {
         self.last_update_time = update_time;
         self.pods = npu_pods;
         self.refresh_at = next_refresh(&self.context);
+        note_published(&self.context, &snapshot);
         Ok(Outcome::RepeatAfter(PAUSE_AFTER_WRITE))
     }
 
@@ -150,6 +152,15 @@ impl Reconciler for DeviceInfoWriter {
             changed = self.map.wait_for_change() => changed,
             () = sleep_until(refresh_at) => Ok(()),
         }
+    }
+}
+
+/// Volcano chooses chips from the ConfigMap, so an eviction waits until it shows the loss.
+fn note_published(context: &Context, snapshot: &Snapshot) {
+    if context.reader.recovery.may_evict() {
+        let withheld = snapshot.chips.iter().filter(|chip| !chip.offered());
+        let ids = withheld.map(|chip| chip.device.id.clone()).collect();
+        context.api.update_schedulers_view(|view| view.withheld_from_volcano = ids);
     }
 }
 

@@ -1,17 +1,26 @@
-//! The contents of the Events that announce a chip's new verdict, another chip in a slot, or a pause.
+//! The contents of the Events that announce a chip's new verdict, another chip in a slot, a pause,
+//! or what has come of a pod's eviction.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use k8s_openapi::api::core::v1::Event;
 use npu_agent_engine::clock::rfc3339;
 use npu_agent_model::{
-    CardChange, ChipView, Owner, PodName, Pods, Timestamp, Verdict, pods, printable,
+    CardChange, ChipView, Eviction, Hold, Owner, PodName, Pods, Timestamp, Verdict, abridged, pods,
+    printable,
 };
 use npu_hal::DeviceId;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::condition::chip_summary;
+
+/// `NPUFaulty` on a pod ends with this. `why` reads these messages.
+pub const KUBELET_WILL_NOT_EVICT: &str = ". Kubelet will not evict this pod";
+/// With `evict-pods`, this follows it.
+pub const AGENT_WILL_EVICT: &str = "; npu-agent will, unless a later Event says why not";
+/// In `NPUEvictionHeld`, this stands before the hold's name and `): `.
+pub const NOT_EVICTED: &str = ". This pod is not evicted (";
 
 /// One Event that is still to be created. The file of waiting Events stores these fields.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -52,6 +61,12 @@ enum EventReason {
     Paused = 6,
     #[serde(rename = "NPUResumed")]
     Resumed = 7,
+    #[serde(rename = "NPUEvicted")]
+    Evicted = 8,
+    #[serde(rename = "NPUWouldEvict")]
+    WouldEvict = 9,
+    #[serde(rename = "NPUEvictionHeld")]
+    EvictionHeld = 10,
 }
 
 impl From<Verdict> for EventReason {
@@ -112,6 +127,42 @@ impl PendingEvent {
         Self { reason, chip: DeviceId::default(), message, unix_ms: now.unix_ms, pod: None }
     }
 
+    pub fn for_eviction(eviction: &Eviction, now: Timestamp) -> Self {
+        Self::about_eviction(
+            EventReason::Evicted,
+            eviction,
+            ". npu-agent has evicted this pod",
+            now,
+        )
+    }
+
+    pub fn for_dry_run(eviction: &Eviction, now: Timestamp) -> Self {
+        let outcome = ". npu-agent would evict this pod, but evict-pods is dry-run";
+        Self::about_eviction(EventReason::WouldEvict, eviction, outcome, now)
+    }
+
+    pub fn for_hold(eviction: &Eviction, hold: &Hold, now: Timestamp) -> Self {
+        let outcome = format!("{NOT_EVICTED}{}): {}", hold.name(), abridged(&hold.to_string()));
+        Self::about_eviction(EventReason::EvictionHeld, eviction, &outcome, now)
+    }
+
+    /// It carries the pod's UID, so it can still be created once the pod has gone.
+    fn about_eviction(
+        reason: EventReason,
+        eviction: &Eviction,
+        outcome: &str,
+        now: Timestamp,
+    ) -> Self {
+        let PodName { namespace, name } = eviction.pod.clone();
+        Self {
+            reason,
+            chip: eviction.chip.clone(),
+            message: printable(&format!("{}{outcome}", abridged(&eviction.to_string()))),
+            unix_ms: now.unix_ms,
+            pod: Some(EventPod { namespace, name, uid: Some(eviction.uid.clone()) }),
+        }
+    }
+
     /// The verdict that it announces, if any.
     pub fn verdict(&self) -> Option<Verdict> {
         [Verdict::Fit, Verdict::NetworkUnhealthy, Verdict::Withheld, Verdict::Faulty]
@@ -121,6 +172,11 @@ impl PendingEvent {
 
     pub fn is_about_a_pod(&self) -> bool {
         self.pod.is_some()
+    }
+
+    pub fn is_about_an_eviction(&self) -> bool {
+        use EventReason::{Evicted, EvictionHeld, WouldEvict};
+        matches!(self.reason, Evicted | WouldEvict | EvictionHeld)
     }
 
     pub fn namespace(&self) -> &str {
@@ -140,6 +196,7 @@ impl PendingEvent {
         &self,
         node_name: &str,
         known_pods: Option<&Pods>,
+        evicts_pods: bool,
     ) -> serde_json::Result<Event> {
         let involved_object = match self.pod.clone() {
             // Kubelet gives its own node Events the name as UID, and kubectl looks for that.
@@ -157,9 +214,13 @@ impl PendingEvent {
         };
         let mut message = self.message.clone();
         if self.is_about_a_pod() && self.reason == EventReason::Faulty {
-            message.push_str(". Kubelet will not evict this pod");
+            message.push_str(KUBELET_WILL_NOT_EVICT);
+            if evicts_pods {
+                message.push_str(AGENT_WILL_EVICT);
+            }
         }
-        let is_normal = self.verdict().is_none_or(|verdict| verdict == Verdict::Fit);
+        let is_normal = !self.is_about_an_eviction()
+            && self.verdict().is_none_or(|verdict| verdict == Verdict::Fit);
         let time = rfc3339(Timestamp { unix_ms: self.unix_ms, ..Timestamp::default() });
         serde_json::from_value(json!({
             "metadata": {"name": self.name(node_name)},

@@ -4,8 +4,8 @@ use tokio::sync::watch;
 
 use crate::event::PendingEvent;
 
-/// Beyond this the oldest Events are dropped, those of pods first. The node's condition still shows
-/// the present state.
+/// Beyond this the oldest Events are dropped: first those that tell a pod of its chip, and then other
+/// pods' Events. The node's condition still shows the present state.
 const CAPACITY: usize = 128;
 
 /// Oldest first. An Event stays in it until it has been created.
@@ -21,8 +21,12 @@ impl EventQueue {
         self.0.send_modify(|events| {
             events.extend(new_events);
             while events.len() > CAPACITY {
-                let oldest_of_a_pod = events.iter().position(PendingEvent::is_about_a_pod);
-                events.remove(oldest_of_a_pod.unwrap_or(0));
+                let repeats_the_node =
+                    |event: &PendingEvent| event.is_about_a_pod() && !event.is_about_an_eviction();
+                let oldest = events.iter().position(repeats_the_node);
+                let oldest =
+                    oldest.or_else(|| events.iter().position(PendingEvent::is_about_a_pod));
+                events.remove(oldest.unwrap_or(0));
             }
         });
     }

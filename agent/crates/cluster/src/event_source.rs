@@ -1,5 +1,6 @@
 //! Turns the core's transitions into Events: one for each change of a chip's verdict, on the node
-//! and on each pod that has a part of the chip, and one for each new or moved chip.
+//! and on each pod that has a part of the chip, one for each new or moved chip, and one on the pod
+//! for each eviction and for each thing that holds it back.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -66,16 +67,24 @@ impl EventSource<'_> {
                 }
                 Err(closed @ RecvError::Closed) => return Err(closed.into()),
             };
+            let now = self.reader.clock.now();
             for transition in batch.iter() {
                 match transition {
                     Transition::VerdictChanged { chip, .. } => self.announce(chip),
                     Transition::CardChanged(change) => {
-                        self.queue
-                            .add(vec![PendingEvent::for_card(change, self.reader.clock.now())]);
+                        self.queue.add(vec![PendingEvent::for_card(change, now)]);
                     }
                     Transition::Paused(paused) => {
-                        self.queue
-                            .add(vec![PendingEvent::for_pause(*paused, self.reader.clock.now())]);
+                        self.queue.add(vec![PendingEvent::for_pause(*paused, now)]);
+                    }
+                    Transition::Evicted(eviction) => {
+                        self.queue.add(vec![PendingEvent::for_eviction(eviction, now)]);
+                    }
+                    Transition::WouldEvict(eviction) => {
+                        self.queue.add(vec![PendingEvent::for_dry_run(eviction, now)]);
+                    }
+                    Transition::EvictionHeld(eviction, hold) => {
+                        self.queue.add(vec![PendingEvent::for_hold(eviction, hold, now)]);
                     }
                     // A chip can go from paused to withheld for another reason, with the same verdict.
                     Transition::ReasonEnded { chip, .. } if self.paused.contains(chip) => {

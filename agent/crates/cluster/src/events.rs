@@ -8,6 +8,7 @@ use kube::api::PostParams;
 use npu_agent_api::{
     Changes, Outcome, Reconciler, WriteResult, describe, is_forbidden, reconcile_loop,
 };
+use npu_agent_model::EvictPods;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
@@ -108,9 +109,12 @@ impl EventWriter {
     }
 
     async fn create(&mut self, event: &PendingEvent) -> WriteResult<()> {
-        let Context { api, client, node_name, .. } = &self.context;
+        let Context { api, client, node_name, reader, .. } = &self.context;
+        let evicts_pods = reader.recovery.evict_pods == EvictPods::On;
         // An Event that cannot be built is dropped, since a retry would fail too.
-        let Ok(object) = event.to_object(node_name, api.pods().as_ref()) else { return Ok(()) };
+        let Ok(object) = event.to_object(node_name, api.pods().as_ref(), evicts_pods) else {
+            return Ok(());
+        };
         let events = kube::Api::namespaced(client.clone(), event.namespace());
         // The vendor's oldest roles allow no Events. That is how they are meant, so it is no problem.
         let request = async {

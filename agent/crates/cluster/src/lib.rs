@@ -16,6 +16,8 @@ mod event_file;
 mod event_queue;
 mod event_source;
 mod events;
+mod eviction_answer;
+mod evictor;
 pub mod fleet;
 #[cfg(test)]
 mod fuzz;
@@ -34,6 +36,7 @@ mod pod_ends;
 mod pod_update;
 mod pods;
 mod policy;
+mod readiness_gate;
 mod run;
 pub mod summary;
 mod taints;
@@ -41,5 +44,6 @@ mod watched;
 pub mod withdraw;
 
 pub use config::ClusterConfig;
+pub use event::{AGENT_WILL_EVICT, KUBELET_WILL_NOT_EVICT, NOT_EVICTED};
 pub use policy::POLICY;
 pub use run::run;

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use npu_agent_api::{Outcome, Reconciler, reconcile_loop};
+use npu_agent_api::{Outcome, Reconciler, allocatable_of, reconcile_loop};
 use npu_agent_engine::{ProblemKind, ProblemReporter};
 use npu_agent_mindcluster::recover_labels;
 use npu_agent_model::{OperatorEdit, Snapshot};
@@ -23,10 +23,21 @@ const LABEL: &str = "label the node";
 const SET_CONDITION: &str = "set the node's condition";
 
 pub async fn reconcile_node(context: Context) -> Result<Infallible> {
-    let node = Watched::listed(&context.api, context.watch_node("watch the node")).await?;
+    let watch = context.watch_node("watch the node");
+    // An eviction waits for this, so it must not wait for the writer's pauses.
+    let api = context.api.clone();
+    let follow_allocatable = watch.follow(move |node| {
+        api.update_schedulers_view(|view| view.allocatable = node.map(allocatable_of));
+    });
+    let may_evict = context.reader.recovery.may_evict();
+    let node = Watched::listed(&context.api, watch).await?;
     let cordon_problem = context.engine.problems.reporter(ProblemKind::CordonAnnotation);
     let pause_problem = context.engine.problems.reporter(ProblemKind::PausedLabel);
-    reconcile_loop(NodeWriter { context, node, cordon_problem, pause_problem }).await
+    let writer = NodeWriter { context, node, cordon_problem, pause_problem };
+    tokio::select! {
+        ended = reconcile_loop(writer) => ended,
+        ended = follow_allocatable, if may_evict => ended,
+    }
 }
 
 struct NodeWriter {

@@ -23,7 +23,8 @@ pub async fn watch_pods(context: Context) -> Result<Infallible> {
             last_arriving.clone_from(&arriving);
             engine.send([Input::Pods(PodFacts::Arriving(arriving))]).await;
         }
-        engine.send([Input::Pods(PodFacts::Admitted(Some(admitted_pods(&pods))))]).await;
+        let admitted = Input::Pods(PodFacts::Admitted(Some(admitted_pods(&pods))));
+        engine.send([admitted, Input::Watched(pods.clone())]).await;
         api.publish_pods(pods);
         engine.request_pod_listing();
     }

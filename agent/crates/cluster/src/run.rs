@@ -17,6 +17,7 @@ use crate::device_info::reconcile_device_info;
 use crate::event_queue::EventQueue;
 use crate::event_source::collect_events;
 use crate::events::reconcile_events;
+use crate::evictor::send_evictions;
 use crate::host::{self, reconcile_host};
 use crate::job_files::reconcile_job_files;
 use crate::node::reconcile_node;
@@ -26,6 +27,7 @@ use crate::pod_annotator::reconcile_pod_annotations;
 use crate::pod_ends::watch_pod_ends;
 use crate::pods::watch_pods;
 use crate::policy::{POLICY, watch_policy};
+use crate::readiness_gate::reconcile_gates;
 use crate::withdraw::{self, has_no_chips, reconcile_withdrawal};
 
 /// Runs until a task fails. `documents` receives the policy that the cluster holds.
@@ -84,6 +86,10 @@ pub async fn run(
     tasks.spawn(watch_pods(context.clone()));
     tasks.spawn(reconcile_events(context.clone(), events));
     tasks.spawn(watch_pod_ends(context.clone()));
+    tasks.spawn(reconcile_gates(context.clone()));
+    if context.reader.recovery.may_evict() {
+        tasks.spawn(send_evictions(context.clone()));
+    }
     if config.recovery.needs_permit() {
         tasks.spawn(keep_permit(context.clone()));
     }

@@ -24,6 +24,11 @@ impl Recovery {
     pub fn needs_permit(&self) -> bool {
         self.evict_pods != EvictPods::Off || self.reset_when_busy != ResetWhenBusy::Wait
     }
+
+    /// Whether Evictions are sent, be it only as dry runs.
+    pub fn may_evict(&self) -> bool {
+        self.evict_pods != EvictPods::Off
+    }
 }
 
 impl Default for Recovery {

@@ -1,4 +1,5 @@
-//! Tells the scheduler at once that an ending pod's ids will not become free.
+//! Tells the scheduler at once that the ids of a pod which is ending, or is to be evicted, will not
+//! become free.
 //!
 //! Kubelet reports its healthy ids to the API server only every 10 s. A pod can end sooner, and the
 //! scheduler would then bind another to room that is not there, which kubelet fails for good.

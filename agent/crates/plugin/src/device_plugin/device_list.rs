@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use npu_agent_model::{KubeletId, Snapshot, Verdict};
+use npu_agent_model::{ChipView, EvictPods, KubeletId, Snapshot, Verdict};
+use npu_hal::DeviceId;
 use npu_kubelet::device_plugin::{
     Device, HEALTHY, ListAndWatchResponse, NumaNode, TopologyInfo, UNHEALTHY,
 };
@@ -30,7 +31,8 @@ pub async fn stream_lists(plugin: ResourcePlugin, lists: &ListSender) {
 }
 
 /// Each list makes kubelet rewrite its checkpoint, so a list is sent only if it has changed.
-/// `lowered` gets the number of healthy ids whenever a withheld chip's busy ids turn Unhealthy.
+/// `lowered` gets the number of healthy ids whenever a withheld chip's busy ids turn Unhealthy, and
+/// whenever those of a chip do from which pods may be evicted.
 async fn send_lists(plugin: ResourcePlugin, lists: &ListSender, lowered: watch::Sender<usize>) {
     let ResourcePlugin { mut resource, mut busy_ids, .. } = plugin;
     let mut snapshots = resource.reader.snapshot.clone();
@@ -38,12 +40,14 @@ async fn send_lists(plugin: ResourcePlugin, lists: &ListSender, lowered: watch::
         let _ = timeout(BUSY_IDS_LIMIT, busy_ids.wait_for(Option::is_some)).await;
     }
     let mut sent = None::<ListAndWatchResponse>;
-    let mut kept = BTreeSet::new();
+    let (mut kept, mut healthy) = (BTreeSet::new(), BTreeSet::new());
     while let Ok(permit) = lists.reserve().await {
         let busy = busy_ids.borrow_and_update().clone().unwrap_or_default();
         let list = DeviceList::of(&resource, &snapshots.borrow_and_update(), &busy);
-        if list.unhealthy().any(|id| kept.contains(id)) {
-            lowered.send_replace(list.message.devices.len() - list.unhealthy().count());
+        let eviction_will_wait = !list.to_vacate.is_disjoint(&healthy);
+        healthy = list.healthy();
+        if eviction_will_wait || list.unhealthy().any(|id| kept.contains(id)) {
+            lowered.send_replace(healthy.len());
         }
         kept = list.kept;
         if sent.as_ref() != Some(&list.message) {
@@ -59,15 +63,24 @@ async fn send_lists(plugin: ResourcePlugin, lists: &ListSender, lowered: watch::
 }
 
 #[derive(Default)]
-struct DeviceList {
+pub struct DeviceList {
     message: ListAndWatchResponse,
     /// The ids that are Healthy only because they are busy.
     kept: BTreeSet<String>,
+    /// The Unhealthy ids of the chips from which pods may be evicted.
+    to_vacate: BTreeSet<String>,
 }
 
 impl DeviceList {
-    fn of(resource: &Resource, snapshot: &Snapshot, busy: &BTreeSet<KubeletId>) -> Self {
+    pub fn of(resource: &Resource, snapshot: &Snapshot, busy: &BTreeSet<KubeletId>) -> Self {
         let mut list = Self::default();
+        let recovery = &resource.reader.recovery;
+        let losing_pods = match recovery.evict_pods {
+            EvictPods::On => chips_losing_pods(snapshot),
+            EvictPods::Off | EvictPods::DryRun => BTreeSet::new(),
+        };
+        let is_vacated =
+            |chip: &ChipView| chip.must_leave() || losing_pods.contains(&chip.device.id);
         for unit in snapshot.units(&resource.name) {
             // An id is left out until it is known whether its CDI spec can be written.
             if resource.injector.injectable(InjectedDevice::of_unit(&unit).id).is_none() {
@@ -75,7 +88,10 @@ impl DeviceList {
             }
             let health = if takes_new_work(resource, snapshot, &unit) {
                 HEALTHY
-            } else if busy.contains(&unit.id) && !unit.chip.must_leave() {
+            } else if is_vacated(unit.chip) {
+                list.to_vacate.extend(recovery.may_evict().then(|| unit.id.0.clone()));
+                UNHEALTHY
+            } else if busy.contains(&unit.id) {
                 list.kept.insert(unit.id.0.clone());
                 HEALTHY
             } else {
@@ -90,8 +106,24 @@ impl DeviceList {
         list
     }
 
+    pub fn healthy(&self) -> BTreeSet<String> {
+        let devices = self.message.devices.iter();
+        devices.filter(|device| device.health == HEALTHY).map(|device| device.id.clone()).collect()
+    }
+
     fn unhealthy(&self) -> impl Iterator<Item = &String> {
         let devices = self.message.devices.iter();
         devices.filter(|device| device.health == UNHEALTHY).map(|device| &device.id)
     }
+}
+
+/// The withheld chips of the pods that are to be evicted. Such a pod can be gone, and its replacement
+/// bound, before the agent has seen it end, so its ids must not stay Healthy until then.
+fn chips_losing_pods(snapshot: &Snapshot) -> BTreeSet<&DeviceId> {
+    let intended = snapshot.evictions.pending.iter().filter(|view| view.state.is_intended());
+    let pods: BTreeSet<_> = intended.map(|view| &view.eviction.pod).collect();
+    let loses_a_pod = |chip: &&ChipView| {
+        !chip.offered() && chip.holders.iter().any(|holder| pods.contains(&holder.pod_name()))
+    };
+    snapshot.chips.iter().filter(loses_a_pod).map(|chip| &chip.device.id).collect()
 }

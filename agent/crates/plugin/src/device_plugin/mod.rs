@@ -18,5 +18,6 @@ mod serve;
 mod service;
 mod units;
 mod volcano;
+mod withdrawn;
 
 pub use serve::serve;

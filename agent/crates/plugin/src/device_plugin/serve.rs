@@ -18,6 +18,7 @@ use super::plugin::ResourcePlugin;
 use super::registration::stay_registered;
 use super::resource::Resource;
 use super::volcano::VolcanoAllocator;
+use super::withdrawn::WithdrawnChips;
 use crate::cdi::SpecKeeper;
 use crate::config::PluginConfig;
 use crate::holders::watch_holders;
@@ -65,6 +66,17 @@ pub async fn serve(
     }
 
     let injector = Injector::new(&config, cdi);
+    if reader.recovery.may_evict() {
+        let withdrawn = WithdrawnChips {
+            api: api.clone(),
+            engine: engine.clone(),
+            reader: reader.clone(),
+            injector: injector.clone(),
+            busy_ids: busy_ids.clone(),
+            volcano: config.volcano,
+        };
+        tasks.spawn(withdrawn.report());
+    }
     let allocatable = AllocatableWriter { api: api.clone(), node_name: config.node_name.clone() };
     let volcano = config.volcano.then(|| Arc::new(Mutex::new(VolcanoAllocator::new(&config, api))));
     let mut served = BTreeSet::new();

@@ -12,8 +12,8 @@ use k8s_openapi::api::resource::v1::{Device, ResourceSlice};
 use kube::api::{ListParams, PostParams};
 use kube::{Client, Resource, ResourceExt};
 use npu_agent_api::{GATHER, Outcome, Reconciler, reconcile_loop, watch};
-use npu_agent_model::{DRA_DRIVER, PodName, Snapshot};
-use npu_hal::Host;
+use npu_agent_model::{DRA_DRIVER, Input, PodName, Snapshot};
+use npu_hal::{DeviceId, Host};
 use tokio::sync::watch::Receiver;
 use tokio::time::{sleep, timeout};
 
@@ -42,6 +42,7 @@ pub async fn reconcile_slices(driver: Driver) -> Result<Infallible> {
         current: watched.next().await?,
         watched,
         last_generation: 0,
+        withdrawn: BTreeSet::new(),
         snapshots: driver.reader.snapshot.clone(),
         readiness: driver.readiness.subscribe(),
         device_plugin_pods: driver.device_plugin_pods.clone(),
@@ -59,6 +60,8 @@ struct SliceWriter {
     current: Slices,
     /// The highest that has been seen, so that it keeps rising even if the slices are deleted.
     last_generation: i64,
+    /// The chips that the core was last told that no slice lists.
+    withdrawn: BTreeSet<DeviceId>,
     snapshots: Receiver<Arc<Snapshot>>,
     readiness: Receiver<Readiness>,
     device_plugin_pods: Receiver<BTreeSet<PodName>>,
@@ -85,6 +88,9 @@ impl Reconciler for SliceWriter {
                 Ok(())
             }
         };
+        if self.driver.reader.recovery.may_evict() {
+            self.report_withdrawn(&snapshot).await;
+        }
         // An admission webhook may change what is written. The back-off then prevents a busy loop.
         let settled = self.needed_writes(&wanted, waiting).is_none();
         let why_unpublished = match why_waiting {
@@ -128,6 +134,21 @@ impl SliceWriter {
         let mut devices =
             self.current.values().flat_map(|slice| slice.spec.devices.iter().flatten());
         devices.any(|device| device.name == name)
+    }
+
+    /// A pod is evicted only once its replacement cannot be given the same chip.
+    async fn report_withdrawn(&mut self, snapshot: &Snapshot) {
+        let withheld = snapshot.chips.iter().filter(|chip| !chip.offered());
+        let mut withdrawn: BTreeSet<_> = withheld.map(|chip| chip.device.id.clone()).collect();
+        for device in ClaimableDevice::all(snapshot) {
+            if !device.chip.offered() && self.is_listed(&device.name()) {
+                withdrawn.remove(&device.chip.device.id);
+            }
+        }
+        if withdrawn != self.withdrawn {
+            self.withdrawn.clone_from(&withdrawn);
+            self.driver.engine.send([Input::Withdrawn(withdrawn)]).await;
+        }
     }
 
     fn needed_writes(&self, wanted: &[Device], waiting: bool) -> Option<Vec<ResourceSlice>> {
