@@ -9,6 +9,7 @@ mod api_connection;
 mod api_server;
 mod browser;
 mod busy_chips;
+mod busy_reset;
 mod cards;
 mod cdi;
 mod certificates;

@@ -1,6 +1,8 @@
 mod backends;
 mod fabric;
 mod grading;
+mod hold_simulation;
+mod holding;
 mod lease_simulation;
 mod leases;
 mod pause;

@@ -11,7 +11,7 @@ fn faulty() -> Bench {
 }
 
 /// Carries out the reset that has just been ordered.
-fn boot(bench: &mut Bench, cures: bool) -> &mut Bench {
+pub fn boot(bench: &mut Bench, cures: bool) -> &mut Bench {
     bench.observe(Observation::Reset(ResetReport::Issued)).event_on(
         1,
         TWO_STRIKES,
@@ -25,12 +25,12 @@ fn boot(bench: &mut Bench, cures: bool) -> &mut Bench {
     bench.run(10)
 }
 
-fn seconds_to_reset(bench: &mut Bench, limit: u32) -> Option<u32> {
+pub fn seconds_to_reset(bench: &mut Bench, limit: u32) -> Option<u32> {
     let before = bench.resets.len();
     (1..=limit).find(|_| bench.run(1).resets.len() > before)
 }
 
-fn why_unrepaired(bench: &mut Bench) -> String {
+pub fn why_unrepaired(bench: &mut Bench) -> String {
     let reasons = bench.chip().reasons;
     reasons.iter().find(|reason| reason.cause.kind() == "unrepaired").unwrap().cause.to_string()
 }
