@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod absent_api;
+mod acceptance;
 mod allocation;
 mod api_connection;
 mod api_server;

@@ -1,13 +1,13 @@
 //! The contents of the Events that announce a chip's new verdict, another chip in a slot, a pause,
-//! or what has come of a pod's eviction.
+//! a failed acceptance test, or what has come of a pod's eviction.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use k8s_openapi::api::core::v1::Event;
 use npu_agent_engine::clock::rfc3339;
 use npu_agent_model::{
-    CardChange, ChipView, Eviction, Hold, Owner, PodName, Pods, Timestamp, Verdict, abridged, pods,
-    printable,
+    CardChange, ChipView, Eviction, Hold, Owner, PodName, Pods, TestResult, Timestamp, Verdict,
+    abridged, pods, printable,
 };
 use npu_hal::DeviceId;
 use serde::{Deserialize, Serialize};
@@ -67,6 +67,8 @@ enum EventReason {
     WouldEvict = 9,
     #[serde(rename = "NPUEvictionHeld")]
     EvictionHeld = 10,
+    #[serde(rename = "NPUTestFailed")]
+    TestFailed = 11,
 }
 
 impl From<Verdict> for EventReason {
@@ -125,6 +127,19 @@ impl PendingEvent {
         };
         let message = message.to_owned();
         Self { reason, chip: DeviceId::default(), message, unix_ms: now.unix_ms, pod: None }
+    }
+
+    /// The program's output is left out, since far more users can read Events than `status`.
+    pub fn for_failed_test(chip: &DeviceId, result: &TestResult) -> Self {
+        Self {
+            reason: EventReason::TestFailed,
+            chip: chip.clone(),
+            message: format!(
+                "{chip} failed its acceptance test, and stays withheld. `npu-agent status` has the output"
+            ),
+            unix_ms: result.ended.unix_ms,
+            pod: None,
+        }
     }
 
     pub fn for_eviction(eviction: &Eviction, now: Timestamp) -> Self {
@@ -220,6 +235,7 @@ impl PendingEvent {
             }
         }
         let is_normal = !self.is_about_an_eviction()
+            && self.reason != EventReason::TestFailed
             && self.verdict().is_none_or(|verdict| verdict == Verdict::Fit);
         let time = rfc3339(Timestamp { unix_ms: self.unix_ms, ..Timestamp::default() });
         serde_json::from_value(json!({

@@ -1,6 +1,6 @@
 //! Turns the core's transitions into Events: one for each change of a chip's verdict, on the node
-//! and on each pod that has a part of the chip, one for each new or moved chip, and one on the pod
-//! for each eviction and for each thing that holds it back.
+//! and on each pod that has a part of the chip, one for each new or moved chip and each failed
+//! acceptance test, and one on the pod for each eviction and for each thing that holds it back.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use npu_agent_api::Api;
 use npu_agent_engine::{EngineHandle, NodeReader};
-use npu_agent_model::{Cause, ChipView, Transition, Verdict};
+use npu_agent_model::{Cause, ChipView, TestOutcome, Transition, Verdict};
 use npu_hal::DeviceId;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
@@ -76,6 +76,11 @@ impl EventSource<'_> {
                     }
                     Transition::Paused(paused) => {
                         self.queue.add(vec![PendingEvent::for_pause(*paused, now)]);
+                    }
+                    Transition::TestEnded { chip, result }
+                        if result.outcome == TestOutcome::Failed =>
+                    {
+                        self.queue.add(vec![PendingEvent::for_failed_test(chip, result)]);
                     }
                     Transition::Evicted(eviction) => {
                         self.queue.add(vec![PendingEvent::for_eviction(eviction, now)]);

@@ -1,3 +1,4 @@
+mod acceptance;
 mod backends;
 mod fabric;
 mod grading;
