@@ -54,6 +54,11 @@ fn generated_files_are_current() {
             "--set externalSettings=true,admissionPolicy=true -s templates/admission-policy.yaml",
         ),
         ("host-health", "--set settings.host-health=true -s templates/host-health.yaml"),
+        ("eviction", "--set settings.evict-pods=true -s templates/eviction.yaml"),
+        (
+            "eviction-policy",
+            "--set settings.evict-pods=true,admissionPolicy=true -s templates/eviction-policy.yaml",
+        ),
         ("device-classes", "--set settings.dra=true -s templates/device-classes.yaml"),
     ] {
         let text = template(flags).unwrap();

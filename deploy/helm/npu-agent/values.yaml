@@ -13,6 +13,7 @@ mock: false
 #   inject: cdi
 #   dra: true                     # Also makes the DeviceClasses; see docs/dra.md.
 #   hot-reset: true
+#   evict-pods: true              # Also makes Leases, and grants eviction; see docs/eviction.md.
 #   host-health: true             # Also makes a Role in mindx-dl; see docs/host-health.md.
 #   pci: []                       # Rules for FPGAs and the like; see docs/pci.md.
 #   policy:
@@ -21,11 +22,15 @@ mock: false
 settings: {}
 # The text of the vendor's files by name, such as faultCode.json.
 policyFiles: {}
-# You keep the ConfigMap npu-agent yourself. Every feature then gets its RBAC, and most their
-# mounts. If it has dra, dynamic-vnpu, host-health or soft-share-dir, repeat those under `settings`.
+# You keep the ConfigMap npu-agent yourself. Most features then get their RBAC and mounts. If it has
+# dra, dynamic-vnpu, evict-limit, evict-pods, host-health, reset-when-busy or soft-share-dir, repeat
+# those under `settings`.
 externalSettings: false
 # Mirrors the ConfigMaps of resumable training to the host. Always on with settings.volcano.
 jobFiles: false
+# Lets the agent keep the condition of pods with the readiness gate npu-agent.io/chips-healthy, which
+# otherwise never become Ready. Always on with settings.evict-pods.
+readinessGate: false
 
 # Other values for some nodes, laid over the ones in this file; see docs/pools.md.
 #   inference:

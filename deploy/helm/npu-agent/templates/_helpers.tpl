@@ -31,7 +31,9 @@ npu-agent.io/pool: {{ .pool | quote }}
 {{- $_ := unset $settings $key }}
 {{- else if has $key (list "dra" "dynamic-vnpu" "host-health" "mindcluster" "volcano") }}
 {{- $_ := set $settings $key (has $text (list "true" "yes" "y" "on" "1")) }}
-{{- else if eq $key "inject" }}
+{{- else if and (eq $key "evict-pods") (ne $text "dry-run") }}
+{{- $_ := set $settings $key (has $text (list "true" "yes" "y" "on" "1")) }}
+{{- else if has $key (list "container-recovery" "evict-pods" "inject" "reset-when-busy") }}
 {{- $_ := set $settings $key $text }}
 {{- end }}
 {{- end }}
@@ -49,6 +51,21 @@ jobFiles: {{ and $mindcluster (or $volcano .Values.jobFiles) }}
 dra: {{ $dra }}
 nodeInfo: {{ and $mindcluster (dig "host-health" false $settings) }}
 cdi: {{ or $dra .Values.cleanup (eq (dig "inject" "auto" $settings) "cdi") }}
+{{- /* externalSettings implies none of these. */}}
+{{- $evictPods := dig "evict-pods" false $settings | toString }}
+{{- $whenBusy := dig "reset-when-busy" "wait" $settings }}
+{{- $serves := not .Values.cleanup }}
+eviction: {{ and $serves (ne $evictPods "false") }}
+dryRunOnly: {{ eq $evictPods "dry-run" }}
+slots: {{ and $serves (or (ne $evictPods "false") (ne $whenBusy "wait")) }}
+podStatus: {{ and $serves (or (ne $evictPods "false") (not (empty .Values.readinessGate))) }}
+{{- end }}
+
+{{/* Unlike the others, this takes the chart's own scope. */}}
+{{- define "npu-agent.hasAdmissionPolicy" -}}
+{{- $choice := toString .Values.admissionPolicy }}
+{{- $possible := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
+{{- if or (eq $choice "true") (and (eq $choice "auto") $possible) }}true{{ end }}
 {{- end }}
 
 {{- define "npu-agent.port" -}}

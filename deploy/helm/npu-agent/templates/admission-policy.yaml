@@ -1,6 +1,4 @@
-{{- $choice := toString .Values.admissionPolicy }}
-{{- $possible := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
-{{- if or (eq $choice "true") (and (eq $choice "auto") $possible) }}
+{{- if include "npu-agent.hasAdmissionPolicy" . }}
 {{- range include "npu-agent.pools" . | fromJsonArray }}
 {{- $on := include "npu-agent.features" . | fromYaml }}
 ---

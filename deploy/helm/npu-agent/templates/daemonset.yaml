@@ -102,6 +102,10 @@ spec:
             - name: NPU_AGENT_MOCK_DIR
               value: /mock
             {{- end }}
+            {{- if $on.slots }}
+            - name: NPU_AGENT_EVICT_SLOTS
+              value: {{ printf "%s/%s" .Release.Namespace (include "npu-agent.slotSet" .) | quote }}
+            {{- end }}
             {{- if $tls.secretName }}
             - name: NPU_AGENT_TLS_CERT_FILE
               value: /etc/npu-agent-tls/tls.crt
