@@ -29,7 +29,7 @@ const DRA: [&str; 5] =
 
 pub struct Cluster {
     pub node: Node,
-    api: ApiServer,
+    pub api: ApiServer,
 }
 
 pub fn claim(name: &str) -> Claim {

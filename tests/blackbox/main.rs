@@ -26,6 +26,7 @@ mod dra;
 mod driver_errors;
 mod drop_in;
 mod events;
+mod eviction;
 mod fabric;
 mod fleet;
 mod health;
