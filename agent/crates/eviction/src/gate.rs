@@ -74,8 +74,11 @@ impl Gate {
         if pod.requests.is_empty() && !pod.has_claims {
             return true;
         }
-        let Some(known) = pods.chips_of(pod).filter(|known| known.current) else { return false };
         let was_false = pod.readiness_gate == Some(GateCondition::False);
+        let Some(known) = pods.chips_of(pod).filter(|known| known.current) else {
+            // Kubelet is not asked on a host that has no chips.
+            return snapshot.idle() && snapshot.chips.is_empty() && !was_false;
+        };
         if known.chips.is_empty() {
             // A pod whose condition is False has had a chip, whatever the listing says.
             return !was_false && asks_for_no_chips(pod, snapshot);
@@ -90,7 +93,6 @@ impl Gate {
 
 /// Chips that only an init container asks for do not count, since kubelet never lists them.
 fn asks_for_no_chips(pod: &Pod, snapshot: &Snapshot) -> bool {
-    let resources_known = !snapshot.chips.is_empty() || snapshot.idle();
     let mut listed = pod.requests.iter().filter(|request| request.listed);
-    resources_known && !listed.any(|request| snapshot.is_ours(&request.resource))
+    !snapshot.chips.is_empty() && !listed.any(|request| snapshot.is_ours(&request.resource))
 }

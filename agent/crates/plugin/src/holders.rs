@@ -7,7 +7,7 @@ use std::time::Duration;
 use npu_agent_api::Api;
 use npu_agent_api::pod_resources::{ListedResources, Lister};
 use npu_agent_engine::{EngineHandle, NodeReader};
-use npu_agent_model::{Input, Verdict};
+use npu_agent_model::{Input, Mode, Verdict};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -24,11 +24,10 @@ const AFTER_ALLOCATE: Duration = Duration::from_millis(50);
 /// fewer, so metrics keep their pod labels through one.
 const FAILURES_TO_GIVE_UP: u32 = 3;
 
-/// Without `api`, it is not known which pods have finished. `on_listing` gets each listing before
-/// the core does, or `None` if the holders are unknown.
+/// `on_listing` gets each listing before the core does, or `None` if the holders are unknown.
 pub async fn watch_holders(
     config: Arc<PluginConfig>,
-    api: Option<Api>,
+    api: Api,
     engine: EngineHandle,
     reader: NodeReader,
     on_listing: impl Fn(Option<&ListedResources>),
@@ -43,20 +42,22 @@ pub async fn watch_holders(
 
 async fn poll_kubelet(
     mut lister: Lister,
-    api: Option<Api>,
+    api: Api,
     engine: &EngineHandle,
     reader: &NodeReader,
     coverage: watch::Sender<Coverage>,
     on_listing: impl Fn(Option<&ListedResources>),
 ) -> Infallible {
-    let mut finished = api.clone().map(|api| FinishedPods::new(api, reader.clone()));
+    // A kubelet that is new enough for DRA does not list finished pods.
+    let serves_claims = matches!(reader.current().mode, Mode::Claims { .. });
+    let mut finished = (!serves_claims).then(|| FinishedPods::new(api.clone(), reader.clone()));
     // Before the first success there are no holders to keep, so a failure is reported at once.
     let mut failures = FAILURES_TO_GIVE_UP;
     let mut had_holders = false;
     loop {
         let reconnecting = !lister.is_connected();
         // A pod that was admitted before kubelet is asked cannot be mistaken for its predecessor.
-        let watched = api.as_ref().and_then(Api::pods);
+        let watched = api.pods();
         let mut reply = lister.pods().await;
         if let (Ok(pods), Some(finished)) = (&mut reply, &mut finished) {
             finished.remove_devices(pods).await;

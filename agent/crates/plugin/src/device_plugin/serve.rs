@@ -53,7 +53,7 @@ pub async fn serve(
     let (busy_sender, busy_ids) = watch::channel(None);
     tasks.spawn(watch_holders(
         config.clone(),
-        Some(api.clone()),
+        api.clone(),
         engine.clone(),
         reader.clone(),
         move |listed| {

@@ -29,11 +29,12 @@ pub async fn serve(
     reader.snapshot.clone().wait_for(|snapshot| !snapshot.chips.is_empty()).await?;
     let (pods_sender, device_plugin_pods) = watch::channel(BTreeSet::new());
     let config = Arc::new(config);
-    let holders = watch_holders(config.clone(), None, engine.clone(), reader.clone(), |listed| {
-        if let Some(listed) = listed {
-            send_if_changed(&pods_sender, listed.device_plugin_pods.clone());
-        }
-    });
+    let holders =
+        watch_holders(config.clone(), api.clone(), engine.clone(), reader.clone(), |listed| {
+            if let Some(listed) = listed {
+                send_if_changed(&pods_sender, listed.device_plugin_pods.clone());
+            }
+        });
     tokio::select! {
         ended = run_driver(config, api, engine, reader, device_plugin_pods) => ended,
         never = holders => match never {},
