@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use npu_agent_api::Api;
+use npu_agent_api::containers::recover_containers;
 use npu_agent_engine::clock::{self, Clock};
 use npu_agent_engine::policy::Sources;
 use npu_agent_engine::store::{Restored, Store, StoreBusy, handover};
 use npu_agent_engine::watched_files::WatchedFiles;
 use npu_agent_engine::{Engine, EngineHandle, Links, NodeReader};
-use npu_agent_model::{Moment, Program, Snapshot};
+use npu_agent_model::{ContainerRecovery, Moment, Program, Snapshot};
 use npu_agent_telemetry::{AgentPhase, Tls};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -80,6 +81,10 @@ impl Agent {
         metrics.read(&files_at_start);
         settings.metric_groups = metrics.rates();
 
+        // Containers that an earlier agent stopped are started again even with the setting off.
+        let recovers_containers = has_store
+            && (settings.container_recovery != ContainerRecovery::Never
+                || !restored.state.containers.is_empty());
         let sources = Sources::new(policy_config, restored.policy, files_at_start);
         let (engine_task, links) =
             Engine::new(settings.engine_config(), sources.policy(), restored.state, restored.clock);
@@ -109,6 +114,13 @@ impl Agent {
         if let Some(program) = settings.acceptance_test.clone() {
             let target = Target { host_root: settings.host_root.clone(), program };
             tasks.spawn(acceptance::run_tests(target, engine.clone(), reader.clone()));
+        }
+        if recovers_containers {
+            tasks.spawn(recover_containers(
+                settings.containers_config(),
+                engine.clone(),
+                reader.clone(),
+            ));
         }
         tasks.spawn(engine_task.run());
         if let Some(store) = store {

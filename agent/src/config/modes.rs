@@ -1,7 +1,9 @@
 //! Which drivers the settings ask for, how their chips are given out, and which choices conflict.
 
 use anyhow::{Result, bail};
-use npu_agent_model::{BackendKind, EvictPods, Mode, Program, ResetWhenBusy, SOFT_SHARES};
+use npu_agent_model::{
+    BackendKind, ContainerRecovery, EvictPods, Mode, Program, ResetWhenBusy, SOFT_SHARES,
+};
 use npu_agent_probe::BackendChoice;
 
 use super::settings::Settings;
@@ -86,7 +88,9 @@ impl Settings {
         let absolute = self.soft_share_dir.as_ref().is_some_and(|path| path.is_absolute());
         let test = ("acceptance-test", self.acceptance_test.is_some());
         let test_is_absolute = self.acceptance_test.as_ref().is_some_and(|path| path.is_absolute());
+        let recovers = ("container-recovery", self.container_recovery != ContainerRecovery::Never);
         let needs = [
+            (recovers, !self.kubelet, "kubelet off; under Kubernetes, use evict-pods"),
             (dra, self.kubelet, "kubelet on"),
             (dra, self.node_name.is_some(), "the node's name in node-name or NODE_NAME"),
             (dynamic, self.volcano || self.dra, "volcano or dra, to say which vNPU a pod gets"),

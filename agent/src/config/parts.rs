@@ -1,5 +1,6 @@
 //! Gives each of the other crates the settings that it needs. None of them knows [`Settings`].
 
+use npu_agent_api::containers::ContainersConfig;
 use npu_agent_cluster::ClusterConfig;
 use npu_agent_engine::EngineConfig;
 use npu_agent_engine::policy::{OverridesFile, PolicyConfig};
@@ -130,6 +131,14 @@ impl Settings {
             registers: self.registers(),
             inject_through_runtime: self.injects_through_runtime(),
             inject_through_cdi: self.inject == Inject::Cdi,
+        }
+    }
+
+    pub fn containers_config(&self) -> ContainersConfig {
+        ContainersConfig {
+            host_root: self.host_root.clone(),
+            sockets: self.runtime_sockets.0.clone(),
+            answer_timeout: self.answer_timeout,
         }
     }
 

@@ -8,7 +8,7 @@ use super::evidence::Evidence;
 use super::report::{Check, Finding, Report};
 use super::timed_task::TimedTask;
 use super::{
-    acceptance, cdi, certificates, chips, cluster, clusterd, device_nodes, dra, driver,
+    acceptance, cdi, certificates, chips, cluster, clusterd, containers, device_nodes, dra, driver,
     driver_calls, host, host_files, kubelet, running_agent,
 };
 use crate::config::Settings;
@@ -19,7 +19,7 @@ const CURE_FOR_STUCK_CHECK: &str =
 type CheckFn = fn(&Evidence) -> Finding;
 
 /// In the order of the report. Scripts read the names.
-const CHECKS: [(&str, CheckFn); 20] = [
+const CHECKS: [(&str, CheckFn); 21] = [
     ("privileges", host::privileges),
     ("driver", |evidence| evidence.check_each_driver(driver::check)),
     ("chips", |evidence| evidence.check_each_driver(chips::check)),
@@ -40,6 +40,7 @@ const CHECKS: [(&str, CheckFn); 20] = [
     ("certificates", certificates::check),
     ("disk", host::disk),
     ("acceptance", acceptance::check),
+    ("containers", containers::check),
 ];
 
 /// Runs all the checks at once.

@@ -13,6 +13,7 @@ mod checks;
 mod chips;
 mod cluster;
 mod clusterd;
+mod containers;
 mod device_nodes;
 mod dra;
 mod driver;

@@ -176,8 +176,16 @@ impl Containers for Service {
             return Err(Status::not_found("not in this namespace"));
         }
         let json = self.find(&request.get_ref().id)?.spec().to_string().into_bytes();
-        let container = containerd::Container { spec: Some(containerd::Spec { json }) };
+        let container =
+            containerd::Container { spec: Some(containerd::Spec { json }), ..Default::default() };
         Ok(Response::new(containerd::GetReply { container: Some(container) }))
+    }
+
+    async fn update(
+        &self,
+        _: Request<containerd::UpdateRequest>,
+    ) -> Reply<containerd::UpdateReply> {
+        Err(Status::unimplemented("labelling pods needs no change"))
     }
 }
 

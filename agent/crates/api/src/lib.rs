@@ -6,6 +6,7 @@
 mod access;
 mod api;
 mod client;
+pub mod containers;
 mod kubectl_proxy;
 mod list_watch;
 pub mod listing;

@@ -7,6 +7,7 @@ mod absent_chips;
 mod acceptance;
 mod checkpoint;
 mod command;
+mod containers;
 mod inventory;
 mod leaving;
 mod node;

@@ -106,6 +106,7 @@ impl Core {
             Input::PodEnded(uid, how) => parts.allocations.pod_ended(uid, how),
             Input::LeaseEnded(key) => parts.allocations.end_lease(&key),
             Input::Abandoned(key) => parts.allocations.abandon_lease(&key),
+            Input::Containers(report) => parts.containers.reported(report, now),
             Input::Stored(Ok(revision)) => parts.checkpoint.stored(revision),
             Input::Stored(Err(error)) => parts.checkpoint.failed(error),
             Input::Test(report) => parts.acceptance.report(report, now),
@@ -125,6 +126,7 @@ impl Core {
         let mut changes = std::mem::take(&mut self.parts.transitions);
         changes.extend(self.parts.health.take_transitions());
         changes.extend(self.parts.remediation.take_transitions());
+        changes.extend(self.parts.containers.take_transitions());
         changes.extend(self.parts.acceptance.take_transitions());
         if snapshot != *self.published {
             changes.extend(transitions::between(&self.published, &snapshot));

@@ -10,13 +10,14 @@ use npu_agent_model::{
     PartitionCommand, Pause, PauseSource, Permit, Policy, Recovery, ReportedHealth, ResetCommand,
     Timestamp, Timing, Transition,
 };
-use npu_agent_remediation::{Acceptance, ChipFacts, NodeFacts, Remediation};
+use npu_agent_remediation::{Acceptance, ChipFacts, Containers, NodeFacts, Remediation};
 use npu_agent_state::{PersistedChip, PersistedState};
 use npu_hal::DeviceId;
 
 use crate::absent_chips::AbsentChips;
 use crate::acceptance;
 use crate::checkpoint::Checkpoint;
+use crate::containers;
 use crate::inventory::Inventory;
 use crate::leaving;
 
@@ -29,6 +30,7 @@ pub struct Parts {
     pub health: Health,
     pub allocations: Allocations,
     pub remediation: Remediation,
+    pub containers: Containers,
     pub acceptance: Acceptance,
     pub evictions: Evictions,
     pub checkpoint: Checkpoint,
@@ -73,6 +75,7 @@ impl Parts {
             allocations: Allocations::restore(mode, timing, &state, now.at),
             acceptance: Acceptance::restore(timing, recovery, &state, now),
             remediation: Remediation::restore(timing, &state, now.at),
+            containers: Containers::restore(timing, recovery.container_recovery, &state, now.at),
             evictions: Evictions::new(timing, recovery),
             policy,
             checkpoint,
@@ -91,6 +94,7 @@ impl Parts {
         self.health.save(&mut state);
         self.allocations.save(&mut state, self.checkpoint.status());
         self.remediation.save(&mut state);
+        self.containers.save(&mut state);
         self.acceptance.save(&mut state);
         state.first_start = self.first_start;
         state.pause = self.pause.map(Into::into);
@@ -136,6 +140,7 @@ impl Parts {
     fn pass_on(&mut self, observation: &Observation, now: Timestamp) {
         self.allocations.observe(observation, now);
         self.remediation.observe(observation, now.at);
+        self.containers.observe(observation);
         let chip = observation.chip();
         let users = chip.and_then(|id| self.allocations.users(id));
         let reset = self.remediation.active_reset();
@@ -194,6 +199,7 @@ impl Parts {
         let partitions = self.allocations.advance(can_change_vnpus, self.checkpoint.status(), now);
         self.announce_drivers(now.at);
         let facts = self.facts(now);
+        containers::advance(self, &facts, now);
         let reset = self.remediation.advance(&facts, &self.policy, now);
         acceptance::advance(self, &facts, now);
         Decisions { facts, reset, partitions }

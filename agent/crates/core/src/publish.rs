@@ -50,6 +50,7 @@ pub fn snapshot(parts: &Parts, facts: &NodeFacts, now: Moment) -> Snapshot {
         origins: health.origins().clone(),
         host_links: Default::default(),
         pause: parts.pause,
+        containers: parts.containers.view(crate::containers::kubelet(parts)),
         test: parts.acceptance.order(),
         permit_need: parts.remediation.permit_need(),
         evictions: Default::default(),

@@ -8,6 +8,7 @@ mod backoff;
 mod blocking;
 pub mod clock;
 mod command_text;
+mod container_log;
 mod derived;
 mod handle;
 mod lease_call;

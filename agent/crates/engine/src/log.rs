@@ -63,6 +63,7 @@ pub fn transition(transition: &Transition, timing: &Timing) {
         Transition::TestDropped(chip) => {
             warn!(chip = chip.0, "acceptance-test is off, so the chip no longer waits for it");
         }
+        Transition::Container(event) => crate::container_log::event(event),
         Transition::Paused(true) => info!("paused"),
         Transition::Paused(false) => info!("resumed"),
         Transition::DriverClosed(driver) => info!(backend = driver.name(), "driver closed"),

@@ -59,6 +59,18 @@ pub mod runtime {
 
 pub mod containerd {
     tonic::include_proto!("containerd.services.containers.v1");
+
+    pub mod namespaces {
+        tonic::include_proto!("containerd.services.namespaces.v1");
+    }
+
+    pub mod snapshots {
+        tonic::include_proto!("containerd.services.snapshots.v1");
+    }
+
+    pub mod tasks {
+        tonic::include_proto!("containerd.services.tasks.v1");
+    }
 }
 
 pub mod isula {

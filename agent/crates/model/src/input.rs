@@ -7,6 +7,7 @@ use std::time::Duration;
 use npu_hal::{BackendKind, DeviceId, FaultCode};
 
 use crate::acceptance::TestReport;
+use crate::containers::ContainerReport;
 use crate::eviction::{EvictionAnswer, EvictionAttempt};
 use crate::host_link::HostLinks;
 use crate::ids::KubeletId;
@@ -52,6 +53,8 @@ pub enum Input {
     LeaseEnded(String),
     /// The caller that asked for the lease with this key has given up.
     Abandoned(String),
+    /// From the client of Docker and containerd.
+    Containers(ContainerReport),
     /// The state of this revision is on disk, or the text of the error from writing the latest.
     Stored(Result<u64, String>),
     /// The agent did not run for this long, so the driver's reports from that time are still unread.

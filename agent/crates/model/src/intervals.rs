@@ -69,6 +69,8 @@ pub struct Intervals {
     pub switch_read: Duration,
     pub bmc_read: Duration,
     pub host_links_read: Duration,
+    /// Docker and containerd are listed, while `container-recovery` has work.
+    pub container_listing: Duration,
 
     // Files.
     pub policy_files_check: Duration,
@@ -148,6 +150,7 @@ impl Intervals {
             switch_read: poll,
             bmc_read: poll * 60,
             host_links_read: poll * 10,
+            container_listing: poll * 5,
 
             policy_files_check: poll * 5,
             store_check: poll * 5,

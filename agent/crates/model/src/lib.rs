@@ -8,6 +8,8 @@ mod card;
 mod codes;
 mod command;
 mod condition;
+mod container_view;
+mod containers;
 mod eviction;
 mod excerpt;
 mod host_link;
@@ -56,6 +58,14 @@ pub use command::{
     Action, CommandError, CommandOutcome, MAX_NOTE_CHARACTERS, ReleaseEffect, is_called,
 };
 pub use condition::{Activity, ChipCondition, ReportedHealth, StorageStatus};
+pub use container_view::{
+    ContainerEvent, ContainerOutcome, ContainersView, FinishedContainer, TrackedContainer,
+};
+pub use containers::{
+    ContainerAction, ContainerKey, ContainerListing, ContainerOrder, ContainerOrders,
+    ContainerReport, HostContainer, OrderOutcome, RestartPolicy, RuntimeKind, StopObstacle,
+    TaskStreams,
+};
 pub use eviction::{
     Confirmation, EVICT_ANNOTATION, Eviction, EvictionAnswer, EvictionAttempt, EvictionOutcome,
     EvictionState, EvictionView, EvictionViews, Hold, Spared,

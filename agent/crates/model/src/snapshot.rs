@@ -9,6 +9,7 @@ use npu_hal::{BackendKind, Device, DeviceId, Error, Partition};
 use crate::acceptance::{TestHistory, TestOrder};
 use crate::alarm::{Alarm, Origins, Source};
 use crate::condition::ReportedHealth;
+use crate::container_view::ContainersView;
 use crate::eviction::EvictionViews;
 use crate::host_link::HostLinks;
 use crate::ids::KubeletId;
@@ -38,6 +39,8 @@ pub struct Snapshot {
     /// The agent began without state, and has not adopted the separations in its ConfigMap yet.
     pub first_start: bool,
     pub pause: Option<Pause>,
+    /// `None` unless `container-recovery` is in use.
+    pub containers: Option<ContainersView>,
     /// The acceptance test that may have processes now.
     pub test: Option<TestOrder>,
     pub permit_need: PermitNeed,

@@ -7,6 +7,7 @@ use npu_hal::{BackendKind, DeviceId, Error, FaultCode};
 use crate::acceptance::TestResult;
 use crate::card::CardChange;
 use crate::command::CommandOutcome;
+use crate::container_view::ContainerEvent;
 use crate::eviction::{Eviction, Hold};
 use crate::inventory::ReopenReason;
 use crate::lease::Lease;
@@ -92,6 +93,7 @@ pub enum Transition {
     /// The pod may stay after all.
     EvictionCalledOff(Eviction),
     CardChanged(CardChange),
+    Container(ContainerEvent),
     /// The node has been paused, or with `false` has resumed.
     Paused(bool),
     DriverClosed(BackendKind),

@@ -17,4 +17,5 @@ mod serve;
 pub mod socket_name;
 
 pub use config::PluginConfig;
+pub use no_kubelet::kubelet_file;
 pub use serve::serve;

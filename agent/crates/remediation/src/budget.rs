@@ -70,6 +70,14 @@ impl Budget {
         self.failures > 0
     }
 
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    pub fn is_spent_after(&self, since: Moment) -> bool {
+        self.spent.last().is_some_and(|latest| *latest > since)
+    }
+
     pub fn clear_failures(&mut self) {
         self.failures = 0;
         self.last_failure = None;

@@ -4,6 +4,7 @@
 
 mod acceptance;
 mod budget;
+mod containers;
 mod facts;
 mod hold;
 mod hold_budget;
@@ -13,5 +14,6 @@ mod reset;
 mod return_gate;
 
 pub use acceptance::{Acceptance, TestSubject};
+pub use containers::{Containers, HostFacts};
 pub use facts::{ChipFacts, NodeFacts};
 pub use node::{Remediation, ResetProgress};

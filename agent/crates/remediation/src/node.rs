@@ -1,5 +1,6 @@
 //! Starts and ends resets, one at a time on a node, and only of a group that is certainly idle.
 
+mod containers;
 mod holding;
 mod planning;
 mod reasons;
@@ -26,6 +27,8 @@ pub struct Remediation {
     reset: Option<Reset>,
     hold: Option<GroupHold>,
     hold_permit: PermitNeed,
+    /// The chips whose automatic reset waits for `container-recovery`.
+    deferred: BTreeSet<DeviceId>,
     /// The chips that a probe started after the reset has seen finish booting.
     booted: BTreeSet<DeviceId>,
     transitions: Vec<Transition>,
@@ -82,6 +85,7 @@ impl Remediation {
             reset: stored.reset.as_ref().map(|reset| Reset::restore(reset, now)),
             hold: stored.hold.as_ref().map(|hold| GroupHold::restore(hold, now)),
             hold_permit: PermitNeed::default(),
+            deferred: BTreeSet::new(),
             booted: BTreeSet::new(),
             transitions: Vec::new(),
         };

@@ -9,6 +9,7 @@
 pub mod acceptance;
 pub mod allocation;
 mod chip;
+pub mod containers;
 mod encoding;
 mod file;
 pub mod health;

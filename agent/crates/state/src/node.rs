@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::allocation::{AllocationState, IdMapping};
 use crate::chip::{AbsentChip, PersistedChip};
+use crate::containers::Containers;
 use crate::health::NodeAlarms;
 use crate::remediation::{Hold, Reset};
 use crate::values::Pause;
@@ -27,6 +28,8 @@ pub struct PersistedState {
     pub first_start: bool,
     #[serde(rename = "repair")]
     pub reset: Option<Reset>,
+    #[serde(skip_serializing_if = "Containers::is_empty")]
+    pub containers: Containers,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<Hold>,
     /// By kubelet's id.
@@ -45,6 +48,7 @@ impl PersistedState {
     /// advance release times, which could return an unhealthy chip to service.
     pub fn rebooted(&mut self, unmeasured: Duration) {
         self.reset = None;
+        self.containers.rebooted();
         self.hold = None;
         self.alarms.clear();
         // No create call is running any more, and the driver may restore a vNPU by itself.

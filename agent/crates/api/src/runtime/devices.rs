@@ -17,7 +17,7 @@ pub struct Devices {
 
 impl Devices {
     /// `environment` has entries of the form `NAME=value`, and the last one of a name counts.
-    pub(super) fn new(
+    pub(crate) fn new(
         nodes: impl Iterator<Item = PathBuf>,
         environment: &[String],
         variable: &str,

@@ -63,7 +63,7 @@ struct VerboseInfo {
 }
 
 #[derive(Deserialize)]
-struct OciSpec {
+pub struct OciSpec {
     process: Process,
     linux: Linux,
 }
@@ -76,13 +76,18 @@ struct Process {
 
 #[derive(Deserialize)]
 struct Linux {
-    devices: Option<Vec<DeviceNode>>,
+    devices: Option<Vec<SpecNode>>,
     resources: Option<Resources>,
 }
 
 #[derive(Deserialize)]
-struct DeviceNode {
-    path: PathBuf,
+pub struct SpecNode {
+    /// In the container.
+    pub path: PathBuf,
+    #[serde(default)]
+    pub major: u64,
+    #[serde(default)]
+    pub minor: u64,
     #[serde(rename = "type")]
     kind: String,
 }
@@ -111,12 +116,18 @@ impl DeviceRule {
 
 impl OciSpec {
     fn devices(self, variable: &str) -> Devices {
+        let (nodes, environment) = self.into_parts();
+        Devices::new(nodes.into_iter().map(|node| node.path), &environment, variable)
+    }
+
+    /// The character devices, unless the container is privileged, and the environment.
+    pub fn into_parts(self) -> (Vec<SpecNode>, Vec<String>) {
         let rules = self.linux.resources.and_then(|resources| resources.devices);
         let privileged = rules.iter().flatten().any(DeviceRule::opens_every_device);
         // A pod can put a block volume at any path.
         let nodes =
             self.linux.devices.into_iter().flatten().filter(|node| !privileged && node.kind == "c");
-        Devices::new(nodes.map(|node| node.path), &self.process.env.unwrap_or_default(), variable)
+        (nodes.collect(), self.process.env.unwrap_or_default())
     }
 }
 

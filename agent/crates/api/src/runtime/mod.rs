@@ -12,3 +12,6 @@ mod listing;
 pub use connection::{RuntimeError, Sockets, usual_sockets};
 pub use devices::Devices;
 pub use listing::{ContainerLister, Listing, RunningContainer};
+
+pub(crate) use connection::MAX_REPLY_BYTES;
+pub(crate) use inspect::{OciSpec, SpecNode};

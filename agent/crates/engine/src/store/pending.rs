@@ -52,6 +52,7 @@ fn same_decisions(old: &PersistedState, new: &PersistedState) -> bool {
     old.allocation == new.allocation
         && old.id_mappings == new.id_mappings
         && old.reset == new.reset
+        && old.containers == new.containers
         && old.hold == new.hold
         && old.absent == new.absent
         && old.pause == new.pause

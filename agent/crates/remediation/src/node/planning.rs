@@ -56,6 +56,7 @@ impl Remediation {
         self.chips.iter().find_map(|(id, chip)| {
             let target = facts.chips.get(id)?;
             let due = target.condition.needs_reset_since.is_some()
+                && !self.deferred.contains(id)
                 && chip.budget.refusal(&self.timing, now).is_none();
             if due { self.plan(target, facts).ok() } else { None }
         })

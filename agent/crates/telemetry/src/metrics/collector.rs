@@ -54,6 +54,9 @@ fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip])
     process::probes(families, scrape);
     derived::node(families, scrape);
     own::node(families, scrape);
+    if let Some(view) = &scrape.snapshot.containers {
+        super::containers::node(families, view);
+    }
     host::node(families, scrape);
     for chip in chips {
         // The exporter does not know of cordons or separations, so its verdicts could be wrong.

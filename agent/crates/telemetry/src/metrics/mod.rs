@@ -7,6 +7,7 @@
 //! To add a metric of the agent's own, add one call to `node` or `chip` in [`own`].
 
 mod collector;
+mod containers;
 mod derived;
 mod encode;
 mod families;

@@ -1,6 +1,7 @@
 //! The document behind `status --json`. Scripts read it, so fields may be added but not changed.
 
 mod chip;
+mod containers;
 mod host;
 mod last_test;
 mod node;

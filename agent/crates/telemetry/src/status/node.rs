@@ -8,6 +8,7 @@ use npu_hal::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 use super::chip::Chip;
+use super::containers::ContainerRecovery;
 use super::host::Host;
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +38,9 @@ pub struct Status {
     /// Present only with the `host-health` setting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
+    /// Present only while `container-recovery` is in use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container_recovery: Option<ContainerRecovery>,
 }
 
 impl Status {
@@ -67,6 +71,7 @@ impl Status {
             mode: mode_name(snapshot.mode).to_owned(),
             chips: chips.collect(),
             host: Host::new(&snapshot, now),
+            container_recovery: snapshot.containers.as_ref().map(ContainerRecovery::new),
         }
     }
 }

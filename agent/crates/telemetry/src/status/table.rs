@@ -53,6 +53,7 @@ pub fn render(status: &Status) -> String {
             }
         }
     }
+    lines.extend(status.container_recovery.iter().flat_map(|recovery| recovery.lines()));
     let tested = |chip: &Chip| chip.last_test.as_ref().map(|test| test.lines(&chip.id));
     let tests: Vec<_> = status.chips.iter().filter_map(tested).flatten().collect();
     if !tests.is_empty() {
