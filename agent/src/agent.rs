@@ -37,7 +37,8 @@ type Tasks = JoinSet<Result<()>>;
 
 pub struct Agent {
     pub reader: NodeReader,
-    engine: EngineHandle,
+    pub engine: EngineHandle,
+    pub api: Api,
     tasks: Tasks,
     has_store: bool,
     _drop_in_lock: Option<File>,
@@ -138,14 +139,14 @@ impl Agent {
         tasks.spawn(sources.watch(files, from_cluster, engine.clone()));
         tasks.spawn(npu_agent_plugin::serve(
             settings.plugin_config(),
-            api,
+            api.clone(),
             engine.clone(),
             reader.clone(),
         ));
         if let Some(admin) = admin {
             tasks.spawn(admin.serve(engine.clone(), reader.clone()));
         }
-        Ok(Self { reader, engine, tasks, has_store, _drop_in_lock: drop_in_lock })
+        Ok(Self { reader, engine, api, tasks, has_store, _drop_in_lock: drop_in_lock })
     }
 
     /// Runs until `stop` ends. No task ends of its own accord, so one that does is a failure.
