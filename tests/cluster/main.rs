@@ -25,6 +25,7 @@ mod old_kubelets;
 mod pci;
 mod pools;
 mod records;
+mod recovery;
 mod render;
 mod runtime;
 mod serving;
