@@ -3,6 +3,7 @@
 mod cluster;
 mod components;
 mod driver;
+mod eviction;
 mod host;
 mod permissions;
 

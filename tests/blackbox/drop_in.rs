@@ -256,6 +256,17 @@ async fn a_file_that_renames_the_chips_is_refused_and_one_that_does_not_is_accep
     node.unhealthy(&[]).await;
 }
 
+#[tokio::test]
+async fn the_plugin_evicts_nothing_whatever_the_settings_and_says_so() {
+    let mut node = Node::new(SERVER);
+    let mut plugin = command(&node, "device-plugin");
+    // An agent that meant to act on the second would not start without a node name.
+    plugin.envs([("NPU_AGENT_EVICT_PODS", "true"), ("NPU_AGENT_RESET_WHEN_BUSY", "evict")]);
+    node.agent = Some(node.spawn(&mut plugin));
+    node.unhealthy(&[]).await;
+    assert!(node.log().contains("no pod is evicted"));
+}
+
 async fn failure_of(command: &mut Command) -> String {
     let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
     assert!(!output.status.success(), "{output:?}");

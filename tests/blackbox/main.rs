@@ -47,6 +47,7 @@ mod own_metrics;
 mod page;
 mod pause;
 mod pci;
+mod permit;
 mod placement;
 mod policy;
 mod problems;

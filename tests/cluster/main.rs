@@ -8,6 +8,7 @@ mod chart_schema;
 mod doctor;
 mod dra;
 mod drop_in;
+mod eviction_chart;
 mod fabric;
 mod host_health;
 mod image;

@@ -51,7 +51,10 @@ async fn review(
 }
 
 /// Creating a review changes nothing, since the API server does not store it.
-async fn is_allowed(client: &Client, request: &ResourceAttributes) -> kube::Result<bool> {
+pub(super) async fn is_allowed(
+    client: &Client,
+    request: &ResourceAttributes,
+) -> kube::Result<bool> {
     let mut review = SelfSubjectAccessReview::default();
     review.spec.resource_attributes = Some(request.clone());
     let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;

@@ -12,6 +12,7 @@ use kube::api::ListParams;
 use kube::client::{Body, ConfigExt};
 use kube::{Api, Client, Config};
 use npu_agent_api::{Access, describe};
+use npu_agent_cluster::permit::slots::Slots;
 use npu_agent_engine::clock::unix_time;
 use npu_agent_model::{Program, abridged};
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -22,6 +23,8 @@ use tokio_rustls::TlsConnector;
 
 use super::access::{Review, review_access};
 use super::clusterd::{self, Clusterd};
+use super::confinement::{self, Confinement};
+use super::slots;
 use super::timed_task::TaskError;
 use crate::config::Settings;
 
@@ -52,6 +55,9 @@ pub struct Answers {
     pub certificate: Option<CertificateDer<'static>>,
     /// It is looked for only with `volcano`.
     pub clusterd: Option<Clusterd>,
+    /// Like the next, it is `None` if the settings make the question needless.
+    pub slots: Option<Result<Slots, ApiError>>,
+    pub confinement: Option<Result<Confinement, ApiError>>,
 }
 
 impl ApiEvidence {
@@ -114,13 +120,28 @@ async fn ask(
         let runs = deadline.run(clusterd::runs(&client)).await;
         Some(Clusterd { runs, has_rule: deadline.run(clusterd::has_rule(&client)).await })
     };
-    let (node, reviews, certificate, clusterd) = tokio::join!(
+    let read_slots = async {
+        if !slots::are_needed(settings) {
+            return None;
+        }
+        Some(deadline.run(slots::read(&client, settings)).await)
+    };
+    let try_rights = async {
+        if !confinement::is_of_interest(settings) {
+            return None;
+        }
+        Some(deadline.run(confinement::try_rights(&client, settings, node)).await)
+    };
+    let (node, reviews, certificate, clusterd, slots, confinement) = tokio::join!(
         deadline.run(find_node(&client, node, settings.program)),
         deadline.run(async { Ok(review_access(&client, settings, node).await?) }),
         deadline.run(serving_certificate(config)),
         find_clusterd,
+        read_slots,
+        try_rights,
     );
-    Ok(Answers { clock_ahead, node, reviews, certificate: certificate.ok().flatten(), clusterd })
+    let certificate = certificate.ok().flatten();
+    Ok(Answers { clock_ahead, node, reviews, certificate, clusterd, slots, confinement })
 }
 
 /// This is the first request, so it also tests the connection and our credentials.

@@ -8,8 +8,8 @@ use super::evidence::Evidence;
 use super::report::{Check, Finding, Report};
 use super::timed_task::TimedTask;
 use super::{
-    acceptance, cdi, certificates, chips, cluster, clusterd, containers, device_nodes, dra, driver,
-    driver_calls, host, host_files, kubelet, running_agent,
+    acceptance, cdi, certificates, chips, cluster, clusterd, confinement, containers, device_nodes,
+    dra, driver, driver_calls, host, host_files, kubelet, running_agent, slots,
 };
 use crate::config::Settings;
 
@@ -19,7 +19,7 @@ const CURE_FOR_STUCK_CHECK: &str =
 type CheckFn = fn(&Evidence) -> Finding;
 
 /// In the order of the report. Scripts read the names.
-const CHECKS: [(&str, CheckFn); 21] = [
+const CHECKS: [(&str, CheckFn); 23] = [
     ("privileges", host::privileges),
     ("driver", |evidence| evidence.check_each_driver(driver::check)),
     ("chips", |evidence| evidence.check_each_driver(chips::check)),
@@ -35,6 +35,8 @@ const CHECKS: [(&str, CheckFn); 21] = [
     ("dra", dra::check),
     ("api-server", cluster::access),
     ("rbac", cluster::rbac),
+    ("admission", confinement::check),
+    ("eviction-slots", slots::check),
     ("clusterd", clusterd::check),
     ("clock", cluster::clock),
     ("certificates", certificates::check),

@@ -13,6 +13,7 @@ mod checks;
 mod chips;
 mod cluster;
 mod clusterd;
+mod confinement;
 mod containers;
 mod device_nodes;
 mod dra;
@@ -25,6 +26,7 @@ mod kubelet;
 mod permissions;
 mod report;
 mod running_agent;
+mod slots;
 mod timed_task;
 mod validity;
 

@@ -6,11 +6,13 @@
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use npu_agent_cluster::{POLICY, host, job_files, node_info};
 use npu_agent_mindcluster::device_info::{NAME_PREFIX, NAMESPACE};
-use npu_agent_model::Program;
+use npu_agent_model::{EvictPods, Program};
 
+use super::slots;
 use crate::config::Settings;
 
 const DRA_GROUP: &str = "resource.k8s.io";
+const LEASE_GROUP: &str = "coordination.k8s.io";
 const WATCH: &[&str] = &["list", "watch"];
 
 /// Some verbs on one resource. It covers every namespace and name unless it is narrowed.
@@ -58,6 +60,15 @@ impl<'a> Permission<'a> {
     }
 }
 
+pub fn pod_subresource(verb: &str, subresource: &str) -> ResourceAttributes {
+    ResourceAttributes {
+        verb: Some(verb.into()),
+        resource: Some("pods".into()),
+        subresource: Some(subresource.into()),
+        ..ResourceAttributes::default()
+    }
+}
+
 /// The requests with which `device-plugin` does the job of `request`, if that is forbidden.
 pub fn substitutes(
     settings: &Settings,
@@ -83,6 +94,7 @@ pub fn substitutes(
 pub fn needed_requests(settings: &Settings, node: &str) -> Vec<ResourceAttributes> {
     let device_info = format!("{NAME_PREFIX}{node}");
     let node_info = node_info::name(node);
+    let slot_names = settings.evict_slots.names(settings.evict_limit.0);
     // The role of the vendor's pod does not allow watching nodes.
     let read_node = if settings.program == Program::DevicePlugin { &["get"] } else { WATCH };
 
@@ -125,6 +137,18 @@ pub fn needed_requests(settings: &Settings, node: &str) -> Vec<ResourceAttribute
                 .in_group(DRA_GROUP),
             Permission::new(&["get"], "resourceclaims").in_group(DRA_GROUP),
         ]);
+    }
+    if slots::are_needed(settings) {
+        let leases = |verbs| Permission {
+            namespace: Some(&settings.evict_slots.namespace),
+            ..Permission::new(verbs, "leases").in_group(LEASE_GROUP)
+        };
+        needed.extend([Permission::new(&["list"], "nodes"), leases(&["list"])]);
+        needed.extend(slot_names.iter().map(|name| leases(&["update"]).named(name)));
+        if settings.evict_pods != EvictPods::Off {
+            needed.push(Permission::new(&["create"], "pods/eviction"));
+            needed.push(Permission::new(&["patch"], "pods/status"));
+        }
     }
     needed.iter().flat_map(Permission::requests).collect()
 }

@@ -19,6 +19,10 @@ use table::{Flag, Meaning, Requested};
 
 use crate::config::Settings;
 
+/// The vendor's roles allow neither evictions nor the Leases that limit them.
+pub const NO_EVICTION: &str =
+    "evict-pods and reset-when-busy have no effect under the vendor's role: no pod is evicted";
+
 /// What one of the vendor's command lines asks for.
 pub enum Plan {
     Print(String),
@@ -72,7 +76,10 @@ pub fn plan(program: Program, words: &[String]) -> Result<Plan> {
         }
     }
     let ascend_docker = requested.ascend_docker;
-    let settings = settings::resolve(program, requested)?;
+    let (settings, asks_to_evict) = settings::resolve(program, requested)?;
+    if asks_to_evict && program == Program::DevicePlugin {
+        warnings.push(NO_EVICTION.to_owned());
+    }
     if ascend_docker.is_some_and(|asked| asked != settings.injects_through_runtime()) {
         warnings.push(
             "-useAscendDocker has no effect, as in the vendor's plugin: the setting \

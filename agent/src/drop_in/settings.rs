@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use npu_agent_api::runtime::usual_sockets;
-use npu_agent_model::{Program, Rate, Rates};
+use npu_agent_model::{EvictPods, Program, Rate, Rates, ResetWhenBusy};
 use npu_agent_telemetry::HealthPort;
 
 use super::table::Requested;
@@ -24,13 +24,17 @@ struct Environment {
 }
 
 /// The vendor's flags beat our variables, which beat our file, which beats the drop-in's defaults.
-pub fn resolve(program: Program, requested: Requested) -> Result<Settings> {
+/// Eviction is always off. The second value says whether it was asked for.
+pub fn resolve(program: Program, requested: Requested) -> Result<(Settings, bool)> {
     let Environment { file, variables } = Environment::try_parse_from(["npu-agent"])?;
     let mut flags = requested.settings.or(variables);
     let from_file = file.load()?;
     let given = flags.clone().or(from_file.clone());
     let given_listen = given.listen;
-    let mut defaults = drop_in_defaults(&Settings::resolve(given, Overrides::default())?);
+    let as_given = Settings::resolve(given, Overrides::default())?;
+    let mut defaults = drop_in_defaults(&as_given);
+    flags.evict_pods = Some(EvictPods::Off);
+    flags.reset_when_busy = Some(ResetWhenBusy::Wait);
     if program == Program::Exporter {
         let ip = requested.ip.or(given_listen.map(|address| address.ip()));
         let port = requested.port.or(given_listen.map(|address| address.port()));
@@ -63,7 +67,7 @@ pub fn resolve(program: Program, requested: Requested) -> Result<Settings> {
         cert_file: requested.health_cert,
         key_file: requested.health_key,
     });
-    Ok(settings)
+    Ok((settings, as_given.recovery().needs_permit()))
 }
 
 fn drop_in_defaults(settings: &Settings) -> Overrides {

@@ -12,7 +12,8 @@ use crate::node::*;
 
 /// Between them, these have the chart's rules for every feature. A cluster test keeps them equal to
 /// the chart's output.
-const MANIFESTS: [&str; 2] = [
+const MANIFESTS: [&str; 3] = [
+    include_str!("../../../deploy/eviction.yaml"),
     include_str!("../../../deploy/npu-agent.yaml"),
     include_str!("../../../deploy/host-health.yaml"),
 ];
@@ -39,6 +40,9 @@ impl Permission {
 struct Rule {
     api_groups: [String; 1],
     resources: [String; 1],
+    /// The cures name no objects, so these are not compared.
+    #[serde(default, rename = "resourceNames")]
+    _names: Vec<String>,
     verbs: Vec<String>,
 }
 
@@ -92,6 +96,7 @@ async fn the_chart_grants_what_doctor_requires_and_nothing_more() {
     // These two cannot be on together.
     let mut needed = needed_by_doctor(&node, "--volcano").await;
     needed.extend(needed_by_doctor(&node, "--dra").await);
+    needed.extend(needed_by_doctor(&node, "--evict-pods").await);
     let granted = granted_by_chart();
     for need in &needed {
         assert!(granted.iter().any(|grant| grant.covers(need)), "the chart lacks {need:?}");
