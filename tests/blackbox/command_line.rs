@@ -123,10 +123,14 @@ async fn the_demo_tells_its_story_and_its_hint_works() {
     until("Page:     http://127.0.0.1:").await;
     until("Metrics:  curl http://127.0.0.1:").await;
     let hint = until("Try:").await;
-    until("pod train asks for 4 and gets Ascend910-0, Ascend910-1, Ascend910-2, Ascend910-3").await;
-    until("7 of 8 huawei.com/Ascend910 allocatable; Unhealthy: Ascend910-6").await;
-    until("pod notebook asks for 1 and gets Ascend910-7").await;
-    until("kubelet has 8 of 8").await;
+    until("pod train-1 asks for 4 and gets Ascend910-0, Ascend910-1, Ascend910-2, Ascend910-3")
+        .await;
+    until("pod serve-2 leaves its Service").await;
+    until("the agent evicts pod serve-2").await;
+    until("pod serve-3 asks for 2 and gets Ascend910-6, Ascend910-7").await;
+    until("the reset of Ascend910-5: succeeded").await;
+    until("the test of Ascend910-5: passed").await;
+    until("every chip is back in service").await;
     node.succeed(hint.split_once(BINARY).unwrap().1.trim()).await;
     until("Unhealthy: Ascend910-0").await;
 

@@ -1,5 +1,6 @@
-//! The real agent between a simulated server and a simulated kubelet.
+//! The real agent between a simulated server and a simulated cluster.
 
+mod cluster;
 mod screen;
 mod story;
 
@@ -8,6 +9,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use npu_agent_model::EvictPods;
 use npu_hal_mock::{CATALOGUE, Machine};
 use npu_kubelet::simulator::Kubelet;
 use tokio::sync::mpsc;
@@ -17,6 +19,8 @@ use crate::config::{BackendChoice, Inject, Overrides, Settings};
 use crate::logging;
 
 const MACHINE: &str = "atlas-800t-a2";
+/// Stands in for the waits that take up to a minute by default.
+const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,7 +38,16 @@ pub async fn run(options: Options) -> Result<()> {
     let path = |name: &str| dir.path().join(name);
     let (_, yaml) = CATALOGUE.iter().find(|(name, _)| *name == MACHINE).context(MACHINE)?;
     let machine = Machine::create(&path("machine"), yaml)?;
+    machine.update(|state| state.boot_time = SHORT_WAIT)?;
     let flags = Overrides {
+        evict_pods: Some(EvictPods::On),
+        evict_delay: Some(SHORT_WAIT * 2),
+        hot_reset: Some(true),
+        reset_idle: Some(SHORT_WAIT),
+        recovery_delay: Some(SHORT_WAIT),
+        boot_grace: Some(SHORT_WAIT),
+        poll_interval: Some(SHORT_WAIT / 10),
+        acceptance_test: Some(Some("/bin/true".into())),
         backend: Some(BackendChoice::Mock),
         inject: Some(Inject::Devices),
         mock_dir: Some(machine.dir().into()),
@@ -65,12 +78,22 @@ pub async fn run(options: Options) -> Result<()> {
         http = agent.reader.http_address,
         machine = machine.dir().display(),
     );
-    let (narrator, lines) = mpsc::unbounded_channel();
+    let (line_sender, lines) = mpsc::unbounded_channel();
+    let cluster = cluster::Cluster {
+        machine: &machine,
+        kubelet: &kubelet,
+        narrator: &screen::Narrator(line_sender),
+        engine: agent.engine.clone(),
+        reader: agent.reader.clone(),
+        api: agent.api.clone(),
+        running: Default::default(),
+        pods_created: Default::default(),
+    };
     let screen = screen::Screen::new(&machine.spec().description, footer);
     let show = screen.show(agent.reader.clone(), lines);
     let stop = async {
         tokio::select! {
-            outcome = story::play(&machine, &kubelet, narrator) => outcome,
+            outcome = story::play(&cluster) => outcome,
             outcome = show => outcome,
             outcome = interrupted => outcome,
             () = tokio::time::sleep(options.duration.unwrap_or(Duration::MAX)) => Ok(()),

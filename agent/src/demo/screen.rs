@@ -8,10 +8,22 @@ use anyhow::Result;
 use npu_agent_engine::NodeReader;
 use npu_agent_telemetry::status::Status;
 use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN};
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 const FRAME: Duration = Duration::from_millis(250);
-const STORY_LINES: usize = 8;
+const SETTINGS: &str =
+    "Eviction and hot reset are on, waits are short, and the acceptance test is /bin/true.";
+const STORY_LINES: usize = 10;
+
+/// Sends the story's lines to the screen.
+pub struct Narrator(pub UnboundedSender<String>);
+
+impl Narrator {
+    pub fn say(&self, line: String) {
+        // The screen is gone only while the demo stops.
+        let _ = self.0.send(line);
+    }
+}
 
 pub struct Screen {
     title: String,
@@ -20,7 +32,10 @@ pub struct Screen {
 
 impl Screen {
     pub fn new(machine: &str, footer: String) -> Self {
-        Self { title: format!("npu-agent on a simulated {machine}. Ctrl-C stops.\n"), footer }
+        Self {
+            title: format!("npu-agent on a simulated {machine}. Ctrl-C stops.\n{SETTINGS}\n"),
+            footer,
+        }
     }
 
     pub async fn show(

@@ -1,67 +1,84 @@
-//! What the demo does to its server, and what it sees kubelet learn.
+//! What the demo does to its server, and what it sees the agent and kubelet do.
 
 use std::time::Duration;
 
 use anyhow::Result;
+use npu_agent_engine::NodeReader;
+use npu_agent_model::Transition;
 use npu_hal::Severity;
-use npu_hal_mock::{Machine, Process};
 use npu_kubelet::device_plugin::HEALTHY;
 use npu_kubelet::simulator::Kubelet;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::broadcast::error::RecvError;
 use tokio::time::sleep;
 
-const RESOURCE: &str = "huawei.com/Ascend910";
-const HBM_ERROR: u32 = 0x80E0_1801;
+use super::cluster::{Cluster, RESOURCE};
+use super::screen::Narrator;
 
-/// Plays the scenario, and then keeps reporting what kubelet sees. It returns only with an error.
-pub async fn play(
-    machine: &Machine,
-    kubelet: &Kubelet,
-    lines: UnboundedSender<String>,
-) -> Result<()> {
-    let say = |line| {
-        // The screen is gone only while the demo stops.
-        let _ = lines.send(line);
-    };
-    tokio::try_join!(narrate_kubelet(kubelet, &say), run_scenario(machine, kubelet, &say))?;
+/// A reset cures it.
+const HBM_FAILURE: u32 = 0x80E1_8000;
+const BROKEN_CHIP: u32 = 5;
+const PAUSE: Duration = Duration::from_millis(1500);
+
+/// Plays the scenario, and then keeps reporting what happens. It returns only with an error.
+pub async fn play(cluster: &Cluster<'_>) -> Result<()> {
+    tokio::try_join!(
+        narrate_kubelet(cluster.kubelet, cluster.narrator),
+        narrate_repair(&cluster.reader, cluster.narrator),
+        cluster.serve_agent(),
+        run_scenario(cluster),
+    )?;
     Ok(())
 }
 
-async fn run_scenario(machine: &Machine, kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()> {
-    let place = async |pod: &str, count: usize| {
-        let (mut ids, _) = match kubelet.admit(pod, RESOURCE, count).await {
-            Ok(granted) => granted,
-            // The user may have broken chips meanwhile.
-            Err(refusal) => {
-                say(format!("pod {pod} is refused: {}", refusal.message()));
-                return Ok(());
-            }
-        };
-        ids.sort();
-        for chip in ids.iter().filter_map(|id| id.rsplit('-').next()?.parse().ok()) {
-            let process = Process { pid: 4000 + chip as i32, memory_mb: 52_000, busy: true };
-            machine.update_chip(chip, |chip| chip.processes.push(process))?;
-        }
-        say(format!("pod {pod} asks for {count} and gets {}", ids.join(", ")));
-        anyhow::Ok(())
+async fn run_scenario(cluster: &Cluster<'_>) -> Result<()> {
+    let Cluster { machine, kubelet, narrator, reader, .. } = cluster;
+    let start_workloads = async || {
+        cluster.start("train", 4).await?;
+        cluster.start("serve", 2).await
     };
-    let pause = |seconds| sleep(Duration::from_secs(seconds));
-
     kubelet.view().wait_for(|view| !view.lists.is_empty()).await?;
-    pause(1).await;
-    place("train", 4).await?;
-    place("serve", 2).await?;
-    pause(2).await;
-    say(format!("chip 6 breaks: the driver raises {HBM_ERROR:08X}"));
-    machine.raise(6, HBM_ERROR, Severity::Major, true)?;
-    pause(2).await;
-    place("notebook", 1).await?;
-    pause(2).await;
-    say("chip 6 is mended, and must now stay well for 5s".to_owned());
-    machine.mend(Some(6))
+    start_workloads().await?;
+    sleep(PAUSE).await;
+    narrator.say(format!("chip {BROKEN_CHIP} breaks: the driver raises {HBM_FAILURE:08X}"));
+    machine.raise(BROKEN_CHIP, HBM_FAILURE, Severity::Major, true)?;
+
+    let mut snapshots = reader.snapshot.clone();
+    snapshots.wait_for(|snapshot| !snapshot.evictions.recent.is_empty()).await?;
+    sleep(PAUSE).await;
+    narrator.say("a reset would hit all 8 chips, so it waits until the work is done".to_owned());
+    sleep(PAUSE).await;
+    narrator.say("the work is done".to_owned());
+    cluster.stop("train").await?;
+    cluster.stop("serve").await?;
+
+    snapshots.wait_for(|snapshot| snapshot.chips.iter().all(|chip| chip.offered())).await?;
+    narrator.say("every chip is back in service, with no operator's help".to_owned());
+    sleep(PAUSE).await;
+    start_workloads().await
 }
 
-async fn narrate_kubelet(kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()> {
+async fn narrate_repair(reader: &NodeReader, narrator: &Narrator) -> Result<()> {
+    let mut transitions = reader.transitions();
+    loop {
+        let batch = match transitions.recv().await {
+            Err(RecvError::Lagged(_)) => continue,
+            received => received?,
+        };
+        for transition in batch.iter() {
+            match transition {
+                Transition::ResetEnded { chip, outcome } => {
+                    narrator.say(format!("the reset of {chip}: {}", <&str>::from(outcome)));
+                }
+                Transition::TestEnded { chip, result } => {
+                    narrator.say(format!("the test of {chip}: {}", result.outcome.name()));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+async fn narrate_kubelet(kubelet: &Kubelet, narrator: &Narrator) -> Result<()> {
     let mut view = kubelet.view();
     let mut reported = Vec::new();
     loop {
@@ -78,7 +95,7 @@ async fn narrate_kubelet(kubelet: &Kubelet, say: &impl Fn(String)) -> Result<()>
                 list.len() - unhealthy.len(),
                 list.len()
             );
-            say(if unhealthy.is_empty() {
+            narrator.say(if unhealthy.is_empty() {
                 count
             } else {
                 format!("{count}; Unhealthy: {}", unhealthy.join(", "))

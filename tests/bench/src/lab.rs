@@ -16,8 +16,19 @@ use crate::pods_port;
 pub const FOLDER: &str = "/run/lab";
 pub const API_ADDRESS: &str = "10.200.1.1";
 pub const NODE_ADDRESS: &str = "10.200.0.1";
+pub const REAL_NODE: &str = "lab";
+/// What `container.sh` mounts over.
+const MOUNTED_FOLDERS: [&str; 5] = [
+    "/usr/local/Ascend",
+    "/var/lib/npu-agent",
+    "/var/log/mindx-dl",
+    "/run/npu-agent",
+    "/run/secrets/kubernetes.io/serviceaccount",
+];
+const MOUNTED_FILES: [&str; 2] = ["/etc/hccn.conf", "/etc/ascend_install.info"];
 
 pub struct Lab {
+    pub repository: PathBuf,
     pub library: PathBuf,
     /// As the real kubelet left it.
     node_status: Value,
@@ -25,16 +36,28 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub async fn enter(library: PathBuf) -> Result<Self> {
+    pub async fn enter(repository: PathBuf, library: PathBuf) -> Result<Self> {
         ensure!(Path::new(FOLDER).is_dir(), "not inside a lab; use tests/bench/run");
         // The vendor's image has a table here, without which its plugin takes no events.
         let codes = |code: u32| [format!("{code:08X}")];
         let levels =
             json!({"SeparateNPUCodes": codes(HARMFUL), "NotHandleFaultCodes": codes(HARMLESS)});
         fs::write("/usr/local/faultCode.json", levels.to_string())?;
-        pods_port::serve(FOLDER, NODE_ADDRESS).await?;
+        for folder in MOUNTED_FOLDERS {
+            fs::create_dir_all(folder)?;
+        }
+        for file in MOUNTED_FILES {
+            fs::write(file, "")?;
+        }
         let node: Value = serde_json::from_str(&kubectl("get node lab -o json", "").await?)?;
-        Ok(Self { library, node_status: node["status"].clone(), nodes: Cell::new(0) })
+        Ok(Self { repository, library, node_status: node["status"].clone(), nodes: Cell::new(0) })
+    }
+
+    /// Stops kubelet, the scheduler and the controllers, which would disturb short measurements.
+    pub async fn stop_real_node(&self) -> Result<()> {
+        let status = Command::new(self.repository.join("tests/bench/prepare-lab")).status().await?;
+        ensure!(status.success(), "prepare-lab failed");
+        pods_port::serve(FOLDER, NODE_ADDRESS).await
     }
 
     /// Makes a Node that nothing has touched, and gives its number and name.
@@ -64,7 +87,7 @@ pub async fn token(account: &str, node: &str) -> Result<String> {
     kubectl(&format!("create token -n kube-system {account} {bound}"), "").await
 }
 
-async fn kubectl(words: &str, input: &str) -> Result<String> {
+pub async fn kubectl(words: &str, input: &str) -> Result<String> {
     let mut command = Command::new("kubectl");
     command.args(words.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.spawn().context("cannot run kubectl")?;

@@ -35,6 +35,8 @@ use crate::side::{Side, Vendor};
 #[derive(Parser)]
 struct Options {
     #[arg(long)]
+    repository: PathBuf,
+    #[arg(long)]
     agent: PathBuf,
     #[arg(long)]
     library: PathBuf,
@@ -57,6 +59,7 @@ struct Options {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    Recovery,
     Latency,
     Idle,
     Data,
@@ -71,6 +74,7 @@ impl Bench {
     async fn measure(&self, wanted: impl Fn(Part) -> bool) -> Result<()> {
         let run = async |part| match part {
             _ if !wanted(part) => Ok(()),
+            Part::Recovery => parts::recovery::measure(self).await,
             Part::Latency => parts::latency::measure(self).await,
             Part::Idle => parts::idle::measure(self).await,
             Part::Data => parts::data::measure(self).await,
@@ -80,6 +84,8 @@ impl Bench {
             Part::Flood => parts::flood::measure(self).await,
             Part::Fleet => parts::fleet::measure(self).await,
         };
+        run(Part::Recovery).await?;
+        self.lab.stop_real_node().await?;
         run(Part::Latency).await?;
         run(Part::Idle).await?;
         // These two mostly wait, and time nothing short.
@@ -100,7 +106,7 @@ async fn main() -> Result<()> {
     }
     let vendor = options.vendor_plugin.zip(options.vendor_exporter);
     let bench = Bench {
-        lab: Lab::enter(options.library).await?,
+        lab: Lab::enter(options.repository, options.library).await?,
         plan: Plan::new(options.quick, options.seed),
         report: Report::default(),
         ours: Side::Ours(options.agent),

@@ -1,6 +1,7 @@
 //! One side at work on a node of its own: a new machine, Node object, kubelet and state.
 
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -23,6 +24,7 @@ const DRIVER_CALL: Duration = Duration::from_millis(1);
 /// For the work that follows a start.
 const SETTLING: Duration = Duration::from_secs(1);
 const FIRST_PORT: u16 = 20000;
+const REAL_NODE_PORT: u16 = FIRST_PORT - 1;
 const DRIVER: &str = "usr/local/Ascend/driver";
 
 pub struct Node {
@@ -44,8 +46,39 @@ impl Node {
     /// Nothing runs on it yet.
     pub async fn new(lab: &Lab, side: &Side, model: Model) -> Result<Self> {
         let (number, name) = lab.add_node().await?;
-        let memory = Path::new("/run/bench").join(&name);
-        let disk = Path::new("/var/lib/bench").join(&name);
+        let mut node = Self::without_kubelet(lab, side, model, name, FIRST_PORT + number).await?;
+        node.kubelet.start()?;
+        Ok(node)
+    }
+
+    /// The side's programs, started on the lab's own node, whose kubelet runs real pods.
+    pub async fn real(lab: &Lab, side: &Side, model: Model, mode: Mode) -> Result<Self> {
+        let name = lab::REAL_NODE.to_owned();
+        let mut node = Self::without_kubelet(lab, side, model, name, REAL_NODE_PORT).await?;
+        symlink("/var/lib/kubelet", node.disk.join("kubelet"))?;
+        // The runtime finds a pod's device nodes on the host.
+        for entry in fs::read_dir(node.machine.host_root().join("dev"))? {
+            let path = Path::new("/dev").join(entry?.file_name());
+            if !path.exists() {
+                Command::new("mknod").arg(path).args(["c", "1", "5"]).status().await?;
+            }
+        }
+        for (program, arguments) in side.programs(mode, node.port) {
+            node.launch(program, &arguments).await?;
+        }
+        Ok(node)
+    }
+
+    async fn without_kubelet(
+        lab: &Lab,
+        side: &Side,
+        model: Model,
+        name: String,
+        port: u16,
+    ) -> Result<Self> {
+        let folder = format!("{name}-{}", side.name());
+        let memory = Path::new("/run/bench").join(&folder);
+        let disk = Path::new("/var/lib/bench").join(&folder);
         let account = memory.join("account");
         for folder in [&account, &disk.join("state")] {
             fs::create_dir_all(folder)?;
@@ -56,16 +89,15 @@ impl Node {
         let machine = Machine::create(&memory.join("machine"), &model.machine_file()?)?;
         machine.install_library(&lab.library)?;
         machine.update(|state| state.latency = DRIVER_CALL)?;
-        let mut kubelet = Kubelet::new(
+        let kubelet = Kubelet::new(
             &disk.join("kubelet/device-plugins"),
             &disk.join("kubelet/pod-resources/kubelet.sock"),
         );
-        kubelet.start()?;
         Ok(Self {
             side: side.clone(),
-            cgroup: Cgroup::new(&name)?,
+            cgroup: Cgroup::new(&folder)?,
             resource: model.resource,
-            port: FIRST_PORT + number,
+            port,
             trace: None,
             programs: Vec::new(),
             name,

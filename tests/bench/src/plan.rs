@@ -6,6 +6,8 @@ use std::time::Duration;
 const CYCLE: Duration = Duration::from_secs(5);
 
 pub struct Plan {
+    /// Each costs a chip.
+    pub recoveries: usize,
     pub starts: usize,
     /// Each gives every chip one fault.
     pub fault_rounds: usize,
@@ -26,6 +28,7 @@ impl Plan {
     pub fn new(quick: bool, seed: u64) -> Self {
         let pick = |full, few| if quick { few } else { full };
         Self {
+            recoveries: pick(5, 1),
             starts: pick(7, 2),
             fault_rounds: pick(2, 1),
             restarts: pick(7, 2),

@@ -19,6 +19,8 @@ pub struct Vendor {
 pub struct Mode {
     pub volcano: bool,
     pub share_count: Option<usize>,
+    /// The vendor's plugin has no such mode.
+    pub evict_pods: bool,
 }
 
 impl Side {
@@ -43,6 +45,10 @@ impl Side {
                 let mut flags = vec!["run".to_owned(), format!("--listen=127.0.0.1:{port}")];
                 flags.extend(mode.volcano.then(|| "--volcano".to_owned()));
                 flags.extend(mode.share_count.map(|count| format!("--share-count={count}")));
+                if mode.evict_pods {
+                    // Real pods run in this mode, and the lab's host has no driver files to mount.
+                    flags.extend(["--evict-pods", "--driver-mounts=false"].map(String::from));
+                }
                 vec![(agent, flags)]
             }
             Self::Vendor(Vendor { plugin, exporter }) => {

@@ -7,4 +7,5 @@ pub mod flood;
 pub mod growth;
 pub mod idle;
 pub mod latency;
+pub mod recovery;
 pub mod volcano;
