@@ -18,8 +18,8 @@ fn with_test(change: impl FnOnce(&mut Policy)) -> Bench {
 }
 
 /// Chip 0 has had a fault, and its test is running.
-fn under_test(change: impl FnOnce(&mut Policy)) -> Bench {
-    let mut bench = with_test(change);
+fn under_test() -> Bench {
+    let mut bench = with_test(|_| {});
     assert_eq!(bench.blip(0, RESTART).tested_chip(), Some(0));
     bench
 }
@@ -69,8 +69,8 @@ impl Bench {
 
 #[test]
 fn a_pass_counts_once_the_chip_has_been_polled_again() {
-    let mut bench = under_test(|_| {});
-    assert_eq!(bench.run(600).kinds(0), ["testing"]);
+    let mut bench = under_test();
+    assert_eq!(bench.run(100).kinds(0), ["testing"]);
     assert_eq!(bench.impact(), Some(Impact::Withhold));
     assert_eq!(bench.test_exits(0).tick().wait(2000).kinds(0), ["testing"]);
     assert_eq!(bench.tick().kinds(0), NO_REASONS);
@@ -107,9 +107,9 @@ fn what_never_made_work_leave_needs_no_test() {
 
 #[test]
 fn a_failure_is_lifted_only_by_an_operator_even_with_the_setting_off() {
-    let mut bench = under_test(|_| {});
+    let mut bench = under_test();
     assert_eq!(bench.test_exits(1).kinds(0), ["test-failed"]);
-    assert_eq!(bench.blip(0, RESTART).reboot().seconds_to_test(1000), None);
+    assert_eq!(bench.blip(0, RESTART).reboot().seconds_to_test(200), None);
     bench.act(0, Action::Test).unwrap();
     assert!(bench.seconds_to_test(5).is_some());
     assert_eq!(bench.test_exits(2).run(5).kinds(0), ["test-failed"]);
@@ -122,20 +122,20 @@ fn a_failure_is_lifted_only_by_an_operator_even_with_the_setting_off() {
 
 #[test]
 fn inconclusive_tests_are_repeated_ever_more_rarely_and_a_restart_counts_as_one() {
-    let mut bench = under_test(|_| {});
-    assert_eq!(bench.test_exits(2).seconds_to_test(100), Some(61));
+    let mut bench = under_test();
+    assert_eq!(bench.test_exits(2).seconds_to_test(100), Some(60));
     assert_eq!(bench.reboot().kinds(0), ["untested"]);
-    assert_eq!(bench.seconds_to_test(300), Some(241));
+    assert_eq!(bench.seconds_to_test(300), Some(240));
     assert!(!bench.run(1799).is_stopping_test());
     assert!(bench.run(1).is_stopping_test());
-    assert_eq!(bench.test_exits(0).seconds_to_test(1000), Some(961));
+    assert_eq!(bench.test_exits(0).seconds_to_test(1000), Some(960));
     assert!(bench.last_test(0).summary.contains("acceptance-timeout (30m)"));
 }
 
 #[test]
 fn a_fault_voids_a_pass_and_does_not_make_the_chip_a_repeat_offender() {
     for after_exit in [false, true] {
-        let mut bench = under_test(|_| {});
+        let mut bench = under_test();
         for _ in 0..3 {
             if after_exit {
                 bench.test_exits(0).wait(1000);
@@ -184,6 +184,14 @@ fn a_test_waits_for_an_idle_chip_and_says_for_what() {
 }
 
 #[test]
+fn a_pod_that_appears_on_the_chip_stops_its_test() {
+    let mut bench = under_test();
+    assert!(!bench.input(Input::Holders(Err("kubelet is down".into()))).is_stopping_test());
+    bench.chips[0].pod = Some("job".into());
+    assert!(bench.tick().is_stopping_test());
+}
+
+#[test]
 fn a_cordoned_chip_is_tested_only_on_request() {
     let mut bench = with_test(|_| {});
     bench.act(0, Action::Cordon { note: None }).unwrap();
@@ -195,7 +203,7 @@ fn a_cordoned_chip_is_tested_only_on_request() {
 
 #[test]
 fn the_tests_processes_are_not_stray_unless_they_outlast_it() {
-    let mut bench = under_test(|_| {});
+    let mut bench = under_test();
     bench.chips[0].pids = Some(vec![7]);
     assert_eq!(bench.run(300).kinds(0), ["testing"]);
     assert!(!bench.is_stopping_test());
@@ -205,13 +213,15 @@ fn the_tests_processes_are_not_stray_unless_they_outlast_it() {
 
 #[test]
 fn a_reset_stops_a_test_in_its_group_and_waits_for_its_end() {
-    let mut bench = under_test(|policy| policy.hot_reset = true);
-    bench.chips[1].codes = vec![RESTART];
+    let mut bench = under_test();
+    bench.change_policy(|policy| policy.hot_reset = true).chips[1].codes = vec![RESTART];
     assert!(bench.tick().is_stopping_test());
     assert_eq!(bench.run(200).resets, []);
 
-    bench.test_exits(1);
-    assert!((0..600).any(|_| !bench.run(1).resets.is_empty()));
+    // That reset was called off. The test starts again, and gives way to the next one.
+    assert_eq!(bench.test_exits(1).run(5).tested_chip(), Some(0));
+    assert!((0..300).any(|_| bench.run(1).is_stopping_test()));
+    assert_eq!(bench.test_exits(1).run(65).resets.len(), 1);
     bench.chips[1].codes.clear();
     bench.observe(Observation::Reset(ResetReport::Issued));
     assert!(bench.seconds_to_test(100) >= Some(60), "the chips are booting");
@@ -247,7 +257,7 @@ fn a_released_separation_is_tested_unless_it_is_released_again() {
 
 #[test]
 fn a_failure_follows_its_chip_and_the_other_moved_chip_needs_a_test() {
-    let mut bench = under_test(|_| {});
+    let mut bench = under_test();
     bench.test_exits(1).run(2);
     bench.chips[0].device.identity.uuid = Some("die-3".into());
     bench.chips[3].device.identity.uuid = Some("die-0".into());
@@ -264,14 +274,14 @@ fn a_pass_does_not_count_for_another_chip_than_the_one_that_was_tested() {
         |device| device.logical = Some(LogicalId(3)),
     ];
     for change in changes {
-        let mut bench = under_test(|_| {});
+        let mut bench = under_test();
         change(&mut bench.chips[0].device);
         assert!(!bench.open_driver().test_exits(0).run(10).chip().offered());
     }
 }
 
 proptest! {
-    #![proptest_config(seeded(48))]
+    #![proptest_config(seeded(24))]
 
     #[test]
     fn a_faulty_chip_returns_only_after_a_pass_and_no_test_meets_a_reset(

@@ -75,25 +75,21 @@ impl TestSubject {
         }
     }
 
-    /// Why a test that began with the logical id `tested` cannot go on. Mere doubt about the chip's
-    /// users does not end it: the chip has been withheld since it was last known to be idle.
-    pub(super) fn interruption(&self, chip: &ChipFacts, tested: LogicalId) -> Option<Interruption> {
-        match (self.obstacle(true), &chip.activity) {
-            (Some(Cause::Paused), _) => Some(Interruption::postponing("the node was paused")),
-            (Some(Cause::Resetting(_) | Cause::Emptying { .. }), _) => {
+    /// Why a test that began with the logical id `tested` cannot go on, or its pass cannot count.
+    pub(super) fn interruption(&self, tested: LogicalId) -> Option<Interruption> {
+        match self.obstacle(true) {
+            Some(Cause::Paused) => Some(Interruption::postponing("the node was paused")),
+            Some(Cause::Resetting(_) | Cause::Emptying { .. }) => {
                 Some(Interruption::postponing("the chip's group was to be reset"))
             }
-            (Some(cause), _) => {
+            Some(cause) => {
                 let why = format!("the chip was withheld ({}: {cause})", cause.kind());
                 Some(Interruption::with_back_off(why))
             }
-            (None, Activity::Busy(why)) => {
-                Some(Interruption::with_back_off(format!("the chip {why}")))
-            }
-            _ if self.logical != Some(tested) => {
+            None if self.logical != Some(tested) => {
                 Some(Interruption::with_back_off("the chip's logical id may have changed"))
             }
-            _ => None,
+            None => None,
         }
     }
 }

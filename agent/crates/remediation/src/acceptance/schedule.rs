@@ -78,7 +78,7 @@ impl Acceptance {
         self.continue_run(facts, subjects, now.at);
         let tested = self.chips.iter().filter(|(_, chip)| chip.aftermath.is_some());
         for id in tested.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
-            self.continue_aftermath(&id, facts, subjects, now.at);
+            self.continue_aftermath(&id, subjects.get(&id), now.at);
         }
         self.start_next(facts, subjects, now);
     }
@@ -88,8 +88,11 @@ impl Acceptance {
         let id = run.order.chip.clone();
         let (Some(chip), Some(subject)) = (facts.chips.get(&id), subjects.get(&id)) else { return };
         let elapsed = now.since(run.since.at);
-        if let Some(interruption) = subject.interruption(chip, run.order.logical) {
+        if let Some(interruption) = subject.interruption(run.order.logical) {
             self.interrupt(&id, interruption);
+        } else if let Activity::Busy(why) = &chip.activity {
+            // Mere doubt does not stop it: the chip has been withheld since it was known to be idle.
+            self.interrupt(&id, Interruption::with_back_off(format!("the chip {why}")));
         } else if let Phase::Storing { revision } = run.phase {
             // A broken disk is not to keep good chips out of service.
             let disk_fails = facts.storage.error.is_some() || elapsed > self.timing.answer_timeout;
@@ -105,18 +108,10 @@ impl Acceptance {
         }
     }
 
-    fn continue_aftermath(
-        &mut self,
-        id: &DeviceId,
-        facts: &NodeFacts,
-        subjects: &Subjects,
-        now: Moment,
-    ) {
+    fn continue_aftermath(&mut self, id: &DeviceId, subject: Option<&TestSubject>, now: Moment) {
         let Some(aftermath) = self.aftermath(id) else { return };
         let is_over = aftermath.is_over(&self.timing, now);
-        let known = facts.chips.get(id).zip(subjects.get(id));
-        let interruption =
-            known.and_then(|(chip, subject)| subject.interruption(chip, aftermath.logical));
+        let interruption = subject.and_then(|subject| subject.interruption(aftermath.logical));
         if let Some(interruption) = interruption {
             self.interrupt(id, interruption);
         } else if is_over && !aftermath.is_polled() {
