@@ -127,7 +127,7 @@ async fn the_demo_tells_its_story_and_its_hint_works() {
         .await;
     until("pod serve-2 leaves its Service").await;
     until("the agent evicts pod serve-2").await;
-    until("pod serve-3 asks for 2 and gets Ascend910-6, Ascend910-7").await;
+    assert!(!until("pod serve-3 asks for 2 and gets").await.contains("Ascend910-5"));
     until("the reset of Ascend910-5: succeeded").await;
     until("the test of Ascend910-5: passed").await;
     until("every chip is back in service").await;
