@@ -1,5 +1,8 @@
 mod acceptance;
 mod backends;
+mod eviction;
+mod eviction_bench;
+mod eviction_simulation;
 mod fabric;
 mod grading;
 mod hold_simulation;
@@ -7,6 +10,7 @@ mod holding;
 mod lease_simulation;
 mod leases;
 mod pause;
+mod readiness;
 mod records;
 mod repair;
 mod rules;

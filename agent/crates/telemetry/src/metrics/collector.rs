@@ -8,7 +8,7 @@ use prometheus::proto::MetricFamily;
 use super::families::Families;
 use super::scrape::{Scrape, ScrapedChip};
 use super::vendor::{self, Row, VendorChip};
-use super::{derived, host, other_devices, own, process};
+use super::{derived, eviction, host, other_devices, own, process};
 
 /// Collects a part of the metrics. No family has series in two sections.
 pub enum Section<'a> {
@@ -58,6 +58,7 @@ fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip])
         super::containers::node(families, view);
     }
     host::node(families, scrape);
+    eviction::node(families, scrape);
     for chip in chips {
         // The exporter does not know of cordons or separations, so its verdicts could be wrong.
         if scrape.program != Program::Exporter {

@@ -10,6 +10,7 @@ mod collector;
 mod containers;
 mod derived;
 mod encode;
+mod eviction;
 mod families;
 mod host;
 mod other_devices;

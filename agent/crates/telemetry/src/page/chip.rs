@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use maud::{Markup, html};
-use npu_agent_model::{format_duration, pods};
+use npu_agent_model::{PodName, format_duration, pods};
 
 use crate::status::table::state;
 use crate::status::{Chip, ChipState, Reason};
@@ -61,16 +61,14 @@ pub fn shortcut(chip: &Chip) -> Markup {
     }
 }
 
-pub fn reasons(chip: &Chip) -> Markup {
+pub fn reasons(chip: &Chip, pods_to_move: &[PodName]) -> Markup {
     html! {
         @if !chip.reasons.is_empty() {
             section.notice id={ "why-" (chip.id) } data-tone=(tone(chip)) {
                 h2 { (chip.id) " is " (verdict(chip)) }
                 ul { @for reason in &chip.reasons { (reason_item(reason)) } }
-                @if chip.must_leave {
-                    @for pod in pods(&chip.pods) {
-                        p { "Kubelet will not evict " (pod.to_string()) "; move it yourself." }
-                    }
+                @for pod in pods_to_move {
+                    p { "Kubelet will not evict " (pod.to_string()) "; move it yourself." }
                 }
             }
         }

@@ -34,7 +34,15 @@ pub fn running(status: &Status) -> Markup {
             }
         }
         div.groups { @for (number, chips) in &groups { (group(*number, chips)) } }
-        div { @for chip in &status.chips { (chip::reasons(chip)) } }
+        div { @for chip in &status.chips { (chip::reasons(chip, &status.pods_to_move(chip))) } }
+        div {
+            @if !status.evictions.is_empty() {
+                section.notice data-tone="warn" {
+                    h2 { "Evictions" }
+                    ul { @for eviction in &status.evictions { li { (eviction.line()) } } }
+                }
+            }
+        }
     };
     frame(&headline, &facts.join(" · "), content)
 }

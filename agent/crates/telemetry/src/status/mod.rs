@@ -2,6 +2,7 @@
 
 mod chip;
 mod containers;
+mod eviction;
 mod host;
 mod last_test;
 mod node;

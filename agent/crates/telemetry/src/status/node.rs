@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 
 use npu_agent_engine::{NodeReader, ShownSnapshot, events_off};
-use npu_agent_model::{Mode, ReopenReason, Snapshot};
+use npu_agent_model::{Mode, PodName, ReopenReason, Snapshot, pods};
 use npu_hal::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 use super::chip::Chip;
 use super::containers::ContainerRecovery;
+use super::eviction::Eviction;
 use super::host::Host;
 
 #[derive(Serialize, Deserialize)]
@@ -35,6 +36,9 @@ pub struct Status {
     #[serde(default)]
     pub mode: String,
     pub chips: Vec<Chip>,
+    /// Present only once `evict-pods` has had a pod to decide on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub evictions: Vec<Eviction>,
     /// Present only with the `host-health` setting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
@@ -70,9 +74,20 @@ impl Status {
             http_address: reader.http_address,
             mode: mode_name(snapshot.mode).to_owned(),
             chips: chips.collect(),
+            evictions: Eviction::all(&snapshot.evictions, reader.recovery.evict_pods, now),
             host: Host::new(&snapshot, now),
             container_recovery: snapshot.containers.as_ref().map(ContainerRecovery::new),
         }
+    }
+
+    /// The pods that must leave a chip, and that the agent will not evict.
+    pub(crate) fn pods_to_move(&self, chip: &Chip) -> Vec<PodName> {
+        let mut stranded = pods(&chip.pods);
+        stranded.retain(|pod| {
+            let eviction = self.evictions.iter().find(|eviction| eviction.is_of(pod));
+            chip.must_leave && !eviction.is_some_and(|eviction| eviction.automatic)
+        });
+        stranded
     }
 }
 

@@ -47,11 +47,13 @@ pub fn render(status: &Status) -> String {
     for chip in status.chips.iter().filter(|chip| !chip.reasons.is_empty()) {
         lines.extend([String::new(), format!("{} is {}:", chip.id, state(chip))]);
         lines.extend(chip.reasons.iter().flat_map(Reason::lines));
-        if chip.must_leave {
-            for pod in pods(&chip.pods) {
-                lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
-            }
+        for pod in status.pods_to_move(chip) {
+            lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
         }
+    }
+    if !status.evictions.is_empty() {
+        lines.extend([String::new(), "Evictions:".to_owned()]);
+        lines.extend(status.evictions.iter().map(|eviction| format!("  {}", eviction.line())));
     }
     lines.extend(status.container_recovery.iter().flat_map(|recovery| recovery.lines()));
     let tested = |chip: &Chip| chip.last_test.as_ref().map(|test| test.lines(&chip.id));
