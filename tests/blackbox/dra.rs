@@ -114,7 +114,7 @@ impl Cluster {
         if answer.error.is_empty() { Ok(answer.devices) } else { Err(answer.error) }
     }
 
-    async fn unprepare(&self, name: &str) {
+    pub async fn unprepare(&self, name: &str) {
         let mut client = DraPluginClient::new(self.dial().await);
         let reply = client.node_unprepare_resources(Claims { claims: vec![claim(name)] }).await;
         assert_eq!(reply.unwrap().into_inner().claims[&claim(name).uid].error, "");
