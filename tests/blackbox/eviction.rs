@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::api_server::ApiServer;
 use crate::api_server::pods::Refusal;
 use crate::node::*;
+use crate::vnpu::ASCEND310P;
 
 pub const FATAL: &str = "80E18402";
 pub const EVICTING: [&str; 3] = ["--node-name=node", "--evict-pods", "--evict-delay=100ms"];
@@ -216,9 +217,10 @@ async fn each_kind_of_spared_pod_stays_and_is_told_why() {
         ("unlabelled", json!({}), &volcano, ""),
         ("default-scheduler", json!({"labels": label("grace")}), &plain, ""),
     ];
-    let mut cluster = Cluster::new(SERVER).await;
+    let mut cluster = Cluster::new("atlas-300v").await;
     for (share, (name, metadata, spec, _)) in cases.iter().enumerate() {
-        cluster.api.run_replica(&cluster.node, name, ASCEND910, &[&format!("Ascend910-0-{share}")]);
+        let id = format!("Ascend310P-0-{share}");
+        cluster.api.run_replica(&cluster.node, name, ASCEND310P, &[&id]);
         cluster.api.change_pod("MODIFIED", name, |pod| {
             for (part, changes) in [("metadata", metadata), ("spec", *spec)] {
                 pod[part].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());

@@ -3,6 +3,7 @@
 mod bound;
 mod claims;
 mod cluster;
+mod eviction;
 mod pending;
 
 use cluster::{Cluster, node, pod};

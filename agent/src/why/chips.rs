@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use npu_agent_cluster::{AGENT_WILL_EVICT, KUBELET_WILL_NOT_EVICT};
 use npu_agent_mindcluster::pod_annotations::REAL;
 use npu_agent_mindcluster::split;
 
@@ -10,7 +11,7 @@ use super::node_health::{
     Severity, Trouble, chip_of, has_agent, split_summary, troubles, with_meanings,
 };
 use super::report::{Cause, Finding, ask_for};
-use super::{claims, history, start};
+use super::{claims, eviction, history, start};
 
 /// The chips that the agent or the vendor's plugin has recorded on the pod.
 pub fn annotated(pod: &Subject) -> BTreeSet<String> {
@@ -39,7 +40,9 @@ fn announced(facts: &Facts) -> Vec<Trouble> {
             _ => return None,
         };
         let (chip, why) = split_summary(event.message.as_deref()?)?;
-        let why = with_meanings(why.trim_end_matches(". Kubelet will not evict this pod"));
+        let why = with_meanings(
+            why.trim_end_matches(AGENT_WILL_EVICT).trim_end_matches(KUBELET_WILL_NOT_EVICT),
+        );
         Some(Trouble { chip: chip.to_owned(), severity, why })
     });
     troubles.collect()
@@ -84,10 +87,15 @@ pub fn explain(facts: &Facts, pod: &Subject, node_name: &str) -> Vec<Finding> {
     present.retain(|trouble| {
         !pod.has_ended() || (pod.phase() == "Failed" && trouble.severity != Severity::Withheld)
     });
-    present.into_iter().map(|trouble| finding(trouble, pod, node_name)).collect()
+    present.into_iter().map(|trouble| finding(trouble, facts, pod, node_name)).collect()
 }
 
-fn finding(Trouble { chip, severity, why }: Trouble, pod: &Subject, node: &str) -> Finding {
+fn finding(
+    Trouble { chip, severity, why }: Trouble,
+    facts: &Facts,
+    pod: &Subject,
+    node: &str,
+) -> Finding {
     let tense = if pod.has_ended() { "was" } else { "is" };
     let (cause, state, next) = match severity {
         Severity::Faulty if pod.has_ended() => {
@@ -96,8 +104,13 @@ fn finding(Trouble { chip, severity, why }: Trouble, pod: &Subject, node: &str) 
         Severity::Faulty => (
             Cause::ChipFaulty,
             "faulty",
-            "Save what you can, then delete the pod and create it again, to get other chips. Kubernetes does not move it, and until it ends it still counts against the node.".to_owned(),
+            eviction::advice(facts, pod).unwrap_or_else(|| {
+                format!("{} Kubernetes does not move it, and until it ends it still counts against the node.", eviction::MOVE_BY_HAND)
+            }),
         ),
+        Severity::Withheld if eviction::evicted(facts).is_some() => {
+            (Cause::ChipWithheld, "closed to new pods", eviction::LEAVING.to_owned())
+        }
         Severity::Withheld => (
             Cause::ChipWithheld,
             "closed to new pods",

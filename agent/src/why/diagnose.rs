@@ -6,7 +6,7 @@ use super::facts::{Facts, Subject};
 use super::node_fit::Obstacle;
 use super::node_health::{counted, is_paused, is_ready};
 use super::report::{Cause, Finding, Report};
-use super::{admission, chips, history, pending, requests, start};
+use super::{admission, chips, eviction, history, pending, requests, start};
 
 pub fn diagnose(facts: &Facts) -> Report {
     let mut report = Report {
@@ -18,10 +18,12 @@ pub fn diagnose(facts: &Facts) -> Report {
     let Some(pod) = &facts.pod else {
         let message = "Only its Events are left, and Kubernetes keeps those for about an hour.";
         let next = "If a controller has replaced it, ask about the new pod.";
+        let mut findings = vec![Finding::new(Cause::Deleted, message, next)];
+        findings.extend(eviction::evicted(facts));
         return Report {
             phase: "Deleted".to_owned(),
             summary: format!("Pod {} has been deleted.", facts.name),
-            findings: vec![Finding::new(Cause::Deleted, message, next)],
+            findings,
             history: history::of(facts, None),
             ..report
         };
@@ -69,7 +71,11 @@ fn explain_bound(facts: &Facts, pod: &Subject, node: &str, report: &mut Report) 
     report.findings.extend(refusal);
     if !was_refused {
         report.findings.extend(chips::explain(facts, pod, node));
+        // An Event about a hold is outdated if the node shows nothing wrong with the pod's chips.
+        let held = eviction::held(facts, pod, node).filter(|_| !report.findings.is_empty());
+        report.findings.extend(eviction::evicted(facts).or(held));
         report.findings.extend(start::explain(facts, pod, node));
+        report.findings.extend(eviction::unset_gate(pod, node));
     }
     if was_refused || !pod.has_ended() {
         let obstacle = match facts.node(node) {

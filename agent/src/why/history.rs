@@ -1,4 +1,4 @@
-//! What happened to a pod's chips, from the agent's Events.
+//! What happened to a pod's chips, and to the pod because of them, from the agent's Events.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Event;
 use npu_agent_model::format_duration;
 
+use super::eviction;
 use super::facts::{Facts, time_of};
 use super::node_health::with_meanings;
 use super::report::{Incident, shortened};
@@ -30,6 +31,10 @@ pub fn of(facts: &Facts, chips: Option<&BTreeSet<String>>) -> Vec<Incident> {
         chip_in(event).is_some_and(|chip| chips.is_none_or(|chips| chips.contains(chip)))
             && !on_pod.contains(&change(event))
     }));
+    let is_about_eviction = |event: &&Event| {
+        event.reason.as_deref().is_some_and(|reason| eviction::REASONS.contains(&reason))
+    };
+    events.extend(facts.events.iter().filter(is_about_eviction));
     events.sort_by_key(|event| time_of(event));
     let latest = events.iter().skip(events.len().saturating_sub(MAX_INCIDENTS));
     let incidents = latest.map(|event| {

@@ -6,6 +6,7 @@ mod admission;
 mod chips;
 mod claims;
 mod diagnose;
+mod eviction;
 mod facts;
 mod gather;
 mod history;

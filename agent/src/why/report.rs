@@ -46,6 +46,9 @@ pub enum Cause {
     ChipFaulty,
     ChipWithheld,
     ChipNetwork,
+    Evicted,
+    EvictionHeld,
+    GateUnset,
     /// Something is wrong, and nothing that was read points to the chips.
     NotTheChips,
 }

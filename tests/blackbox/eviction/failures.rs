@@ -39,6 +39,7 @@ async fn e3_faults_that_take_turns_do_not_start_the_delay_again() {
     let mut cluster = Cluster::with_pods(&["web"]).await;
     cluster.start(&["--evict-delay=1500ms"]).await;
     let codes = [FATAL, "80E18000"];
+    cluster.node.mock(&format!("raise 0 {}", codes[1])).await;
     eventually("the eviction", async || {
         for (ending, beginning) in [(codes[1], codes[0]), (codes[0], codes[1])] {
             cluster.node.mock(&format!("raise 0 {beginning}")).await;
