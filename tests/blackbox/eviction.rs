@@ -6,6 +6,7 @@
 mod failures;
 mod gate;
 mod modes;
+mod outputs;
 
 use serde_json::{Value, json};
 
