@@ -17,6 +17,7 @@ mod certificates;
 mod check_config;
 mod cleanup;
 mod command_line;
+mod containers;
 mod control;
 mod control_characters;
 mod device_info;

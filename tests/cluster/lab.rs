@@ -48,6 +48,11 @@ impl Lab {
         Self::start(&[version])
     }
 
+    /// Only containerd runs, and Docker of this major version if one is given.
+    pub fn without_kubernetes(docker: Option<&str>) -> Self {
+        Self::start(&[&docker.map_or("containerd".to_owned(), |major| format!("docker-{major}"))])
+    }
+
     fn start(arguments: &[&str]) -> Self {
         let lab = Self { dir: tempfile::Builder::new().prefix("npu-lab-").tempdir().unwrap() };
         lab.control("up", arguments);

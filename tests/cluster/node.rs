@@ -78,6 +78,11 @@ impl Node {
         Self(lab)
     }
 
+    /// For an agent that runs on the host.
+    pub fn without_image(lab: Lab) -> Self {
+        Self(lab)
+    }
+
     /// The machine lives beside the library, so that pods get both with the driver's folder.
     pub fn install_driver(&self, machine: &str) {
         let library = built("deps/libnpu_hal_mock.so");

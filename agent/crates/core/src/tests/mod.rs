@@ -1,5 +1,8 @@
 mod acceptance;
 mod backends;
+mod container_bench;
+mod container_simulation;
+mod containers;
 mod eviction;
 mod eviction_bench;
 mod eviction_simulation;
