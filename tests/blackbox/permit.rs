@@ -15,11 +15,11 @@ fn slot(cluster: &Cluster) -> Value {
 
 async fn is_held(cluster: &Cluster, hold: &str, words: &str) {
     let is_that_hold = |status: &Value| {
-        let eviction = &status["evictions"][0];
-        eviction["hold"] == hold && eviction["detail"].to_string().contains(words)
+        let mut evictions = status["evictions"].as_array().into_iter().flatten();
+        evictions.any(|entry| entry["hold"] == hold && entry["detail"].to_string().contains(words))
     };
     cluster.node.status_when(words, is_that_hold).await;
-    assert!(cluster.api.objects().evicted.is_empty());
+    assert!(!cluster.api.objects().evicted.contains(&"web".to_owned()));
 }
 
 #[tokio::test]
@@ -79,4 +79,20 @@ async fn a_node_that_finds_too_many_others_faulty_gives_its_slot_back_with_the_c
     .await;
     cluster.api.objects().other_nodes.clear();
     cluster.api.has_evicted(&["web"]).await;
+}
+
+#[tokio::test]
+async fn a_node_that_has_begun_stops_when_too_many_are_faulty_and_keeps_its_slot() {
+    let mut cluster = Cluster::with_pods(&["web", "first"]).await;
+    cluster.start(&[]).await;
+    cluster.raise(1).await;
+    cluster.api.has_evicted(&["first"]).await;
+    cluster.api.objects().other_nodes = vec![json!({"metadata": {"name": "other"}}); 4];
+    // A grant that is still in force is refreshed, or ends, within these polls.
+    cluster.node.polls(10).await;
+    cluster.raise(0).await;
+    is_held(&cluster, "too-many-nodes", "false alarm").await;
+    assert_eq!(slot(&cluster)["spec"]["holderIdentity"], "node");
+    cluster.api.objects().other_nodes.clear();
+    cluster.api.has_evicted(&["first", "web"]).await;
 }

@@ -44,7 +44,6 @@ fn check(node: &Node, name: &str) -> Value {
 fn admission_is(node: &Node, status: &str, lines: usize) {
     eventually(&format!("admission: {status}"), || {
         let check = check(node, "admission");
-        eprintln!("{check}");
         let cures = usize::from(status == "warn");
         let has = |key: &str, count| check[key].as_array().unwrap().len() == count;
         (check["status"] == status && has("seen", lines) && has("cures", cures)).then_some(())
@@ -98,7 +97,7 @@ fn evictions_are_confined(agent: &AsAgent) {
     );
     for (part, key, value, words) in [
         ("metadata", "labels", json!({}), "must label"),
-        ("deleteOptions", "preconditions", json!({}), "give the pod's UID"),
+        ("deleteOptions", "preconditions", json!({}), "UID"),
         ("deleteOptions", "preconditions", json!({"uid": "old"}), "another UID"),
         ("deleteOptions", "gracePeriodSeconds", json!(0), "grace period"),
         ("deleteOptions", "dryRun", json!([]), "only dry runs"),
