@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::api_server::ApiServer;
 use crate::doctor::doctor;
@@ -96,7 +96,7 @@ async fn a_failure_and_its_output_outlast_a_restart_until_a_test_passes() {
     node.stop(Signal::SIGTERM).await;
     node.start(&flags);
     node.unhealthy(&[2]).await;
-    assert_eq!(last_test(&node, 2, "failed").await["output"], "core 7  [31mis wrong");
+    assert_eq!(last_test(&node, 2, "failed").await["output"], json!(["core 7  [31mis wrong"]));
     assert!(node.succeed("status").await.contains("    | core 7  [31mis wrong\n"));
 
     install_test(&node, "exit 0");

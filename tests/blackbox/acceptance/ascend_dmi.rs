@@ -106,6 +106,6 @@ async fn the_agent_has_a_chip_diagnosed_under_its_current_logical_id() {
     node.mock("clear 6").await;
 
     let test = last_test(&node, 6, "failed").await;
-    assert!(test["output"].as_str().unwrap().ends_with("the chip should be replaced"), "{test}");
+    assert!(test["output"].to_string().ends_with("the chip should be replaced\"]"), "{test}");
     assert_eq!(arguments(&node).unwrap(), "-dg -i aicore -sc 3 -d 0 -q\n");
 }

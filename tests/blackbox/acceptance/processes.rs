@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use super::{FLAGS, install_test, last_test, request_test, testing};
 use crate::node::*;
@@ -46,7 +47,6 @@ grep SigBlk /proc/self/status; [ ! -e /proc/self/fd/9 ]";
     request_test(&node, 4).await;
     let test = last_test(&node, 4, "outcome").await;
     assert_eq!(test["outcome"], "passed");
-    let lines: Vec<_> = test["output"].as_str().unwrap().lines().collect();
     let expected = [
         "NPU_DEVICE_ID=Ascend910-4",
         "NPU_LOGICAL_ID=4",
@@ -55,7 +55,7 @@ grep SigBlk /proc/self/status; [ ! -e /proc/self/fd/9 ]";
         "1000",
         "SigBlk: 0000000000000000",
     ];
-    assert_eq!(lines, expected);
+    assert_eq!(test["output"], json!(expected));
 }
 
 #[tokio::test]
@@ -64,8 +64,8 @@ async fn a_program_that_floods_and_leaves_processes_behind_still_ends() {
     request_test(&node, 4).await;
     let test = last_test(&node, 4, "passed").await;
     assert!(are_gone(&spawned(&node).await));
-    let output = test["output"].as_str().unwrap();
-    assert!(output.len() < 4200 && output.ends_with("y\ndone"), "{output}");
+    let lines = test["output"].as_array().unwrap();
+    assert!(lines.len() <= 2048 && lines.ends_with(&[json!("y"), json!("done")]), "{test}");
 }
 
 #[tokio::test]
@@ -73,7 +73,7 @@ async fn a_time_out_kills_every_process_and_keeps_the_output() {
     let (node, pids) = with_endless_test(&["--acceptance-timeout=3s"]).await;
     let test = last_test(&node, 4, "it reached acceptance-timeout (3s)").await;
     assert!(are_gone(&pids));
-    assert_eq!((&test["outcome"], &test["output"]), (&"inconclusive".into(), &"started".into()));
+    assert_eq!((&test["outcome"], &test["output"]), (&"inconclusive".into(), &json!(["started"])));
 }
 
 #[tokio::test]
@@ -85,6 +85,19 @@ async fn every_process_dies_with_the_agent_and_the_next_agent_knows_of_the_test(
         node.start(&FLAGS);
         last_test(&node, 4, "the agent stopped during the test").await;
     }
+}
+
+#[tokio::test]
+async fn the_program_is_killed_even_if_its_keeper_is() {
+    let node = testing("echo $$ $PPID >pids.new; mv pids.new pids; exec sleep 120", &[]).await;
+    request_test(&node, 4).await;
+    let [program, keeper] = spawned(&node).await[..] else { panic!("two PIDs") };
+    node.polls(2).await;
+    signal(keeper, Signal::SIGKILL);
+    assert_eq!(last_test(&node, 4, "keeper ended").await["outcome"], "inconclusive");
+    // The host's first process may be slow to collect it, and until then it has an empty command.
+    let command = || fs::read(format!("/proc/{program}/cmdline")).unwrap_or_default();
+    eventually("the program to die", async || command().is_empty().then_some(())).await;
 }
 
 #[tokio::test]

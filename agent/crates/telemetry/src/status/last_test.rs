@@ -17,7 +17,8 @@ pub struct LastTest {
     /// RFC 3339.
     pub ended: String,
     pub duration_seconds: u64,
-    pub output: String,
+    /// The last lines. They are apart because printed JSON has no line feed within a string.
+    pub output: Vec<String>,
 }
 
 impl LastTest {
@@ -28,7 +29,7 @@ impl LastTest {
             summary: result.summary.clone(),
             ended: rfc3339(result.ended),
             duration_seconds: result.duration.as_secs(),
-            output: result.output.to_string(),
+            output: result.output.lines().map(str::to_owned).collect(),
         })
     }
 
@@ -38,8 +39,8 @@ impl LastTest {
         let duration = format_duration(Duration::from_secs(self.duration_seconds));
         let mut lines = vec![format!("  {chip}: {outcome} at {ended} after {duration}: {summary}")];
         if outcome != TestOutcome::Passed.name() {
-            let hidden = self.output.lines().count().saturating_sub(SHOWN_LINES);
-            lines.extend(self.output.lines().skip(hidden).map(|line| format!("    | {line}")));
+            let hidden = self.output.len().saturating_sub(SHOWN_LINES);
+            lines.extend(self.output.iter().skip(hidden).map(|line| format!("    | {line}")));
         }
         lines
     }
