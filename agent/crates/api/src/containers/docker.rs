@@ -58,7 +58,8 @@ impl Docker {
         for id in ids {
             containers.extend(self.inspect(id).await?);
         }
-        containers.sort_by_key(|container| container.run.as_deref().and_then(unix_ms));
+        let began = |it: &HostContainer| humantime::parse_rfc3339(it.run.as_deref()?).ok();
+        containers.sort_by_key(began);
         Ok(containers)
     }
 
