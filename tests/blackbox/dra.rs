@@ -85,7 +85,7 @@ impl Cluster {
                 slices.values().filter_map(|slice| slice["spec"]["devices"].as_array()).flatten();
             let names =
                 all.clone().filter_map(|device| Some(device["name"].as_str()?.split_once('-')?.1));
-            names.eq(expected.split(' ')).then(|| all.cloned().collect())
+            names.eq(expected.split_whitespace()).then(|| all.cloned().collect())
         })
         .await
     }
