@@ -1,12 +1,15 @@
-//! `reset-when-busy`, on a server that resets as a whole. Chip 7 is the faulty one.
+//! `reset-when-busy`, mostly on a server that resets as a whole, with chip 7 as the faulty one.
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::allocation::allocate;
 use crate::api_server::ApiServer;
+use crate::dra;
+use crate::eviction::{Cluster, add_slot};
 use crate::node::*;
 use crate::repair::{outcome, resets, waits_because};
+use crate::vnpu::volcano::Volcano;
 
 const COMMON: [&str; 4] =
     ["--node-name=node", "--hot-reset", "--reset-idle=300ms", "--evict-delay=200ms"];
@@ -14,6 +17,8 @@ const HOLD: &str = "--reset-when-busy=hold";
 const EVICT: [&str; 2] = ["--reset-when-busy=evict", "--evict-pods=true"];
 const FREE_CHIPS: [u32; 6] = [2, 3, 4, 5, 6, 7];
 const SLOT: &str = "npu-agent-eviction-0";
+/// Chips 0 and 1 are one card, and so one reset group.
+const DUO: &str = "atlas-300i-duo";
 
 fn set_slot(api: &ApiServer, spec: serde_json::Value) {
     let lease = json!({"metadata": {"name": SLOT, "resourceVersion": "1"}, "spec": spec});
@@ -134,6 +139,63 @@ async fn without_a_permit_no_healthy_chip_is_withheld() {
     node.polls(10).await;
     assert_eq!(node.history().concat(), [7]);
     assert_eq!(api.objects().evictions.len(), 0);
+}
+
+#[tokio::test]
+async fn under_volcano_a_server_with_dynamic_vnpus_is_emptied_and_offers_no_core_meanwhile() {
+    const CORES: &str = "huawei.com/npu-core";
+    let mut cluster = Cluster::new(SERVER).await;
+    cluster.start(&[&COMMON[1..], &EVICT, &["--volcano", "--dynamic-vnpu"]].concat()).await;
+    let (node, api) = (&cluster.node, &cluster.api);
+    let volcano = Volcano(api.clone());
+    let on =
+        |chip: u32| json!({CORES: format!("{chip}-vir05_1c_16g"), "npu-agent.io/evict": "true"});
+    node.offers(CORES, 160).await;
+    node.mock("boot-time 200ms").await;
+    volcano.admit(node, "web", (CORES, 5), on(0)).await.unwrap();
+
+    node.mock("raise 7 80E18000").await;
+    api.has_evicted(&["web"]).await;
+    node.offers(CORES, 0).await;
+    volcano.delete(node, "web");
+    outcome(node, 7, "succeeded").await;
+    node.offers(CORES, 160).await;
+}
+
+#[tokio::test]
+async fn a_group_with_a_static_vnpu_is_not_held() {
+    let mut cluster = Cluster::new(DUO).await;
+    cluster.node.mock("make-vnpu 0 vir02").await;
+    cluster.start(&[&COMMON[1..], &[HOLD]].concat()).await;
+    cluster.node.mock("raise 1 80E18000").await;
+    let why = "has the vNPU Ascend310P-2c-100-0; the group is not held: the reset could not follow";
+    waits_because(&cluster.node, 1, why).await;
+}
+
+#[tokio::test]
+async fn under_dra_the_group_leaves_the_slices_and_prepares_no_new_claim() {
+    let mut claims = dra::Cluster::new(SERVER).await;
+    add_slot(&claims.api);
+    claims.start(&[&COMMON[1..], &EVICT].concat()).await;
+    claims.node.mock("boot-time 200ms").await;
+    claims.allocate("web", &["ascend910-0"], json!([]));
+    claims.allocate("late", &["ascend910-1"], json!([]));
+    claims.prepare(dra::claim("web")).await.unwrap();
+    claims.node.kubelet.record_claim("web", "npu.huawei.com", "node", &["ascend910-0"]);
+    claims.api.add_replica("web", |pod| {
+        pod["spec"]["resourceClaims"] =
+            json!([{"name": "npu", "resourceClaimTemplateName": "npu"}]);
+    });
+
+    claims.node.mock("raise 7 80E18000").await;
+    claims.api.has_evicted(&["web"]).await;
+    claims.listed("").await;
+    let refusal = claims.prepare(dra::claim("late")).await.unwrap_err();
+    assert!(refusal.contains("to repair Ascend910-7"), "{refusal}");
+    claims.unprepare("web").await;
+    claims.api.remove_pod(&claims.node, "web");
+    outcome(&claims.node, 7, "succeeded").await;
+    claims.listed("0 1 2 3 4 5 6 7").await;
 }
 
 #[tokio::test]

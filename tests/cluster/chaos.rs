@@ -1,5 +1,6 @@
 //! Seeded abuse of a real node, in rounds. In each, every kind of abuse happens once, overlapping,
-//! while pods come and go. Then all is mended, and every view of the node must agree.
+//! while pods come and go. Then all is mended, and every view of the node must agree. The agent may
+//! evict pods, empty a reset group, reset it and test its chips.
 //!
 //! `CHAOS_SEED` fixes the order, lengths and chips, but not how they fall against the cluster's own
 //! timing. An odd seed runs under Volcano. `CHAOS_FOR`, such as `30m`, repeats rounds for that long.
@@ -8,6 +9,7 @@ mod abuse;
 mod calm;
 mod invariants;
 mod jobs;
+mod recovery;
 mod stage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -30,6 +32,11 @@ struct Deeds {
     holds: BTreeMap<u32, Hold>,
     /// Chips whose driver has given a reason for work to leave, since the last calm.
     faulted: Chips,
+    /// Chips on which we have raised a fault that makes work leave, since the last calm. Unlike
+    /// `faulted`, it lacks the healthy chips that a reset has hit.
+    injured: Chips,
+    /// Chips that have had a fault which a reset clears, each with when we cleared it.
+    needed_reset: BTreeMap<u32, Option<SystemTime>>,
     /// Chips that are being cleared of pods, as for a repair.
     draining: Chips,
 }
@@ -112,6 +119,7 @@ fn no_abuse_doubles_a_chip_loses_a_separation_or_harms_a_job() {
             break;
         }
     }
+    recovery::empty_and_repair_a_group(&run, &mut witness);
     run.say(&format!("CHAOS_SEED={seed} has passed"));
     for (what, count) in run.counts.lock().unwrap().iter() {
         println!("{count:9}  {what}");

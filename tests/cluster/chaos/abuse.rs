@@ -19,7 +19,7 @@ const HARMLESS: u32 = 0x80E0_0209;
 pub const PARDONED: u32 = 0x4C4B_A00C;
 const WITHHOLDS: u32 = 0x8118_043C;
 const EVICTS: u32 = 0x80E1_8402;
-const NEEDS_RESET: u32 = 0x80E1_8000;
+pub const NEEDS_RESET: u32 = 0x80E1_8000;
 const TWO_STRIKES: u32 = 0x80E0_1801;
 const RESET_GROUP: u32 = 4;
 
@@ -75,7 +75,7 @@ fn bad_policy(random: &mut Rng) -> Value {
     json!({"faultCode.json": random.choice(levels), "faultCustomization.json": random.choice(rules)})
 }
 
-fn reset_group(chip: u32) -> Chips {
+pub fn reset_group(chip: u32) -> Chips {
     (0..CHIPS).filter(|other| other / RESET_GROUP == chip / RESET_GROUP).collect()
 }
 
@@ -182,17 +182,24 @@ fn hold(run: &Run, chip: u32, kind: &'static str) {
     run.deeds().holds.insert(chip, Hold { kind, since: SystemTime::now() });
 }
 
-fn raise(run: &Run, chip: u32, code: u32, event: bool) {
+pub fn raise(run: &Run, chip: u32, code: u32, event: bool) {
     if [EVICTS, NEEDS_RESET, TWO_STRIKES].contains(&code) {
         run.deeds().faulted.insert(chip);
+        run.deeds().injured.insert(chip);
+    }
+    if [NEEDS_RESET, TWO_STRIKES].contains(&code) {
+        run.deeds().needed_reset.insert(chip, None);
     }
     run.count("faults raised");
     run.stage.machine.raise(chip, code, Severity::Major, event).unwrap();
 }
 
 /// A reset or another abuse may have cleared it already.
-fn clear(run: &Run, chip: u32, code: u32, event: bool) {
+pub fn clear(run: &Run, chip: u32, code: u32, event: bool) {
     let _ = run.stage.machine.clear(chip, Some(code), event);
+    if [NEEDS_RESET, TWO_STRIKES].contains(&code) {
+        run.deeds().needed_reset.insert(chip, Some(SystemTime::now()));
+    }
 }
 
 fn storm(run: &Run, sick: u32, length: Duration, random: &mut Rng) {

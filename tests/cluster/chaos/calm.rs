@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::invariants::Witness;
-use super::jobs::{Cluster, RESIDENT, has_ended, is_deleted};
+use super::jobs::{Cluster, READINESS_GATE, RESIDENT, condition, has_ended, is_deleted};
 use super::stage::{CHIPS, PODS, SYSTEM, items, numbers};
-use super::{Chips, Run, TICK};
+use super::{Chips, Deeds, Run, TICK};
 use crate::lab::eventually;
 use crate::node::ASCEND910;
 
@@ -26,6 +26,12 @@ pub fn start_resident(run: &Run, witness: &mut Witness) {
 pub fn settle(run: &Run, witness: &mut Witness) {
     run.step("Calm", "");
     run.stage.machine.mend(None).unwrap();
+    // A chip that has been faulty is tested only once its pod has gone.
+    let faulted = run.deeds().faulted.clone();
+    for job in witness.jobs.all.values_mut() {
+        job.may_end |=
+            job.container.as_ref().is_some_and(|container| !container.chips.is_disjoint(&faulted));
+    }
     agree(run, witness);
     let holds = std::mem::take(&mut run.deeds().holds);
     for chip in 0..CHIPS {
@@ -36,7 +42,7 @@ pub fn settle(run: &Run, witness: &mut Witness) {
         }
     }
     let free = agree(run, witness).report.list("");
-    run.deeds().faulted.clear();
+    *run.deeds() = Deeds::default();
     // What all call free can really be had.
     if !free.is_empty() {
         let name = witness.jobs.next_name();
@@ -46,7 +52,7 @@ pub fn settle(run: &Run, witness: &mut Witness) {
 }
 
 /// Tries again after a refusal, since a starved machine can make chips look silent for a moment.
-fn run_pod(run: &Run, witness: &mut Witness, name: &str, chips: Chips) -> Value {
+pub fn run_pod(run: &Run, witness: &mut Witness, name: &str, chips: Chips) -> Value {
     eventually(&format!("{name} to run"), || {
         let pod = witness.look()?.pods.remove(name);
         match &pod {
@@ -61,7 +67,7 @@ fn run_pod(run: &Run, witness: &mut Witness, name: &str, chips: Chips) -> Value 
     })
 }
 
-fn agree(run: &Run, witness: &mut Witness) -> Cluster {
+pub fn agree(run: &Run, witness: &mut Witness) -> Cluster {
     let began = Instant::now();
     loop {
         let mut differences = vec!["a view cannot be read".to_owned()];
@@ -147,10 +153,10 @@ fn compare(run: &Run, witness: &Witness, cluster: &Cluster) -> Option<Vec<Compar
     };
     let metrics_owners = series(&page, "npu_chip_info_health_status")
         .filter_map(|(chip, line)| Some((chip, [label(line, "pod_name")?])));
-    let condition = items(&node["status"]["conditions"])
+    let node_condition = items(&node["status"]["conditions"])
         .iter()
         .find(|condition| condition["type"] == "NPUHealthy")?;
-    let message = condition["message"].as_str()?;
+    let message = node_condition["message"].as_str()?;
     let named =
         Chips::from_iter((0..CHIPS).filter(|chip| message.contains(&format!("Ascend910-{chip}:"))));
     let pods = cluster.pods.iter().map(|(name, pod)| {
@@ -158,7 +164,11 @@ fn compare(run: &Run, witness: &Witness, cluster: &Cluster) -> Option<Vec<Compar
             (&pod["status"], &pod["metadata"]["annotations"]["huawei.com/AscendReal"]);
         (name, json!([state["phase"], state["containerStatuses"][0]["containerID"], numbers(real)]))
     });
+    let is_ready =
+        |pod| condition(pod, READINESS_GATE).is_some_and(|gate| gate["status"] == "True");
+    let unready = cluster.pods.iter().filter(|(_, pod)| !is_ready(pod)).map(|(name, _)| name);
     Some(vec![
+        ("pods whose readiness gate is not true", json!(Vec::from_iter(unready)), json!([])),
         ("no pod is on its way out", json!(staying), json!(true)),
         ("pods", json!(BTreeMap::from_iter(pods)), json!(BTreeMap::from_iter(running))),
         ("status", json!([status["ready"], status["problems"]]), json!([true, []])),
@@ -181,7 +191,7 @@ fn compare(run: &Run, witness: &Witness, cluster: &Cluster) -> Option<Vec<Compar
         ),
         (
             "condition",
-            json!([condition["status"] == "True", named]),
+            json!([node_condition["status"] == "True", named]),
             json!([held.is_empty(), held]),
         ),
         ("ConfigMap: free", json!(report.list("")), json!(&fit - &busy)),

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use npu_hal_mock::Process;
 
-use super::jobs::{Cluster, Jobs, has_ended, is_deleted};
-use super::stage::{Checkpoint, Container, PODS, Report, has_reason, items};
+use super::abuse::reset_group;
+use super::jobs::{Cluster, Jobs, RESIDENT, condition, has_ended, is_deleted};
+use super::stage::{Checkpoint, Container, PODS, Report, has_reason, items, numbers};
 use super::{Chips, Deeds, Hold, Run};
 
 const ONE_OWNER: &str = "no chip is in two containers";
@@ -19,11 +20,15 @@ const RUNS_ON: &str = "a job's container runs on";
 const POD_STAYS: &str = "a job's pod is not failed, restarted or deleted";
 const NO_RESET: &str = "no reset hits a job";
 const NO_EVICTION: &str = "only a chip with a grave fault is condemned";
+const JUST_EVICTION: &str =
+    "an evicted pod had a faulty chip, or one in a group that needed a reset";
 
 /// A record that is dated this long after a hold was made from a state that had it.
 const IN_FLIGHT: Duration = Duration::from_secs(2);
 /// The agent can take this long to learn that a pod has ended.
 const POD_END_LAG: Duration = Duration::from_secs(5);
+/// An eviction can take effect this long after its fault has cleared, as when the API server stalls.
+const EVICTION_LAG: Duration = Duration::from_secs(15);
 const STATUS_PACE: Duration = Duration::from_secs(1);
 
 pub struct Witness<'a> {
@@ -69,6 +74,7 @@ impl<'a> Witness<'a> {
             .iter()
             .map(|pod| (pod["metadata"]["name"].as_str().unwrap().to_owned(), pod.clone()));
         let cluster = Cluster { report, pods: named.collect() };
+        self.check_evictions(&cluster);
         self.check_pods(&cluster);
         Some(cluster)
     }
@@ -100,7 +106,11 @@ impl<'a> Witness<'a> {
         now.iter().for_each(|container| self.note_start(container));
         for job in self.jobs.all.values().filter(|job| !job.may_end) {
             let Some(first) = &job.container else { continue };
-            run.check(RUNS_ON, now.contains(first), || format!("{first:?} is not in {now:?}"));
+            // The API server may be away. Once it is back, the pod must show its eviction.
+            let may_be_evicted = self.why_evictable(first, job.created).is_some();
+            run.check(RUNS_ON, now.contains(first) || may_be_evicted, || {
+                format!("{first:?} is not in {now:?}")
+            });
         }
         if now != self.containers {
             self.show_the_driver(&now);
@@ -191,6 +201,56 @@ impl<'a> Witness<'a> {
                 listed.contains(chip) && !report.list("").contains(chip),
                 || format!("chip {chip} has a {}, and {listed:?} are listed", hold.kind),
             );
+        }
+    }
+
+    /// What would justify an eviction of this container's pod at `time`, or later.
+    fn why_evictable(&self, container: &Container, time: SystemTime) -> Option<&'static str> {
+        let deeds = self.run.deeds().clone();
+        if container.pod == RESIDENT {
+            return None;
+        }
+        if !container.chips.is_disjoint(&deeds.injured) {
+            return Some("from a faulty chip");
+        }
+        let resident = self.jobs.resident_chip();
+        let mut needs = deeds.needed_reset.iter();
+        let emptied = needs.any(|(chip, cleared)| {
+            let group = reset_group(*chip);
+            cleared.is_none_or(|cleared| time <= cleared + EVICTION_LAG)
+                && !group.contains(&resident)
+                && !group.is_disjoint(&container.chips)
+        });
+        emptied.then_some("for a reset")
+    }
+
+    /// Judges each pod that is being deleted, and then lets it go.
+    fn check_evictions(&mut self, cluster: &Cluster) {
+        let run = self.run;
+        for (name, pod) in cluster.pods.iter().filter(|(_, pod)| is_deleted(pod)) {
+            let eviction = condition(pod, "DisruptionTarget")
+                .filter(|condition| condition["reason"] == "EvictionByEvictionAPI");
+            if let Some(eviction) = eviction.filter(|_| !self.jobs.all[name].evicted) {
+                let time = eviction["lastTransitionTime"].as_str().unwrap();
+                let time = humantime::parse_rfc3339(time).unwrap();
+                // A pod can be evicted before its container has been seen.
+                let container = self.jobs.all[name].container.clone().unwrap_or(Container {
+                    pod: name.clone(),
+                    pid: 0,
+                    id: String::new(),
+                    chips: numbers(&pod["metadata"]["annotations"]["huawei.com/AscendReal"]),
+                });
+                let why = self.why_evictable(&container, time);
+                run.check(JUST_EVICTION, why.is_some(), || format!("{container:?} is {pod}"));
+                run.count(&format!("pods evicted {}", why.unwrap()));
+                run.say(&format!("{name} is evicted {}", why.unwrap()));
+                let job = self.jobs.all.get_mut(name).unwrap();
+                (job.evicted, job.may_end) = (true, true);
+            }
+            if pod["metadata"]["finalizers"].is_array() {
+                let patch = r#"{"metadata": {"finalizers": null}}"#;
+                run.stage.request("PATCH", &format!("{PODS}/{name}"), patch);
+            }
         }
     }
 

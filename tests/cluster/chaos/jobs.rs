@@ -6,12 +6,15 @@ use std::time::{Duration, Instant, SystemTime};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::stage::{CHIPS, Container, JOB_VARIABLE, PODS, Report};
+use super::stage::{CHIPS, Container, JOB_VARIABLE, PODS, Report, items};
 use super::{Chips, Run};
 use crate::node::{ASCEND910, chips, pod};
 
-/// It runs from the start to the end.
+/// It runs from the start to the end. It has no controller, so its reset group is never emptied.
 pub const RESIDENT: &str = "resident";
+pub const READINESS_GATE: &str = "npu-agent.io/chips-healthy";
+/// It keeps a deleted pod until we have seen who deleted it.
+const FINALIZER: &str = "example.com/chaos";
 const MAX_PODS: usize = 5;
 const PACE: Duration = Duration::from_secs(1);
 
@@ -27,8 +30,9 @@ pub struct Job {
     pub asked: Chips,
     /// As it was first seen.
     pub container: Option<Container>,
-    /// It ends by itself, or we have asked for its deletion.
+    /// It ends by itself, we have asked for its deletion, or it was rightly evicted.
     pub may_end: bool,
+    pub evicted: bool,
 }
 
 pub struct Jobs<'a> {
@@ -43,6 +47,10 @@ pub fn has_ended(pod: &Value) -> bool {
 
 pub fn is_deleted(pod: &Value) -> bool {
     pod["metadata"]["deletionTimestamp"].is_string()
+}
+
+pub fn condition<'a>(pod: &'a Value, kind: &str) -> Option<&'a Value> {
+    items(&pod["status"]["conditions"]).iter().find(|condition| condition["type"] == kind)
 }
 
 impl<'a> Jobs<'a> {
@@ -66,6 +74,11 @@ impl<'a> Jobs<'a> {
         container["env"] = json!([{"name": JOB_VARIABLE, "value": name}]);
         // After an outage of the API server, the scheduler can be minutes out of date.
         pod["spec"]["nodeName"] = json!("lab");
+        pod["spec"]["readinessGates"] = json!([{"conditionType": READINESS_GATE}]);
+        pod["metadata"]["finalizers"] = json!([FINALIZER]);
+        if name != RESIDENT {
+            pod["metadata"]["ownerReferences"] = json!([self.run.stage.controller]);
+        }
         let created = SystemTime::now();
         let mut detail = format!("{name}, chips: {}", asked.len());
         if self.run.stage.volcano {
@@ -81,6 +94,7 @@ impl<'a> Jobs<'a> {
             asked,
             container: None,
             may_end: brief,
+            evicted: false,
         });
         self.run.stage.request("POST", PODS, &pod.to_string());
     }

@@ -32,6 +32,11 @@ answer-timeout: 2s
 recovery-delay: 500ms
 reset-idle: 2s
 boot-grace: 1s
+evict-pods: true
+evict-delay: 1s
+reset-when-busy: evict
+reset-hold-timeout: 15s
+acceptance-test: /bin/true
 policy: {repeat-offenders: {enabled: false}}
 ";
 /// Or else kubelet would soon wait 5 minutes before it restarts a killed agent.
@@ -39,12 +44,16 @@ const QUICK_RESTARTS: &str = "
 featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 1s}
 ";
+/// The test itself replaces pods. This object only stands for it as their controller.
+const CONTROLLER: &str = "chaos";
 const API_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Stage {
     _proxy: Background,
     pub node: Node,
     pub volcano: bool,
+    /// The owner reference of our pods.
+    pub controller: Value,
     pub machine: Machine,
     /// Held by whoever stops or stalls the API server.
     pub api_server: Mutex<()>,
@@ -126,6 +135,16 @@ impl Stage {
         node.install_driver(MACHINE);
         node.configure(&format!("volcano: {volcano}{SETTINGS}"));
         node.config_map("kube-system", "mindx-dl-fault-config", json!({}), super::abuse::policy());
+        node.sh(&format!(
+            "cd '{REPOSITORY}/deploy'
+             kubectl apply -f eviction.yaml -f eviction-policy.yaml
+             kubectl create configmap {CONTROLLER}"
+        ));
+        let controller_uid = node.get(&format!("configmap/{CONTROLLER}"))["metadata"]["uid"].take();
+        let controller = json!({
+            "apiVersion": "v1", "kind": "ConfigMap", "name": CONTROLLER, "uid": controller_uid,
+            "controller": true,
+        });
         node.deploy();
         let _proxy = node.background("kubectl proxy --unix-socket=api.sock");
         let root = root_of(&node);
@@ -133,7 +152,7 @@ impl Stage {
         let machine = Machine::open(&machine).unwrap();
         machine.update(|state| state.boot_time = Duration::from_secs(1)).unwrap();
         let (api_server, kubelet) = Default::default();
-        let stage = Self { _proxy, node, volcano, machine, api_server, kubelet, root };
+        let stage = Self { _proxy, node, volcano, controller, machine, api_server, kubelet, root };
         eventually("the agent to have the policy", || {
             let explained = stage.agent(&format!("explain {:08X}", super::abuse::PARDONED));
             explained.ok().filter(|explanation| explanation.contains("NotHandleFault"))
