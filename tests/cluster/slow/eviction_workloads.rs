@@ -66,11 +66,12 @@ fn a_budget_holds_a_pod_that_has_left_its_service(node: &Node) {
     let pods = ready_pods(node, "app=npu-chat", 2, "");
     let (pod, chip) = &pods[0];
     node.until("pdb/npu-chat", "both pods", |budget| budget["status"]["currentHealthy"] == 2);
-    // TEMP-BEGIN
-    eprintln!("TIMING {}", node.sh(&format!(
-        "(timeout 8 kubectl get endpointslices -l kubernetes.io/service-name=npu-chat -w -o jsonpath='{{.endpoints[*].conditions.ready}}{{\"\\n\"}}' | while read line; do echo $(date +%s.%N) $line; done) &
-         sleep 3; date +%s.%N; '{BINARY}' mock --dir {DRIVER}/lib64/driver/machine raise {chip} {FATAL} >/dev/null; date +%s.%N; wait || true")));
-    // TEMP-END
+    // The gate's writer knows a successor by these words.
+    let stale = json!({"metadata": {"uid": "earlier"}, "status": {"message": "changed"}});
+    let refusal =
+        node.try_sh(&format!("kubectl patch pod {pod} --subresource=status -p '{stale}'"));
+    assert!(refusal.as_ref().is_err_and(|why| why.contains("metadata.uid")), "{refusal:?}");
+
     node.mock(&format!("raise {chip} {FATAL}"));
     node.until("endpointslices -l kubernetes.io/service-name=npu-chat", "one ready", |slices| {
         let endpoints = slices["items"][0]["endpoints"].as_array().into_iter().flatten();
@@ -113,6 +114,20 @@ fn deploy(node: &Node, app: &str, replicas: usize, resources: Value) {
     node.apply(&deployment.to_string());
 }
 
+/// Each of two chips has three shares. Pods that find no room must wait, and not fail at admission.
+fn replacements_wait_on_a_full_node(node: &Node) {
+    node.mock("mend");
+    node.sh("kubectl scale deployment shares --replicas=6");
+    let (_, chip) = ready_pods(node, "app=shares", 6, "").remove(0);
+    node.mock(&format!("raise {chip} {FATAL}"));
+    node.until("pods -l app=shares", "three that stay and three that wait", |listing| {
+        let pods = listing["items"].as_array().cloned().unwrap_or_default();
+        let waiting = pods.iter().filter(|pod| pod["spec"]["nodeName"].is_null());
+        pods.len() == 6 && waiting.count() == 3
+    });
+    assert!(ready_pods(node, "app=shares", 3, "").iter().all(|(_, now)| *now != chip));
+}
+
 fn remove_workloads(node: &Node) {
     assert_eq!(embedded(&in_agent(node, "npu-agent status --json").into())["problems"], json!([]));
     node.sh("kubectl delete deployments,jobs --all --cascade=foreground");
@@ -141,4 +156,5 @@ fn pods_leave_faulty_chips_within_their_budget_as_a_job_as_claims_and_as_shares(
     install(&node, "--reuse-values --set settings.dra=false,settings.share-count=3");
     deploy(&node, "shares", 2, json!({"limits": {"huawei.com/Ascend310P": 1}}));
     moves(&node, "app=shares", 2);
+    replacements_wait_on_a_full_node(&node);
 }
