@@ -118,6 +118,7 @@ async fn every_node_command_takes_the_flag_and_the_plugin_asks_for_it() {
         "status",
         "cordon 1",
         "uncordon 1",
+        "test 1",
         "release 1",
         "reset 1",
         "pause",

@@ -53,7 +53,7 @@ enum Command {
     },
     /// Lift a cordon.
     Uncordon(Chip),
-    /// Lift a chip's separation or skip its acceptance test, or forget a chip that was removed.
+    /// Lift a chip's separation and clear its counts, or forget a chip that was removed.
     Release(Chip),
     /// Reset a chip and its reset group, once they have stayed idle.
     Reset(Chip),
