@@ -97,6 +97,11 @@ async fn with_chip_nothing_is_stopped_until_the_rest_of_the_group_is_free() {
     recovery_says(&node, "neighbour uses Ascend910-2").await;
     assert!(node.succeed("status").await.contains("No containers are stopped for Ascend910-3"));
     assert!(docker.actions().is_empty());
+    // The agent takes a container for its own if the two have the same mount namespace.
+    fs::create_dir_all(node.host_path("/proc/5002/ns")).unwrap();
+    let ours = fs::read_link("/proc/self/ns/mnt").unwrap();
+    std::os::unix::fs::symlink(ours, node.host_path("/proc/5002/ns/mnt")).unwrap();
+    recovery_says(&node, "neighbour uses Ascend910-2, and is the agent's own").await;
     docker.remove("neighbour");
     recovery_says(&node, "restarted").await;
     assert_eq!(docker.actions(), ["stop job", "start job"]);

@@ -92,7 +92,18 @@ impl Host {
     }
 }
 
-fn docker_recovers(version: &str, has_cdi: bool) {
+impl Drop for Host {
+    fn drop(&mut self) {
+        // Under cgroup v1 a frozen process cannot be killed, and would keep the lab from ending.
+        let _ = self.node.try_sh(&format!("{CTR} tasks resume paused"));
+        if std::thread::panicking() {
+            let evidence = format!("grep -v 'chip [wor]' background.log; '{BINARY}' status");
+            eprintln!("{}", self.node.try_sh(&evidence).unwrap_or_else(|error| error));
+        }
+    }
+}
+
+fn docker_recovers(version: &str) {
     let mut host = Host::up(Some(version));
     assert!(
         host.node
@@ -102,7 +113,11 @@ fn docker_recovers(version: &str, has_cdi: bool) {
     host.node.sh(&format!(
         "'{BINARY}' cdi --cdi-dir /etc/cdi --allow-unprivileged --driver-mounts=false"
     ));
-    let by_cdi = if has_cdi { "huawei.com/Ascend910=Ascend910-6" } else { "/dev/davinci6" };
+    // Docker 20 has no CDI, and starts no privileged container on a host that lacks a capability.
+    let (by_cdi, privileged) = match version {
+        "20" => ("/dev/davinci6", "--device-cgroup-rule 'c *:* rw'"),
+        _ => ("huawei.com/Ascend910=Ascend910-6", "--privileged"),
+    };
     let containers = [
         // It ignores SIGTERM.
         (
@@ -110,12 +125,12 @@ fn docker_recovers(version: &str, has_cdi: bool) {
             "--device /dev/davinci3:/dev/davinci0 --restart always --stop-timeout 3",
             "sleep 3600",
         ),
-        ("privileged", "--privileged", JOB),
+        ("privileged", privileged, JOB),
         ("variable", "-e ASCEND_VISIBLE_DEVICES=5", JOB),
         ("cdi", &format!("--device {by_cdi}"), JOB),
         ("crashing", "--device /dev/davinci3 --restart unless-stopped", "false"),
         ("temporary", "--rm --device /dev/davinci2", JOB),
-        ("monitor", "--privileged", JOB),
+        ("monitor", privileged, JOB),
     ];
     for (name, flags, command) in containers {
         host.node.sh(&format!(
@@ -145,25 +160,33 @@ fn docker_recovers(version: &str, has_cdi: bool) {
 
 #[test]
 fn docker_20_stops_and_starts_the_containers_of_a_group() {
-    docker_recovers("20", false);
+    docker_recovers("20");
 }
 
 #[test]
 fn docker_26_stops_and_starts_the_containers_of_a_group() {
-    docker_recovers("26", true);
+    docker_recovers("26");
 }
 
 #[test]
 fn containerd_stops_and_starts_the_containers_of_a_group() {
     let mut host = Host::up(None);
-    host.node.sh(&format!("{CTR} images import /run/lab/busybox.tar"));
+    host.node
+        .sh("for space in jobs k8s.io; do ctr -n $space images import /run/lab/busybox.tar; done");
+    // nerdctl has a program like this one take a container's output.
+    host.node.sh(
+        "printf '#!/bin/sh\\nexec cat <&3 >>/var/log/logger.log 5>&-' >/run/logger; chmod +x /run/logger",
+    );
     let restarts =
         "--label containerd.io/restart.status=running --label containerd.io/restart.policy=always";
     let containers = [
         // It ignores SIGTERM.
         ("job", "--device /dev/davinci3 --null-io --label nerdctl/stop-timeout=1", "sleep 3600"),
         ("logged", "--device /dev/davinci1 --log-uri file:///var/log/logged.log", JOB),
+        ("logger", "--device /dev/davinci0 --log-uri binary:///run/logger", JOB),
         ("piped", "--env ASCEND_VISIBLE_DEVICES=5", JOB),
+        ("paused", "--device /dev/davinci0 --null-io", JOB),
+        ("temporary", "--device /dev/davinci0 --null-io --label nerdctl/auto-remove=true", JOB),
         ("restarts", &format!("--device /dev/davinci4 --null-io {restarts}"), JOB),
         ("replaced", "--device /dev/davinci6 --null-io", JOB),
         ("monitor", "--privileged --null-io", JOB),
@@ -183,7 +206,9 @@ fn containerd_stops_and_starts_the_containers_of_a_group() {
     for (chip, name) in [(3, "job"), (1, "logged"), (2, "attached")] {
         host.put_on_chip(chip, &host.task(name).0);
     }
-    let monitor = host.task("monitor");
+    host.node.sh(&format!("{CTR} tasks pause paused"));
+    let spared = || ["monitor", "paused", "temporary"].map(|name| host.task(name));
+    let before = spared();
     host.node.sh(&format!("ctr -n k8s.io run -d --null-io {IMAGE} pod {JOB}"));
     host.node.mock("raise 3 80E18000");
     // The reset does not end while the test looks at the stopped containers.
@@ -196,24 +221,33 @@ fn containerd_stops_and_starts_the_containers_of_a_group() {
 
     host.has(
         "stopped",
-        &["jobs/job", "jobs/logged", "jobs/piped", "jobs/replaced", "jobs/restarts", "jobs/shell"],
+        &[
+            "jobs/job",
+            "jobs/logged",
+            "jobs/logger",
+            "jobs/piped",
+            "jobs/replaced",
+            "jobs/restarts",
+            "jobs/shell",
+        ],
     );
     host.kill_agent();
     host.node.sh(&format!(
         "{CTR} tasks rm replaced; {CTR} containers rm replaced; {CTR} containers create {IMAGE} replaced"
     ));
     host.start_agent();
-    let restarted = ["jobs/job", "jobs/logged", "jobs/piped", "jobs/restarts", "jobs/shell"];
+    let restarted =
+        ["jobs/job", "jobs/logged", "jobs/logger", "jobs/piped", "jobs/restarts", "jobs/shell"];
     host.has("restarted", &restarted);
     host.has("taken_over", &["jobs/replaced"]);
     host.has_reset_once_and_killed_nothing();
     eventually("a second run in the same container and log", || {
-        (host.node.sh("cat /var/log/logged.log") == "run 1\nrun 2").then_some(())
+        (host.node.sh("cat /var/log/logge[dr].log") == "run 1\nrun 2\nrun 1\nrun 2").then_some(())
     });
     for name in restarted {
         assert_eq!(host.task(name.trim_start_matches("jobs/")).1, "RUNNING", "{name}");
     }
-    assert_eq!((host.task("monitor"), host.task("replaced").1), (monitor, String::new()));
+    assert_eq!((spared(), host.task("replaced").1), (before, String::new()));
     let status = format!(
         "{CTR} containers info restarts | jq -r '.Labels[\"containerd.io/restart.status\"]'"
     );
