@@ -109,7 +109,7 @@ impl ApiServer {
         let mut objects = self.objects();
         objects.evictions.push(eviction.clone());
         let Some(pod) = objects.pods.get(name) else {
-            return failure(StatusCode::NOT_FOUND, "NotFound");
+            return refuse(StatusCode::NOT_FOUND, &format!("pods {name:?} not found"), json!({}));
         };
         if let Some(refusal) = objects.refusals.get(name) {
             return refusal.answer(objects.evictions.len());

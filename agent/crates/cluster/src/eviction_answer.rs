@@ -21,7 +21,8 @@ pub fn classify(status: &Status) -> EvictionAnswer {
     let says = |words| status.message.contains(words);
     let why = printable(&abridged(&status.message));
     match status.code {
-        NOT_FOUND => EvictionAnswer::Gone,
+        // The core never asks again for a pod that has gone, and a proxy can answer with 404 too.
+        NOT_FOUND if says("\" not found") => EvictionAnswer::Gone,
         // Two evictions that update one budget at the same time also get a conflict.
         CONFLICT if says("UID") => EvictionAnswer::Gone,
         // The chart's admission policy compares the UIDs before the API server does.
@@ -83,6 +84,8 @@ mod tests {
             assert_eq!(answer(code, message, None), EvictionAnswer::Gone);
         }
         for (code, message) in [
+            (404, "404 page not found"),
+            (404, "the server could not find the requested resource"),
             (409, "the object has been modified"),
             (403, "npu-agent must label its Eviction and give the pod's UID"),
         ] {
