@@ -236,3 +236,16 @@ async fn each_kind_of_spared_pod_stays_and_is_told_why() {
         assert!(cluster.requests_for(name).is_empty(), "{name}");
     }
 }
+
+/// The agent opens the driver afresh soon after a chip is lost, and long before `evict-delay` ends.
+#[tokio::test]
+async fn a_pod_on_a_lost_chip_is_evicted_although_the_driver_has_been_opened_again() {
+    let mut cluster = Cluster::with_pods(&["web"]).await;
+    cluster.api.objects().refusals.insert("web", Refusal::Budget("web"));
+    cluster.start(&[]).await;
+    cluster.node.mock("drop 0 --as absent").await;
+    cluster.node.successor().await;
+    cluster.node.polls(3).await;
+    cluster.api.objects().refusals.clear();
+    cluster.api.has_evicted(&["web"]).await;
+}
