@@ -17,8 +17,14 @@ pub fn listed_after(parts: &mut Parts, before: &Pods) {
         .devices()
         .iter()
         .filter_map(|(id, device)| Some((device.clone(), allocations.users(id)?.pods())));
-    let (leases, mode) = (allocations.leases(), allocations.mode());
-    evictions.set_listing(before, &Listing { pods, chips: chips.collect(), leases, mode });
+    let listing = Listing {
+        pods,
+        chips: chips.collect(),
+        leases: allocations.leases(),
+        id_mappings: allocations.id_mappings(),
+        mode: allocations.mode(),
+    };
+    evictions.set_listing(before, &listing);
 }
 
 /// Eviction follows from the chips' verdicts, so it decides once the rest of the snapshot is built.

@@ -8,7 +8,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use npu_agent_model::{Leases, Mode, Owner, Pod, PodName, Pods, Spared};
+use npu_agent_model::{
+    IdMappings, Leases, Mode, Owner, PREDICATE_TIME, Pod, PodName, Pods, REAL_CHIPS, Spared,
+};
 use npu_hal::{Device, DeviceId};
 
 use crate::spare::spared;
@@ -20,6 +22,7 @@ pub struct Listing<'a> {
     /// Each chip, with the pods that have it or a part of it.
     pub chips: Vec<(Arc<Device>, Vec<PodName>)>,
     pub leases: &'a Leases,
+    pub id_mappings: &'a IdMappings,
     pub mode: Mode,
 }
 
@@ -133,9 +136,21 @@ impl Listing<'_> {
                 Owner::Claim { namespace, name, .. } => self.claims_named(namespace, name) == 1,
                 Owner::Pod { .. } => true,
             }),
-            Mode::Chips | Mode::Shares(_) => true,
+            Mode::Chips => !self.is_annotated_elsewhere(pod, device),
+            Mode::Shares(_) => true,
             Mode::Observed => false,
         }
+    }
+
+    /// Under Volcano, the vendor's plugin gives a pod other chips than its ids are named after. Until
+    /// the agent has mapped those ids, which it does only with `volcano`, just an annotation says so.
+    fn is_annotated_elsewhere(&self, pod: &Pod, device: &Device) -> bool {
+        let Some(real) = pod.annotations.get(REAL_CHIPS) else { return false };
+        let has_whole_chips = pod.requests_for(&device.resource).next().is_some();
+        has_whole_chips
+            && pod.annotations.contains_key(PREDICATE_TIME)
+            && !real.split(',').any(|name| name.trim() == device.id.0)
+            && !self.id_mappings.values().any(|mapping| mapping.uid == pod.uid)
     }
 
     fn claims_named(&self, wanted_namespace: &str, wanted_name: &str) -> usize {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use npu_agent_model::{KubeletId, Mode, PREDICATE_TIME, Pod, Snapshot};
+use npu_agent_model::{KubeletId, Mode, PREDICATE_TIME, Pod, REAL_CHIPS, Snapshot};
 use npu_hal::{Device, DeviceId};
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ use crate::product::{is_950, is_duo, is_training_chip};
 use crate::super_pod::Position;
 
 /// Lists the chips that the pod really has.
-pub const REAL: &str = "huawei.com/AscendReal";
+pub const REAL: &str = REAL_CHIPS;
 /// Lists the ids that kubelet gave the pod.
 const KUBELET_IDS: &str = "huawei.com/kltDev";
 

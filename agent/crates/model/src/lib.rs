@@ -93,7 +93,7 @@ pub use partition_command::{NUMBER_TAKEN, PartitionCommand};
 pub use pause::{PAUSED_LABEL, Pause, PauseSource};
 pub use permit::{Permit, PermitNeed, PermitRefusal, SlotSet};
 pub use pod::{
-    ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, ResourceRequest, pods,
+    ContainerRef, PREDICATE_TIME, Pod, PodListing, PodName, Pods, REAL_CHIPS, ResourceRequest, pods,
 };
 pub use policy::{Check, DurationRule, FrequencyRule, HangRule, Policy, RepeatRule};
 pub use policy_values::{FreeHours, Threshold, WindowHours};

@@ -10,6 +10,8 @@ use crate::ids::KubeletId;
 use crate::readiness::GateCondition;
 
 pub const PREDICATE_TIME: &str = "predicate-time";
+/// The annotation that lists the chips that a pod really has, with commas between them.
+pub const REAL_CHIPS: &str = "huawei.com/AscendReal";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodName {

@@ -327,6 +327,30 @@ fn under_volcano_the_id_map_says_whose_chip_has_failed() {
 }
 
 #[test]
+fn a_pod_that_the_vendors_plugin_gave_other_chips_is_not_judged_by_its_ids() {
+    use npu_agent_model::{PREDICATE_TIME, REAL_CHIPS};
+
+    let mut cluster = Cluster::new();
+    for (name, id, real) in
+        [("web", "chip-0", "chip-1"), ("other", "chip-1", "chip-0"), ("same", "chip-2", "chip-2")]
+    {
+        let annotations = [(REAL_CHIPS, real), (PREDICATE_TIME, "1")];
+        cluster.start(name, &[id]).annotations =
+            annotations.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    }
+    assert_eq!(cluster.fail(0, &[SEPARATE]).fail(2, &[SEPARATE]).run(LONG).evicted, ["same"]);
+    assert_eq!(cluster.ready("web"), None);
+
+    let mappings = [("chip-0", 1, "web"), ("chip-1", 0, "other")].map(|(id, chip, pod)| {
+        let mapping = IdMapping { chip: device(chip).id, pod: pod_name(pod), uid: pod.into() };
+        (KubeletId(id.into()), Some(mapping))
+    });
+    cluster.bench.input(Input::IdsMapped(mappings.into()));
+    assert_eq!(cluster.run(LONG).evicted, ["same", "other"]);
+    assert_eq!(cluster.ready("web"), Some(true));
+}
+
+#[test]
 fn with_soft_shares_and_dynamic_vnpus_only_a_lease_says_which_chip_a_pod_has() {
     let share = Extent::Share { percent: 1, memory_mib: 1 };
     for (mode, extent, ids) in [
