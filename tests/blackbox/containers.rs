@@ -12,7 +12,8 @@ use crate::doctor::doctor;
 use crate::node::*;
 use crate::repair::resets;
 
-const HOST: [&str; 3] = ["--kubelet=false", "--hot-reset", "--reset-idle=200ms"];
+const HOST: [&str; 4] =
+    ["--kubelet=false", "--hot-reset", "--reset-idle=200ms", "--evict-delay=100ms"];
 const GROUP: &str = "--container-recovery=group";
 const FAULT: &str = "raise 3 80E18000";
 

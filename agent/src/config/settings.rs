@@ -143,7 +143,7 @@ settings! {
     evict_pods: EvictPods = "false", "EVICT_PODS",
         "Evict a pod whose chip work must leave: true, false or dry-run";
     evict_delay: Duration = "10s", "EVICT_DELAY",
-        "How long a chip must have been faulty before its pods are evicted";
+        "How long a chip must have been faulty before its pods are evicted or containers stopped";
     evict_limit: EvictLimit = "3", "EVICT_LIMIT",
         "How many nodes may begin to evict in any 5 minutes, from 1 to 100";
     evict_slots: SlotSet = "kube-system/npu-agent-eviction", "EVICT_SLOTS",

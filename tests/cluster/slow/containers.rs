@@ -13,7 +13,7 @@ const DOCKER: &str = "docker --config /run/lab/docker -H unix:///run/docker.sock
 const JOB: &str =
     "sh -c 'echo run >>/runs; echo run $(wc -l </runs); trap exit TERM; sleep 3600 & wait'";
 const FLAGS: &str = "--kubelet=false --hot-reset --reset-idle=1s --poll-interval=200ms \
-    --recovery-delay=500ms --container-recovery=group --allow-unprivileged";
+    --recovery-delay=500ms --evict-delay=1s --container-recovery=group --allow-unprivileged";
 
 struct Host {
     node: Node,

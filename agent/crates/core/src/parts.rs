@@ -236,6 +236,7 @@ impl Parts {
                 condition: conditions.remove(id).unwrap_or_default(),
                 activity: activity.max(self.acceptance.activity(id)),
                 eviction_obstacle: leaving::obstacle(self, id),
+                futile_reset: self.acceptance.why_reset_is_futile(id),
                 obstacles: Vec::new(),
                 driver_open: self.inventory.driver_is(device.backend, DriverState::Open),
                 driver_incomplete: self.inventory.unaccounted(device.backend) > 0,

@@ -23,6 +23,7 @@ use npu_hal::{Device, DeviceId};
 
 use self::readiness::Interruption;
 pub use self::readiness::TestSubject;
+pub(crate) use self::readiness::delays_test;
 use self::record::{Occasion, TestRecord};
 use self::run::{Aftermath, Phase, Run};
 
@@ -41,6 +42,8 @@ pub struct Acceptance {
 struct Chip {
     record: TestRecord,
     aftermath: Option<Aftermath>,
+    /// Its latest test is included in [`TestRecord::tests_with_faults`].
+    fault_counted: bool,
     /// Why the test that it waits for has not started.
     delayed_by: Option<String>,
     /// See [`TestHistory::counts`].
@@ -235,6 +238,18 @@ impl Acceptance {
     /// Whether the chip is withheld for its test, or will be once its other reasons have ended.
     pub fn withholds(&self, id: &DeviceId) -> bool {
         self.run_on(id).is_some() || self.chips.get(id).is_some_and(|chip| chip.record.withholds())
+    }
+
+    /// Why only an operator can bring the chip back, even if a reset clears its fault.
+    pub fn why_reset_is_futile(&self, id: &DeviceId) -> Option<&'static str> {
+        let record = &self.chips.get(id)?.record;
+        if record.failed.is_some() {
+            Some("the chip has failed its acceptance test, so a reset would not bring it back")
+        } else if record.has_faults_in_each_test() {
+            Some("the chip keeps having faults during its acceptance test")
+        } else {
+            None
+        }
     }
 
     /// Whether a fault that the chip reports now may have been provoked by the test.

@@ -28,6 +28,8 @@ pub struct ChipFacts {
     pub obstacles: Vec<Obstacle>,
     /// Why some pod on it would not be evicted for a reset.
     pub eviction_obstacle: Option<String>,
+    /// Why it would stay out of service after a reset, so that no work should end for one.
+    pub futile_reset: Option<&'static str>,
     pub driver_open: bool,
     /// Its driver counts cards or chips that the agent cannot identify.
     pub driver_incomplete: bool,

@@ -14,6 +14,7 @@ pub struct TestRecord {
     pub requested: Option<Timestamp>,
     pub failed: Option<Timestamp>,
     pub inconclusive: u32,
+    pub tests_with_faults: u32,
     pub not_before: Option<Moment>,
     pub under_way: bool,
     pub last: Option<TestResult>,
@@ -60,6 +61,7 @@ impl TestRecord {
     pub(crate) fn inherit(&mut self, other: Self) {
         self.needed = self.needed.or(other.needed);
         self.failed = self.failed.or(other.failed);
+        self.tests_with_faults = self.tests_with_faults.max(other.tests_with_faults);
         self.last = self.last.take().or(other.last);
     }
 }

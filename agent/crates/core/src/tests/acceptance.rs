@@ -2,6 +2,8 @@
 
 use npu_hal::LogicalId;
 
+use super::holding::{emptying, grant};
+use super::repair::why_unrepaired;
 use super::*;
 
 const NO_REASONS: [&str; 0] = [];
@@ -37,7 +39,7 @@ impl Bench {
         self.test_order().is_some_and(|order| order.stop)
     }
 
-    fn test_exits(&mut self, status: i32) -> &mut Self {
+    pub(super) fn test_exits(&mut self, status: i32) -> &mut Self {
         let (end, output) = (ProgramEnd::Exited(status), "output".to_owned());
         self.input(Input::Test(TestReport::Ended { end, output }))
     }
@@ -136,7 +138,7 @@ fn inconclusive_tests_are_repeated_ever_more_rarely_and_a_restart_counts_as_one(
 fn a_fault_voids_a_pass_and_does_not_make_the_chip_a_repeat_offender() {
     for after_exit in [false, true] {
         let mut bench = under_test();
-        for _ in 0..3 {
+        for attempt in 0..3 {
             if after_exit {
                 bench.test_exits(0).wait(1000);
             }
@@ -145,13 +147,40 @@ fn a_fault_voids_a_pass_and_does_not_make_the_chip_a_repeat_offender() {
             bench.chips[0].codes.clear();
             assert_eq!(bench.test_exits(0).run(10).kinds(0), ["untested"]);
             assert_eq!(bench.last_test(0).outcome, TestOutcome::Inconclusive);
-            assert!(bench.seconds_to_test(1000) > Some(45));
+            if attempt == 0 {
+                assert!(bench.seconds_to_test(1000) > Some(45));
+            } else {
+                bench.act(0, Action::Test).unwrap();
+                assert!(bench.seconds_to_test(5).is_some());
+            }
         }
         assert_eq!(
             bench.on_disk.chips[0].record.repeat_faults.counts[&FaultCode(RESTART)].len(),
             1
         );
     }
+}
+
+#[test]
+fn after_faults_in_two_tests_a_chip_gets_no_third_and_its_group_is_not_emptied_for_it() {
+    let mut bench = under_test();
+    bench.chips[0].codes = vec![RESTART];
+    bench.run(5).chips[0].codes.clear();
+    assert!(bench.test_exits(2).seconds_to_test(100).is_some());
+
+    bench.core.parts.recovery.reset_when_busy = ResetWhenBusy::Hold;
+    grant(&mut bench).change_policy(|policy| policy.hot_reset = true);
+    (bench.chips[0].codes, bench.chips[1].pod) = (vec![RESTART], Some("job".into()));
+    assert_eq!(emptying(&bench.tick().test_exits(2).run(60).view(1)), None);
+    assert!(why_unrepaired(&mut bench).ends_with("faults during its acceptance test"));
+
+    bench.chips[0].codes.clear();
+    assert_eq!(bench.run(10).restart().seconds_to_test(400), None);
+    assert!(bench.first_reason(0).contains("only `npu-agent test` starts another"));
+    bench.act(0, Action::Test).unwrap();
+    assert!(bench.seconds_to_test(5).is_some());
+    assert!(bench.test_exits(0).run(5).chip().offered());
+    assert_eq!(bench.on_disk.chips[0].record.tests.tests_with_faults, 0);
 }
 
 #[test]

@@ -50,15 +50,17 @@ impl Job {
 }
 
 impl Host {
-    /// Four chips, in reset groups of two.
+    /// Four chips, in reset groups of two. Containers are stopped as soon as there is a fault.
     pub fn new(scope: ContainerRecovery) -> Self {
-        Self::with(Recovery { container_recovery: scope, ..Recovery::default() })
+        let evict_delay = Duration::ZERO;
+        Self::with(Recovery { container_recovery: scope, evict_delay, ..Recovery::default() })
     }
 
     pub fn with(recovery: Recovery) -> Self {
         let mut bench = Bench::with(4, |policy| policy.hot_reset = true);
         for Truth { device, .. } in &mut bench.chips {
             let host = format!("/dev/davinci{}", device.physical.0).into();
+            device.logical = Some(npu_hal::LogicalId(device.physical.0));
             device.resource = "vendor/chip".to_owned();
             device.access.nodes = vec![npu_hal::DeviceNode { host, container: "/dev/chip".into() }];
             device.access.runtime = Some(npu_hal::RuntimeHook {

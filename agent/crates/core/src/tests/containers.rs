@@ -159,7 +159,7 @@ fn a_container_that_hangs_on_the_faulty_chip_costs_no_healthy_one() {
         blocked.contains("gave up after 3") && blocked.contains("job does not stop: it hangs"),
         "{blocked}"
     );
-    assert!(host.view().tracked.is_empty());
+    host.run_until(|host| host.view().tracked.is_empty());
 }
 
 #[test]
@@ -286,10 +286,62 @@ fn an_earlier_cordon_does_not_keep_a_container_stopped_and_a_later_one_does() {
 }
 
 #[test]
+fn nothing_is_stopped_or_reset_until_the_fault_has_lasted_for_the_delay() {
+    let mut host = Host::with(Recovery { container_recovery: Group, ..Recovery::default() });
+    host.add("neighbour", &[1]).busy_on.clear();
+    assert!(host.fault(0).run(9).blocked().contains("evict-delay"));
+    assert!(host.bench.view(1).offered());
+    host.bench.chips[0].codes.clear();
+    assert_eq!(host.run(30).handled("neighbour"), UNTOUCHED);
+    assert_eq!(host.fault(0).run(60).handled("neighbour"), RESTARTED);
+}
+
+#[test]
+fn a_listing_that_comes_too_late_does_not_let_the_next_reset_skip_the_containers() {
+    let mut host = Host::new(Group);
+    host.add("idle", &[0]).busy_on.clear();
+    host.bench.input(Input::Containers(ContainerReport::default()));
+    assert_eq!(host.run(60).fault(0).run(40).handled("idle"), RESTARTED);
+}
+
+fn with_acceptance_test(container_recovery: ContainerRecovery) -> Host {
+    Host::with(Recovery { container_recovery, has_acceptance_test: true, ..Recovery::default() })
+}
+
+#[test]
+fn a_container_does_not_wait_for_a_test_that_an_earlier_cordon_rules_out() {
+    let mut host = with_acceptance_test(Group);
+    host.add("neighbour", &[1]);
+    host.bench.act(1, Action::Cordon { note: None }).unwrap();
+    host.fault(0).run_until(|host| host.bench.resets.len() == 1).run(40);
+    assert_eq!(host.handled("neighbour"), RESTARTED);
+    assert!(host.bench.kinds(1).contains(&"untested"));
+}
+
+#[test]
+fn a_container_is_not_started_into_a_test_even_if_it_ran_beside_one() {
+    let mut host = with_acceptance_test(Group);
+    host.add("wide", &[0, 2]).busy_on = vec![0];
+    host.bench.act(2, Action::Test).unwrap();
+    host.run(5).fault(0).run_until(|host| host.bench.resets.len() == 1).run(40);
+    host.bench.act(0, Action::Release).unwrap();
+    assert_eq!(host.run(5).bench.kinds(2), ["testing"]);
+    assert_eq!(host.handled("wide"), STOPPED);
+}
+
+#[test]
+fn nothing_is_stopped_for_a_chip_that_has_failed_its_test() {
+    let mut host = with_acceptance_test(Group);
+    host.add("neighbour", &[1]);
+    host.bench.act(0, Action::Test).unwrap();
+    host.run(5).bench.test_exits(1);
+    assert!(host.run(10).fault(0).run(40).blocked().contains("failed its acceptance test"));
+    assert_eq!(host.handled("neighbour"), UNTOUCHED);
+}
+
+#[test]
 fn containers_wait_for_the_acceptance_test() {
-    let recovery =
-        Recovery { container_recovery: Chip, has_acceptance_test: true, ..Recovery::default() };
-    let mut host = Host::with(recovery);
+    let mut host = with_acceptance_test(Chip);
     host.add("job", &[0]);
     host.fault(0).run_until(|host| host.bench.resets.len() == 1).run(40);
     assert_eq!(host.handled("job"), STOPPED);

@@ -46,15 +46,19 @@ pub fn occasion(reason: &Reason) -> Option<Occasion> {
     }
 }
 
+/// Whether no automatic test starts while this cause withholds the chip.
+pub fn delays_test(cause: &Cause) -> bool {
+    // The operator who is to let the chip back will want to see the outcome first.
+    !matches!(cause, Cause::Awaiting { .. }) && !cause.is_about_test()
+}
+
 impl TestSubject {
     /// The worst reason that rules a test out.
     fn obstacle(&self, despite_cordon: bool) -> Option<&Cause> {
         let withholding = self.reasons.iter().filter(|reason| reason.impact > Impact::Report);
         withholding.map(|reason| &reason.cause).find(|cause| match cause {
-            // The operator who is to let the chip back will want to see the outcome first.
-            Cause::Awaiting { .. } => false,
             Cause::Cordon { .. } | Cause::AnnotationCordon => !despite_cordon,
-            _ => !cause.is_about_test(),
+            _ => delays_test(cause),
         })
     }
 

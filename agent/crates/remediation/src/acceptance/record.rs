@@ -9,6 +9,9 @@ use npu_agent_state::acceptance as stored;
 /// The wait after an inconclusive test grows by this factor, at most this many times.
 const RETRY_FACTOR: u32 = 4;
 const RETRY_STEPS: u32 = 4;
+/// After this many tests with a fault, a chip is tested only on request. Each such fault can have
+/// its whole group emptied and reset, which calls for the next test, and so on without end.
+const MAX_TESTS_WITH_FAULTS: u32 = 2;
 
 /// What has happened to a chip that makes a test necessary.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +39,8 @@ pub struct TestRecord {
     pub failed: Option<Timestamp>,
     /// The number of inconclusive tests in a row.
     pub inconclusive: u32,
+    /// In how many of them the chip had a fault that makes work leave.
+    pub tests_with_faults: u32,
     /// No automatic test starts before this.
     pub not_before: Option<Moment>,
     /// A test has begun and has no outcome yet.
@@ -66,11 +71,16 @@ impl TestRecord {
         self.needed.is_some() || self.requested.is_some() || self.failed.is_some()
     }
 
+    pub fn has_faults_in_each_test(&self) -> bool {
+        self.tests_with_faults >= MAX_TESTS_WITH_FAULTS
+    }
+
     /// Forgets that a test is needed. A failure stays.
     pub fn stop_waiting(&mut self) {
         self.needed = None;
         self.requested = None;
         self.inconclusive = 0;
+        self.tests_with_faults = 0;
         self.not_before = None;
     }
 
@@ -119,6 +129,7 @@ impl TestRecord {
             requested: stored.requested.map(Into::into),
             failed: stored.failed.map(Into::into),
             inconclusive: stored.inconclusive,
+            tests_with_faults: stored.tests_with_faults,
             not_before: stored.not_before,
             under_way: stored.under_way,
             last: stored.last.as_ref().map(|result| Arc::new(restore_result(result))),
@@ -140,6 +151,7 @@ impl TestRecord {
             requested: self.requested.map(Into::into),
             failed: self.failed.map(Into::into),
             inconclusive: self.inconclusive,
+            tests_with_faults: self.tests_with_faults,
             not_before: self.not_before,
             under_way: self.under_way,
             last: self.last.as_deref().map(save_result),

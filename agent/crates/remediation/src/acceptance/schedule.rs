@@ -34,7 +34,17 @@ impl Acceptance {
         for (id, chip) in &facts.chips {
             for after in chip.condition.reasons.iter().filter_map(occasion) {
                 self.need(id, after, now);
+                self.count_fault_in_test(id);
             }
+        }
+    }
+
+    fn count_fault_in_test(&mut self, id: &DeviceId) {
+        let is_running = self.run_on(id).is_some_and(|run| run.has_processes() && !run.orphaned);
+        let Some(chip) = self.chips.get_mut(id) else { return };
+        if (is_running || chip.aftermath.is_some()) && !chip.fault_counted {
+            chip.fault_counted = true;
+            chip.record.tests_with_faults = chip.record.tests_with_faults.saturating_add(1);
         }
     }
 
@@ -149,6 +159,7 @@ impl Acceptance {
             && let Some(chip) = self.chips.get_mut(&device.id)
         {
             chip.record.under_way = true;
+            chip.fault_counted = false;
             self.runs_started += 1;
             let order = TestOrder {
                 number: self.runs_started,
@@ -181,6 +192,12 @@ fn delay(
     let requested = record.requested.is_some();
     if let Some(why) = subject.unwell(target, requested) {
         return Some(why);
+    }
+    if !requested && record.has_faults_in_each_test() {
+        let count = record.tests_with_faults;
+        return Some(format!(
+            "it had a fault in {count} tests, so only `npu-agent test` starts another"
+        ));
     }
     if !requested && record.not_before.is_some_and(|time| now < time) {
         let wait = format_duration(record.retry_delay(timing));

@@ -51,6 +51,8 @@ pub struct Containers {
     listing: Option<(Moment, ContainerListing)>,
     /// Since when listings have been wanted.
     wanted_since: Option<Moment>,
+    /// The chips of the groups whose round waits only for `evict-delay`.
+    delayed: BTreeSet<DeviceId>,
     round: Option<stored::Round>,
     /// When the round last made progress.
     progress_at: Moment,
@@ -84,6 +86,7 @@ impl Containers {
             processes: BTreeMap::new(),
             listing: None,
             wanted_since: None,
+            delayed: BTreeSet::new(),
             round: state.containers.round.clone(),
             progress_at: now,
             tracked: state.containers.tracked.iter().cloned().map(Tracked::restore).collect(),
@@ -162,7 +165,8 @@ impl Containers {
                 is_listed.then(|| tracked.seen(find(listing, &tracked.key), in_round, now))?
             });
         }
-        self.listing = Some((now.at, report.listing));
+        // If a late listing were kept, the next fault's reset would not wait for a new one.
+        self.listing = self.wanted_since.map(|_| (now.at, report.listing));
     }
 
     /// Applies all that is due by `now`. It must come before [`Remediation::advance`], which it tells
@@ -182,6 +186,7 @@ impl Containers {
             self.continue_round(remediation, host, now);
         }
         let mut blocked = BTreeMap::new();
+        self.delayed.clear();
         if self.round.is_none() {
             blocked = self.begin_round(&candidates, remediation, host, now);
         }
@@ -202,7 +207,7 @@ impl Containers {
             }
             Some(_) => chips.collect(),
             None if self.awaits_first_listing(now) => chips.collect(),
-            None => BTreeSet::new(),
+            None => self.delayed.clone(),
         }
     }
 

@@ -85,6 +85,12 @@ impl Containers {
                     blocked.insert(target.clone(), why);
                 }
                 Ok((_, selected)) if selected.is_empty() => {}
+                // A fault that clears by itself within seconds is not worth any container.
+                Ok((group, _)) if !remediation.has_lasting_fault(target, host.node) => {
+                    let why = "the fault has not lasted for evict-delay yet";
+                    blocked.insert(target.clone(), why.to_owned());
+                    self.delayed.extend(group);
+                }
                 Ok((group, selected)) => {
                     let names = selected.iter().map(|it| it.container.name.clone()).collect();
                     self.events.push(ContainerEvent::Planned { chip: target.clone(), names });

@@ -1,10 +1,11 @@
 //! Decides when a stopped container is started again.
 
-use npu_agent_model::{ContainerAction, Impact, Timestamp};
+use npu_agent_model::{Cause, ContainerAction, Impact, Reason, Timestamp};
 use npu_hal::DeviceId;
 
 use super::tracked::Tracked;
 use super::{Containers, HostFacts, find};
+use crate::acceptance::delays_test;
 
 impl Containers {
     /// A start need not be stored first: a container that has run since is never started again.
@@ -56,10 +57,17 @@ fn unfit(chip: &DeviceId, tolerated: &[String], host: &HostFacts) -> Option<Stri
     let Some(reasons) = host.reasons.get(chip) else {
         return Some(format!("waiting for {chip}, which is not known"));
     };
-    let reason = reasons.iter().find(|reason| match reason.impact {
-        Impact::Report => false,
-        Impact::Withhold => !tolerated.iter().any(|kind| kind == reason.cause.kind()),
-        Impact::Evict => true,
+    let is_tolerated = |reason: &Reason| {
+        reason.impact == Impact::Withhold
+            && tolerated.iter().any(|kind| kind == reason.cause.kind())
+    };
+    // Such a reason also keeps the chip's test from starting, so a wait for that would never end.
+    let test_cannot_start = reasons.iter().any(|it| is_tolerated(it) && delays_test(&it.cause));
+    let reason = reasons.iter().find(|reason| match reason.cause {
+        // The container's work and the test would disturb each other.
+        Cause::Testing(_) => true,
+        Cause::Untested(_) if test_cannot_start => false,
+        _ => reason.impact > Impact::Report && !is_tolerated(reason),
     })?;
     Some(format!("waiting for {chip}: {}", reason.cause))
 }

@@ -20,11 +20,19 @@ impl Remediation {
         if let Some(refusal) = chip.and_then(|chip| chip.budget.refusal(&self.timing, now)) {
             return Err(refusal.why);
         }
+        if let Some(why) = target.futile_reset {
+            return Err(why.to_owned());
+        }
         // A fault that was only read from the state file must not end any work.
         if chip.is_none_or(|chip| now.since(chip.last_poll) > self.timing.answer_timeout) {
             return Err("the driver has not confirmed the fault lately".to_owned());
         }
         self.plan(target, facts).map(|command| command.group).map_err(|why| why.to_string())
+    }
+
+    /// Whether the driver has reported the chip's need for a reset for all of `evict-delay`.
+    pub(crate) fn has_lasting_fault(&self, id: &DeviceId, facts: &NodeFacts) -> bool {
+        self.chips.get(id).is_some_and(|chip| chip.is_need_confirmed(&facts.recovery))
     }
 
     /// No automatic reset of these chips starts until the next call.

@@ -33,7 +33,7 @@ fn is_dry_run(recovery: &Recovery) -> bool {
 impl Chip {
     /// Whether a poll has shown that the chip still needs a reset, `evict-delay` after this run of
     /// the agent first saw that. What was read from the state file is not enough.
-    fn is_need_confirmed(&self, recovery: &Recovery) -> bool {
+    pub(super) fn is_need_confirmed(&self, recovery: &Recovery) -> bool {
         self.needs_reset_since.is_some_and(|since| self.last_poll >= since + recovery.evict_delay)
     }
 }
@@ -96,6 +96,8 @@ impl Remediation {
         let refused = |why: &str| Prospect::Refused(why.to_owned(), None);
         if obstacles.iter().any(|obstacle| obstacle.kind == ObstacleKind::Lasting) {
             refused("the reset could not follow the end of its pods")
+        } else if let Some(why) = target.futile_reset {
+            refused(why)
         } else if chip.budget.has_failures() {
             refused("the last reset did not cure the chip")
         } else if let Some((why, end)) = chip.budget.holds.refusal(recovery, now) {
