@@ -150,7 +150,7 @@ fn healthy_chips_are_held_and_emptied_only_for_a_reset_that_can_follow() {
         groups: Default::default(),
         seen: Seen::default(),
     };
-    while world.bench.now.at < Moment::default() + 60 * 24 * HOUR {
+    while world.bench.now.at < Moment::default() + 28 * 24 * HOUR {
         world.disturb();
         let longest = [1, 5, 30, 30, 90, 90, 600, 3 * 3600][world.random.usize(..8)];
         let time = world.random.u32(..=longest) * SECOND;

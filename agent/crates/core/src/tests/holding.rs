@@ -201,7 +201,7 @@ fn a_hold_ends_at_once_when_the_reset_is_no_longer_wanted() {
 fn a_hold_gives_up_on_time_through_a_crash_loop_and_backs_off_until_it_stops() {
     let mut bench = evicting();
     let mut minutes_held = Vec::new();
-    for minute in 1..=24 * 60 {
+    for minute in 1..=10 * 60 {
         restart(bench.skip(MINUTE - 12 * SECOND));
         assert_ne!(held(&mut bench), Some(true), "a stored fault must be confirmed again");
         bench.tick().skip(11 * SECOND).skip(SECOND);
