@@ -18,7 +18,7 @@ pub fn reset_target(chip: &ChipView) -> Option<&DeviceId> {
 }
 
 /// What a pod on the group of `target` must wait for. `None` if every pod there has passed a check,
-/// and none of those is from before `checked_from`.
+/// none of those is from before `checked_from`, and the pods on `target` itself have ended.
 pub fn wait_for_group(
     target: &DeviceId,
     snapshot: &Snapshot,
@@ -48,5 +48,15 @@ pub fn wait_for_group(
             _ => wait = Some(EvictionState::Checking),
         }
     }
-    wait
+    // A pod can hang in the driver of a faulty chip as it ends, and would then block the reset.
+    let is_still_there = |name: &&PodName| {
+        let pod = pods.named(name).filter(|pod| !pod.finished);
+        let case = pod.and_then(|pod| cases.get(&pod.uid));
+        pod.is_some() && case.is_none_or(|case| case.state != EvictionState::WouldEvict)
+    };
+    let remaining = pods.listed_on(target).iter().find(is_still_there);
+    wait.or_else(|| {
+        let why = format!("pod {} has yet to leave {target}", remaining?);
+        Some(EvictionState::Held(Hold::Group(why)))
+    })
 }

@@ -401,8 +401,15 @@ fn emptying(change: impl FnOnce(&mut Cluster)) -> Cluster {
 
 #[test]
 fn a_pod_on_a_healthy_chip_is_evicted_for_a_reset_only_if_the_whole_group_can_go() {
-    let cluster = emptying(|_| {});
-    assert_eq!(cluster.evicted, ["web", "other"]);
+    let end_web = |cluster: &mut Cluster| {
+        cluster.pods.remove(&pod_name("web"));
+        cluster.ids.remove(&pod_name("web"));
+    };
+    let mut cluster = emptying(|_| {});
+    // The pod on the faulty chip is terminating, and may never end.
+    assert_eq!((cluster.evicted.len(), cluster.state("other")), (1, Some("group")));
+    end_web(&mut cluster);
+    assert_eq!(cluster.run(3).evicted, ["web", "other"]);
     assert!(cluster.requests.last().unwrap().eviction.for_reset);
 
     let bare = |cluster: &mut Cluster| cluster.start("web", &["chip-0"]).controller = None;
@@ -411,5 +418,7 @@ fn a_pod_on_a_healthy_chip_is_evicted_for_a_reset_only_if_the_whole_group_can_go
     let mut cluster = emptying(|cluster| cluster.refusals.extend([("web".into(), budget())]));
     assert_eq!((cluster.evicted.len(), cluster.state("other")), (0, Some("group")));
     cluster.refusals.clear();
-    assert_eq!(cluster.run(31).evicted.len(), 2);
+    assert_eq!(cluster.run(31).evicted, ["web"]);
+    end_web(&mut cluster);
+    assert_eq!(cluster.run(3).evicted, ["web", "other"]);
 }
