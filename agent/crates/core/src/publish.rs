@@ -100,6 +100,7 @@ pub fn chip_view(
         tests: parts.acceptance.history(id),
         controller_silent: None,
         faults: Default::default(),
+        counts: Vec::new(),
         annotated: false,
         holder: None,
         holders: Default::default(),
@@ -109,6 +110,7 @@ pub fn chip_view(
     if let Some(health) = health.chip(id) {
         view.controller_silent = health.controller_silent().cloned();
         view.faults = health.fault_counts();
+        view.counts = health.rule_counts(policy, now, &view.reasons);
         view.annotated = health.is_cordoned_by_annotation();
     }
     if let Some(users) = allocations.users(id) {

@@ -18,6 +18,7 @@ pub enum ProblemKind {
     Restart,
     Store,
     LostState,
+    History,
     Cdi,
     CordonAnnotation,
     PausedLabel,

@@ -12,6 +12,7 @@ use tokio::sync::{broadcast, watch};
 
 use crate::activity::{Counters, Registration};
 use crate::clock::Clock;
+use crate::decision::Decision;
 use crate::derived::DerivedMetrics;
 use crate::problems::{ProblemKind, ProblemTexts};
 use crate::shown::{RuntimeHolder, ShownSnapshot};
@@ -34,6 +35,7 @@ pub struct NodeReader {
     pub(crate) runtime_holders: watch::Receiver<Option<Vec<RuntimeHolder>>>,
     pub counters: Arc<Counters>,
     pub(crate) transitions: broadcast::Sender<Arc<[Transition]>>,
+    pub(crate) decisions: broadcast::Sender<Arc<Decision>>,
     pub recovery: Recovery,
     pub program: Program,
     /// Whether chips are to be offered to a kubelet.
@@ -68,6 +70,11 @@ impl NodeReader {
     /// catch up from the snapshot.
     pub fn transitions(&self) -> broadcast::Receiver<Arc<[Transition]>> {
         self.transitions.subscribe()
+    }
+
+    /// Each decision from now on that changes anything. A receiver that lags misses the oldest.
+    pub fn decisions(&self) -> broadcast::Receiver<Arc<Decision>> {
+        self.decisions.subscribe()
     }
 
     pub fn has_problem(&self, kind: ProblemKind) -> bool {

@@ -16,6 +16,7 @@ use tracing::warn;
 
 use crate::clock::Clock;
 use crate::command_text::{describe_error, describe_outcome};
+use crate::decision::Decision;
 use crate::derived::DerivedMetrics;
 use crate::handle::{EngineError, EngineHandle, Message, Written};
 use crate::lease_call::UnconfirmedLeases;
@@ -25,6 +26,7 @@ use crate::store::PendingState;
 
 const QUEUED_MESSAGES: usize = 256;
 const QUEUED_TRANSITION_BATCHES: usize = 64;
+const QUEUED_DECISIONS: usize = 256;
 
 pub struct EngineConfig {
     pub timing: Timing,
@@ -47,6 +49,7 @@ pub struct Engine {
     messages: mpsc::Receiver<Message>,
     snapshot: watch::Sender<Arc<Snapshot>>,
     transitions: broadcast::Sender<Arc<[Transition]>>,
+    decisions: broadcast::Sender<Arc<Decision>>,
     readings: watch::Sender<Readings>,
     derived: watch::Sender<DerivedMetrics>,
     policy: watch::Sender<Arc<Policy>>,
@@ -101,6 +104,7 @@ impl Engine {
             messages,
             snapshot: watch::Sender::default(),
             transitions: broadcast::Sender::new(QUEUED_TRANSITION_BATCHES),
+            decisions: broadcast::Sender::new(QUEUED_DECISIONS),
             readings: watch::Sender::default(),
             derived: watch::Sender::default(),
             policy: watch::Sender::new(policy),
@@ -121,6 +125,7 @@ impl Engine {
             runtime_holders: handle.activity.runtime_holders.subscribe(),
             counters: handle.activity.counters.clone(),
             transitions: engine.transitions.clone(),
+            decisions: engine.decisions.clone(),
             recovery,
             program,
             registers,
@@ -176,11 +181,18 @@ impl Engine {
         let now = self.now();
         let output = self.core.advance(now);
         // The core returns the same `Arc` for as long as nothing changes.
-        if !Arc::ptr_eq(&output.snapshot, &self.snapshot.borrow()) {
-            self.snapshot.send_replace(output.snapshot);
+        let is_new = !Arc::ptr_eq(&output.snapshot, &self.snapshot.borrow());
+        if is_new {
+            self.snapshot.send_replace(output.snapshot.clone());
         }
         for transition in &output.transitions {
             log::transition(transition, &self.timing);
+        }
+        if is_new || !output.transitions.is_empty() || output.reset.is_some() {
+            let (snapshot, reset) = (output.snapshot, output.reset.clone());
+            let transitions = output.transitions.as_slice().into();
+            // This fails in the exporter, which keeps no history.
+            let _ = self.decisions.send(Arc::new(Decision { now, snapshot, transitions, reset }));
         }
         if !output.transitions.is_empty() {
             // This fails if nothing is subscribed, as without an API server.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use npu_agent_model::{
-    BOOT_FINISHED, CHIP_LOST, Cause, ChipCondition, EndCondition, FABRIC_PORT_DOWN, Impact, Level,
-    LiftedBy, Moment, Observation, Policy, Reason, ReportedHealth, Timestamp, Timing,
-    counts_as_repeat,
+    BOOT_FINISHED, CHIP_LOST, Cause, ChipCondition, EndCondition, FABRIC_PORT_DOWN, FaultCount,
+    Impact, Level, LiftedBy, Moment, Observation, Policy, Reason, ReportedHealth, Timestamp,
+    Timing, counts_as_repeat,
 };
 use npu_agent_state::{PersistedChip, health as stored};
 use npu_hal::{Device, Error, FaultCode, Group, Health, Quantity, Sample};
@@ -387,6 +387,18 @@ impl ChipHealth {
 
     pub fn fault_counts(&self) -> [u64; Level::COUNT] {
         self.fault_counts
+    }
+
+    /// The counts of the codes that have not separated the chip, the nearest to doing so first.
+    pub fn rule_counts(&self, policy: &Policy, now: Moment, reasons: &[Reason]) -> Vec<FaultCount> {
+        let mut counts = self.escalations.counts(policy, now);
+        counts.extend(self.repeat_faults.counts(policy, now));
+        counts.retain(|count| {
+            let separation = Some((count.code, Level::ManuallySeparate));
+            reasons.iter().all(|reason| reason.cause.graded() != separation)
+        });
+        counts.sort_by_key(|count| (count.remaining(), count.terms.release.is_some()));
+        counts
     }
 
     pub fn controller_silent(&self) -> Option<&String> {

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, FrequencyRule, HOUR, LiftedBy, Moment, Policy, Reason, Rule, Timestamp,
-    format_duration,
+    Cause, EndCondition, FaultCount, FrequencyRule, HOUR, LiftedBy, Moment, Policy, Reason, Rule,
+    Timestamp, format_duration,
 };
 use npu_agent_state::health as stored;
 use npu_hal::FaultCode;
@@ -177,6 +177,17 @@ impl Escalations {
             reasons.push(reason(code, rule.level, Rule::Duration, what, raised.since, end));
         }
         reasons
+    }
+
+    /// The occurrences that would still be in their rule's window if another came now.
+    pub fn counts(&self, policy: &Policy, now: Moment) -> Vec<FaultCount> {
+        let count_of = |(&code, times): (&FaultCode, &Vec<Moment>)| {
+            let terms = *policy.frequency.get(&code)?;
+            let count = times.iter().filter(|at| now.since(**at) <= terms.window).count();
+            let lasting = policy.duration.get(&code).map(|rule| rule.timeout);
+            (count > 0).then_some(FaultCount { code, rule: Rule::Frequency, count, terms, lasting })
+        };
+        self.counts.iter().filter_map(count_of).collect()
     }
 
     pub fn save(&self) -> stored::Escalations {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use npu_agent_model::{
-    Cause, EndCondition, FrequencyRule, HOUR, Impact, Level, LiftedBy, Moment, Policy, Reason,
-    RepeatRule, Rule, Timestamp, format_duration,
+    Cause, EndCondition, FaultCount, FrequencyRule, HOUR, Impact, Level, LiftedBy, Moment, Policy,
+    Reason, RepeatRule, Rule, Timestamp, format_duration,
 };
 use npu_agent_state::health as stored;
 use npu_hal::{DeviceId, FaultCode};
@@ -186,6 +186,27 @@ impl RepeatFaults {
         }
         candidates.retain(|_, (_, times)| reaches_threshold(times, rule));
         candidates.into_iter().map(|(code, (since, _))| (code, since)).collect()
+    }
+
+    /// The faults that would still be in the rule's window if another came now. That includes the
+    /// pending ones, until the job turns out to have caused them.
+    pub fn counts(&self, policy: &Policy, now: Moment) -> Vec<FaultCount> {
+        let Some(terms) = policy.repeat.map(kept_rule::of_repeat) else { return Vec::new() };
+        let counted = self.counts.iter().flat_map(|(code, all)| all.iter().map(|at| (*code, *at)));
+        let pending = self.pending.iter().filter(|fault| !fault.caused_by_job);
+        let mut counts = BTreeMap::new();
+        for (code, at) in counted.chain(pending.map(|fault| (fault.code, fault.at.at))) {
+            if now.since(at) < terms.window {
+                *counts.entry(code).or_insert(0) += 1;
+            }
+        }
+        // These have a reason already, which says that the separation is coming.
+        for (code, _) in policy.repeat.iter().flat_map(|rule| self.likely_separations(rule)) {
+            counts.remove(&code);
+        }
+        let of_code =
+            |(code, count)| FaultCount { code, rule: Rule::Repeat, count, terms, lasting: None };
+        counts.into_iter().map(of_code).collect()
     }
 
     pub fn save(&self) -> stored::RepeatFaults {

@@ -12,6 +12,7 @@ mod container_view;
 mod containers;
 mod eviction;
 mod excerpt;
+mod fault_count;
 mod host_link;
 mod ids;
 mod input;
@@ -71,6 +72,7 @@ pub use eviction::{
     EvictionState, EvictionView, EvictionViews, Hold, Spared,
 };
 pub use excerpt::{abridged, excerpt};
+pub use fault_count::FaultCount;
 pub use host_link::{HostLink, HostLinks};
 pub use ids::{KubeletId, ShareId, VnpuId};
 pub use input::{IdMapping, IdMappings, Input, OperatorEdit, PodFacts};

@@ -11,6 +11,7 @@ use crate::alarm::{Alarm, Origins, Source};
 use crate::condition::ReportedHealth;
 use crate::container_view::ContainersView;
 use crate::eviction::EvictionViews;
+use crate::fault_count::FaultCount;
 use crate::host_link::HostLinks;
 use crate::ids::KubeletId;
 use crate::input::IdMappings;
@@ -105,6 +106,8 @@ pub struct ChipView {
     pub tests: Option<TestHistory>,
     /// The faults since the agent started, in the order of [`Level::ALL`].
     pub faults: [u64; Level::COUNT],
+    /// The faults that count towards a separation, the nearest first.
+    pub counts: Vec<FaultCount>,
     /// When a withheld chip will be offered again, if that only takes time.
     pub release: Option<Moment>,
     /// Whether the node's annotation cordons it.
