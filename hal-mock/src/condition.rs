@@ -6,7 +6,8 @@ use npu_hal::{FaultCode, Severity};
 use serde::{Deserialize, Serialize};
 
 use crate::defaults::is_default;
-use crate::state::{Effect, Held};
+use crate::link_state::LinkDamage;
+use crate::state::{Effect, Held, Throttling};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -36,6 +37,12 @@ pub struct Condition {
     pub calls: BTreeMap<String, Outcome>,
     #[serde(skip_serializing_if = "is_default")]
     pub readings: Held,
+    #[serde(skip_serializing_if = "is_default")]
+    pub throttle: Option<Throttling>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub links: LinkDamage,
+    #[serde(skip_serializing_if = "is_default")]
+    pub firmware: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

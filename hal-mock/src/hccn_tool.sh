@@ -4,6 +4,8 @@ machine=${0%/*}/../lib64/driver/machine
 rule=+--------+
 rates() { printf 'Bandwidth TX: %s MB/sec\nBandwidth RX: %s MB/sec\n' "$1" "$2"; }
 status() { if grep -qs "^$1 $2 " "$machine/ports"; then echo DOWN; else echo UP; fi; }
+# Prints an answer that depends on the machine's state, without starting another process.
+show() { while IFS= read -r line; do printf '%s\n' "$line"; done <"$machine/tool-output/$1"; }
 # A bond is named after its chip's slot, which in a simulated machine is the physical id.
 bond() {
   while read -r logical physical _; do
@@ -43,14 +45,13 @@ if [ "$1" = -g ]; then
         rates 80.50 81.50
       fi
       ;;
-    -optical)
-      printf '%s\n' $rule '| Device | Module |' $rule "| $4 | present |" $rule $rule \
-        '| Device | UdieID | PortID | Item | Value | Index |' $rule
-      for lane in 0 1 2 3; do
-        echo "| $4 | $6 | $8 | TxPower Lane$lane(dBm) | 1.$lane | optical_$lane |"
-        echo "| $4 | $6 | $8 | RxPower Lane$lane(dBm) | -2.$lane | |"
-      done
-      echo $rule
+    -optical) show "$4-optical" ;;
+    -bit_err)
+      if [ "$6/$8" = 1/8 ]; then
+        show "$4-bit_err"
+      else
+        printf 'port_id: 0x%x\nst_fec_decoding_fail_num: 0x0\nst_fec_err_bit_num: 0x0\n' "$8"
+      fi
       ;;
     -stat) printf 'is_uboe_port : 0\ncrc_error_sum : 7\n' ;;
     *) exit 1 ;;
@@ -67,7 +68,7 @@ case $3 in
     ;;
   -link) echo "link status: $link" ;;
   -speed) echo "Speed: $speed Mb/s" ;;
-  -link_stat) printf '[devid %s]link up count : 2\n[devid %s]link down count : 1\n' "$2" "$2" ;;
+  -link_stat | -optical) show "$2$3" ;;
   -bandwidth) rates 12.50 13.50 ;;
   -stat)
     printf 'packet statistics:\nroce_rx_all_pkt_num:4096\nroce_tx_all_pkt_num:4096\n'
@@ -79,12 +80,6 @@ case $3 in
       roce_verification_err_num roce_qp_status_err_num roce_ecn_db_num \
       mac_rx_fcs_err_pkt_num; do
       echo "$name:$((count += 1))"
-    done
-    ;;
-  -optical)
-    printf '%-22s: %s\n' present present temperature '41 C' Vcc '3280.50 mV'
-    for lane in 0 1 2 3; do
-      printf '%-22s: %s mW\n' "Tx Power$lane" "1.${lane}000" "Rx Power$lane" "0.9${lane}00"
     done
     ;;
   *) exit 1 ;;

@@ -11,6 +11,7 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use npu_hal::ascend::switches;
 
 use crate::fabric::PortState;
+use crate::link_files;
 use crate::spec::{Family, Spec};
 use crate::state::{Presence, State};
 
@@ -49,6 +50,7 @@ pub fn write_static_files(dir: &Path, spec: &Spec) -> Result<()> {
     }
     for chip in &spec.chips {
         let Some(bus) = chip.pci_bus else { continue };
+        link_files::create_pci_directory(&root, bus)?;
         let node = chip.numa_node.map_or(-1, i32::from);
         put(&format!("sys/bus/pci/devices/0000:{bus:02x}:00.0/numa_node"), &format!("{node}\n"))?;
     }
@@ -64,7 +66,7 @@ pub fn write_static_files(dir: &Path, spec: &Spec) -> Result<()> {
             .map(|chip| format!("address_{}={}\n", chip.physical, Ipv4Addr::from(chip.address())));
         put("etc/hccn.conf", &lines.collect::<String>())?;
     }
-    if spec.roce || spec.family == Family::A950 {
+    if spec.has_network_ports() {
         write_file(&dir.join("chips"), &chips_for_tool(spec))?;
         put(TOOL, include_str!("hccn_tool.sh"))?;
         fs::set_permissions(root.join(TOOL), fs::Permissions::from_mode(0o755))?;

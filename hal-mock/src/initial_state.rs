@@ -51,6 +51,9 @@ impl Condition {
         chip.processes.extend(self.processes.iter().map(process));
         chip.link_down = self.link_down;
         chip.held = self.readings;
+        chip.throttle = self.throttle.clone();
+        chip.links.damage = self.links.clone();
+        chip.firmware = self.firmware.clone();
         Ok(())
     }
 }

@@ -16,21 +16,29 @@ mod driver;
 mod fabric;
 mod host;
 mod initial_state;
+mod link_files;
+mod link_state;
 mod machine;
 mod pci;
 mod readings;
 mod record;
+mod record_links;
 mod spec;
 mod state;
 mod vnpu;
+mod wear;
 
 pub use backend::open_backend;
 pub use bmc::{Bmc, BmcMood, HostAlarm};
 pub use driver::bmc::open_bmc;
 pub use driver::switches::open_switches;
 pub use fabric::{Fabric, PortState, SwitchFault};
+pub use link_state::{LinkCounters, LinkDamage, LinkState};
 pub use machine::Machine;
 pub use pci::{PciBus, PciCard};
 pub use record::{RecordedChip, Recording};
 pub use spec::{CATALOGUE, Spec};
-pub use state::{ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Trouble, Vnpu};
+pub use state::{
+    ChipState, Crash, Cure, Effect, Presence, Process, Reset, State, Throttling, Trouble, Vnpu,
+};
+pub use wear::Wear;

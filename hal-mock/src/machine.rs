@@ -11,6 +11,7 @@ use npu_hal::{Assertion, Severity};
 
 use crate::fabric::{Fabric, PORTS, PortState};
 use crate::host::{self, LIBRARY_DIR, write_file};
+use crate::link_files;
 use crate::spec::{Family, Spec};
 use crate::state::{ChipState, Cure, Event, Held, Presence, Reset, State, Trouble, Vnpu};
 
@@ -54,6 +55,7 @@ impl Machine {
         for name in [EVENTS, CLAIMS] {
             write_file(&dir.join(name), "")?;
         }
+        link_files::write(&machine.dir, &machine.spec, &state)?;
         machine.save(&state)?;
         // Written last, because `open` takes any directory with this file for a complete machine.
         write_file(&dir.join(SPEC), yaml)?;
@@ -108,7 +110,12 @@ impl Machine {
         let directory = File::open(&self.dir)?;
         directory.lock()?;
         let mut state = self.state()?;
+        let links_before = link_files::inputs(&state);
         let outcome = change(&mut state);
+        // There are many of these files, and most changes touch none.
+        if link_files::inputs(&state) != links_before {
+            link_files::write(&self.dir, &self.spec, &state)?;
+        }
         self.save(&state)?;
         Ok(outcome)
     }
@@ -194,6 +201,7 @@ impl Machine {
             for (_, chip) in state.chips.iter_mut().filter(|(id, _)| chips.contains(id)) {
                 victims.extend(chip.processes.drain(..).map(|process| process.pid));
                 chip.vnpus.clear();
+                chip.restart_counters();
                 chip.shared = false;
                 chip.booting_until = Some(SystemTime::now() + state.boot_time);
                 if chip.cure == Cure::AnyReset || chip.cure == Cure::OutOfBand && out_of_band {
@@ -214,6 +222,7 @@ impl Machine {
             state.dies_independent = false;
             for chip in state.chips.values_mut() {
                 chip.processes.clear();
+                chip.restart_counters();
                 chip.shared = false;
                 chip.off_bus = false;
                 chip.vnpus.retain(|_, _| state.keeps_vnpus && !state.vnpu_record_damaged);
@@ -226,7 +235,7 @@ impl Machine {
     }
 
     /// Clears every injected failure of one chip, or of the whole machine. Processes keep running,
-    /// and a chip that is off the bus stays off it.
+    /// a chip that is off the bus stays off it, and wear and error counters stay.
     pub fn mend(&self, only: Option<u32>) -> Result<()> {
         if let Some(chip) = only {
             self.check_chip(chip)?;
@@ -248,6 +257,8 @@ impl Machine {
                 chip.link_down = false;
                 chip.cure = Cure::AnyReset;
                 chip.held = Held::default();
+                chip.throttle = None;
+                chip.links.damage = Default::default();
                 chip.not_ready_until = None;
                 chip.mcu_faults.clear();
                 if !chip.faults.is_empty() {

@@ -2,8 +2,13 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use npu_hal::Throttle;
+
 use crate::spec::Ranges;
 use crate::state::ChipState;
+
+/// The temperature of a chip that is throttled for heat.
+const TOO_HOT_CELSIUS: f64 = 104.0;
 
 pub struct Readings {
     /// 0 to 1.
@@ -26,12 +31,19 @@ impl Readings {
         let between = |[idle, full]: [f64; 2], share: f64| idle + (full - idle) * share;
         let process_memory = chip.processes.iter().map(|process| process.memory_mb);
         let watts = between(ranges.watts, load) * (1.0 + 0.02 * wave(1.3));
-        let celsius = between(ranges.celsius, load) + 1.5 * wave(9.0);
+        let mut celsius = between(ranges.celsius, load) + 1.5 * wave(9.0);
+        let mut megahertz = between(ranges.megahertz, f64::from(load > 0.0));
+        if let Some(throttle) = &chip.throttle {
+            megahertz = megahertz.min(throttle.megahertz);
+            if throttle.causes.contains(&Throttle::Heat) {
+                celsius = TOO_HOT_CELSIUS;
+            }
+        }
         Self {
             load,
             watts: chip.held.watts.unwrap_or(watts),
             celsius: chip.held.celsius.unwrap_or(celsius),
-            megahertz: chip.held.megahertz.unwrap_or(between(ranges.megahertz, f64::from(busy))),
+            megahertz: chip.held.megahertz.unwrap_or(megahertz),
             volts: chip.held.volts.unwrap_or(ranges.volts),
             used_memory_mb: process_memory.fold(ranges.idle_memory_mb, u64::saturating_add),
         }

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, bail};
 use npu_hal::ascend::abi;
 use npu_hal::{
     Device, EccCounter, Error, Group, Health, LogicalId, Memory, Partition, Quantity, Sample,
+    Throttle,
 };
 
 use crate::condition::{Condition, Misbehaviour, Outcome};
 use crate::spec::{Chip, Family, Ranges, Spec, SuperPod};
-use crate::state::Held;
+use crate::state::{Held, Throttling};
 
 /// The groups that a machine file can hold, in the order in which the agent reads them, each with
 /// its first call.
@@ -126,6 +127,8 @@ impl Recording<'_> {
             let own = device.identity.product.clone().filter(|own| Some(own) != product.as_ref());
             device.physical.0.try_into().ok().zip(own)
         };
+        let [lowest_clock, highest_clock] = self.range(Quantity::CoreMegahertz);
+        let rated_clock = self.values(Quantity::RatedCoreMegahertz).next().unwrap_or(highest_clock);
         let mut spec = Spec {
             description: format!("a recording of {} chips on {board}", self.chips.len()),
             family,
@@ -151,7 +154,7 @@ impl Recording<'_> {
             readings: Ranges {
                 watts: self.range(Quantity::Watts),
                 celsius: self.range(Quantity::Celsius),
-                megahertz: self.range(Quantity::CoreMegahertz),
+                megahertz: [lowest_clock, rated_clock],
                 volts: self.range(Quantity::Volts)[1],
                 idle_memory_mb: self.range(Quantity::UsedMebibytes(system_memory))[0] as u64,
             },
@@ -195,7 +198,7 @@ impl Recording<'_> {
 }
 
 impl RecordedChip<'_> {
-    fn get(&self, quantity: Quantity) -> Option<f64> {
+    pub(crate) fn get(&self, quantity: Quantity) -> Option<f64> {
         self.samples.values().find_map(|sample| sample.get(quantity))
     }
 
@@ -241,7 +244,17 @@ impl RecordedChip<'_> {
                 .collect(),
             calls: if lost { BTreeMap::new() } else { self.calls(family, roce) },
             readings: self.readings(),
+            throttle: self.throttling(),
+            links: self.link_damage(),
+            firmware: self.device.identity.firmware_version.clone(),
         }
+    }
+
+    fn throttling(&self) -> Option<Throttling> {
+        let mut causes = Throttle::ALL.to_vec();
+        causes.retain(|cause| self.get(Quantity::Throttled(*cause)).is_some());
+        let megahertz = self.get(Quantity::CoreMegahertz)?;
+        (!causes.is_empty()).then_some(Throttling { megahertz, causes })
     }
 
     fn ecc(&self, counter: EccCounter) -> Option<u32> {
@@ -316,6 +329,7 @@ impl RecordedChip<'_> {
             (identity.board_id.is_none(), "board_info"),
             (identity.uuid.is_none(), "device_die"),
             (identity.serial_number.is_none() && hung.is_none(), "elabel"),
+            (identity.firmware_version.is_none() && hung.is_none(), "static_version"),
             (family != Family::A310 && lacks(Group::Ecc, ecc), "ecc_info"),
             (all_at_once && lacks(Group::Utilization, cube), "multi_utilization"),
             (

@@ -170,6 +170,27 @@ impl Spec {
         }
     }
 
+    pub fn has_hccs(&self) -> bool {
+        match self.family {
+            Family::A910b => {
+                !self.has_plug_in_cards() && !matches!(self.board_id, 0x33 | 0x37 | 0x3C)
+            }
+            family => family == Family::A3,
+        }
+    }
+
+    pub fn has_network_ports(&self) -> bool {
+        self.roce || self.family == Family::A950
+    }
+
+    /// This chip, and those that share its PCI address. There are none if it has no PCIe link.
+    pub fn chips_on_pcie_link_of(&self, physical: u32) -> Vec<u32> {
+        let named = self.chips.iter().find(|chip| u32::from(chip.physical) == physical);
+        let bus = named.and_then(|chip| chip.pci_bus).filter(|_| self.family != Family::A3);
+        let sharing = self.chips.iter().filter(|chip| bus.is_some() && chip.pci_bus == bus);
+        sharing.map(|chip| chip.physical.into()).collect()
+    }
+
     /// A chip's logical id while all chips are up.
     pub(crate) fn logical(&self, index: usize) -> usize {
         self.chips[index].logical.map_or(index, usize::from)

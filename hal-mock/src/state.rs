@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use npu_hal::Severity;
+use npu_hal::{Severity, Throttle};
 use serde::{Deserialize, Serialize};
 
 use crate::bmc::Bmc;
+use crate::cards::Belongings;
 use crate::defaults::is_default;
 use crate::fabric::Fabric;
+use crate::link_state::{LinkCounters, LinkState};
+use crate::wear::Wear;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -57,6 +60,9 @@ pub struct State {
     pub(crate) dies: BTreeMap<u32, u32>,
     #[serde(default)]
     pub(crate) spares_used: u32,
+    /// The chips that were taken out, by the number in their die id.
+    #[serde(default)]
+    pub(crate) removed_chips: BTreeMap<u32, Belongings>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -84,6 +90,23 @@ pub struct ChipState {
     /// Several containers may open the chip at once.
     #[serde(default)]
     pub shared: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub throttle: Option<Throttling>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub wear: Wear,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub links: LinkState,
+    /// The firmware's version, if it is not the usual one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub firmware: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Throttling {
+    /// The highest clock that the chip reaches.
+    pub megahertz: f64,
+    pub causes: Vec<Throttle>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -203,6 +226,20 @@ pub(crate) struct Event {
 }
 
 impl ChipState {
+    /// Takes the RoCE link down or up, and counts an outage.
+    pub fn set_link_down(&mut self, down: bool) {
+        if down && !self.link_down {
+            self.links.counters.downs = self.links.counters.downs.saturating_add(1);
+        }
+        self.link_down = down;
+    }
+
+    /// Forgets what is counted only since the chip booted.
+    pub(crate) fn restart_counters(&mut self) {
+        self.links.counters = LinkCounters::ZERO;
+        self.wear.since_boot = [0; 2];
+    }
+
     pub(crate) fn is_temporarily_not_ready(&self) -> bool {
         self.not_ready_until.is_some_and(|until| SystemTime::now() < until)
     }

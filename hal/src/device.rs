@@ -92,6 +92,8 @@ pub struct Identity {
     pub ddr_mib: Option<u64>,
     pub uuid: Option<String>,
     pub serial_number: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub firmware_version: Option<String>,
     pub product: Option<String>,
     /// In lower case, as sysfs has it. Chips on one card may share it.
     pub pci_address: Option<String>,

@@ -7,6 +7,7 @@ mod backend;
 #[doc(hidden)]
 pub mod bmc;
 mod common_fault;
+mod degradation;
 mod device;
 mod error;
 mod fabric;
@@ -20,6 +21,7 @@ mod reading;
 pub use access::{Access, DeviceNode, RuntimeHook};
 pub use backend::{Backend, EventSink, Listing, Slot};
 pub use common_fault::CommonFault;
+pub use degradation::{EccRecord, Light, OpticalModule, PcieLinkError, Throttle};
 pub use device::{
     BackendKind, Device, Identity, Packing, Port, ResetChannel, ResetPlan, SuperPod, Wiring,
 };

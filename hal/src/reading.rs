@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, PartitionUse};
+use crate::{EccRecord, Error, OpticalModule, PartitionUse, PcieLinkError, Throttle};
 
 /// Measurements that are read together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -26,6 +26,10 @@ pub enum Group {
     Ub,
     /// The load and memory of each partition.
     Partitions,
+    /// The addresses at which the memory has had errors.
+    EccRecords,
+    /// The width, state and error counters of the chip's links, without their traffic.
+    LinkHealth,
 }
 
 impl Group {
@@ -45,6 +49,8 @@ impl Group {
             Self::Sio => "sio",
             Self::Ub => "ub",
             Self::Partitions => "partitions",
+            Self::EccRecords => "ecc-records",
+            Self::LinkHealth => "link-health",
         }
     }
 }
@@ -85,6 +91,28 @@ pub enum Quantity {
     PcieMaxLanes,
     /// Errors counted since the kernel found the device.
     PcieErrors(PcieError),
+    /// The most that the other end of the link to the host supports.
+    PcieSlotMaxGigatransfers,
+    PcieSlotMaxLanes,
+    /// This and the counters below start again when the chip boots, and can wrap.
+    PcieLinkErrors(PcieLinkError),
+    /// By the number of the link to another chip.
+    HccsCrcErrors(u8),
+    HccsRetries(u8),
+    /// Errors that a port's forward error correction has mended, in codewords or in bits. The
+    /// port is an I/O die and a port, on a chip with several.
+    FecCorrected(Option<(u8, u8)>),
+    /// Codewords that it could not mend.
+    FecUncorrected(Option<(u8, u8)>),
+    /// How often the chip's own network port has gone down.
+    LinkDowns,
+    /// 1 or 0: whether every link to another chip is up with all its lanes.
+    HccsHealthy,
+    /// The working lanes of the link with this number.
+    HccsLanes(u8),
+    RatedCoreMegahertz,
+    /// 1 for each cause that holds. It is read only while a loaded chip is below its rated clock.
+    Throttled(Throttle),
 }
 
 /// The classes of PCIe Advanced Error Reporting.
@@ -147,6 +175,11 @@ pub struct Sample {
     pub processes: Option<Vec<Process>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<PartitionUse>,
+    /// All that the chip has stored, in each sample of [`Group::EccRecords`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ecc_records: Option<Vec<EccRecord>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub optics: Vec<OpticalModule>,
     /// Calls that failed. Unsupported ones are not among them.
     pub errors: Vec<Error>,
     /// Calls that the chip does not support or has denied, whether or not they were made this time.

@@ -4,7 +4,6 @@ mod cancelled;
 mod pairs;
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
@@ -156,12 +155,6 @@ impl Cluster {
 #[tokio::test]
 async fn slices_describe_the_chips_that_can_take_a_claim_and_change_only_with_them() {
     let mut cluster = Cluster::new(SERVER).await;
-    let bus = cluster.node.machine.spec().chips[0].pci_bus.unwrap();
-    let link = cluster.node.host_path(&format!("/sys/bus/pci/devices/0000:{bus:02x}:00.0"));
-    let place = "devices/pci0000:c0/0000:c0:01.0";
-    fs::create_dir_all(cluster.node.host_path("/sys/devices/pci0000:c0")).unwrap();
-    fs::rename(&link, cluster.node.host_path(&format!("/sys/{place}"))).unwrap();
-    symlink(format!("../../../{place}"), link).unwrap();
     cluster.node.kubelet.record("older", ASCEND910, vec!["Ascend910-6".into()]);
 
     cluster.node.start(&DRA);

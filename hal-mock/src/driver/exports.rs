@@ -156,6 +156,10 @@ exports! {
         };
         dcmiv2_get_port_pkt_stats_info(logical: c_int, port: Option<&abi::UbPort>, out: Out<abi::UbCounts>) =>
             out.set(call.chip(Target::Logical(logical))?.ub_counts(port.ok_or(abi::INVALID_PARAMETER)?)?);
+        dcmi_get_extra_statistics_info(card: c_int, chip: c_int, port: c_int, out: Out<abi::FecCounts>) =>
+            out.set(call.chip(Target::Card(card, chip))?.port_fec(port)?);
+        dcmiv2_get_device_pcie_error_cnt(logical: c_int, out: Out<abi::PciePhyErrors>) =>
+            out.set(call.chip(Target::Logical(logical))?.pcie_phy_errors()?);
         dcmiv2_get_urma_device_cnt(logical: c_int, out: Out<c_uint>) =>
             out.set(call.chip(Target::Logical(logical))?.endpoints()?.len() as c_uint);
         dcmiv2_get_eid_list_by_urma_dev_index(
@@ -207,6 +211,10 @@ exports! {
                 abi::INFO_VDEV_ACTIVITY => exactly(chip.vnpu_activity(vnpu_number(out, size)?)?, out, size),
                 abi::INFO_HCCS => exactly(chip.hccs_counts()?, out, size),
                 abi::INFO_HCCS_32 => exactly(chip.hccs_counts_32()?, out, size),
+                abi::INFO_HCCS_STATE => exactly(chip.hccs_state()?, out, size),
+                abi::INFO_HCCS_LANES => exactly(chip.hccs_lanes()?, out, size),
+                abi::INFO_PCIE_ERRORS => exactly(chip.pcie_errors()?, out, size),
+                abi::INFO_THROTTLE_CAUSES => exactly(chip.throttle_causes()?, out, size),
                 abi::INFO_SIO => exactly(chip.sio_errors()?, out, size),
                 _ => Err(abi::NOT_SUPPORTED),
             }
@@ -252,6 +260,16 @@ exports! {
             out.set(call.chip(at)?.hbm()?);
         dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(kind: c_int, out: Out<abi::EccInfo>) =>
             out.set(call.chip(at)?.ecc(kind)?);
+        // This call has no parameter for the buffer size, and its count can exceed what it writes.
+        dcmi_get_multi_ecc_record_info_v2 | dcmiv2_get_multi_ecc_record_info(
+            kind: abi::EccRecordKind, count: Out<c_uint>, list: Out<abi::EccRecord>
+        ) => {
+            let (errors, records) = call.chip(at)?.ecc_records(kind)?;
+            list.fill(&records, usize::MAX).and(count.set(errors))
+        };
+        dcmi_get_device_component_static_version | dcmiv2_get_device_component_static_version(
+            component: c_int, out: Out<u8>, len: c_uint
+        ) => out.text(call.chip(at)?.firmware_version(component)?, len, 64);
         // This call has no parameter for the buffer size. The host answers it, so it also works for
         // a chip that has dropped out.
         dcmi_get_device_resource_info | dcmiv2_get_device_proc_mem_info(

@@ -61,14 +61,23 @@ impl ResolvedChip {
     /// The simulated 910B behaves like an older driver, which has only the 32-bit counters.
     pub fn hccs_counts(&self) -> Reply<abi::HccsCounts> {
         self.require_family(&[A3])?;
-        let tx_rx_crc = [5 << 32, 6 << 32, 0].map(|base| from_fn(|link| base + link as u64));
-        Ok(abi::HccsCounts { tx_rx_crc, ..Plain::zeroed() })
+        let [tx, rx] = [5 << 32, 6 << 32].map(|base: u64| from_fn(|link| base + link as u64));
+        let [crc, retries] = self.hccs_errors()?.map(|row| row.map(u64::from));
+        Ok(abi::HccsCounts { tx_rx_crc: [tx, rx, crc], retries, ..Plain::zeroed() })
     }
 
     pub fn hccs_counts_32(&self) -> Reply<abi::HccsCounts32> {
         self.require_family(&[A910b, A3])?;
-        let tx_rx_crc = [5000, 6000, 0].map(|base| from_fn(|link| base + link as u32));
-        Ok(abi::HccsCounts32 { tx_rx_crc, ..Plain::zeroed() })
+        let [tx, rx] = [5000, 6000].map(|base: u32| from_fn(|link| base + link as u32));
+        let [crc, retries] = self.hccs_errors()?;
+        Ok(abi::HccsCounts32 { tx_rx_crc: [tx, rx, crc], retries, ..Plain::zeroed() })
+    }
+
+    /// CRC errors and retries. The driver fills 8 of the 16 places.
+    fn hccs_errors(&self) -> Reply<[[u32; 16]; 2]> {
+        let counters = &self.state()?.links.counters;
+        let rows = [counters.hccs_crc_errors, counters.hccs_retries];
+        Ok(rows.map(|row| from_fn(|link| row.get(link).copied().unwrap_or(0))))
     }
 
     pub fn sio_errors(&self) -> Reply<abi::SioErrors> {

@@ -48,7 +48,12 @@ impl Call {
 
     pub fn label(&mut self, target: Target) -> Reply<abi::ElabelInfo> {
         let resolved = self.chip(target)?;
-        let card = resolved.chip.card.unwrap_or(resolved.chip.physical.into());
+        // A card is numbered after the slot that it was first in, and a spare after its die.
+        let first_slot =
+            resolved.spec.chips.iter().find(|chip| resolved.die() == u32::from(chip.physical));
+        let card = first_slot.map_or(900_000 + resolved.die(), |chip| {
+            chip.card.map_or(chip.physical.into(), u32::from)
+        });
         let (product, serial_number) = match self.has_silent_mcu(resolved.chip.physical) {
             true => ("NA", "NA".to_owned()),
             false => (resolved.spec.description.as_str(), format!("MOCK{card:06}")),

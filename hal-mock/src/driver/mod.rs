@@ -3,6 +3,7 @@
 
 pub mod bmc;
 mod caller;
+mod degradation;
 mod endpoints;
 mod error_log;
 mod events;

@@ -10,6 +10,7 @@ use super::events::fault_event;
 use super::table::Target;
 use super::text::c_text;
 use super::{Call, Reply};
+use crate::cards::FIRST_SPARE;
 use crate::readings::Readings;
 use crate::spec::Family::{self, A3, A310, A310p, A910a, A910b, A950};
 use crate::spec::{Chip, Spec};
@@ -131,6 +132,11 @@ impl ResolvedChip {
         self.state.chips.get(&self.chip.physical.into()).ok_or(abi::INNER_ERROR)
     }
 
+    /// The number in the chip's die id: the physical id of its first slot, unless it is a spare.
+    pub fn die(&self) -> u32 {
+        self.state.die(self.chip.physical.into())
+    }
+
     pub fn require_family(&self, families: &[Family]) -> Reply {
         if families.contains(&self.spec.family) { Ok(()) } else { Err(abi::NOT_SUPPORTED) }
     }
@@ -174,7 +180,7 @@ impl ResolvedChip {
             abi::DIE_DDIE => self.require_family(&[A950]),
             _ => Err(abi::INVALID_PARAMETER),
         }?;
-        let die = self.state.die(self.chip.physical.into());
+        let die = self.die();
         Ok(abi::DieId {
             words: [0x5EED_0000 | die, self.spec.board_id, 0x0A0B_0C0D, 0x2000, 0xC0DE],
         })
@@ -227,7 +233,7 @@ impl ResolvedChip {
     pub fn megahertz(&self, kind: c_int) -> Reply<c_uint> {
         match kind {
             abi::FREQUENCY_CORE => Ok(self.readings()?.megahertz as c_uint),
-            9 => Ok(self.spec.readings.megahertz[1] as c_uint),
+            abi::FREQUENCY_CORE_RATED => Ok(self.spec.readings.megahertz[1] as c_uint),
             _ => Err(abi::NOT_SUPPORTED),
         }
     }
@@ -293,8 +299,13 @@ impl ResolvedChip {
             abi::ECC_DDR => self.require_family(&[A310p]),
             _ => Err(abi::NOT_SUPPORTED),
         }?;
-        let usual = [1, 0, 0, (self.chip.physical % 4).into(), 0, 0, 0];
-        let counts = self.state()?.held.ecc.unwrap_or(usual);
+        let first_errors = if self.die() < FIRST_SPARE { self.die() % 4 } else { 0 };
+        let before = self.state()?.held.ecc.unwrap_or([1, 0, 0, first_errors, 0, 0, 0]);
+        let wear = &self.state()?.wear;
+        let ([single, double], retired) = (wear.since_boot, wear.retired.len() as u32);
+        let added = [0, single, double, wear.single_bit_errors, retired, 0, retired];
+        let counts: [u32; 7] =
+            std::array::from_fn(|index| before[index].saturating_add(added[index]));
         Ok(abi::EccInfo {
             enable_flag: (counts[0] != 0).into(),
             single_bit: counts[1],

@@ -32,8 +32,10 @@ pub const ERROR_LOG_VARIABLE: &str = "NPU_DCMI_LOG";
 
 pub const MAX_CARDS: usize = 64;
 pub const MAX_FAULT_CODES: usize = 128;
+pub const MAX_ECC_RECORDS: usize = 64;
 
 pub const FREQUENCY_CORE: c_int = 7;
+pub const FREQUENCY_CORE_RATED: c_int = 9;
 pub const UTILIZATION_CORE: c_int = 2;
 pub const UTILIZATION_HBM: c_int = 6;
 pub const UTILIZATION_VECTOR: c_int = 12;
@@ -41,6 +43,12 @@ pub const UTILIZATION_OVERALL: c_int = 13;
 pub const UTILIZATION_CUBE: c_int = 14;
 pub const ECC_DDR: c_int = 0;
 pub const ECC_HBM: c_int = 2;
+pub const ECC_RECORDS_SINGLE_BIT: c_int = 1;
+pub const ECC_RECORDS_MULTI_BIT: c_int = 2;
+/// The parts of the firmware whose version `npu-smi` shows as that of the whole.
+pub const COMPONENT_XLOADER: c_int = 1;
+pub const COMPONENT_IMU: c_int = 8;
+pub const COMPONENT_HILINK: c_int = 18;
 pub const DIE_VDIE: c_int = 1;
 pub const DIE_DDIE: c_int = 2;
 /// The main and sub command of `dcmi_get_device_info` that fill a [`SuperPodInfo`].
@@ -58,6 +66,12 @@ pub const VDEV_ANY: c_uint = 0xFFFF_FFFF;
 pub const INFO_HCCS: (c_int, c_uint) = (16, 5);
 pub const INFO_HCCS_32: (c_int, c_uint) = (16, 3);
 pub const INFO_SIO: (c_int, c_uint) = (56, 0);
+/// Likewise for [`HccsState`], [`HccsLanes`] and [`PcieErrors`].
+pub const INFO_HCCS_STATE: (c_int, c_uint) = (16, 0);
+pub const INFO_HCCS_LANES: (c_int, c_uint) = (16, 1);
+pub const INFO_PCIE_ERRORS: (c_int, c_uint) = (55, 1);
+/// Likewise for a `u64` with one bit for each cause of a lower clock.
+pub const INFO_THROTTLE_CAUSES: (c_int, c_uint) = (8, 9);
 pub const PORT_ROCE: c_int = 1;
 pub const BOOT_READY: c_int = 16;
 pub const CHANNEL_OUT_OF_BAND: c_int = 0;
@@ -231,6 +245,20 @@ layouts! {
         20 single_bit_isolated_pages: c_uint,
         24 double_bit_isolated_pages: c_uint,
     }
+    /// Passed by value, in one register.
+    EccRecordKind = "dcmi_ecc_record_type", 8 bytes {
+        0 errors: c_int,
+        4 memory: c_int,
+    }
+    /// The C struct is packed. Its `u64` address is bytes here, so that no padding is added.
+    EccRecord = "dcmi_ecc_common_data", 28 bytes {
+        0 address: [u8; 8],
+        8 stack_and_channel: c_uint,
+        12 row_and_column: c_uint,
+        16 sid_and_bank: c_uint,
+        20 count: c_uint,
+        24 unix_seconds: c_int,
+    }
     HbmInfo = "dcmi_hbm_info", 32 bytes {
         0 size_mb: u64,
         8 megahertz: c_uint,
@@ -286,6 +314,38 @@ layouts! {
         0 tx_rx_crc: [[c_uint; 16]; 3],
         192 retries: [c_uint; 16],
         256 reserved: [c_uint; 64],
+    }
+    HccsState = "dcmi_hccs_statues", 12 bytes {
+        0 pcs: c_uint,
+        4 hdlc: c_uint,
+        8 reserved: [u8; 4],
+    }
+    HccsLanes = "dcmi_hccs_lane_info", 132 bytes {
+        0 links_in_use: c_uint,
+        4 words: [c_uint; 16],
+        68 reserved: [c_uint; 16],
+    }
+    PcieErrors = "dcmi_pcie_link_error_info", 148 bytes {
+        0 sent: c_uint,
+        4 received: c_uint,
+        8 lcrc: c_uint,
+        12 ecrc: c_uint,
+        16 retries: c_uint,
+        20 reserved: [c_uint; 32],
+    }
+    PciePhyErrors = "dcmi_chip_pcie_err_rate", 48 bytes {
+        0 interrupts: [c_uint; 4],
+        16 symbol_unlocks: c_uint,
+        20 receive: c_uint,
+        24 others: [c_uint; 6],
+    }
+    FecCounts = "dcmi_extra_statistics_info", 96 bytes {
+        0 codewords: u64,
+        8 with_errors: u64,
+        16 corrected: u64,
+        24 uncorrected: u64,
+        32 others: [u64; 7],
+        88 corrected_bit_rate: f64,
     }
     SioErrors = "dcmi_sio_crc_err_statistic_info", 12 bytes {
         0 tx: u16,

@@ -21,13 +21,13 @@ pub enum Generation {
 
 /// An initialised library. Values are in its own units, unchecked.
 pub struct Dcmi {
-    call: Functions,
+    pub(super) call: Functions,
     pub generation: Generation,
 }
 
 impl Address {
     /// For the calls that only the old interface has.
-    fn on_card(self) -> Result<(c_int, c_int), Error> {
+    pub(super) fn on_card(self) -> Result<(c_int, c_int), Error> {
         let at = self.card.map(|at| (at.card.0.cast_signed(), at.chip.cast_signed()));
         at.ok_or_else(|| Error::new(ErrorKind::Unsupported, "dcmiv2", "has no cards"))
     }
@@ -148,6 +148,9 @@ impl Dcmi {
         match text(&label.serial_number) {
             // The library's answer, with success, when the card's MCU has timed out.
             unread if unread == "NA" => Err(Error::new(ErrorKind::Failed, "serial number", "NA")),
+            blank if blank.is_empty() => {
+                Err(Error::new(ErrorKind::Failed, "serial number", "blank"))
+            }
             serial_number => Ok(serial_number),
         }
     }
@@ -209,7 +212,7 @@ impl Dcmi {
         self.call.dcmi_set_multi_die_policy(on.into())
     }
 
-    fn info<T: Plain>(&self, at: Address, command: (c_int, c_uint)) -> Result<T, Error> {
+    pub(super) fn info<T: Plain>(&self, at: Address, command: (c_int, c_uint)) -> Result<T, Error> {
         self.info_given(at, command, T::zeroed())
     }
 

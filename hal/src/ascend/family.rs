@@ -3,7 +3,10 @@
 use std::ffi::c_int;
 use std::ops::RangeInclusive;
 
-use super::abi::{UTILIZATION_CORE, UTILIZATION_CUBE, UTILIZATION_OVERALL, UTILIZATION_VECTOR};
+use super::abi::{
+    COMPONENT_HILINK, COMPONENT_IMU, COMPONENT_XLOADER, UTILIZATION_CORE, UTILIZATION_CUBE,
+    UTILIZATION_OVERALL, UTILIZATION_VECTOR,
+};
 use super::binding::Generation;
 use super::templates::Splitting;
 use crate::{
@@ -27,6 +30,10 @@ pub struct Family {
     pub sharing: Sharing,
     /// A card's two dies go to one container, unless the driver is told otherwise.
     pub paired_dies: bool,
+    pub firmware_component: c_int,
+    pub tells_throttle_cause: bool,
+    /// The library has the FEC counters of its RoCE port.
+    pub counts_fec: bool,
 }
 
 /// How the vendor's software lets containers share a whole chip.
@@ -53,6 +60,9 @@ const ASCEND_310: Family = Family {
     splitting: Splitting::Never,
     sharing: Sharing::Never,
     paired_dies: false,
+    firmware_component: COMPONENT_XLOADER,
+    tells_throttle_cause: false,
+    counts_fec: false,
 };
 const ASCEND_310P: Family = Family {
     kind: "Ascend310P",
@@ -61,6 +71,7 @@ const ASCEND_310P: Family = Family {
     card_power: true,
     splitting: Splitting::As310P,
     sharing: Sharing::Freely,
+    firmware_component: COMPONENT_HILINK,
     ..ASCEND_310
 };
 const ASCEND_910A: Family = Family {
@@ -70,6 +81,9 @@ const ASCEND_910A: Family = Family {
     links: &[Group::Traffic, Group::Roce, Group::Optical],
     splitting: Splitting::As910A,
     sharing: Sharing::Never,
+    firmware_component: COMPONENT_IMU,
+    tells_throttle_cause: false,
+    counts_fec: false,
     ..ASCEND_910B
 };
 const ASCEND_910B: Family = Family {
@@ -83,6 +97,9 @@ const ASCEND_910B: Family = Family {
     splitting: Splitting::As910B,
     sharing: Sharing::ByQuota,
     paired_dies: false,
+    firmware_component: COMPONENT_HILINK,
+    tells_throttle_cause: true,
+    counts_fec: true,
 };
 const ASCEND_A3: Family = Family {
     name: "Ascend910A3",
@@ -95,6 +112,7 @@ const ASCEND_950: Family = Family {
     name: "Ascend950",
     links: &[Group::Traffic, Group::Optical, Group::Pcie, Group::Sio, Group::Ub],
     splitting: Splitting::Never,
+    counts_fec: false,
     ..ASCEND_910B
 };
 
@@ -318,6 +336,11 @@ impl Board {
     /// Whether the driver checks the network of this board's chips.
     pub fn checks_network(&self) -> bool {
         self.network == Network::Checked
+    }
+
+    /// Whether its chips have links of their own to each other.
+    pub fn joins_chips(&self) -> bool {
+        !matches!(self.links, Links::None)
     }
 
     /// The HCCS links that lead to other chips.

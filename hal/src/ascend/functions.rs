@@ -12,6 +12,8 @@ use crate::{CardPosition, Error, ErrorKind, LogicalId};
 /// The call that lists processes is not told the buffer's capacity, and the most entries that it
 /// writes has already grown from 32 to 64, so leave ample room.
 const MAX_PROCESSES: usize = 1024;
+/// Nor is the call for ECC records, which today writes at most [`abi::MAX_ECC_RECORDS`].
+const ROOM_FOR_ECC_RECORDS: usize = 1024;
 
 /// The address of a library's function, or null if it has none of that name.
 pub type Resolver<'a> = &'a dyn Fn(&str) -> *const c_void;
@@ -196,6 +198,9 @@ functions! {
             card: c_int, chip: c_int, out: &mut Out<abi::HccsBandwidth>);
         dcmiv2_get_port_pkt_stats_info(
             logical: c_int, port: &mut Out<abi::UbPort>, out: &mut Out<abi::UbCounts>);
+        dcmi_get_extra_statistics_info(
+            card: c_int, chip: c_int, port: c_int, out: &mut Out<abi::FecCounts>);
+        dcmiv2_get_device_pcie_error_cnt(logical: c_int, out: &mut Out<abi::PciePhyErrors>);
         dcmiv2_get_urma_device_cnt(logical: c_int, out: &mut Out<c_uint>);
         dcmiv2_get_eid_list_by_urma_dev_index(
             logical: c_int, index: c_uint, list: &mut Out<[EidInfo; MAX_EIDS]>, count: &mut Out<c_int>);
@@ -237,6 +242,11 @@ functions! {
         dcmi_get_device_hbm_info | dcmiv2_get_device_hbm_info(out: &mut Out<abi::HbmInfo>);
         dcmi_get_device_ecc_info | dcmiv2_get_device_ecc_info(
             kind: c_int, out: &mut Out<abi::EccInfo>);
+        dcmi_get_multi_ecc_record_info_v2 | dcmiv2_get_multi_ecc_record_info(
+            kind: abi::EccRecordKind, count: &mut Out<c_uint>,
+            list: &mut Out<[abi::EccRecord; ROOM_FOR_ECC_RECORDS]>);
+        dcmi_get_device_component_static_version | dcmiv2_get_device_component_static_version(
+            component: c_int, out: &mut Text, len: c_uint);
         dcmi_get_device_network_health | dcmiv2_get_device_network_health(out: &mut Out<c_int>);
         dcmi_get_pcie_link_bandwidth_info | dcmiv2_get_pcie_link_bandwidth_info(
             out: &mut Out<abi::PcieBandwidth>);

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use super::degradation::{Call, OptionalCalls};
 use super::first_line::first_line;
 use crate::{Error, ErrorKind, Host, Sample};
 
@@ -54,12 +55,37 @@ impl<'chip> Tool<'chip> {
         if self.given_up() {
             return None;
         }
+        self.attempt(query, line, parse).map_err(|error| self.sample.errors.push(error)).ok()
+    }
+
+    /// Like [`Self::ask`], for a query that older versions of the tool lack.
+    pub fn ask_optional<T>(
+        &mut self,
+        (calls, call): (&OptionalCalls, Call),
+        query: &str,
+        line: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        if self.given_up() {
+            return None;
+        }
+        let mut sample = std::mem::take(&mut self.sample);
+        let answer = calls.ask(call, &mut sample, || self.attempt(query, line, parse));
+        self.sample = sample;
+        answer
+    }
+
+    fn attempt<T>(
+        &mut self,
+        query: &str,
+        line: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<T, Error> {
         let output = run(&self.path, &Vec::from_iter(line.split(' ')));
         self.hung = output.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
         let output = output.map_err(|error| error.to_string());
         let parsed = output.and_then(|text| parse(&text).ok_or("unexpected output".to_owned()));
-        let error = |why| Error::new(ErrorKind::Failed, format!("hccn_tool {query}"), why);
-        parsed.map_err(|why| self.sample.errors.push(error(why))).ok()
+        parsed.map_err(|why| Error::new(ErrorKind::Failed, format!("hccn_tool {query}"), why))
     }
 }
 

@@ -134,11 +134,18 @@ impl Facts {
         ask_if_missing(&mut self.identity.product, || dcmi.product(at));
     }
 
+    pub fn ask_firmware(&mut self, ask: impl FnOnce() -> Option<String>) {
+        if self.identity.firmware_version.is_none() {
+            self.identity.firmware_version = ask();
+        }
+    }
+
     /// A copy with only the facts that also hold for the other chips in the server.
     pub fn shared(&self) -> Self {
         let identity = Identity {
             uuid: None,
             serial_number: None,
+            firmware_version: None,
             pci_address: None,
             ..self.identity.clone()
         };

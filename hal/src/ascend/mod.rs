@@ -5,6 +5,7 @@ pub mod abi;
 mod address;
 mod binding;
 mod chip_nodes;
+mod degradation;
 mod eid;
 mod error_log;
 mod events;
@@ -25,6 +26,7 @@ mod loader;
 mod modes;
 mod mutex;
 mod network;
+mod optics;
 mod options;
 mod partitions;
 mod reset;
@@ -42,6 +44,8 @@ use std::sync::{Mutex, OnceLock};
 
 use binding::{Address, Dcmi, Generation};
 use chip_nodes::ChipNodes;
+use degradation::Reader;
+use family::{Board, Family};
 use hccn_tool::Tool;
 use identity::Facts;
 use installation::Installation;
@@ -95,6 +99,7 @@ struct Chip {
     resets: AtomicU64,
     unwired: ub_ports::Unwired,
     answers: network::Answers,
+    degradation: degradation::Known,
 }
 
 impl Chip {
@@ -108,6 +113,7 @@ impl Chip {
             resets: AtomicU64::new(0),
             unwired: Default::default(),
             answers: Default::default(),
+            degradation: Default::default(),
         }
     }
 }
@@ -158,6 +164,30 @@ impl Ascend {
         facts.device(self.dcmi.generation, at, physical, node_number, &self.installation)
     }
 
+    fn reader<'a>(
+        &'a self,
+        chip: &'a Chip,
+        (family, board): (&'a Family, Option<&'a Board>),
+    ) -> Reader<'a> {
+        Reader { dcmi: &self.dcmi, at: chip.at, family, board, known: &chip.degradation }
+    }
+
+    fn link_health(&self, chip: &Chip, physical: PhysicalId, reader: &Reader) -> Sample {
+        let has_ports = reader.family.links.contains(&Group::Traffic)
+            && reader.board.is_none_or(|board| board.has(Group::Traffic));
+        let calls = &chip.degradation.calls;
+        let mut sample = Sample::default();
+        if has_ports {
+            sample = Tool::sample(&self.host, &chip.resets, |tool| match chip.at.card {
+                Some(_) => network::count_downs(tool, physical, &chip.answers, calls),
+                None => ub_ports::count_fec_errors(tool, chip.at.logical, calls),
+            });
+        }
+        let pci_address = lock(&chip.facts).as_ref().and_then(Facts::pci_address);
+        reader.add_link_health(&self.host, pci_address.as_deref(), &mut sample);
+        sample
+    }
+
     fn chip(&self, slot: Slot) -> Result<&Chip, Error> {
         let unknown = || Error::new(ErrorKind::Failed, "slot", format!("{} is not listed", slot.0));
         self.chips.get(&slot).ok_or_else(unknown)
@@ -188,6 +218,8 @@ impl Backend for Ascend {
         }
         if described_before {
             facts.ask_card(&self.dcmi, chip.at);
+            let reader = self.reader(chip, facts.classify(self.dcmi.generation));
+            facts.ask_firmware(|| reader.firmware_version());
         }
         let device = self.device(&facts, Some(chip.at), physical);
         *lock(&chip.facts) = Some(facts);
@@ -267,7 +299,10 @@ impl Backend for Ascend {
             Group::Network => port.address.is_some(),
             _ => family.links.contains(&group) && board.is_none_or(|board| board.has(group)),
         };
+        let reader = self.reader(chip, (family, board));
         match group {
+            Group::EccRecords => reader.ecc_records(),
+            Group::LinkHealth => self.link_health(chip, physical, &reader),
             Group::Network
                 if chip.at.card.is_none()
                     && board.is_none_or(|board| board.has(Group::Traffic)) =>
@@ -290,9 +325,10 @@ impl Backend for Ascend {
             }
             _ => {
                 let mut support = lock(&chip.support).clone();
-                let sample =
+                let mut sample =
                     sampler::sample(&self.dcmi, chip.at, (family, board), &mut support, group);
                 lock(&chip.support).update(support, group);
+                reader.follow_up(group, &mut sample);
                 sample
             }
         }

@@ -5,12 +5,20 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use super::degradation::{Call, OptionalCalls};
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, value};
 use super::mutex::lock;
+use super::optics;
 use crate::{Group, Host, PhysicalId, Quantity};
 
 const MAX_COUNTERS: usize = 256;
 const ANSWER_MAX_AGE: Duration = Duration::from_secs(1);
+/// The traffic and the links' health both need the output of `-link_stat`. One thread reads them in
+/// either order, with other groups between. The first leaves its output for the other, under the
+/// other's key.
+const HISTORY_FOR_TRAFFIC: &str = "-link_stat for traffic";
+const HISTORY_FOR_HEALTH: &str = "-link_stat for health";
+const HISTORY_MAX_AGE: Duration = Duration::from_secs(10);
 
 /// The tool's output from a chip's latest health check, by query. A metrics sample taken just
 /// afterwards reuses each output once, which saves a run of the tool. The health check itself
@@ -31,6 +39,30 @@ pub fn sample(tool: &mut Tool, chip: PhysicalId, answers: &Answers, group: Group
         Group::Optical => port.optics(),
         _ => {}
     }
+}
+
+/// Reads how often the port has gone down.
+pub fn count_downs(tool: &mut Tool, chip: PhysicalId, answers: &Answers, calls: &OptionalCalls) {
+    let parse = |text: &str| link_count(text, "link down count");
+    let downs = take_history(answers, HISTORY_FOR_HEALTH).and_then(|text| parse(&text));
+    let downs = downs.or_else(|| {
+        let line = format!("-i {chip} -link_stat -g");
+        tool.ask_optional((calls, Call::LinkDowns), "-link_stat", &line, |text| {
+            lock(answers).insert(HISTORY_FOR_TRAFFIC, (Instant::now(), text.to_owned()));
+            parse(text)
+        })
+    });
+    tool.sample.values.extend(downs.map(|downs| (Quantity::LinkDowns, downs)));
+}
+
+fn take_history(answers: &Answers, key: &str) -> Option<String> {
+    let (kept_at, text) = lock(answers).remove(key)?;
+    (kept_at.elapsed() < HISTORY_MAX_AGE).then_some(text)
+}
+
+/// The line starts with the chip's id, which drivers spell differently.
+fn link_count(text: &str, name: &str) -> Option<f64> {
+    number(text.lines().find(|line| line.contains(name))?.split_once(':')?.1.trim())
 }
 
 fn link(text: &str) -> Option<f64> {
@@ -80,11 +112,13 @@ impl Port<'_, '_> {
         // A port that is down has no speed, which is no error.
         let speed = self.ask("-speed", |text| value(text, "Speed", ':').map(number)).flatten();
         self.note("megabits", None, speed);
-        let ups = self.ask("-link_stat", |text| {
-            // The line starts with the chip's id, which drivers spell differently.
-            number(
-                text.lines().find(|line| line.contains("link up count"))?.split_once(':')?.1.trim(),
-            )
+        let (answers, parse) = (self.answers, |text: &str| link_count(text, "link up count"));
+        let ups = take_history(answers, HISTORY_FOR_TRAFFIC).and_then(|text| parse(&text));
+        let ups = ups.or_else(|| {
+            self.ask("-link_stat", |text| {
+                lock(answers).insert(HISTORY_FOR_HEALTH, (Instant::now(), text.to_owned()));
+                parse(text)
+            })
         });
         self.note("link_ups", None, ups);
         for (field, rate) in self.ask("-bandwidth", bandwidth).into_iter().flatten() {
@@ -107,11 +141,9 @@ impl Port<'_, '_> {
 
     fn optics(&mut self) {
         let Some(text) = self.ask("-optical", |text| Some(text.to_owned())) else { return };
-        let fitted = match value(&text, "present", ':') {
-            Some("present") => Some(1.0),
-            Some("not present") => Some(0.0),
-            _ => None,
-        };
+        let module = optics::of_roce_port(&text);
+        let fitted = module.as_ref().map(|module| f64::from(module.present));
+        self.tool.sample.optics.extend(module);
         self.note("optical_fitted", None, fitted);
         self.note("optical_millivolts", None, field(&text, "Vcc"));
         self.note("optical_celsius", None, field(&text, "temperature"));

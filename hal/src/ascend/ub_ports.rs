@@ -7,8 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use super::binding::{Address, Dcmi};
+use super::degradation::{Call, OptionalCalls};
 use super::hccn_tool::{Tool, bandwidth, field, link_up, number, rows, value};
 use super::mutex::lock;
+use super::optics;
 use crate::{ErrorKind, Group, LogicalId, Quantity};
 
 const MAX_PORTS: usize = 64;
@@ -90,6 +92,25 @@ pub fn sample(tool: &mut Tool, dcmi: &Dcmi, at: Address, group: Group) {
     }
 }
 
+/// Reads the FEC counters of the ports that are up.
+pub fn count_fec_errors(tool: &mut Tool, chip: LogicalId, calls: &OptionalCalls) {
+    let hex = |text: &str, key: &str| {
+        u64::from_str_radix(value(text, key, ':')?.strip_prefix("0x")?, 16).ok()
+    };
+    let parse =
+        |text: &str| hex(text, "st_fec_err_bit_num").zip(hex(text, "st_fec_decoding_fail_num"));
+    let ports = list(tool, chip).unwrap_or_default();
+    for port in ports.values().filter(|port| port.up == Some(1.0)) {
+        let (id, line) = (Some(port.id), port.arguments("-bit_err"));
+        if let Some((corrected, uncorrected)) =
+            tool.ask_optional((calls, Call::Fec(id)), "-bit_err", &line, parse)
+        {
+            tool.sample.values.push((Quantity::FecCorrected(id), corrected as f64));
+            tool.sample.values.push((Quantity::FecUncorrected(id), uncorrected as f64));
+        }
+    }
+}
+
 /// A bond is named after its chip's slot, and is listed among the chip's interfaces.
 fn bond(text: &str) -> Option<u32> {
     rows(text).find_map(|cells| cells.first()?.strip_prefix("bond")?.parse().ok())
@@ -143,6 +164,7 @@ impl Port {
 
     fn optics(&self, tool: &mut Tool) {
         let Some(text) = self.text(tool, "-optical") else { return };
+        tool.sample.optics.extend(optics::of_ub_port(&text, self.id));
         // The second table's rows follow the fifth horizontal border (`+-`).
         let text: String = text.lines().flat_map(|line| ["\n", line.trim()]).collect();
         let Some(table) = text.split("\n+-").nth(5).filter(|table| table.contains("Power")) else {

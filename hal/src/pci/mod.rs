@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 use function::{DEVICES, Function};
 use nodes::Nodes;
+pub(crate) use readings::add_link_and_slot;
 use rule::Ids;
 pub use rule::{Id, ParseIdError, Rule};
 

@@ -1,7 +1,7 @@
 //! A function's sensors and link.
 
 use super::function::{Function, names};
-use crate::{Error, PcieError, Quantity, Sample};
+use crate::{Error, Host, PcieError, Quantity, Sample};
 
 /// What drivers label the core's supply, in lower case and without spaces.
 const CORE_RAILS: [&str; 4] = ["vccint", "vcore", "vddcore", "vddgfx"];
@@ -52,21 +52,42 @@ pub fn sensors(function: &Function) -> Sample {
     sample
 }
 
-pub fn link(function: &Function) -> Sample {
-    let mut sample = Sample::default();
-    for (quantity, file) in [
-        (Quantity::PcieGigatransfers, "current_link_speed"),
-        (Quantity::PcieMaxGigatransfers, "max_link_speed"),
-        (Quantity::PcieLanes, "current_link_width"),
-        (Quantity::PcieMaxLanes, "max_link_width"),
-    ] {
+fn add_link_figures(function: &Function, figures: &[(Quantity, &str)], sample: &mut Sample) {
+    for &(quantity, file) in figures {
         // A speed looks like `8.0 GT/s PCIe`. A function without a link of its own reports the
         // speed `Unknown`, and 0, 63 or 255 lanes.
-        let text = kept(&mut sample, function.attribute(file)).unwrap_or_default();
+        let text = kept(sample, function.attribute(file)).unwrap_or_default();
         let value = text.split(' ').next().and_then(|number| number.parse().ok());
         let known = |value: &f64| value.is_finite() && ![0.0, 63.0, 255.0].contains(value);
         sample.values.extend(value.filter(known).map(|value| (quantity, value)));
     }
+}
+
+/// For a device that another backend serves. Files that cannot be read are left out without an
+/// error, since a chip that is not really on PCIe can have such files.
+pub fn add_link_and_slot(host: &Host, address: &str, sample: &mut Sample) {
+    let Some(function) = Function::at(host, address) else { return };
+    let mut found = link(&function);
+    // A device's directory is inside that of the bridge at the other end of its link.
+    if let Some(directory) = function.directory.parent() {
+        let figures = [
+            (Quantity::PcieSlotMaxGigatransfers, "max_link_speed"),
+            (Quantity::PcieSlotMaxLanes, "max_link_width"),
+        ];
+        add_link_figures(&Function { directory: directory.to_owned() }, &figures, &mut found);
+    }
+    sample.values.extend(found.values);
+}
+
+pub fn link(function: &Function) -> Sample {
+    let mut sample = Sample::default();
+    let figures = [
+        (Quantity::PcieGigatransfers, "current_link_speed"),
+        (Quantity::PcieMaxGigatransfers, "max_link_speed"),
+        (Quantity::PcieLanes, "current_link_width"),
+        (Quantity::PcieMaxLanes, "max_link_width"),
+    ];
+    add_link_figures(function, &figures, &mut sample);
     for class in [PcieError::Correctable, PcieError::NonFatal, PcieError::Fatal] {
         let count = kept(&mut sample, function.errors(class));
         sample.values.extend(count.map(|count| (Quantity::PcieErrors(class), count as f64)));

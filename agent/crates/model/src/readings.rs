@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use npu_hal::{
-    Detail, Device, DeviceId, ErrorKind, Group, Health, PartitionUse, Process, Quantity, Sample,
+    Detail, Device, DeviceId, EccRecord, ErrorKind, Group, Health, OpticalModule, PartitionUse,
+    Process, Quantity, Sample,
 };
 
 use crate::observation::Observation;
@@ -63,6 +64,18 @@ impl Readings {
 impl Fresh<'_> {
     pub fn get(&self, quantity: Quantity) -> Option<f64> {
         self.0.iter().find_map(|sample| sample.get(quantity))
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = (Quantity, f64)> {
+        self.0.iter().flat_map(|sample| &sample.values).copied()
+    }
+
+    pub fn ecc_records(&self) -> Option<&[EccRecord]> {
+        self.0.iter().find_map(|sample| sample.ecc_records.as_deref())
+    }
+
+    pub fn optics(&self) -> impl Iterator<Item = &OpticalModule> {
+        self.0.iter().flat_map(|sample| &sample.optics)
     }
 
     pub fn details(&self) -> impl Iterator<Item = &Detail> {

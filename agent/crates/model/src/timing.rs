@@ -64,24 +64,31 @@ impl Timing {
         })
     }
 
-    /// The slow groups, which only metrics need. Those that are off are not read.
+    /// The slow groups. Detectors need the first three, which the choice of metrics cannot make
+    /// rarer or switch off. Only metrics need the others, so those that are off are not read.
     pub fn link_schedule(&self) -> impl Iterator<Item = (Group, Duration)> {
         let usual = self.intervals().slow_readings;
-        let groups = [
+        let interval = move |shown_in| match self.rates.of(shown_in) {
+            Rate::Off => None,
+            Rate::Usual => Some(usual),
+            Rate::Every(interval) => Some(interval),
+        };
+        let optical = interval(MetricGroup::Optical).map_or(usual, |chosen| chosen.min(usual));
+        let for_detectors =
+            [(Group::LinkHealth, usual), (Group::EccRecords, usual), (Group::Optical, optical)];
+        let for_metrics = [
             (Group::Partitions, MetricGroup::Vnpu),
             (Group::Traffic, MetricGroup::Network),
             (Group::Roce, MetricGroup::Roce),
-            (Group::Optical, MetricGroup::Optical),
             (Group::Ub, MetricGroup::Ub),
             (Group::Sio, MetricGroup::Sio),
             (Group::Hccs, MetricGroup::Hccs),
             (Group::Pcie, MetricGroup::Pcie),
         ];
-        groups.into_iter().filter_map(move |(group, shown_in)| match self.rates.of(shown_in) {
-            Rate::Off => None,
-            Rate::Usual => Some((group, usual)),
-            Rate::Every(interval) => Some((group, interval)),
-        })
+        let shown = for_metrics
+            .into_iter()
+            .filter_map(move |(group, shown_in)| Some((group, interval(shown_in)?)));
+        for_detectors.into_iter().chain(shown)
     }
 
     /// The age past which a reading is no longer shown.

@@ -9,7 +9,7 @@ use npu_hal::{Assertion, Severity};
 use npu_hal_mock::{Cure, Effect, Machine, Presence, Process, Trouble};
 
 use super::arguments::{chip, code, duration};
-use super::{bmc, fabric};
+use super::{bmc, degradation, fabric};
 
 #[derive(Subcommand)]
 pub enum Change {
@@ -162,6 +162,8 @@ pub enum Change {
         state: String,
     },
     #[command(flatten)]
+    Degradation(degradation::Change),
+    #[command(flatten)]
     Fabric(fabric::Change),
     #[command(flatten)]
     Bmc(bmc::Change),
@@ -310,7 +312,7 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
             machine.update(|state| state.dev_folder = Some(directory))
         }
         Change::Link { chip, state } => {
-            machine.update_chip(chip, |chip| chip.link_down = state.eq_ignore_ascii_case("down"))
+            machine.update_chip(chip, |chip| chip.set_link_down(state.eq_ignore_ascii_case("down")))
         }
         Change::Cure { chip, by } => machine.update_chip(chip, |chip| {
             chip.cure = match by {
@@ -320,6 +322,7 @@ pub fn apply(machine: &Machine, change: Change) -> Result<()> {
             };
         }),
         Change::BootTime { time } => machine.update(|state| state.boot_time = time),
+        Change::Degradation(change) => degradation::apply(machine, change),
         Change::Fabric(change) => fabric::apply(machine, change),
         Change::Bmc(change) => bmc::apply(machine, change),
         Change::Swap { chip, other } => machine.swap(chip, other),

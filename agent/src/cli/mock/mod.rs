@@ -3,6 +3,7 @@
 mod arguments;
 mod bmc;
 mod change;
+mod degradation;
 mod fabric;
 mod record;
 

@@ -9,7 +9,7 @@ use npu_hal_mock::{RecordedChip, Recording};
 
 use crate::config::Settings;
 
-/// These readings are slow, and a machine file cannot hold them.
+/// These readings are slow, and a machine file cannot hold them. What detectors need is still read.
 const LINKS_OFF: &str =
     "network=off,roce=off,optical=off,hccs=off,pcie=off,sio=off,ub=off,vnpu=off";
 

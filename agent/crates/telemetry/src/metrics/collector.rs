@@ -8,7 +8,7 @@ use prometheus::proto::MetricFamily;
 use super::families::Families;
 use super::scrape::{Scrape, ScrapedChip};
 use super::vendor::{self, Row, VendorChip};
-use super::{derived, eviction, host, other_devices, own, process};
+use super::{degradation, derived, eviction, host, other_devices, own, process};
 
 /// Collects a part of the metrics. No family has series in two sections.
 pub enum Section<'a> {
@@ -47,8 +47,12 @@ impl Collector for Section<'_> {
 }
 
 fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip]) {
-    for chip in chips.iter().filter(|chip| !mindcluster::covers(&chip.view.device)) {
-        other_devices::chip(families, chip);
+    for chip in chips {
+        if mindcluster::covers(&chip.view.device) {
+            degradation::chip(families, &scrape.timing.rates, chip);
+        } else {
+            other_devices::chip(families, chip);
+        }
     }
     process::agent(families);
     process::probes(families, scrape);

@@ -13,7 +13,7 @@ use super::scrape::Scrape;
 use super::vendor::{VendorChip, enabled_rows, has_own_name};
 
 /// About the size of the text for one 910B.
-const BYTES_PER_CHIP: usize = 28 << 10;
+const BYTES_PER_CHIP: usize = 31 << 10;
 
 /// Builds the text on the calling thread.
 pub fn render(reader: &NodeReader) -> String {

@@ -8,6 +8,7 @@
 
 mod collector;
 mod containers;
+mod degradation;
 mod derived;
 mod encode;
 mod eviction;
@@ -15,6 +16,7 @@ mod families;
 mod host;
 mod other_devices;
 mod own;
+mod pcie;
 mod process;
 mod scrape;
 mod vendor;

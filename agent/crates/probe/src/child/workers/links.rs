@@ -1,4 +1,4 @@
-//! The slow readings of one chip's links and ports. No verdict depends on them.
+//! The slow readings of one chip's links, ports and ECC records. No fault waits for them.
 
 use std::time::{Duration, Instant};
 
