@@ -16,6 +16,10 @@ pub struct Intervals {
     pub confirm_lost: Duration,
     /// The shortest round of hang detection. A shorter one would prove nothing.
     pub hang_round: Duration,
+    /// A sign of degradation ends when its readings have been missing for this long.
+    pub forget_degradation: Duration,
+    /// The shortest time between two changes of the evidence that is shown for one.
+    pub refresh_evidence: Duration,
     /// A new process is matched to the chip's pods for this long, since both lists lag.
     pub match_process: Duration,
     /// Between two attempts to create or destroy one vNPU.
@@ -121,6 +125,8 @@ impl Intervals {
             stall_counted: poll / 2,
             confirm_lost: poll / 2,
             hang_round: poll * 50,
+            forget_degradation: poll * 600,
+            refresh_evidence: poll * 30,
             match_process: poll * 15,
             vnpu_retry: poll * 5,
             reset_settle: poll * 2,

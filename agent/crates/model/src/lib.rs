@@ -10,6 +10,8 @@ mod command;
 mod condition;
 mod container_view;
 mod containers;
+mod degradation;
+mod degradation_limits;
 mod eviction;
 mod excerpt;
 mod fault_count;
@@ -66,6 +68,10 @@ pub use containers::{
     ContainerAction, ContainerKey, ContainerListing, ContainerOrder, ContainerOrders,
     ContainerReport, HostContainer, OrderOutcome, RestartPolicy, RuntimeKind, StopObstacle,
     TaskStreams,
+};
+pub use degradation::Degradation;
+pub use degradation_limits::{
+    DegradationLimits, ErrorLimit, FlapLimits, OpticalLimits, ThrottleLimits, WearLimits,
 };
 pub use eviction::{
     Confirmation, EVICT_ANNOTATION, Eviction, EvictionAnswer, EvictionAttempt, EvictionOutcome,

@@ -7,6 +7,7 @@ use npu_hal::{CommonFault, FaultCode};
 
 use crate::alarm::AlarmPolicy;
 use crate::codes::{JOB_HUNG, LINK_DOWN, NETWORK_CODES};
+use crate::degradation_limits::DegradationLimits;
 use crate::level::{Impact, Level};
 use crate::time::HOUR;
 
@@ -30,6 +31,7 @@ pub struct Policy {
     /// `repeat` is `None` because the policy says `enabled: false`, and not for lack of a rule.
     pub repeat_disabled: bool,
     pub hang: Option<HangRule>,
+    pub degradation: DegradationLimits,
     /// The checks that withhold a chip. The others only report.
     pub withhold: BTreeSet<Check>,
     pub hot_reset: bool,
@@ -89,6 +91,12 @@ pub enum Check {
     StrayProcess,
     Network,
     Address,
+    Throttled,
+    MemoryWear,
+    LinkDegraded,
+    LinkFlapping,
+    PcieDegraded,
+    Optics,
 }
 
 impl Default for RepeatRule {
@@ -147,6 +155,7 @@ impl Default for Policy {
             repeat: Some(RepeatRule::default()),
             repeat_disabled: false,
             hang: None,
+            degradation: DegradationLimits::default(),
             withhold: BTreeSet::new(),
             hot_reset: false,
             auto_stowing: true,

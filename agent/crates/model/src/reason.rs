@@ -9,8 +9,10 @@ use strum::EnumDiscriminants;
 
 use crate::alarm::Source;
 use crate::codes::{JOB_HUNG, NETWORK_CODES};
+use crate::degradation::Degradation;
 use crate::level::{Impact, Level};
 use crate::pod::ContainerRef;
+use crate::policy::Check;
 use crate::time::{Moment, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -83,6 +85,12 @@ pub enum Cause {
     Address {
         actual: IpAddr,
         configured: IpAddr,
+    },
+    /// The chip is wearing out or runs slowly. The evidence has figures that keep changing, so
+    /// `Display` leaves it out. See [`Cause::detailed`].
+    Degraded {
+        sign: Degradation,
+        evidence: String,
     },
     /// This pod or claim was given the chip before the node's mode was changed.
     OtherMode(String),
@@ -178,6 +186,11 @@ impl Cause {
             Self::Processes { left_by: None, .. } => kind("stray-process").placed_last(),
             Self::Cordon { .. } | Self::AnnotationCordon => kind("cordon"),
             Self::Address { .. } => kind("address").placed_last(),
+            Self::Degraded { sign, .. } => {
+                let row = kind(sign.kind()).published().placed_last();
+                // Retired pages stay retired, so the next reading would bring the reason back.
+                if sign.check() == Check::MemoryWear { row } else { row.releasable() }
+            }
             Self::OtherMode(_) => kind("other-mode"),
             Self::Unprepared(_) => kind("unprepared"),
             Self::MaybeSplit(_) => kind("vnpus-unknown"),
@@ -191,6 +204,15 @@ impl Cause {
 
     pub fn kind(&self) -> &'static str {
         self.properties().kind
+    }
+
+    /// The text with its latest figures, for a person. It can change while the reason lasts, so
+    /// whatever is written again on each change must use `Display` instead.
+    pub fn detailed(&self) -> String {
+        match self {
+            Self::Degraded { evidence, .. } => evidence.clone(),
+            _ => self.to_string(),
+        }
     }
 
     /// The code and level of a cause that is a fault of the chip.
@@ -265,6 +287,7 @@ impl fmt::Display for Cause {
             Self::Emptying { target, evicts: true } => {
                 write!(f, "to repair {target}: evicting its group's pods")
             }
+            Self::Degraded { sign, .. } => f.write_str(sign.summary()),
             Self::Paused => f.write_str("the node is paused for maintenance"),
             Self::Testing(doing) => write!(f, "its acceptance test {doing}"),
             Self::TestFailed => f.write_str("the chip failed its acceptance test"),

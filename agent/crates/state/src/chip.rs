@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::acceptance::TestRecord;
 use crate::allocation::ChipUsage;
+use crate::degradation::Finding;
 use crate::health::{
     Boot, ClusterOverrides, Cordon, Escalations, Faults, LivenessState, PortFaults, RepeatFaults,
 };
@@ -25,6 +26,9 @@ pub struct PersistedChip {
     #[serde(rename = "leftovers")]
     pub usage: ChipUsage,
     pub hung_since: Option<Timestamp>,
+    /// By the kind of reason. A reboot keeps these, and the next readings confirm or end them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub degradation: BTreeMap<String, Finding>,
     pub record: Record,
     /// So that a chip that does not answer at start keeps the ids of its vNPUs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -65,6 +69,7 @@ impl PersistedChip {
             liveness: LivenessState::default(),
             usage: ChipUsage::default(),
             hung_since: None,
+            degradation: BTreeMap::new(),
             record: Record::default(),
             partitions: Vec::new(),
         }

@@ -10,6 +10,7 @@ pub mod acceptance;
 pub mod allocation;
 mod chip;
 pub mod containers;
+pub mod degradation;
 mod encoding;
 mod file;
 pub mod health;

@@ -103,6 +103,18 @@ macro_rules! stored_enum {
 
 stored_enum!(Impact { Report = "report", Withhold = "withhold", Evict = "evict" });
 stored_enum!(Source { Switch = "switch", Host = "host" });
+stored_enum!(Degradation {
+    Overheated = "overheated",
+    PowerLimited = "power-limited",
+    Slowed = "slowed",
+    MemoryWorn = "memory-worn",
+    MemoryWornOut = "memory-worn-out",
+    FabricLink = "fabric-link",
+    NetworkLink = "network-link",
+    LinkFlapping = "link-flapping",
+    Pcie = "pcie",
+    Optics = "optics",
+});
 stored_enum!(Level {
     NotHandle = "NotHandle",
     SubHealth = "SubHealth",
