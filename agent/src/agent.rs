@@ -14,6 +14,7 @@ use npu_agent_engine::policy::Sources;
 use npu_agent_engine::store::{Restored, Store, StoreBusy, handover};
 use npu_agent_engine::watched_files::WatchedFiles;
 use npu_agent_engine::{Engine, EngineHandle, Links, NodeReader};
+use npu_agent_history::History;
 use npu_agent_model::{ContainerRecovery, Moment, Program, Snapshot};
 use npu_agent_telemetry::{AgentPhase, Tls};
 use tokio::signal::unix::{SignalKind, signal};
@@ -93,7 +94,9 @@ impl Agent {
         let edits = Edits { origin: settings.origin.clone() };
         tasks.spawn(edits.watch(files.clone(), engine.problems.clone()));
         tasks.spawn(metrics.watch(files.clone(), rates, engine.problems.clone()));
-        phase.send_replace(AgentPhase::Running(engine.clone(), reader.clone()));
+        let history = History::new(has_store.then(|| settings.state_dir.clone()), reader.clone());
+        tasks.spawn(history.keep(engine.clone()));
+        phase.send_replace(AgentPhase::Running(engine.clone(), reader.clone(), history.clone()));
 
         tasks.spawn(npu_agent_probe::supervise(
             settings.driver_config(),
@@ -144,7 +147,7 @@ impl Agent {
             reader.clone(),
         ));
         if let Some(admin) = admin {
-            tasks.spawn(admin.serve(engine.clone(), reader.clone()));
+            tasks.spawn(admin.serve(engine.clone(), reader.clone(), history));
         }
         Ok(Self { reader, engine, api, tasks, has_store, _drop_in_lock: drop_in_lock })
     }
@@ -230,6 +233,9 @@ impl Storage {
             None
         };
         let (store, restored) = Store::open(&settings.state_dir, &settings.host_root)?;
+        if drop_in_lock.is_some() {
+            npu_agent_history::inherit(&settings.drop_in_dir(), &settings.state_dir);
+        }
         Ok(Self { store: Some(store), restored, drop_in_lock })
     }
 }

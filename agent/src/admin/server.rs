@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use npu_agent_engine::policy::explain::explain;
 use npu_agent_engine::{BlockingWorker, EngineError, EngineHandle, NodeReader};
+use npu_agent_history::{History, ReadError};
 use npu_agent_model::Action;
 use npu_agent_telemetry::status::Status;
 use npu_kubelet::{BoundedListener, Connection};
@@ -37,6 +38,8 @@ enum RequestError {
     Engine(EngineError),
     #[error(transparent)]
     Pause(#[from] PauseError),
+    #[error(transparent)]
+    History(#[from] ReadError),
     #[error("not stored, so {consequence}: {why}")]
     NotStored { consequence: &'static str, why: EngineError },
 }
@@ -86,10 +89,12 @@ async fn accept_all(
     listener: &mut BoundedListener,
     engine: &EngineHandle,
     reader: &NodeReader,
+    history: &History,
 ) -> Infallible {
     loop {
         let (stream, connection) = listener.accept().await;
-        let exchange = exchange(stream, connection, engine.clone(), reader.clone());
+        let exchange =
+            exchange(stream, connection, engine.clone(), reader.clone(), history.clone());
         tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
     }
 }
@@ -101,12 +106,17 @@ impl Server {
         Ok(Self { listener, path: path.to_owned() })
     }
 
-    pub async fn serve(mut self, engine: EngineHandle, reader: NodeReader) -> Result<()> {
+    pub async fn serve(
+        mut self,
+        engine: EngineHandle,
+        reader: NodeReader,
+        history: History,
+    ) -> Result<()> {
         let interval = reader.timing.intervals().store_check;
         loop {
             self.listener = tokio::select! {
                 listener = listen_after_deletion(&self.path, interval) => listener,
-                never = accept_all(&mut self.listener, &engine, &reader) => match never {},
+                never = accept_all(&mut self.listener, &engine, &reader, &history) => match never {},
             };
         }
     }
@@ -123,11 +133,12 @@ async fn exchange(
     connection: Arc<Connection>,
     engine: EngineHandle,
     reader: NodeReader,
+    history: History,
 ) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
     let _call = connection.begin_call();
-    let reply = answer(&line, &engine, &reader).await.map_err(|error| error.to_string());
+    let reply = answer(&line, &engine, &reader, &history).await.map_err(|error| error.to_string());
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
 }
 
@@ -135,6 +146,7 @@ async fn answer(
     line: &[u8],
     engine: &EngineHandle,
     reader: &NodeReader,
+    history: &History,
 ) -> Result<Value, RequestError> {
     match serde_json::from_slice(line).map_err(RequestError::Malformed)? {
         Request::Status => {
@@ -144,6 +156,7 @@ async fn answer(
             let _ = engine.stored(STATUS_STORE_LIMIT).await;
             Ok(json!(status))
         }
+        Request::History(query) => Ok(json!(history.read(query).await?)),
         Request::Pause => Ok(json!(pause(engine, reader).await?)),
         Request::Resume => Ok(json!(resume(engine, reader).await?)),
         Request::Explain { code } => {

@@ -119,6 +119,10 @@ pub fn remove(
         removed.push(file.display().to_string());
     }
     for directory in &state_directories {
+        let history = npu_agent_history::remove_all(&directory.path).with_context(|| {
+            format!("cannot remove the history in {}", directory.path.display())
+        })?;
+        removed.extend(history.iter().map(|file| file.display().to_string()));
         // This fails, and the directory stays, if it is a mount point or holds other files.
         let _ = fs::remove_dir(&directory.path);
     }

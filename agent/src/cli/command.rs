@@ -14,7 +14,9 @@ use super::name::Name;
 use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
 use super::runtime::{block_on, exit_if_stopping_hangs};
-use super::{cdi, check_config, cleanup, doctor, fleet, mock, plugin_completion, remote, why};
+use super::{
+    cdi, check_config, cleanup, doctor, fleet, history, mock, plugin_completion, remote, why,
+};
 use crate::admin::Request;
 use crate::agent::{self, Agent};
 use crate::config::{Overrides, Settings, SettingsFile};
@@ -36,6 +38,8 @@ enum Command {
     Demo(demo::Options),
     /// Show each chip, its pod, and why it is not offered.
     Status(operate::StatusOptions),
+    /// Show what happened to a chip, and to which pods.
+    History(history::Options),
     /// Say what a fault code means, and what is done about it.
     Explain {
         /// In hexadecimal, such as 80E01801.
@@ -113,6 +117,7 @@ fn run_here(command: Command, access: &Access) -> Result<()> {
         Command::Run { file, flags } => serve(file.resolve(*flags)?, &[]),
         Command::Demo(options) => block_on(demo::run(options)),
         Command::Status(options) => operate::status(options),
+        Command::History(options) => history::run(options),
         Command::Explain { code, agent } => operate::explain(code, agent),
         Command::Cordon { chip, note } => chip.act(Action::Cordon { note }),
         Command::Uncordon(chip) => chip.act(Action::Uncordon),

@@ -7,6 +7,7 @@ mod cluster_flags;
 mod command;
 mod doctor;
 mod fleet;
+pub mod history;
 mod invocation;
 mod mock;
 mod name;

@@ -57,7 +57,7 @@ impl RunningAgent {
         print(&(printable(&outcome) + "\n"))
     }
 
-    fn socket(self) -> Result<PathBuf> {
+    pub fn socket(self) -> Result<PathBuf> {
         if let Some(socket) = self.admin_socket {
             return Ok(socket);
         }

@@ -46,7 +46,7 @@ impl PageRoute {
     /// The error is why the agent has not started yet.
     fn reader(&self) -> Result<NodeReader, String> {
         match &*self.phase.borrow() {
-            AgentPhase::Running(_, reader) => Ok(reader.clone()),
+            AgentPhase::Running(_, reader, _) => Ok(reader.clone()),
             AgentPhase::Waiting(why) => Err(printable(why)),
         }
     }
@@ -130,7 +130,7 @@ async fn scrape(
 
 async fn readiness(State(phase): State<PhaseReceiver>) -> (StatusCode, String) {
     let problems = match &*phase.borrow() {
-        AgentPhase::Running(_, reader) => reader.not_ready(),
+        AgentPhase::Running(_, reader, _) => reader.not_ready(),
         AgentPhase::Waiting(why) => vec![why.clone()],
     };
     if problems.is_empty() {
@@ -147,7 +147,7 @@ async fn readiness(State(phase): State<PhaseReceiver>) -> (StatusCode, String) {
 pub async fn liveness(State(phase): State<PhaseReceiver>) -> (StatusCode, &'static str) {
     const ALIVE: (StatusCode, &str) = (StatusCode::OK, "ok\n");
     let engine = match &*phase.borrow() {
-        AgentPhase::Running(engine, _) => engine.clone(),
+        AgentPhase::Running(engine, ..) => engine.clone(),
         AgentPhase::Waiting(_) => return ALIVE,
     };
     match timeout(PING_LIMIT, engine.ping()).await {

@@ -4,6 +4,7 @@ use npu_agent_model::{ChipView, ContainerRef, Fresh, Impact, Moment};
 use npu_hal::Quantity;
 use serde::{Deserialize, Serialize};
 
+use super::fault_count::FaultCount;
 use super::last_test::LastTest;
 use super::pcie::Pcie;
 use super::reason::Reason;
@@ -33,6 +34,9 @@ pub struct Chip {
     #[serde(default)]
     pub leases: Vec<Lease>,
     pub reasons: Vec<Reason>,
+    /// The faults that count towards a separation, the nearest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fault_counts: Vec<FaultCount>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_test: Option<LastTest>,
     pub readings: Readings,
@@ -91,6 +95,7 @@ impl Chip {
             vnpus: chip.partitions.iter().map(|vnpu| Vnpu::new(vnpu, fresh)).collect(),
             leases: Lease::all_on(chip),
             reasons: chip.reasons.iter().map(|reason| Reason::new(reason, now)).collect(),
+            fault_counts: chip.counts.iter().map(FaultCount::new).collect(),
             last_test: LastTest::of(chip),
             readings: Readings {
                 utilization_percent: fresh.get(Quantity::CorePercent),

@@ -3,6 +3,7 @@
 mod chip;
 mod containers;
 mod eviction;
+mod fault_count;
 mod host;
 mod last_test;
 mod node;
@@ -13,5 +14,6 @@ pub mod table;
 
 pub(crate) use chip::ChipState;
 pub use chip::{Chip, Readings};
+pub use fault_count::FaultCount;
 pub use node::Status;
 pub use reason::Reason;

@@ -51,6 +51,11 @@ pub fn render(status: &Status) -> String {
             lines.push(format!("  Kubelet will not evict {pod}; move it yourself."));
         }
     }
+    let counts: Vec<_> = status.chips.iter().flat_map(count_lines).collect();
+    if !counts.is_empty() {
+        lines.extend([String::new(), "Faults that count towards a separation:".to_owned()]);
+        lines.extend(counts);
+    }
     if !status.evictions.is_empty() {
         lines.extend([String::new(), "Evictions:".to_owned()]);
         lines.extend(status.evictions.iter().map(|eviction| format!("  {}", eviction.line())));
@@ -63,6 +68,10 @@ pub fn render(status: &Status) -> String {
         lines.extend(tests);
     }
     lines.iter().map(|line| printable(line).trim_end().to_owned() + "\n").collect()
+}
+
+fn count_lines(chip: &Chip) -> Vec<String> {
+    chip.nearest_counts().iter().map(|count| format!("  {}: {}", chip.id, count.text)).collect()
 }
 
 /// The word in the STATE column. It is in capitals if the chip is not offered.
