@@ -117,6 +117,7 @@ async fn every_node_command_takes_the_flag_and_the_plugin_asks_for_it() {
     for line in [
         "status",
         "cordon 1",
+        "history 1 --since 2d",
         "uncordon 1",
         "test 1",
         "release 1",

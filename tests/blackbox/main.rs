@@ -31,6 +31,7 @@ mod eviction;
 mod fabric;
 mod fleet;
 mod health;
+mod history;
 mod host_files;
 mod host_health;
 mod job_files;

@@ -1,6 +1,7 @@
 //! How evictions show in `status`, on the page, in metrics and in the log.
 
 use super::*;
+use crate::history::history_says;
 
 #[tokio::test]
 async fn each_eviction_and_each_hold_is_shown_with_its_chip_and_code() {
@@ -29,6 +30,9 @@ async fn each_eviction_and_each_hold_is_shown_with_its_chip_and_code() {
         }
         assert!(!text.contains("move it yourself"), "{text}");
     }
+
+    history_says(node, "0", "evicted (for the fault of Ascend910-0); pod default/web").await;
+    history_says(node, "1", "held back: the PodDisruptionBudget quorum").await;
 
     let page = node.metrics().await;
     for (name, chip, label) in [

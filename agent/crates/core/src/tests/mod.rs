@@ -12,6 +12,7 @@ mod hold_simulation;
 mod holding;
 mod lease_simulation;
 mod leases;
+mod nearness;
 mod pause;
 mod readiness;
 mod records;
