@@ -280,11 +280,8 @@ impl Faults {
             } else {
                 fault.evidence.level(code, policy)
             };
-            let meaning = match (policy.meaning(code), fault.driver_text.as_str()) {
-                (Some(meaning), _) => meaning,
-                (None, "") => "no description is known",
-                (None, text) => text,
-            };
+            let meaning =
+                policy.best_meaning(code, &fault.driver_text).unwrap_or("no description is known");
             let mut impact = policy.impact(code, level);
             if fault.occurrence.may_be_side_effect(code, policy, now) {
                 impact = impact.min(Impact::Withhold);

@@ -8,6 +8,8 @@ use npu_hal::{FaultCode, bmc};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::host_meanings::MEANINGS;
+
 /// The node label with which an administrator turns off NodeD's monitoring of the host.
 pub const ENABLE_LABEL: &str = "nodeDEnable";
 
@@ -51,6 +53,24 @@ const PARTS_FROM_C0: [&str; 5] = ["BCU", "EXU", "SEU", "IEU", "CLU"];
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Code(pub u32);
 
+impl Code {
+    pub fn meaning(self) -> Option<&'static str> {
+        MEANINGS.iter().find(|(code, _)| *code == self.0).map(|(_, meaning)| *meaning)
+    }
+
+    /// The kind of part that the alarm is about, which is the code's first byte.
+    pub fn part(self) -> Option<&'static str> {
+        part_name(self.0.to_be_bytes()[0]).filter(|name| *name != "UNKNOWN")
+    }
+}
+
+fn part_name(kind: u8) -> Option<&'static str> {
+    match usize::from(kind) {
+        index @ 0xC0.. => PARTS_FROM_C0.get(index - 0xC0).copied(),
+        index => PARTS.get(index).copied(),
+    }
+}
+
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:08X}", self.0)
@@ -89,11 +109,7 @@ pub fn default_levels() -> BTreeMap<String, Level> {
 }
 
 pub fn alarm(alarm: &bmc::Alarm) -> Alarm {
-    let kind = match usize::from(alarm.part) {
-        index @ 0xC0.. => PARTS_FROM_C0.get(index - 0xC0),
-        index => PARTS.get(index),
-    };
-    let kind = kind.copied().unwrap_or("UNKNOWN");
+    let kind = part_name(alarm.part).unwrap_or("UNKNOWN");
     let part = Part { kind: kind.to_owned(), number: alarm.number };
     Alarm {
         code: Code(alarm.code).to_string(),

@@ -9,6 +9,7 @@ mod config_map;
 pub mod device_info;
 mod document_error;
 pub mod host_faults;
+mod host_meanings;
 mod id_list;
 pub mod level_list;
 pub mod node_info;

@@ -9,6 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::{Display, EnumString, FromRepr, VariantArray};
 
+/// The code of the alarm for a switch that has a fault on every uplink.
+pub const ALL_UPLINKS: &str = "all-uplinks";
+/// The level of that alarm.
+pub const CUT_OFF_LEVEL: Level = Level::Separate;
+const NO_MEANING: &str = "no description is known";
 const LINK_DOWN: u32 = 0x0852_0003;
 /// The number of ports from a switch to the next layer of switches.
 const UPLINKS: usize = 16;
@@ -76,6 +81,13 @@ impl Code {
         Self::new(fault.alarm_id, fault.fault_id, peer)
     }
 
+    fn meaning(self) -> &'static str {
+        let id = (self.alarm_id, self.fault_id.unwrap_or(NO_FAULT_ID));
+        let known =
+            KNOWN_FAULTS.iter().find(|(alarm_id, fault_id, ..)| (*alarm_id, *fault_id) == id);
+        known.map_or(NO_MEANING, |(_, _, meaning, _)| meaning)
+    }
+
     fn from_text(text: &str) -> Option<Self> {
         let text = text.to_ascii_lowercase();
         let in_brackets = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
@@ -105,6 +117,14 @@ impl Value for Code {
                  one of cpu, npu, L2 and na, and then na, such as [0x00f1fef5,155912,npu,na]"
             )
         })
+    }
+}
+
+/// The meaning of an alarm's code.
+pub fn meaning(code: &str) -> &'static str {
+    match code {
+        ALL_UPLINKS => "every port to the next layer has a fault",
+        _ => Code::from_text(code).map_or(NO_MEANING, Code::meaning),
     }
 }
 
@@ -138,16 +158,13 @@ struct Record {
 fn alarm(fault: &SwitchFault) -> Alarm {
     let code = Code::of(fault);
     let SwitchFault { switch, port, .. } = *fault;
-    let known = KNOWN_FAULTS.iter().find(|(alarm_id, fault_id, ..)| {
-        *alarm_id == fault.alarm_id && *fault_id == fault.fault_id
-    });
     Alarm {
         code: code.to_string(),
         place: match port {
             NO_PORT => format!("switch {switch}"),
             _ => format!("switch {switch} port {port}"),
         },
-        meaning: known.map_or("no description is known", |(_, _, meaning, _)| meaning).to_owned(),
+        meaning: code.meaning().to_owned(),
         level: Level::NotHandle,
         record: json!(Record {
             event_type: fault.alarm_id,
@@ -172,10 +189,10 @@ pub fn alarms(faults: &[SwitchFault]) -> Vec<Alarm> {
     }
     let cut_off = faulty_uplinks.iter().filter(|(_, ports)| ports.len() >= UPLINKS);
     let cut_off = cut_off.map(|(switch, _)| Alarm {
-        code: "all-uplinks".to_owned(),
+        code: ALL_UPLINKS.to_owned(),
         place: format!("switch {switch}"),
-        meaning: "every port to the next layer has a fault".to_owned(),
-        level: Level::Separate,
+        meaning: meaning(ALL_UPLINKS).to_owned(),
+        level: CUT_OFF_LEVEL,
         record: json!(null),
     });
     faults.iter().map(alarm).chain(cut_off).collect()

@@ -3,6 +3,7 @@
 //! This crate is internal to npu-agent, and has no stable interface.
 
 mod acceptance;
+mod advice;
 mod alarm;
 mod card;
 mod codes;
@@ -15,6 +16,7 @@ mod degradation_limits;
 mod eviction;
 mod excerpt;
 mod fault_count;
+mod fault_table;
 mod host_link;
 mod ids;
 mod input;
@@ -50,6 +52,7 @@ mod units;
 mod value;
 
 pub use acceptance::{ProgramEnd, TestHistory, TestOrder, TestOutcome, TestReport, TestResult};
+pub use advice::{Advice, Remedy, Situation, advise, advise_on_alarm, advise_on_fault};
 pub use alarm::{Alarm, AlarmPolicy, Origin, Origins, Source};
 pub use card::{CardChange, die_id};
 pub use codes::{

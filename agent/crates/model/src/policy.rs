@@ -8,6 +8,7 @@ use npu_hal::{CommonFault, FaultCode};
 use crate::alarm::AlarmPolicy;
 use crate::codes::{JOB_HUNG, LINK_DOWN, NETWORK_CODES};
 use crate::degradation_limits::DegradationLimits;
+use crate::fault_table;
 use crate::level::{Impact, Level};
 use crate::time::HOUR;
 
@@ -40,7 +41,6 @@ pub struct Policy {
     pub alarms: AlarmPolicy,
     /// The host's interfaces that may serve each place in the node, best first.
     pub interfaces: BTreeMap<u32, Vec<String>>,
-    meanings: BTreeMap<FaultCode, &'static str>,
 }
 
 /// `times` occurrences within `window` raise a chip to `level`.
@@ -119,20 +119,7 @@ impl Default for HangRule {
 
 impl Default for Policy {
     fn default() -> Self {
-        let (mut levels, mut meanings) = (BTreeMap::new(), BTreeMap::new());
-        for line in include_str!("fault_codes.tsv").lines() {
-            let mut columns = line.split('\t');
-            let (Some(Ok(code)), Some(name)) = (columns.next().map(str::parse), columns.next())
-            else {
-                continue;
-            };
-            if let Some(level) = Level::ALL.iter().find(|level| level.name() == name) {
-                levels.insert(code, *level);
-            }
-            if let Some(meaning) = columns.next() {
-                meanings.insert(code, meaning);
-            }
-        }
+        let levels = fault_table::rows().iter().map(|row| (row.code, row.level)).collect();
         let daily = |times, release| FrequencyRule {
             window: 24 * HOUR,
             times,
@@ -161,7 +148,6 @@ impl Default for Policy {
             auto_stowing: true,
             alarms: Default::default(),
             interfaces: BTreeMap::new(),
-            meanings,
         }
     }
 }
@@ -178,7 +164,18 @@ impl Policy {
     }
 
     pub fn meaning(&self, code: FaultCode) -> Option<&'static str> {
-        self.meanings.get(&code).copied().or(CommonFault::of(code).map(CommonFault::meaning))
+        let in_table = fault_table::row(code).map(|row| row.meaning);
+        in_table.or(CommonFault::of(code).map(CommonFault::meaning))
+    }
+
+    /// The table's meaning, or the driver's text if the table does not know the kind of fault.
+    pub fn best_meaning<'a>(&self, code: FaultCode, driver_text: &'a str) -> Option<&'a str> {
+        let is_partial = fault_table::row(code).is_some_and(|row| !row.names_kind());
+        match (self.meaning(code), driver_text) {
+            (meaning, "") => meaning,
+            (Some(meaning), _) if !is_partial => Some(meaning),
+            (_, text) => Some(text),
+        }
     }
 
     /// A code's meaning, followed by `what`.

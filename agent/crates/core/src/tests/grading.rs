@@ -163,7 +163,7 @@ fn every_row_of_the_table_loads() {
     assert_eq!(policy.levels.len(), 802);
     assert_eq!(policy.level(FaultCode(0x80E0_1801)), Some(Level::RestartBusiness));
     assert_eq!(policy.meaning(FaultCode(0x80E0_020B)), Some("HBM critically hot"));
-    assert_eq!(policy.meaning(FaultCode(0x41AE_4E01)), None);
+    assert_eq!(policy.meaning(FaultCode(0x1234_5678)), None);
 }
 
 #[test]
