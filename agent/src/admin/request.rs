@@ -9,6 +9,6 @@ pub enum Request {
     History(npu_agent_history::Query),
     Pause,
     Resume,
-    Explain { code: npu_hal::FaultCode },
+    Explain { code: npu_agent_engine::policy::explain::Query },
     Act { chip: String, action: npu_agent_model::Action },
 }

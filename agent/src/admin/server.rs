@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use npu_agent_engine::policy::explain::explain;
+use npu_agent_engine::policy::explain::{self, explain};
 use npu_agent_engine::{BlockingWorker, EngineError, EngineHandle, NodeReader};
 use npu_agent_history::{History, ReadError};
 use npu_agent_model::Action;
@@ -160,7 +160,10 @@ async fn answer(
         Request::Pause => Ok(json!(pause(engine, reader).await?)),
         Request::Resume => Ok(json!(resume(engine, reader).await?)),
         Request::Explain { code } => {
-            Ok(json!(explain(code, &reader.policy.borrow(), &reader.current())))
+            let (snapshot, policy) = (reader.current(), reader.policy.borrow());
+            let node =
+                explain::Node { policy: &policy, recovery: &reader.recovery, snapshot: &snapshot };
+            Ok(json!(explain(&code, &node)))
         }
         Request::Act { chip, action } => Ok(json!(act(chip, action, engine).await?)),
     }

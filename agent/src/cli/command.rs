@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use npu_agent_api::Access;
+use npu_agent_engine::policy::explain::Query;
 use npu_agent_model::Action;
-use npu_hal::FaultCode;
 
 use super::invocation::{Invocation, complete_definition};
 use super::name::Name;
@@ -42,8 +42,8 @@ enum Command {
     History(history::Options),
     /// Say what a fault code means, and what is done about it.
     Explain {
-        /// In hexadecimal, such as 80E01801.
-        code: FaultCode,
+        /// In hexadecimal, such as 80E01801; or a metric's decimal value, or a switch's or BMC's code.
+        code: Query,
         #[command(flatten)]
         agent: RunningAgent,
     },

@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use npu_agent_engine::policy::explain;
-use npu_agent_model::{Action, Policy, Snapshot, printable};
+use npu_agent_engine::policy::explain::{self, Query};
+use npu_agent_model::{Action, Policy, Recovery, Snapshot, printable};
 use npu_agent_telemetry::status::Status;
 use npu_agent_telemetry::status::table::{self, CLEAR_SCREEN};
-use npu_hal::FaultCode;
 use serde_json::json;
 
 use super::output::{print, print_json, printable_json};
@@ -108,9 +107,15 @@ fn watch_status(socket: &Path, json: bool) -> Result<()> {
     }
 }
 
-pub fn explain(code: FaultCode, agent: RunningAgent) -> Result<()> {
-    let lines = admin::ask(&agent.socket()?, &Request::Explain { code }).unwrap_or_else(|_| {
-        let mut lines = explain::explain(code, &Policy::default(), &Snapshot::default());
+pub fn explain(code: Query, agent: RunningAgent) -> Result<()> {
+    let request = Request::Explain { code: code.clone() };
+    let lines = admin::ask(&agent.socket()?, &request).unwrap_or_else(|_| {
+        let node = explain::Node {
+            policy: &Policy::default(),
+            recovery: &Recovery::default(),
+            snapshot: &Snapshot::default(),
+        };
+        let mut lines = explain::explain(&code, &node);
         lines.push("No agent answers, so this is the default policy.".to_owned());
         lines
     });

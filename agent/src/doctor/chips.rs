@@ -74,7 +74,8 @@ fn check_health(chip: &SurveyedChip, policy: &Policy, advice: &Advice) -> Vec<Fi
             Some(level) => policy.impact(code, level) > Impact::Report,
             None => is_major,
         };
-        let meaning = policy.meaning(code).or(chip.fault_texts.get(&code).map(String::as_str));
+        let meaning =
+            policy.best_meaning(code, chip.fault_texts.get(&code).map_or("", String::as_str));
         findings.push(Finding::fail_or_warn(
             withholds,
             format!("fault {code}, {}", meaning.unwrap_or("of unknown meaning")),
