@@ -1,6 +1,6 @@
 //! One chip's part of a status.
 
-use npu_agent_model::{ChipView, ContainerRef, Fresh, Impact, Moment};
+use npu_agent_model::{ChipView, ContainerRef, Fresh, Impact, Moment, Situation};
 use npu_hal::Quantity;
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,7 @@ pub(crate) enum ChipState {
 }
 
 impl Chip {
-    pub(super) fn new(chip: &ChipView, fresh: &Fresh, now: Moment) -> Self {
+    pub(super) fn new(chip: &ChipView, fresh: &Fresh, situation: Situation, now: Moment) -> Self {
         let device = &chip.device;
         let (memory_used_mib, memory_total_mib) = fresh.main_memory(device);
         let pids = fresh
@@ -94,7 +94,11 @@ impl Chip {
             pods: chip.holders.to_vec(),
             vnpus: chip.partitions.iter().map(|vnpu| Vnpu::new(vnpu, fresh)).collect(),
             leases: Lease::all_on(chip),
-            reasons: chip.reasons.iter().map(|reason| Reason::new(reason, now)).collect(),
+            reasons: chip
+                .reasons
+                .iter()
+                .map(|reason| Reason::new(reason, situation, now))
+                .collect(),
             fault_counts: chip.counts.iter().map(FaultCount::new).collect(),
             last_test: LastTest::of(chip),
             readings: Readings {

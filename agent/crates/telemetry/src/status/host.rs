@@ -1,6 +1,6 @@
 //! The host's part of a status.
 
-use npu_agent_model::{Moment, Origin, Snapshot, Source};
+use npu_agent_model::{Moment, Origin, Situation, Snapshot, Source};
 use serde::{Deserialize, Serialize};
 
 use super::reason::Reason;
@@ -19,7 +19,10 @@ impl Host {
     pub fn new(snapshot: &Snapshot, now: Moment) -> Option<Self> {
         let origin = snapshot.origins.get(&Source::Host);
         let reasons = snapshot.alarms.get(&Source::Host).map(|alarms| {
-            alarms.iter().map(|alarm| Reason::new(&alarm.reason(Source::Host, 0), now)).collect()
+            alarms
+                .iter()
+                .map(|alarm| Reason::new(&alarm.reason(Source::Host, 0), Situation::default(), now))
+                .collect()
         });
         if origin.is_none() && reasons.is_none() {
             return None;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use npu_agent_engine::{NodeReader, ShownSnapshot, events_off};
-use npu_agent_model::{Mode, PodName, ReopenReason, Snapshot, pods};
+use npu_agent_model::{Mode, PodName, ReopenReason, Situation, Snapshot, pods};
 use npu_hal::ErrorKind;
 use serde::{Deserialize, Serialize};
 
@@ -60,7 +60,9 @@ impl Status {
 
         let chips = snapshot.chips.iter().map(|chip| {
             let fresh = readings.fresh(&chip.device.id, &reader.current_timing(), now);
-            Chip::new(chip, &fresh, now)
+            let situation =
+                Situation::of(chip, &snapshot.evictions, &reader.policy.borrow(), &reader.recovery);
+            Chip::new(chip, &fresh, situation, now)
         });
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use npu_agent_engine::clock::rfc3339;
-use npu_agent_model::{self as model, EndCondition, Impact, Moment, format_duration};
+use npu_agent_model::{
+    self as model, EndCondition, Impact, Moment, Situation, advise, format_duration,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -20,10 +22,17 @@ pub struct Reason {
     pub way_out: String,
     /// Present if the reason ends at a known time.
     pub ends_in_seconds: Option<u64>,
+    /// The first step of `advice` that needs a person, from a fixed set of names.
+    #[serde(default)]
+    pub remedy: String,
+    /// What to do, in words.
+    #[serde(default)]
+    pub advice: String,
 }
 
 impl Reason {
-    pub(super) fn new(reason: &model::Reason, now: Moment) -> Self {
+    pub(super) fn new(reason: &model::Reason, situation: Situation, now: Moment) -> Self {
+        let advice = advise(reason, situation);
         let (code, level) = reason.cause.coded().unzip();
         let deadline = reason.end_condition.deadline();
         Self {
@@ -36,17 +45,27 @@ impl Reason {
             age_seconds: now.since(reason.since.at).as_secs(),
             way_out: describe_end(reason.end_condition, now),
             ends_in_seconds: deadline.map(|deadline| deadline.since(now).as_secs()),
+            remedy: advice.remedy.name().to_owned(),
+            advice: advice.text,
         }
     }
 
-    /// Two indented lines for a terminal.
-    pub(super) fn lines(&self) -> [String; 2] {
+    /// Indented lines for a terminal.
+    pub(super) fn lines(&self) -> Vec<String> {
         let what = match (&self.code, &self.level) {
             (Some(code), Some(level)) => format!("{} {code} ({level})", self.kind),
             _ => self.kind.clone(),
         };
         let age = format_duration(Duration::from_secs(self.age_seconds));
-        [format!("  {what}: {}", self.meaning), format!("    began {age} ago; {}", self.way_out)]
+        let mut lines = vec![
+            format!("  {what}: {}", self.meaning),
+            format!("    began {age} ago; {}", self.way_out),
+        ];
+        // An older agent gives no advice.
+        if !self.advice.is_empty() {
+            lines.push(format!("    to do: {}", self.advice));
+        }
+        lines
     }
 }
 
