@@ -87,11 +87,18 @@ fn reason_item(reason: &Reason) -> Markup {
             }
             p.quiet {
                 "Began " time datetime=(reason.since) title=(reason.since) { (age) " ago" } "; "
-                // Commands stand between backticks, so every second part is one.
-                @for (index, part) in reason.way_out.split('`').enumerate() {
-                    @if index % 2 == 1 { code { (part) } } @else { (part) }
-                }
+                (with_commands(&reason.way_out))
             }
+            p.quiet { "To do: " (with_commands(&reason.advice)) }
+        }
+    }
+}
+
+/// Commands stand between backticks, so every second part is one.
+fn with_commands(text: &str) -> Markup {
+    html! {
+        @for (index, part) in text.split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else { (part) }
         }
     }
 }
