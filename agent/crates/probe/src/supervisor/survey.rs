@@ -4,6 +4,7 @@
 //! nothing, and works beside a running agent.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use npu_agent_model::{BackendKind, Discovery, Observation};
@@ -113,6 +114,11 @@ pub async fn survey(
         }
     };
     collector.into_survey(driver, failure)
+}
+
+/// The `LD_LIBRARY_PATH` that the Ascend driver's own tools need. This may block.
+pub fn ascend_library_path(config: &DriverConfig) -> anyhow::Result<OsString> {
+    library_path(&ProbeConfig::for_driver(BackendKind::Ascend, config, false))
 }
 
 /// A survey in progress.
