@@ -72,7 +72,9 @@ impl Agent {
 
         // The exporter has no store and no admin socket, so nobody can make it reset a chip.
         let has_store = store.is_some();
-        let admin = has_store.then(|| admin::Server::bind(&settings.admin_socket)).transpose()?;
+        let admin = has_store
+            .then(|| admin::Server::bind(&settings.admin_socket, settings.node_name.clone()))
+            .transpose()?;
 
         let (policy_config, mut metrics) = (settings.policy_config(), MetricChoice::of(&settings));
         let locations = [&policy_config.locations()[..], &metrics.locations].concat();

@@ -11,6 +11,7 @@ mod doctor;
 mod drop_in;
 mod logging;
 mod printable_json;
+mod report;
 #[cfg(test)]
 mod state_fuzz;
 mod why;

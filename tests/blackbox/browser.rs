@@ -17,6 +17,8 @@ use crate::node::{PATIENCE, eventually};
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
     --disable-background-networking --disable-component-update --disable-dev-shm-usage";
 
+pub const PHONE_WIDTH: u64 = 360;
+
 pub struct Browser {
     driver: Child,
     port: u16,
@@ -58,6 +60,18 @@ impl Browser {
     pub async fn evaluate(&self, expression: &str) -> Value {
         let script = format!("return {expression}");
         self.post("/execute/sync", json!({ "script": script, "args": [] })).await
+    }
+
+    /// Shows the page as a narrow phone in dark mode would.
+    pub async fn become_dark_phone(&self) {
+        let screen =
+            json!({ "width": PHONE_WIDTH, "height": 740, "deviceScaleFactor": 1, "mobile": true });
+        let dark = json!({ "features": [{ "name": "prefers-color-scheme", "value": "dark" }] });
+        for (command, params) in [("setDeviceMetricsOverride", screen), ("setEmulatedMedia", dark)]
+        {
+            let body = json!({ "cmd": format!("Emulation.{command}"), "params": params });
+            self.post("/goog/cdp/execute", body).await;
+        }
     }
 
     /// Waits until a visible element that matches `selector` has these words.

@@ -122,6 +122,7 @@ async fn every_node_command_takes_the_flag_and_the_plugin_asks_for_it() {
         "test 1",
         "release 1",
         "reset 1",
+        "report 1 --json",
         "pause",
         "resume",
         "doctor",

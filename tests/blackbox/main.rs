@@ -57,6 +57,7 @@ mod record;
 mod registration;
 mod released;
 mod repair;
+mod report;
 mod runtime;
 mod serving;
 mod settings_edits;

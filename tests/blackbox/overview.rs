@@ -1,8 +1,9 @@
 //! The page at `/`.
 
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
-use crate::browser::Browser;
+use crate::browser::{Browser, PHONE_WIDTH};
 use crate::node::{ASCEND910, Node, SERVER, eventually, machine_file, signal};
 
 const HOSTILE: &str = r#""><img src=x onerror="document.body.remove()">"#;
@@ -75,6 +76,33 @@ async fn a_verdict_is_named_and_explained() {
 }
 
 #[tokio::test]
+async fn the_timeline_outlasts_a_fault_and_keeps_notes_and_die_ids_to_itself() {
+    let mut node = Node::running(SERVER, &[]).await;
+    page_with(&node, "Nothing has happened").await;
+    node.kubelet.record("train", ASCEND910, vec!["Ascend910-6".into()]);
+    node.kubelet.record("bystander", ASCEND910, vec!["Ascend910-1".into()]);
+    page_with(&node, "default/train").await;
+    node.blip(6, "80E01801").await;
+    node.succeed("cordon 2 --note private").await;
+    node.succeed("uncordon 2").await;
+    let report: Value = serde_json::from_str(&node.succeed("report 4 --json").await).unwrap();
+    node.stop(Signal::SIGTERM).await;
+    node.mock("replace 4").await;
+    node.start(&[]);
+
+    let page = page_with(&node, "Ascend910-4 (left)").await;
+    let timeline = between(&page, r#"id="timeline""#, "</section>");
+    for words in ["Ascend910-6: 1 faulty", "fault 80E01801", "pod default/train", "uncordoned"] {
+        assert!(timeline.contains(words), "no {words} in {timeline}");
+    }
+    assert!(!timeline.contains("bystander"), "{timeline}");
+    for secret in ["private", report["chip"]["die_id"].as_str().unwrap()] {
+        assert!(!page.contains(secret), "{secret} in {page}");
+    }
+    assert!(card(&page, 6).contains("one more 80E01801 separates it"), "{page}");
+}
+
+#[tokio::test]
 async fn a_node_without_chips_says_why() {
     let mut node = Node::new(SERVER);
     node.mock("fail --call init").await;
@@ -126,4 +154,41 @@ async fn in_a_browser_the_page_follows_the_node_by_itself() {
     node.mock("mend").await;
     browser.shows("#Ascend910-6 .verdict", "healthy").await;
     assert_eq!(browser.evaluate("document.getElementById('silence').hidden").await, true);
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn in_a_browser_the_plots_and_the_timeline_are_drawn_and_fit_a_phone() {
+    let node = Node::running("atlas-900-a3", &[]).await;
+    let address = node.status().await["http_address"].as_str().unwrap().to_owned();
+    let browser = Browser::open(&format!("http://{address}/")).await;
+    browser.shows("#timeline", "Nothing has happened").await;
+    browser.shows("#Ascend910-5", " MHz").await;
+
+    // The browser has parsed each path, and a hot chip's line is higher than its neighbour's.
+    node.mock("throttle 5 800").await;
+    let line = |chip| format!("document.querySelectorAll('#Ascend910-{chip} .plot path')[1]");
+    let higher = format!("{}.getBBox().y < {}.getBBox().y - 5", line(5), line(4));
+    eventually("a higher line", async || (browser.evaluate(&higher).await == true).then_some(()))
+        .await;
+    let drawn = "[...document.querySelectorAll('.plot path')]\
+        .filter(it => it.getBBox().x > 0 && getComputedStyle(it).stroke != 'none').length";
+    assert_eq!(browser.evaluate(drawn).await, 16 * 3);
+    let label = browser.evaluate(&format!("{}.parentNode.ariaLabel", line(5))).await;
+    assert!(label.as_str().unwrap().starts_with("Temperature in the last 10 minutes: "), "{label}");
+
+    node.kubelet.record(HOSTILE, ASCEND910, vec!["Ascend910-6".into()]);
+    browser.shows("#Ascend910-6 .pod", HOSTILE).await;
+    node.blip(6, "80E01801").await;
+    browser.shows("#timeline li", "Ascend910-6 fault 80E01801").await;
+    browser.shows("#timeline li", HOSTILE).await;
+    assert_eq!(browser.evaluate("document.images.length").await, 0);
+
+    let mark = "getComputedStyle(document.querySelector('.strip [data-tone=bad]')).stroke";
+    let light = browser.evaluate(mark).await;
+    browser.become_dark_phone().await;
+    assert_ne!(browser.evaluate(mark).await, light);
+    assert_eq!(browser.evaluate("document.documentElement.scrollWidth").await, PHONE_WIDTH);
+    let strip = browser.evaluate("document.querySelector('.strip').clientWidth").await;
+    assert!(strip.as_u64().unwrap() > 120, "{strip}");
 }

@@ -10,5 +10,6 @@ pub enum Request {
     Pause,
     Resume,
     Explain { code: npu_agent_engine::policy::explain::Query },
+    Report { chip: String },
     Act { chip: String, action: npu_agent_model::Action },
 }

@@ -23,6 +23,7 @@ use tracing::warn;
 
 use super::pause::{PauseError, pause, resume};
 use super::request::Request;
+use crate::report;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 /// How long a reply waits for the state to reach the disk.
@@ -47,6 +48,8 @@ enum RequestError {
 pub struct Server {
     listener: BoundedListener,
     path: PathBuf,
+    /// For reports.
+    node_name: Option<String>,
 }
 
 /// This blocks, and must be called within the runtime.
@@ -90,20 +93,27 @@ async fn accept_all(
     engine: &EngineHandle,
     reader: &NodeReader,
     history: &History,
+    node_name: &Option<String>,
 ) -> Infallible {
     loop {
         let (stream, connection) = listener.accept().await;
-        let exchange =
-            exchange(stream, connection, engine.clone(), reader.clone(), history.clone());
+        let exchange = exchange(
+            stream,
+            connection,
+            engine.clone(),
+            reader.clone(),
+            history.clone(),
+            node_name.clone(),
+        );
         tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
     }
 }
 
 impl Server {
-    pub fn bind(path: &Path) -> Result<Self> {
+    pub fn bind(path: &Path, node_name: Option<String>) -> Result<Self> {
         let listener = listen(path)
             .with_context(|| format!("cannot make the admin socket {}", path.display()))?;
-        Ok(Self { listener, path: path.to_owned() })
+        Ok(Self { listener, path: path.to_owned(), node_name: report::node_name(node_name) })
     }
 
     pub async fn serve(
@@ -116,7 +126,7 @@ impl Server {
         loop {
             self.listener = tokio::select! {
                 listener = listen_after_deletion(&self.path, interval) => listener,
-                never = accept_all(&mut self.listener, &engine, &reader, &history) => match never {},
+                never = accept_all(&mut self.listener, &engine, &reader, &history, &self.node_name) => match never {},
             };
         }
     }
@@ -134,11 +144,14 @@ async fn exchange(
     engine: EngineHandle,
     reader: NodeReader,
     history: History,
+    node_name: Option<String>,
 ) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
     let _call = connection.begin_call();
-    let reply = answer(&line, &engine, &reader, &history).await.map_err(|error| error.to_string());
+    let reply = answer(&line, &engine, &reader, &history, node_name)
+        .await
+        .map_err(|error| error.to_string());
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
 }
 
@@ -147,6 +160,7 @@ async fn answer(
     engine: &EngineHandle,
     reader: &NodeReader,
     history: &History,
+    node_name: Option<String>,
 ) -> Result<Value, RequestError> {
     match serde_json::from_slice(line).map_err(RequestError::Malformed)? {
         Request::Status => {
@@ -157,6 +171,9 @@ async fn answer(
             Ok(json!(status))
         }
         Request::History(query) => Ok(json!(history.read(query).await?)),
+        Request::Report { chip } => {
+            Ok(json!(report::gather(&chip, node_name, reader, history).await?))
+        }
         Request::Pause => Ok(json!(pause(engine, reader).await?)),
         Request::Resume => Ok(json!(resume(engine, reader).await?)),
         Request::Explain { code } => {

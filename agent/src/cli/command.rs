@@ -15,7 +15,8 @@ use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
 use super::runtime::{block_on, exit_if_stopping_hangs};
 use super::{
-    cdi, check_config, cleanup, doctor, fleet, history, mock, plugin_completion, remote, why,
+    cdi, check_config, cleanup, doctor, fleet, history, mock, plugin_completion, remote, report,
+    why,
 };
 use crate::admin::Request;
 use crate::agent::{self, Agent};
@@ -40,6 +41,8 @@ enum Command {
     Status(operate::StatusOptions),
     /// Show what happened to a chip, and to which pods.
     History(history::Options),
+    /// Print one page of evidence about a chip, for a hardware ticket.
+    Report(report::Options),
     /// Say what a fault code means, and what is done about it.
     Explain {
         /// In hexadecimal, such as 80E01801; or a metric's decimal value, or a switch's or BMC's code.
@@ -118,6 +121,7 @@ fn run_here(command: Command, access: &Access) -> Result<()> {
         Command::Demo(options) => block_on(demo::run(options)),
         Command::Status(options) => operate::status(options),
         Command::History(options) => history::run(options),
+        Command::Report(options) => report::run(options),
         Command::Explain { code, agent } => operate::explain(code, agent),
         Command::Cordon { chip, note } => chip.act(Action::Cordon { note }),
         Command::Uncordon(chip) => chip.act(Action::Uncordon),

@@ -16,6 +16,7 @@ mod operate;
 mod output;
 mod plugin_completion;
 mod remote;
+mod report;
 mod runtime;
 mod why;
 

@@ -11,6 +11,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Router};
 use npu_agent_engine::NodeReader;
+use npu_agent_history::History;
 use npu_agent_model::printable;
 use prometheus::TEXT_FORMAT;
 use tokio::net::TcpListener;
@@ -23,6 +24,7 @@ use super::pages::SharedPages;
 use super::phase::AgentPhase;
 use super::server;
 use super::tls::Tls;
+use crate::page::{Contents, TimelineCache};
 use crate::status::Status;
 use crate::{metrics, page};
 
@@ -44,9 +46,9 @@ impl PageRoute {
     }
 
     /// The error is why the agent has not started yet.
-    fn reader(&self) -> Result<NodeReader, String> {
+    fn sources(&self) -> Result<(NodeReader, History), String> {
         match &*self.phase.borrow() {
-            AgentPhase::Running(_, reader, _) => Ok(reader.clone()),
+            AgentPhase::Running(_, reader, history) => Ok((reader.clone(), history.clone())),
             AgentPhase::Waiting(why) => Err(printable(why)),
         }
     }
@@ -85,7 +87,7 @@ pub async fn serve(
     phase: watch::Receiver<AgentPhase>,
 ) -> Result<()> {
     let routes = Router::new()
-        .route("/", get(web_page).with_state(PageRoute::new(&phase)))
+        .route("/", get(web_page).with_state((PageRoute::new(&phase), Arc::default())))
         .route("/metrics", get(scrape).with_state(PageRoute::new(&phase)))
         .route("/readyz", get(readiness))
         .route("/healthz", get(liveness));
@@ -93,14 +95,21 @@ pub async fn serve(
 }
 
 async fn web_page(
-    State(route): State<Arc<PageRoute>>,
+    State((route, timelines)): State<(Arc<PageRoute>, Arc<TimelineCache>)>,
     Extension(connection): Extension<Slot>,
     request_headers: HeaderMap,
 ) -> Response {
+    let timeline = match route.sources() {
+        Ok((_, history)) => timelines.get(&history).await,
+        Err(_) => Arc::default(),
+    };
     let prepare = || {
-        let status = route.reader().map(|reader| Status::gather(&reader));
-        move || match status {
-            Ok(status) => page::running(&status).into_string(),
+        let contents = route.sources().map(|(reader, history)| {
+            let poll_interval = reader.timing.poll_interval;
+            Contents { status: Status::gather(&reader), history, timeline, poll_interval }
+        });
+        move || match contents {
+            Ok(contents) => page::running(&contents).into_string(),
             Err(why) => page::waiting(&why).into_string(),
         }
     };
@@ -119,8 +128,8 @@ async fn scrape(
     Extension(connection): Extension<Slot>,
     request_headers: HeaderMap,
 ) -> Response {
-    let reader = match route.reader() {
-        Ok(reader) => reader,
+    let reader = match route.sources() {
+        Ok((reader, _)) => reader,
         Err(why) => return (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
     };
     let encoding = Encoding::accepted(&request_headers);

@@ -5,13 +5,14 @@ use std::time::Duration;
 use maud::{Markup, html};
 use npu_agent_model::{PodName, format_duration, pods};
 
+use super::plot::Plots;
 use crate::status::table::state;
 use crate::status::{Chip, ChipState, Reason};
 
-pub fn card(chip: &Chip) -> Markup {
+pub fn card(chip: &Chip, plots: &Plots) -> Markup {
     let readings = &chip.readings;
-    let load =
-        readings.utilization_percent.map(|percent| (format!("{percent:.0}%"), percent / 100.0));
+    let load = readings.utilization_percent.map(|percent| format!("{percent:.0}%"));
+    let clock = plots.megahertz.map(|megahertz| format!("{megahertz:.0} MHz"));
     let memory = readings.memory_used_mib.zip(readings.memory_total_mib).map(|(used, total)| {
         (format!("{:.1} / {:.0} GiB", used / 1024.0, total / 1024.0), used / total.max(1.0))
     });
@@ -28,10 +29,12 @@ pub fn card(chip: &Chip) -> Markup {
                 }
             }
             p.model { (chip.model) @if let Some(node) = chip.numa_node { " · NUMA " (node) } }
-            (gauge("Load", load))
+            (reading("Load", load)) (plots.load)
+            (reading("Temperature", celsius)) (plots.temperature)
+            (reading("Clock", clock)) (plots.clock)
             (gauge("Memory", memory))
-            (reading("Temperature", celsius))
             (reading("Power", watts))
+            @if let Some(count) = chip.nearest_counts().first() { p.count { (count.text) } }
             div.pods {
                 @for pod in pods(&chip.pods) { p.pod { (pod.to_string()) } }
                 @if chip.pods.is_empty() { p.quiet { "No known pod" } }

@@ -2,15 +2,36 @@
 //! the embedded style and script, and for what it has escaped already.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use npu_agent_engine::clock::unix_time;
+use npu_agent_history::History;
 use npu_agent_model::printable;
+use npu_hal::DeviceId;
 
 use super::assets::{SCRIPT, STYLE};
 use super::chip;
+use super::plot::{Plots, TimeAxis};
+use super::timeline::Timeline;
 use crate::status::{Chip, Status};
 
-pub fn running(status: &Status) -> Markup {
+/// What the page of a running agent is made from.
+pub struct Contents {
+    pub status: Status,
+    /// The plots take their readings from here, one chip at a time.
+    pub history: History,
+    pub timeline: Arc<Timeline>,
+    pub poll_interval: Duration,
+}
+
+pub fn running(Contents { status, history, timeline, poll_interval }: &Contents) -> Markup {
+    let now_ms = unix_time().as_millis() as u64;
+    let axis = TimeAxis::new(now_ms, status.chips.len(), *poll_interval);
+    let card = |chip: &Chip| {
+        chip::card(chip, &Plots::new(&history.recent(&DeviceId(chip.id.clone())), &axis))
+    };
     let offered = status.chips.iter().filter(|chip| chip.offered).count();
     let headline = match status.chips.len() {
         0 => "No chips are known".to_owned(),
@@ -33,7 +54,8 @@ pub fn running(status: &Status) -> Markup {
                 section.notice data-tone="warn" { @for line in host.lines() { p { (line) } } }
             }
         }
-        div.groups { @for (number, chips) in &groups { (group(*number, chips)) } }
+        div.groups { @for (number, chips) in &groups { (group(*number, chips, card)) } }
+        p.quiet.caption { @if !groups.is_empty() { "The plots show the last 10 minutes." } }
         div { @for chip in &status.chips { (chip::reasons(chip, &status.pods_to_move(chip))) } }
         div {
             @if !status.evictions.is_empty() {
@@ -43,6 +65,7 @@ pub fn running(status: &Status) -> Markup {
                 }
             }
         }
+        (timeline.render(now_ms))
     };
     frame(&headline, &facts.join(" · "), content)
 }
@@ -90,7 +113,7 @@ fn problems(ready: bool, problems: &[String]) -> Markup {
     }
 }
 
-fn group(number: Option<u32>, chips: &[&Chip]) -> Markup {
+fn group(number: Option<u32>, chips: &[&Chip], card: impl Fn(&Chip) -> Markup) -> Markup {
     html! {
         section.group data-chips=(chips.len()) {
             h2 {
@@ -99,7 +122,7 @@ fn group(number: Option<u32>, chips: &[&Chip]) -> Markup {
                     None => { "No known wiring" }
                 }
             }
-            div.chips { @for chip in chips { (chip::card(chip)) } }
+            div.chips { @for chip in chips { (card(chip)) } }
         }
     }
 }

@@ -3,6 +3,10 @@
 mod assets;
 mod chip;
 mod document;
+mod plot;
+mod timeline;
+mod timeline_cache;
 
 pub use assets::SECURITY_POLICY;
-pub use document::{running, waiting};
+pub use document::{Contents, running, waiting};
+pub use timeline_cache::TimelineCache;
