@@ -28,6 +28,7 @@ mod driver_errors;
 mod drop_in;
 mod events;
 mod eviction;
+mod explain;
 mod fabric;
 mod fleet;
 mod health;

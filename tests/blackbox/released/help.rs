@@ -30,6 +30,11 @@ const REWORDED: &[(&str, &str, &str)] = &[
         "no effect: pods come from kubelet's pod-resources socket, if it is mounted",
         "",
     ),
+    (
+        "npu-agent explain",
+        "such as 80E01801",
+        "such as 80E01801; or a metric's decimal value, or a switch's or BMC's code",
+    ),
     ("npu-agent", "without CAP_SYS_ADMIN.", "without full privileges."),
     (
         "npu-agent mock",
