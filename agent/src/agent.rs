@@ -25,7 +25,9 @@ use tracing::{info, warn};
 
 use crate::acceptance::{self, Target};
 use crate::admin;
+use crate::bundle::AgentFacts;
 use crate::config::{BackendChoice, Edits, MetricChoice, Settings};
+use crate::logging::LogTail;
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 /// When it stops, the agent waits this long for a reset, and then for the disk. Together they fit
@@ -47,7 +49,7 @@ pub struct Agent {
 
 impl Agent {
     /// Waits for as long as another agent holds the state directory.
-    pub async fn start(mut settings: Settings) -> Result<Self> {
+    pub async fn start(mut settings: Settings, log: LogTail) -> Result<Self> {
         let mut tasks = Tasks::new();
 
         // The HTTP servers come first, so that they answer kubelet's probes during the wait.
@@ -149,7 +151,8 @@ impl Agent {
             reader.clone(),
         ));
         if let Some(admin) = admin {
-            tasks.spawn(admin.serve(engine.clone(), reader.clone(), history));
+            let facts = AgentFacts::new(&settings, log);
+            tasks.spawn(admin.serve(engine.clone(), reader.clone(), history, facts));
         }
         Ok(Self { reader, engine, api, tasks, has_store, _drop_in_lock: drop_in_lock })
     }

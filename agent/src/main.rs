@@ -3,6 +3,7 @@
 mod acceptance;
 mod admin;
 mod agent;
+mod bundle;
 mod cleanup;
 mod cli;
 mod config;

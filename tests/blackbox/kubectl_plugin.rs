@@ -111,6 +111,22 @@ async fn a_command_runs_on_the_node_with_its_words_output_and_exit_code() {
 }
 
 #[tokio::test]
+async fn a_bundle_arrives_byte_for_byte_in_a_file_on_the_laptop_or_not_at_all() {
+    let laptop = Laptop::beside(Node::new(SERVER));
+    laptop.0.remove_tool();
+    laptop.write("agent.sh", &format!("echo \"$*\" >words; '{BINARY}' \"$@\" | tee sent"));
+    let (code, output, _) = laptop.npu("bundle --output here.tar.gz --node a --timeout=1m").await;
+    let read = |name| fs::read(laptop.0.path(name)).unwrap();
+    assert_eq!((code, &*output, &*text(&read("words"))), (0, "", "bundle --timeout=1m\n"));
+    assert!(read("here.tar.gz") == read("sent"));
+    crate::bundle::Bundle::unpack(&read("sent")).has("doctor.txt", "driver");
+
+    laptop.write("agent.sh", "head -c -1 sent");
+    laptop.refuses("bundle --node a --output=cut.tar.gz", "cut short").await;
+    assert!(!laptop.0.path("cut.tar.gz").exists());
+}
+
+#[tokio::test]
 async fn every_node_command_takes_the_flag_and_the_plugin_asks_for_it() {
     let laptop = Laptop::beside(Node::new(SERVER));
     laptop.write("agent.sh", "echo \"$@\"");

@@ -9,6 +9,7 @@ mod allocation;
 mod api_connection;
 mod api_server;
 mod browser;
+mod bundle;
 mod busy_chips;
 mod busy_reset;
 mod cards;

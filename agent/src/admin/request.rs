@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Request {
     Status,
+    Facts,
     History(npu_agent_history::Query),
     Pause,
     Resume,

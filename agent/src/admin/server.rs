@@ -23,6 +23,7 @@ use tracing::warn;
 
 use super::pause::{PauseError, pause, resume};
 use super::request::Request;
+use crate::bundle::AgentFacts;
 use crate::report;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
@@ -93,6 +94,7 @@ async fn accept_all(
     engine: &EngineHandle,
     reader: &NodeReader,
     history: &History,
+    facts: &AgentFacts,
     node_name: &Option<String>,
 ) -> Infallible {
     loop {
@@ -103,6 +105,7 @@ async fn accept_all(
             engine.clone(),
             reader.clone(),
             history.clone(),
+            facts.clone(),
             node_name.clone(),
         );
         tokio::spawn(timeout(EXCHANGE_LIMIT, exchange));
@@ -121,12 +124,13 @@ impl Server {
         engine: EngineHandle,
         reader: NodeReader,
         history: History,
+        facts: AgentFacts,
     ) -> Result<()> {
         let interval = reader.timing.intervals().store_check;
         loop {
             self.listener = tokio::select! {
                 listener = listen_after_deletion(&self.path, interval) => listener,
-                never = accept_all(&mut self.listener, &engine, &reader, &history, &self.node_name) => match never {},
+                never = accept_all(&mut self.listener, &engine, &reader, &history, &facts, &self.node_name) => match never {},
             };
         }
     }
@@ -144,12 +148,13 @@ async fn exchange(
     engine: EngineHandle,
     reader: NodeReader,
     history: History,
+    facts: AgentFacts,
     node_name: Option<String>,
 ) -> Result<()> {
     let mut line = Vec::new();
     BufReader::new(&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
     let _call = connection.begin_call();
-    let reply = answer(&line, &engine, &reader, &history, node_name)
+    let reply = answer(&line, &engine, &reader, &history, &facts, node_name)
         .await
         .map_err(|error| error.to_string());
     Ok(stream.write_all(&serde_json::to_vec(&reply)?).await?)
@@ -160,6 +165,7 @@ async fn answer(
     engine: &EngineHandle,
     reader: &NodeReader,
     history: &History,
+    facts: &AgentFacts,
     node_name: Option<String>,
 ) -> Result<Value, RequestError> {
     match serde_json::from_slice(line).map_err(RequestError::Malformed)? {
@@ -174,6 +180,7 @@ async fn answer(
         Request::Report { chip } => {
             Ok(json!(report::gather(&chip, node_name, reader, history).await?))
         }
+        Request::Facts => Ok(json!(facts.gather(reader, history))),
         Request::Pause => Ok(json!(pause(engine, reader).await?)),
         Request::Resume => Ok(json!(resume(engine, reader).await?)),
         Request::Explain { code } => {

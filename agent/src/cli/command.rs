@@ -15,8 +15,8 @@ use super::operate::{self, Chip, RunningAgent};
 use super::output::print;
 use super::runtime::{block_on, exit_if_stopping_hangs};
 use super::{
-    cdi, check_config, cleanup, doctor, fleet, history, mock, plugin_completion, remote, report,
-    why,
+    bundle, cdi, check_config, cleanup, doctor, fleet, history, mock, plugin_completion, remote,
+    report, why,
 };
 use crate::admin::Request;
 use crate::agent::{self, Agent};
@@ -76,6 +76,8 @@ enum Command {
     Why(why::Options),
     /// Check why this node would not work, and name the cure.
     Doctor(doctor::Options),
+    /// Collect a support archive: status, history, logs and what the vendor's tools say.
+    Bundle(bundle::Options),
     /// Check settings and policy files, with no agent, driver or cluster.
     CheckConfig(check_config::Options),
     /// Write the CDI spec of this host's chips, for podman, Docker or nerdctl.
@@ -104,6 +106,11 @@ pub fn run(name: Name) -> Result<ExitCode> {
         plugin_completion::run(&complete_definition(Command::command(), name))?;
     } else {
         match Invocation::read(Command::command(), name) {
+            Invocation::OnNode { node, words, access }
+                if words.first().is_some_and(|command| command == "bundle") =>
+            {
+                return bundle::fetch(name, &access, &node, &words);
+            }
             Invocation::OnNode { node, words, access } => {
                 return remote::run(name, &access, &node, &words);
             }
@@ -135,6 +142,7 @@ fn run_here(command: Command, access: &Access) -> Result<()> {
         }
         Command::Why(options) => block_on(why::run(options, access)),
         Command::Doctor(options) => doctor::run(options, access),
+        Command::Bundle(options) => bundle::run(options),
         Command::CheckConfig(options) => check_config::run(options),
         Command::Cdi(options) => cdi::run(options),
         Command::Cleanup(options) => cleanup::run(options, access),
@@ -153,14 +161,14 @@ fn run_here(command: Command, access: &Access) -> Result<()> {
 }
 
 fn serve(settings: Settings, warnings: &[String]) -> Result<()> {
-    logging::start(&settings, logging::NonBlockingStderr::default());
+    let log = logging::start(&settings, logging::NonBlockingStderr::default());
     for warning in warnings {
         tracing::warn!("{warning}");
     }
     block_on(async {
         let mut stop = pin!(agent::termination()?);
         exit_if_stopping_hangs()?;
-        let start = async { Agent::start(drop_in::prepare(settings).await?).await };
+        let start = async { Agent::start(drop_in::prepare(settings).await?, log).await };
         tokio::select! {
             started = start => started?.run_until(stop).await,
             stopped = &mut stop => stopped,

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bundle;
 mod cdi;
 mod check_config;
 mod cleanup;

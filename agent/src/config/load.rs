@@ -100,6 +100,7 @@ impl Settings {
             device_plugin_dir: path_in(text, "device-plugin-dir"),
             host_root: path_in(text, "host-root"),
             policy_dir: path_in(text, "policy-dir"),
+            state_dir: path_in(text, "state-dir"),
             ..Overrides::default()
         };
         Self::resolve(flags, from_file)

@@ -1,5 +1,6 @@
 //! Every setting, with its type, default and help text.
 
+use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -90,6 +91,13 @@ macro_rules! settings {
         }
 
         impl Settings {
+            /// Each setting's name and value, for a person to read.
+            pub fn listing(&self) -> Vec<(String, String)> {
+                let fields: &[(&str, &dyn Debug)] =
+                    &[$((stringify!($name), &self.$name),)* ("pci", &self.pci)];
+                fields.iter().map(|(field, value)| (key_of(field), format!("{value:?}"))).collect()
+            }
+
             /// The names of the settings that have another value in `other`.
             pub(super) fn differences(&self, other: &Self) -> Vec<String> {
                 let fields = [

@@ -60,10 +60,10 @@ pub async fn run(options: Options) -> Result<()> {
         ..Overrides::default()
     };
     let settings = Settings::resolve(flags, Overrides::default())?;
-    logging::start(&settings, File::create(path("agent.log"))?);
+    let log = logging::start(&settings, File::create(path("agent.log"))?);
     let mut kubelet = Kubelet::new(&settings.device_plugin_dir, &settings.pod_resources_socket);
     kubelet.start()?;
-    let agent = Agent::start(settings).await?;
+    let agent = Agent::start(settings, log).await?;
 
     let program = std::env::args().next().unwrap_or_else(|| "npu-agent".to_owned());
     let footer = format!(

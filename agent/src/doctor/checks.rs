@@ -47,8 +47,17 @@ const CHECKS: [(&str, CheckFn); 23] = [
 
 /// Runs all the checks at once.
 pub fn examine(settings: Settings, access: Access) -> Report {
-    let limit = settings.answer_timeout;
-    let evidence = Arc::new(Evidence::gather(settings, access));
+    run_checks(Evidence::gather(settings, access, true))
+}
+
+/// The checks that need an open driver are skipped.
+pub fn examine_without_driver(settings: Settings, access: Access) -> Report {
+    run_checks(Evidence::gather(settings, access, false))
+}
+
+fn run_checks(evidence: Evidence) -> Report {
+    let limit = evidence.settings.answer_timeout;
+    let evidence = Arc::new(evidence);
     let tasks = CHECKS.map(|(name, check)| {
         let evidence = evidence.clone();
         (name, TimedTask::start(limit, move || check(&evidence)))

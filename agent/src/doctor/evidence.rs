@@ -12,17 +12,17 @@ use crate::config::{MetricChoice, Settings};
 pub struct Evidence {
     pub settings: Settings,
     pub host: Host,
-    /// One for each driver, the primary one first.
+    /// One for each driver, the primary one first. Empty if the drivers must stay closed.
     pub surveys: Vec<Survey>,
     pub api: ApiEvidence,
 }
 
 impl Evidence {
-    pub fn gather(settings: Settings, access: Access) -> Self {
+    pub fn gather(settings: Settings, access: Access, opens_drivers: bool) -> Self {
         let limit = settings.answer_timeout;
         let driver_task = TimedTask::start(limit, {
             let settings = settings.clone();
-            move || survey_drivers(settings)
+            move || if opens_drivers { survey_drivers(settings) } else { Ok(Vec::new()) }
         });
         let api_task = TimedTask::start(limit, {
             let settings = settings.clone();

@@ -20,7 +20,7 @@ pub fn privileges(Evidence { settings, surveys, .. }: &Evidence) -> Finding {
     if settings.backend == BackendChoice::Mock {
         return Finding::skipped("the mock needs none");
     }
-    if surveys.iter().all(|survey| survey.driver != BackendKind::Ascend) {
+    if !surveys.is_empty() && surveys.iter().all(|survey| survey.driver != BackendKind::Ascend) {
         return Finding::skipped("reading sysfs needs none");
     }
     let shortfall = match Privileges::of_this_process().map(|held| held.shortfall()) {
@@ -43,7 +43,7 @@ pub fn privileges(Evidence { settings, surveys, .. }: &Evidence) -> Finding {
 }
 
 /// Whether our mount namespace is known to differ from that of the host's first process.
-fn in_container(host_root: &Path) -> bool {
+pub fn in_container(host_root: &Path) -> bool {
     let ours = fs::read_link("/proc/self/ns/mnt");
     let hosts = fs::read_link(host_root.join("proc/1/ns/mnt"));
     matches!((ours, hosts), (Ok(ours), Ok(hosts)) if ours != hosts)

@@ -31,4 +31,5 @@ mod timed_task;
 mod validity;
 
 pub use access::{Review, review_access};
-pub use checks::examine;
+pub use checks::{examine, examine_without_driver};
+pub use host::in_container;

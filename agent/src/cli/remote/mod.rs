@@ -4,13 +4,13 @@ mod agent_pod;
 mod find;
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, Stdio};
+use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
 use agent_pod::AgentPod;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use find::{exec, find, probe};
 use nix::sys::signal::Signal;
 use npu_agent_api::Access;
@@ -21,6 +21,8 @@ use super::object_name::object_name;
 
 const UNTIL_EOF: &str = "--until-eof";
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// More than a bundle can hold.
+const MAX_CAPTURED_BYTES: u64 = 128 << 20;
 /// Kubectl adds this line to the output of a command that fails. The exit code says the same.
 const KUBECTL_EXIT_NOTE: &[u8] = b"command terminated with exit code ";
 
@@ -50,6 +52,25 @@ pub fn run(name: Name, access: &Access, node: &str, words: &[OsString]) -> Resul
     Ok(ExitCode::from(code))
 }
 
+/// Returns the command's exit code and its standard output, byte for byte.
+pub fn capture(
+    name: Name,
+    access: &Access,
+    node: &str,
+    words: &[OsString],
+) -> Result<(u8, Vec<u8>)> {
+    let agent = find(access, object_name("node", node)?)?;
+    let mut kubectl = exec(access, &agent, &[]);
+    let mut kubectl = kubectl.args(words).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let stdout = kubectl.stdout.take().context("kubectl has no output")?;
+    let reader = std::thread::Builder::new().spawn(move || {
+        let mut bytes = Vec::new();
+        stdout.take(MAX_CAPTURED_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+    })?;
+    let code = finish(kubectl, name)?;
+    Ok((code, reader.join().ok().context("cannot read kubectl's output")??))
+}
+
 /// Returns the command's exit code.
 fn run_in(
     agent: &AgentPod,
@@ -74,7 +95,11 @@ fn run_in(
         // Nothing is written to this pipe. It closes when this process ends.
         kubectl.stdin(Stdio::piped());
     }
-    let mut kubectl = kubectl.spawn()?;
+    finish(kubectl.spawn()?, name)
+}
+
+/// Passes on kubectl's standard error until it ends, and returns its exit code.
+fn finish(mut kubectl: Child, name: Name) -> Result<u8> {
     if let Some(errors) = kubectl.stderr.take() {
         for line in BufReader::new(errors).split(b'\n') {
             pass_on(&line?, name);
