@@ -414,3 +414,29 @@ fn an_ordinary_container_claims_the_chips_that_it_lists() {
         rerun(library, None, "succeed");
     }
 }
+
+#[test]
+fn wear_and_lanes_have_the_drivers_layouts() {
+    #[derive(Clone, Copy)]
+    #[repr(C)]
+    struct Kind(i32, i32);
+
+    let dcmi = Dcmi::new("atlas-800t-a2");
+    dcmi.init();
+    dcmi.machine.update_chip(3, |chip| chip.wear.retire_pages(70, Some(9))).unwrap();
+    dcmi.machine.update_chip(3, |chip| chip.links.damage.hccs_lanes.insert(5, 2)).unwrap();
+
+    // Room for 65 packed records of 28 bytes.
+    let (mut count, mut records) = (0, Aligned([0; 1820]));
+    let status = call!(dcmi.library, dcmi_get_multi_ecc_record_info_v2(3 => i32, 0 => i32,
+        Kind(2, 2) => Kind, &mut count => *mut u32, &mut records => *mut Aligned<1820>));
+    assert_eq!((status, count), (0, 70), "the count is not clamped");
+    let bank = |index: usize| records.word(28 * index + 16);
+    assert_eq!([0, 63, 64].map(bank), [9, 9, 0], "64 records are written");
+
+    let (mut lanes, mut size) = (Aligned([0; 132]), 132);
+    let status = call!(dcmi.library, dcmi_get_device_info(3 => i32, 0 => i32, 16 => i32, 1 => u32,
+        &mut lanes => *mut Aligned<132>, &mut size => *mut u32));
+    // Link 0 is not in use, so link 5 has the fifth word.
+    assert_eq!((status, [0, 4, 20].map(|offset| lanes.word(offset))), (0, [0xFE, 0x41F, 0x607]));
+}

@@ -73,4 +73,5 @@ mod stuck_files;
 mod suspicion;
 mod vendor_metrics;
 mod vnpu;
+mod wear_readings;
 mod why;
