@@ -21,6 +21,7 @@ mod command_line;
 mod containers;
 mod control;
 mod control_characters;
+mod degradation;
 mod device_info;
 mod discovery;
 mod doctor;

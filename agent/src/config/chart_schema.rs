@@ -175,7 +175,69 @@ fn policy() -> Json {
         ("levels", json!({"type": "object", "propertyNames": code, "additionalProperties": level})),
         ("repeat-offenders", repeat_offenders),
         ("hang-detection", bool::schema()),
+        ("degradation", degradation()),
         ("withhold", list_or_one(variant::<Check>())),
+    ])
+}
+
+fn degradation() -> Json {
+    let enabled = || ("enabled", bool::schema());
+    let up_to_100 = || number(1, 100, "[1-9][0-9]?|100");
+    let up_to_999 = || number(1, 999, "[1-9][0-9]{0,2}");
+    let errors = || number(0, 999_999, "[0-9]{1,6}");
+    // No pattern is given for the range of a decimal in quotes. The agent checks that.
+    let decimal = |lowest: i32| {
+        let range = json!({"type": "number", "minimum": lowest, "maximum": 40});
+        any_of([range, text_matching("[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)?")])
+    };
+    let throttled = map_of([
+        enabled(),
+        ("after", Duration::schema()),
+        ("clock-percent", up_to_100()),
+        ("load-percent", up_to_100()),
+        ("hot-celsius", up_to_999()),
+        ("idle-hold", Duration::schema()),
+    ]);
+    let memory_wear = map_of([
+        enabled(),
+        ("retired-pages", up_to_999()),
+        ("replace-pages", up_to_999()),
+        ("replace-banks", up_to_999()),
+        ("replace-rows", up_to_999()),
+    ]);
+    let link_degraded = map_of([
+        enabled(),
+        ("hccs-lanes", up_to_100()),
+        ("hccs-errors", errors()),
+        ("fec-errors", errors()),
+        ("readings", up_to_100()),
+        ("window", Duration::schema()),
+    ]);
+    let link_flapping = map_of([
+        enabled(),
+        ("drops", number(2, 100, "[2-9]|[1-9][0-9]|100")),
+        ("window", Duration::schema()),
+    ]);
+    let pcie_degraded = map_of([
+        enabled(),
+        ("errors", errors()),
+        ("readings", up_to_100()),
+        ("window", Duration::schema()),
+    ]);
+    let optics = map_of([
+        enabled(),
+        ("min-dbm", decimal(-40)),
+        ("max-dbm", decimal(-40)),
+        ("min-snr-db", decimal(1)),
+        ("max-spread-db", decimal(1)),
+    ]);
+    map_of([
+        ("throttled", throttled),
+        ("memory-wear", memory_wear),
+        ("link-degraded", link_degraded),
+        ("link-flapping", link_flapping),
+        ("pcie-degraded", pcie_degraded),
+        ("optics", optics),
     ])
 }
 

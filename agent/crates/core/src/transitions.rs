@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use npu_agent_model::{
-    BackendKind, ChipView, DriverState, PartitionView, Reason, Snapshot, Transition, pods,
+    BackendKind, Cause, ChipView, Degradation, DriverState, PartitionView, Reason, Snapshot,
+    Transition, pods,
 };
 
 pub fn between(old: &Snapshot, new: &Snapshot) -> Vec<Transition> {
@@ -108,4 +109,10 @@ fn is_same_reason(one: &Reason, other: &Reason) -> bool {
     one.impact == other.impact
         && one.cause.kind() == other.cause.kind()
         && one.cause.coded() == other.cause.coded()
+        && is_worn_out(one) == is_worn_out(other)
+}
+
+/// It has the same kind as memory that is only worn, and is news, since the card must be replaced.
+fn is_worn_out(reason: &Reason) -> bool {
+    matches!(reason.cause, Cause::Degraded { sign: Degradation::MemoryWornOut, .. })
 }

@@ -137,7 +137,7 @@ fn lease(lease: &Lease, message: &str) {
 }
 
 fn reason_began(chip: &DeviceId, reason: &Reason, pods: &[PodName]) {
-    let (chip, kind, meaning) = (&chip.0, reason.cause.kind(), reason.cause.to_string());
+    let (chip, kind, meaning) = (&chip.0, reason.cause.kind(), reason.cause.detailed());
     let (code, level) = reason.cause.coded().unzip();
     let fault_level = level.map(|level| level.name());
     let pods: Vec<_> = pods.iter().map(ToString::to_string).collect();

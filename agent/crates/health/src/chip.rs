@@ -12,7 +12,7 @@ use npu_agent_state::{PersistedChip, health as stored};
 use npu_hal::{Device, Error, FaultCode, Group, Health, Quantity, Sample};
 
 use crate::cluster_overrides::ClusterOverrides;
-use crate::detector::{Context, Detector};
+use crate::detector::{Context, Detector, Neighbours};
 use crate::detectors;
 use crate::escalation::Escalations;
 use crate::faults::{Faults, GradedOccurrence};
@@ -20,6 +20,7 @@ use crate::kept_rule::Lifted;
 use crate::liveness::Liveness;
 use crate::port_faults::{FAILED_READINGS_TO_FORGET, FabricOverview, PortFaults};
 use crate::repeat_faults::RepeatFaults;
+use crate::workload::Workload;
 
 pub struct ChipHealth {
     pub(crate) device: Arc<Device>,
@@ -27,6 +28,8 @@ pub struct ChipHealth {
     pub(crate) repeat_faults: RepeatFaults,
     pub(crate) overrides: ClusterOverrides,
     pub(crate) faults: Faults,
+    pub(crate) workload: Workload,
+    pub(crate) neighbours: Neighbours,
     ports: PortFaults,
     escalations: Escalations,
     detectors: Vec<Box<dyn Detector>>,
@@ -62,6 +65,8 @@ impl ChipHealth {
             repeat_faults: RepeatFaults::restore(&record.repeat_faults),
             overrides: ClusterOverrides::restore(&record.overrides, now.at),
             faults: Faults::restore(&record.faults),
+            workload: Workload::default(),
+            neighbours: Neighbours::default(),
             ports: PortFaults::restore(&record.ports),
             escalations: Escalations::restore(&record.escalations),
             detectors,
@@ -102,6 +107,9 @@ impl ChipHealth {
         self.escalations = Escalations::default();
         self.repeat_faults = RepeatFaults::default();
         self.overrides.release();
+        for detector in &mut self.detectors {
+            detector.chip_replaced();
+        }
     }
 
     /// Replaces the separations and counts with those of `stored`.
@@ -117,6 +125,9 @@ impl ChipHealth {
         let codes =
             [self.escalations.release(), self.overrides.release(), self.repeat_faults.release()];
         self.lifted.extend(codes.concat().into_iter().map(|code| (code, LiftedBy::Operator)));
+        for detector in &mut self.detectors {
+            detector.release();
+        }
     }
 
     /// Without a new note, a cordon keeps the one that it has.
@@ -160,14 +171,31 @@ impl ChipHealth {
                 }
                 self.faults.event(event, policy, now);
             }
-            Observation::Sample(_, group, sample, _) => self.sampled(*group, sample, now),
+            Observation::Sample(_, group, sample, _) => {
+                self.workload.sampled(*group, sample, policy, timing, now.at);
+                self.sampled(*group, sample, now);
+            }
             Observation::FaultText(_, code, text) => self.faults.describe(*code, text),
             _ => {}
         }
-        let context = Context { device: &self.device, policy, timing, now };
+        let device = self.device.clone();
+        let context = self.context(&device, policy, timing, now);
         for detector in &mut self.detectors {
             detector.observe(observation, shared, &context);
         }
+    }
+
+    /// The result does not borrow the chip, so that its detectors can be changed meanwhile.
+    fn context<'a>(
+        &self,
+        device: &'a Device,
+        policy: &'a Policy,
+        timing: &'a Timing,
+        now: Timestamp,
+    ) -> Context<'a> {
+        let (workload, neighbours) = (self.workload, self.neighbours);
+        let booting = self.liveness.is_booting(now.at);
+        Context { device, policy, timing, now, booting, workload, neighbours }
     }
 
     fn polled(
@@ -289,7 +317,8 @@ impl ChipHealth {
         self.lifted.extend(self.repeat_faults.advance(policy, now.at));
         self.faults.expire(timing.recovery_delay, now.at);
         self.lifted.extend(self.overrides.advance(policy, now.at));
-        let context = Context { device: &self.device, policy, timing, now };
+        let device = self.device.clone();
+        let context = self.context(&device, policy, timing, now);
         for detector in &mut self.detectors {
             detector.advance(&context);
         }
@@ -301,7 +330,7 @@ impl ChipHealth {
         timing: &Timing,
         now: Timestamp,
     ) -> ChipCondition {
-        let context = Context { device: &self.device, policy, timing, now };
+        let context = self.context(&self.device, policy, timing, now);
         let mut reasons: Vec<_> = self.liveness.reasons().collect();
         reasons.extend(self.faults.reasons(policy, timing.recovery_delay, now.at));
         reasons.extend(self.escalations.reasons(policy));

@@ -5,6 +5,7 @@
 mod chip;
 mod cluster_overrides;
 mod confirmation;
+mod degradation;
 mod detector;
 mod detectors;
 mod escalation;
@@ -15,6 +16,7 @@ mod node;
 mod node_alarms;
 mod port_faults;
 mod repeat_faults;
+mod workload;
 
 pub use chip::ChipHealth;
 pub use node::{Health, Surroundings};

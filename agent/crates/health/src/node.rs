@@ -15,6 +15,7 @@ use npu_hal::{Device, DeviceId, FaultCode, Health as Polled};
 use crate::chip::ChipHealth;
 use crate::cluster_overrides::ClusterOverrides;
 use crate::confirmation;
+use crate::detector::Neighbours;
 use crate::node_alarms::{self, NodeAlarms};
 use crate::port_faults::FabricOverview;
 
@@ -277,10 +278,22 @@ impl Health {
         for driver in drivers {
             let fabric = self.fabric_overview(driver, reset, now.at);
             let slow_until = self.slow_until(driver);
+            self.update_neighbours(driver, fabric.any_booting, now.at);
             for chip in self.chips.values_mut().filter(|chip| chip.device.backend == driver) {
                 chip.advance_ports(&fabric, &self.timing, now);
                 chip.advance(slow_until, &self.policy, &self.timing, now);
             }
+        }
+    }
+
+    fn update_neighbours(&mut self, driver: BackendKind, any_booting: bool, now: Moment) {
+        let clock = |chip: &ChipHealth| chip.workload.working_megahertz(&self.timing, now);
+        let clocks: Vec<_> = self.chips_under(driver).map(clock).collect();
+        let chips = self.chips.values_mut().filter(|chip| chip.device.backend == driver);
+        for (index, chip) in chips.enumerate() {
+            let others = clocks[..index].iter().chain(&clocks[index + 1..]);
+            let working_megahertz = others.flatten().copied().max_by(f64::total_cmp);
+            chip.neighbours = Neighbours { any_booting, working_megahertz };
         }
     }
 

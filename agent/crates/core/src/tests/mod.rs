@@ -3,6 +3,8 @@ mod backends;
 mod container_bench;
 mod container_simulation;
 mod containers;
+mod degradation;
+mod degradation_bench;
 mod eviction;
 mod eviction_bench;
 mod eviction_simulation;
@@ -20,6 +22,7 @@ mod repair;
 mod rules;
 mod sharing;
 mod simulation;
+mod throttling;
 mod transitions;
 mod watching;
 

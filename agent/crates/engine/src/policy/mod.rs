@@ -1,6 +1,7 @@
 //! Builds the fault policy from the defaults, the vendor's documents and the settings file.
 
-pub mod explain;
+pub mod degradation;
+mod explain;
 mod overrides;
 mod sources;
 

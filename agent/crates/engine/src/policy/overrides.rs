@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 
 use npu_agent_document::{Document, Item, Mistake, Warnings};
 use npu_agent_mindcluster::code_lists::check_length;
-use npu_agent_model::{Check, FreeHours, Level, Policy, Threshold, Value, WindowHours, one_of};
+use npu_agent_model::{
+    Check, DegradationLimits, FreeHours, Level, Policy, Threshold, Value, WindowHours, one_of,
+};
 use npu_hal::FaultCode;
+
+use super::degradation;
 
 /// The section's key in the settings file.
 pub const SECTION: &str = "policy";
@@ -18,6 +22,7 @@ pub struct PolicyOverrides {
     fault_threshold: Option<Threshold>,
     fault_free: Option<FreeHours>,
     hang_detection: Option<bool>,
+    degradation: DegradationLimits,
     withhold: Vec<Check>,
 }
 
@@ -32,8 +37,13 @@ impl PolicyOverrides {
     }
 
     fn read(section: &Item, warnings: &mut Warnings) -> Result<Self, Mistake> {
-        let [levels, repeat, hang, withhold] =
-            section.keys(["levels", "repeat-offenders", "hang-detection", "withhold"])?;
+        let [levels, repeat, hang, degradation, withhold] = section.keys([
+            "levels",
+            "repeat-offenders",
+            "hang-detection",
+            "degradation",
+            "withhold",
+        ])?;
         let [enabled, window, threshold, free] = repeat.keys([
             "enabled",
             "fault-window-hours",
@@ -47,6 +57,7 @@ impl PolicyOverrides {
             fault_threshold: threshold.value()?,
             fault_free: free.value()?,
             hang_detection: hang.value()?,
+            degradation: degradation::read(&degradation)?,
             withhold: withhold.list().iter().map(Item::required).collect::<Result<_, _>>()?,
         })
     }
@@ -57,6 +68,7 @@ impl PolicyOverrides {
 
     pub(super) fn apply(&self, policy: &mut Policy) {
         policy.levels.extend(&self.levels);
+        policy.degradation.clone_from(&self.degradation);
         policy.withhold.extend(&self.withhold);
         if let Some(on) = self.hang_detection {
             policy.hang = on.then(|| policy.hang.unwrap_or_default());

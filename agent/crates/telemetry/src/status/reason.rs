@@ -40,7 +40,7 @@ impl Reason {
             impact: reason.impact,
             code,
             level: level.map(|level| level.to_string()),
-            meaning: reason.cause.to_string(),
+            meaning: reason.cause.detailed(),
             since: rfc3339(reason.since),
             age_seconds: now.since(reason.since.at).as_secs(),
             way_out: describe_end(reason.end_condition, now),

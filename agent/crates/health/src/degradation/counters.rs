@@ -1,0 +1,108 @@
+//! Turns the chip's counters into counts of what happened lately.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use npu_agent_model::{ErrorLimit, Moment, format_duration};
+use npu_hal::{Group, Quantity, Sample};
+
+use crate::detector::Context;
+
+/// No limit in the policy asks for more entries than this.
+const MAX_ENTRIES: usize = 100;
+
+/// The last values of some counters of [`Group::LinkHealth`].
+#[derive(Default)]
+pub struct Counters {
+    values: Vec<(Quantity, f64)>,
+    read_at: Moment,
+}
+
+impl Counters {
+    /// The wanted counter that has grown most since the last reading, and by how much. A counter
+    /// that has fallen has restarted or wrapped. It says nothing, and neither does any after a gap.
+    pub fn greatest_growth(
+        &mut self,
+        sample: &Sample,
+        wanted: impl Fn(Quantity) -> bool,
+        context: &Context,
+    ) -> Option<(Quantity, u64)> {
+        let values = sample.values.iter().filter(|(quantity, _)| wanted(*quantity));
+        let current = Self { values: values.copied().collect(), read_at: context.now.at };
+        let previous = std::mem::replace(self, current);
+        if self.read_at.since(previous.read_at) > context.timing.max_age(Group::LinkHealth) {
+            return None;
+        }
+        let growths = self.values.iter().filter_map(|&(quantity, value)| {
+            let (_, before) = previous.values.iter().find(|(known, _)| *known == quantity)?;
+            (value > *before).then_some((quantity, (value - before) as u64))
+        });
+        growths.max_by_key(|(_, growth)| *growth)
+    }
+}
+
+/// Counts with their times, oldest first.
+#[derive(Default)]
+pub struct Tally(VecDeque<(Moment, u64)>);
+
+impl Tally {
+    pub fn add(&mut self, count: u64, now: Moment) {
+        if self.0.len() == MAX_ENTRIES {
+            self.0.pop_front();
+        }
+        self.0.push_back((now, count));
+    }
+
+    pub fn keep_last(&mut self, window: Duration, now: Moment) {
+        self.0.retain(|(at, _)| now.since(*at) <= window);
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.iter().fold(0, |total, (_, count)| total.saturating_add(*count))
+    }
+}
+
+/// The recent readings in which a counter of errors grew by more than its limit.
+#[derive(Default)]
+pub struct ErrorBursts {
+    counters: Counters,
+    bursts: Tally,
+}
+
+/// Too many errors.
+pub struct Excess {
+    /// The counter that grew most in the latest reading.
+    pub quantity: Quantity,
+    errors: u64,
+    window: Duration,
+}
+
+impl Excess {
+    /// Such as `500 CRC errors within 11m`.
+    pub fn describe(&self, errors: &str) -> String {
+        format!("{} {errors} within {}", self.errors, format_duration(self.window))
+    }
+}
+
+impl ErrorBursts {
+    /// Returns an excess if this reading is over the limit, and enough earlier ones were.
+    pub fn observe(
+        &mut self,
+        sample: &Sample,
+        wanted: impl Fn(Quantity) -> bool,
+        limit: &ErrorLimit,
+        context: &Context,
+    ) -> Option<Excess> {
+        self.bursts.keep_last(limit.window, context.now.at);
+        let greatest = self.counters.greatest_growth(sample, wanted, context);
+        let (quantity, growth) = greatest.filter(|(_, growth)| *growth > limit.errors)?;
+        self.bursts.add(growth, context.now.at);
+        let excess = Excess { quantity, errors: self.bursts.total(), window: limit.window };
+        (self.bursts.0.len() as u64 >= limit.readings).then_some(excess)
+    }
+
+    /// Whether no reading in the window was over the limit.
+    pub fn is_quiet(&self) -> bool {
+        self.bursts.0.is_empty()
+    }
+}
