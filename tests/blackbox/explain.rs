@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::node::*;
+use crate::page::Page;
 
 const A3: &str = "atlas-9000-a3";
 const UNCORRECTABLE: &str = "80E01801: HBM: uncorrectable ECC, page still in use\n";

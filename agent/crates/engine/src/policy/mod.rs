@@ -1,7 +1,7 @@
 //! Builds the fault policy from the defaults, the vendor's documents and the settings file.
 
-pub mod degradation;
-mod explain;
+mod degradation;
+pub mod explain;
 mod overrides;
 mod sources;
 

@@ -229,12 +229,13 @@ impl Sources {
             .get(SETTINGS)
             .and_then(|text| PolicyOverrides::parse(text, &mut Warnings::default()).ok())
             .unwrap_or_default();
-        let mut policy = Policy::default();
-        policy.hot_reset = config.hot_reset;
-        policy.auto_stowing = config.auto_stowing;
-        policy.interfaces = level_list::default_interfaces();
-        policy.alarms =
-            self.alarm_policy(good.get(ENABLE_LABEL).and_then(|text| text.parse().ok()));
+        let mut policy = Policy {
+            hot_reset: config.hot_reset,
+            auto_stowing: config.auto_stowing,
+            interfaces: level_list::default_interfaces(),
+            alarms: self.alarm_policy(good.get(ENABLE_LABEL).and_then(|text| text.parse().ok())),
+            ..Policy::default()
+        };
         if let Some(rule) = policy.duration.get_mut(&LINK_DOWN) {
             rule.timeout = config.link_down_timeout.unwrap_or(rule.timeout);
         }
