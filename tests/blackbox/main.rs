@@ -5,6 +5,7 @@
 
 mod absent_api;
 mod acceptance;
+mod alerting;
 mod allocation;
 mod api_connection;
 mod api_server;
