@@ -38,7 +38,7 @@ async fn a_short_fault_stays_with_its_pod_after_both_have_gone_and_a_restart_doe
     for chip in 0..3 {
         node.blip(chip, "80E18402").await;
     }
-    node.kubelet.forget("job");
+    node.kubelet.remove("job");
     node.status_when("no pod", |status| status["chips"][0]["pods"][0].is_null()).await;
     let expected = [
         "0 80E18402 job false 1",
@@ -58,9 +58,9 @@ async fn a_short_fault_stays_with_its_pod_after_both_have_gone_and_a_restart_doe
 #[tokio::test]
 async fn a_busy_chip_that_needs_a_reset_awaits_it() {
     const AWAITS: &str = "npu_agent_chip_awaits_reset";
-    let node = Node::running(SERVER, &["--hot-reset=true"]).await;
+    let node = Node::running(SERVER, &["--hot-reset"]).await;
     hold(&node, "job", 1).await;
-    node.mock("raise 1 80E01801").await;
+    node.mock("raise 1 80E18005").await;
     let page = node.metrics_when("the wait", |page| page.chip(AWAITS, 1) == Some(1.0)).await;
     assert_eq!(page.chip(AWAITS, 0), Some(0.0));
 }
@@ -95,7 +95,7 @@ async fn a_harmless_code_has_one_event_however_it_flaps_and_degradation_reaches_
     node.start(&["--node-name=node"]);
     hold(&node, "job", 0).await;
     for _ in 0..3 {
-        node.blip(0, "80E18005").await;
+        node.blip(0, "80818200").await;
     }
     node.mock("retire-pages 0 20").await;
 
@@ -109,7 +109,7 @@ async fn a_harmless_code_has_one_event_however_it_flaps_and_degradation_reaches_
     })
     .await;
     let expected = json!([
-        ["node", "NPUReported", "fault 80E18005 (NotHandleFault)"],
+        ["node", "NPUReported", "fault 80818200 (NotHandleFault)"],
         ["node", "NPUReported", "memory-wear"],
         ["job-uid", "NPUReported", "memory-wear"],
     ]);

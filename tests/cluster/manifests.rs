@@ -134,4 +134,13 @@ fn values_shape_the_objects_and_mistakes_are_refused() {
     assert_eq!(rendered(all, "ConfigMap")["data"]["npu-agent.json"], file("dashboard.json"));
     assert_eq!(rendered(all, "ServiceMonitor")["spec"]["endpoints"][0]["port"], "http");
     assert_eq!(rendered(all, "PodMonitor")["spec"]["podMetricsEndpoints"][0]["port"], "http");
+    assert_eq!(rendered(all, "ServiceMonitor")["spec"]["endpoints"][0].get("honorLabels"), None);
+
+    let all = &format!(
+        "{all},monitoring.honorLabels=true,monitoring.runbookUrl=https://wiki.example/npu"
+    );
+    assert_eq!(rendered(all, "ServiceMonitor")["spec"]["endpoints"][0]["honorLabels"], true);
+    assert_eq!(rendered(all, "PodMonitor")["spec"]["podMetricsEndpoints"][0]["honorLabels"], true);
+    let first_rule = &rendered(all, "PrometheusRule")["spec"]["groups"][0]["rules"][0];
+    assert_eq!(first_rule["annotations"]["runbook_url"], "https://wiki.example/npu#npuchipfaulty");
 }

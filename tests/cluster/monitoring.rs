@@ -27,11 +27,14 @@ fn alert_rules() -> Vec<Value> {
 #[test]
 fn the_alert_rules_pass_their_tests() {
     let tests = format!("{REPOSITORY}/tests/monitoring/alerts.yaml");
-    let output = node_lab().args(["promtool", "test", "rules", &tests]).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
+    let rules = format!("{REPOSITORY}/deploy/helm/npu-agent/files/alerts.yaml");
+    for arguments in [&["test", "rules", &tests][..], &["check", "rules", "--lint-fatal", &rules]] {
+        let output = node_lab().arg("promtool").args(arguments).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
 }
 
-/// `observers.rs` runs this. It leaves a job on chip 0 and a fault on chip 4.
+/// `observers.rs` runs this, with worn memory on chip 5. It leaves a job on chip 0 and a fault on chip 4.
 pub fn the_alerts_and_the_dashboard_work_on_a_real_prometheus(node: &Node) {
     let rules = alert_rules();
     let address = format!("{}:8082", text(&node.agent_pod()["status"]["podIP"]));
@@ -41,29 +44,45 @@ pub fn the_alerts_and_the_dashboard_work_on_a_real_prometheus(node: &Node) {
         "scrape_configs": [{"job_name": "npu", "static_configs": [{"targets": [address]}]}],
     });
     fs::write(node.scratch("prometheus.yaml"), settings.to_string()).unwrap();
+    // This fault is over before Prometheus starts, so no scrape sees it.
+    node.run(&pod("job", 1));
+    let is_active = |status: &Value| status["chips"][0]["reasons"][0]["impact"] == "evict";
+    node.mock("raise 0 80E18402");
+    node.status_when("the short fault", is_active);
+    node.mock("clear 0");
+    node.status_when("its end", |status| !is_active(status));
     let _prometheus = node.background(
         "prometheus --config.file=prometheus.yaml --storage.tsdb.path=tsdb --web.listen-address=127.0.0.1:9090",
     );
-    node.run(&pod("job", 1));
     node.mock("raise 4 80E01801");
 
     for (query, expected) in [
         ("up", "1"),
-        ("sum(npu_chip_info_health_status)", "7"),
+        (r#"sum(npu_chip_info_health_status{id!="0"})"#, "6"),
         ("sum(npu_chip_info_hbm_total_memory)", "524288"),
         ("count(npu_chip_info_temperature{pod_name=\"job\",id=\"0\"} > 20)", "1"),
-        ("ALERTS{alertname=\"NPUChipFaulty\",alertstate=\"firing\",chip=\"Ascend910-4\"}", "1"),
-        ("count(ALERTS{alertstate=\"firing\"})", "1"),
+        (r#"ALERTS{severity="critical",code="80E18402",namespace="default",pod_name="job"}"#, "1"),
+        (r#"ALERTS{alertname="NPUChipFaulty",severity="warning",id="4",code="80E01801"}"#, "1"),
+        (r#"ALERTS{alertname="NPUChipDegraded",id="5",kind="memory-wear"}"#, "1"),
+        (r#"max_over_time(npu_agent_chip_must_leave{id="0"}[1h])"#, "0"),
+        ("npu_agent_ascend_present", "1"),
+        (r#"count(ALERTS{alertstate="firing"})"#, "3"),
     ] {
         eventually(query, || (ask(node, query)?[0]["value"][1] == expected).then_some(()));
     }
+
+    let alerts = node.sh("busybox wget -qO- http://127.0.0.1:9090/api/v1/alerts");
+    assert!(alerts.contains("had a fault under default/job"), "{alerts}");
+    assert!(alerts.contains("Reasons: memory-wear (the chip has retired"), "{alerts}");
 
     let scrape = format!("busybox wget -qO- http://{address}/metrics");
     let words = rules.iter().flat_map(|rule| {
         text(&rule["expr"])
             .split(|character: char| !character.is_ascii_alphanumeric() && character != '_')
     });
-    for name in words.filter(|word| word.contains("npu_")).collect::<BTreeSet<_>>() {
+    // This node evicts nothing. The black-box tests of eviction check that series.
+    let names = words.filter(|word| word.contains("npu_") && *word != "npu_agent_evictions_held");
+    for name in names.collect::<BTreeSet<_>>() {
         eventually(name, || node.sh(&scrape).contains(&format!("# TYPE {name} ")).then_some(()));
     }
     each_dashboard_query_has_data(node);

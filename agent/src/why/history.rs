@@ -12,6 +12,8 @@ use super::node_health::with_meanings;
 use super::report::{Incident, shortened};
 
 const VERDICTS: [&str; 4] = ["NPUFaulty", "NPUWithheld", "NPUNetworkUnhealthy", "NPUFit"];
+/// A pod gets this Event when its chip degrades. It changes no verdict.
+const REPORTED: &str = "NPUReported";
 const MAX_INCIDENTS: usize = 30;
 
 /// The chip whose new verdict the Event announces. Each such message starts with the chip's id.
@@ -35,6 +37,7 @@ pub fn of(facts: &Facts, chips: Option<&BTreeSet<String>>) -> Vec<Incident> {
         event.reason.as_deref().is_some_and(|reason| eviction::REASONS.contains(&reason))
     };
     events.extend(facts.events.iter().filter(is_about_eviction));
+    events.extend(facts.events.iter().filter(|event| event.reason.as_deref() == Some(REPORTED)));
     events.sort_by_key(|event| time_of(event));
     let latest = events.iter().skip(events.len().saturating_sub(MAX_INCIDENTS));
     let incidents = latest.map(|event| {

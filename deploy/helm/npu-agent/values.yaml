@@ -66,6 +66,10 @@ monitoring:
   # For those three, so that your Prometheus selects them.
   labels: {}
   interval: 15s
+  # Keeps the workload's `namespace` label, which otherwise becomes `exported_namespace`.
+  honorLabels: false
+  # Where you publish docs/alerts.md. Each alert's `runbook_url` is this, `#` and its name.
+  runbookUrl: ""
   # The monitor's tlsConfig, with tls.secretName.
   tlsConfig: {}
   # A ConfigMap for Grafana's sidecar.

@@ -41,6 +41,11 @@ impl Ascend {
         library_candidates(host).iter().any(|path| path.exists()) || has_hardware(host)
     }
 
+    /// Whether the host has an Ascend device, with or without a driver. It opens nothing.
+    pub fn has_devices(host: &Host) -> bool {
+        has_hardware(host)
+    }
+
     /// Loads `library`, or else the first that loads from the usual paths, and initialises it.
     ///
     /// It succeeds at most once in a process, which needs [`library_folders`](super::library_folders)

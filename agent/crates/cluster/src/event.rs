@@ -1,13 +1,13 @@
 //! The contents of the Events that announce a chip's new verdict, another chip in a slot, a pause,
-//! a failed acceptance test, or what has come of a pod's eviction.
+//! a failed acceptance test, a reason that only reports, or what has come of a pod's eviction.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use k8s_openapi::api::core::v1::Event;
 use npu_agent_engine::clock::rfc3339;
 use npu_agent_model::{
-    CardChange, ChipView, Eviction, Hold, Owner, PodName, Pods, TestResult, Timestamp, Verdict,
-    abridged, pods, printable,
+    CardChange, Cause, ChipView, Eviction, Hold, Owner, PodName, Pods, Reason, TestResult,
+    Timestamp, Verdict, abridged, pods, printable,
 };
 use npu_hal::DeviceId;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,8 @@ pub const KUBELET_WILL_NOT_EVICT: &str = ". Kubelet will not evict this pod";
 pub const AGENT_WILL_EVICT: &str = "; npu-agent will, unless a later Event says why not";
 /// In `NPUEvictionHeld`, this stands before the hold's name and `): `.
 pub const NOT_EVICTED: &str = ". This pod is not evicted (";
+/// Only this many of a shared chip's pods are told that it has degraded.
+const MAX_PODS_PER_REPORT: usize = 4;
 
 /// One Event that is still to be created. The file of waiting Events stores these fields.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -69,6 +71,8 @@ enum EventReason {
     EvictionHeld = 10,
     #[serde(rename = "NPUTestFailed")]
     TestFailed = 11,
+    #[serde(rename = "NPUReported")]
+    Reported = 12,
 }
 
 impl From<Verdict> for EventReason {
@@ -106,6 +110,35 @@ impl PendingEvent {
             events.push(Self { message, pod: Some(pod), ..of_node.clone() });
         }
         events.push(of_node);
+        events
+    }
+
+    /// For a reason that changes no verdict. Degradation can slow a job, so its pods are told too.
+    pub fn for_report(
+        chip: &DeviceId,
+        reason: &Reason,
+        pods: &[PodName],
+        known_pods: Option<&Pods>,
+    ) -> Vec<Self> {
+        let cause = &reason.cause;
+        let code = cause.coded().map(|(code, level)| format!(" {code} ({level})"));
+        let (kind, code, text) = (cause.kind(), code.unwrap_or_default(), cause.detailed());
+        let of_node = Self {
+            reason: EventReason::Reported,
+            chip: chip.clone(),
+            message: printable(&format!("{chip}: {kind}{code}: {}", abridged(&text))),
+            unix_ms: reason.since.unix_ms,
+            pod: None,
+        };
+        let mut events = vec![of_node.clone()];
+        if matches!(cause, Cause::Degraded { .. }) {
+            for pod in pods.iter().take(MAX_PODS_PER_REPORT) {
+                let uid = uid_of(pod, known_pods);
+                let PodName { namespace, name } = pod.clone();
+                events
+                    .push(Self { pod: Some(EventPod { namespace, name, uid }), ..of_node.clone() });
+            }
+        }
         events
     }
 
@@ -189,6 +222,10 @@ impl PendingEvent {
         self.pod.is_some()
     }
 
+    pub fn is_report(&self) -> bool {
+        self.reason == EventReason::Reported
+    }
+
     pub fn is_about_an_eviction(&self) -> bool {
         use EventReason::{Evicted, EvictionHeld, WouldEvict};
         matches!(self.reason, Evicted | WouldEvict | EvictionHeld)
@@ -235,7 +272,7 @@ impl PendingEvent {
             }
         }
         let is_normal = !self.is_about_an_eviction()
-            && self.reason != EventReason::TestFailed
+            && !matches!(self.reason, EventReason::TestFailed | EventReason::Reported)
             && self.verdict().is_none_or(|verdict| verdict == Verdict::Fit);
         let time = rfc3339(Timestamp { unix_ms: self.unix_ms, ..Timestamp::default() });
         serde_json::from_value(json!({

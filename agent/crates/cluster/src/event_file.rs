@@ -1,6 +1,7 @@
 //! Keeps the Events that wait for the API server in a file, so that they outlast the agent.
 //!
 //! The file exists only while Events wait. One that the API server takes at once is never written.
+//! Nor is a report, which the next agent makes again if its reason lasts.
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -56,7 +57,7 @@ impl EventFile {
         let keep_writing = async {
             loop {
                 sleep(GATHER).await;
-                let events = queued.borrow_and_update().clone();
+                let events = without_reports(&queued.borrow_and_update());
                 if self.stored.as_ref() == Some(&events) {
                     problem.report(None);
                     queued.changed().await?;
@@ -70,7 +71,7 @@ impl EventFile {
             ended = keep_writing => return ended,
             _ = stopping.wait_for(|stopping| *stopping) => {}
         }
-        let events = queued.borrow().clone();
+        let events = without_reports(&queued.borrow());
         self.store(events, &problem).await;
         drop(stopping);
         std::future::pending().await
@@ -89,6 +90,10 @@ impl EventFile {
             ))),
         }
     }
+}
+
+fn without_reports(events: &[PendingEvent]) -> Vec<PendingEvent> {
+    events.iter().filter(|event| !event.is_report()).cloned().collect()
 }
 
 async fn read(worker: &BlockingWorker, path: PathBuf) -> Result<Vec<PendingEvent>> {

@@ -1,6 +1,7 @@
 //! Turns the core's transitions into Events: one for each change of a chip's verdict, on the node
 //! and on each pod that has a part of the chip, one for each new or moved chip and each failed
 //! acceptance test, and one on the pod for each eviction and for each thing that holds it back.
+//! A reason that only reports gets one too, within the bounds of [`ReportLimit`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use npu_agent_api::Api;
 use npu_agent_engine::{EngineHandle, NodeReader};
-use npu_agent_model::{Cause, ChipView, TestOutcome, Transition, Verdict};
+use npu_agent_model::{Cause, ChipView, PodName, Reason, TestOutcome, Transition, Verdict, pods};
 use npu_hal::DeviceId;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
@@ -18,6 +19,7 @@ use crate::config::ClusterConfig;
 use crate::event::PendingEvent;
 use crate::event_file::EventFile;
 use crate::event_queue::EventQueue;
+use crate::report_limit::ReportLimit;
 
 /// Fills the queue, first with the Events that the last agent left. It needs no API server.
 pub async fn collect_events(
@@ -35,7 +37,14 @@ pub async fn collect_events(
         announced.extend(event.verdict().map(|verdict| (event.chip.clone(), verdict)));
     }
     queue.add(file.events().to_vec());
-    let source = EventSource { api, reader, queue: &queue, announced, paused: BTreeSet::new() };
+    let source = EventSource {
+        api,
+        reader,
+        queue: &queue,
+        announced,
+        paused: BTreeSet::new(),
+        reports: ReportLimit::default(),
+    };
     tokio::select! {
         ended = source.watch(transitions) => ended,
         ended = file.follow(&queue, config.timing.intervals().event_file_pause, &engine) => ended,
@@ -50,6 +59,7 @@ struct EventSource<'a> {
     announced: BTreeMap<DeviceId, Verdict>,
     /// The chips that are paused, or have not been checked since.
     paused: BTreeSet<DeviceId>,
+    reports: ReportLimit,
 }
 
 impl EventSource<'_> {
@@ -62,6 +72,9 @@ impl EventSource<'_> {
                     transitions = transitions.resubscribe();
                     for chip in &self.reader.current().chips {
                         self.announce(chip);
+                        for reason in &chip.reasons {
+                            self.report(&chip.device.id, reason, &pods(&chip.holders));
+                        }
                     }
                     continue;
                 }
@@ -71,6 +84,9 @@ impl EventSource<'_> {
             for transition in batch.iter() {
                 match transition {
                     Transition::VerdictChanged { chip, .. } => self.announce(chip),
+                    Transition::ReasonBegan { chip, reason, pods } => {
+                        self.report(chip, reason, pods)
+                    }
                     Transition::CardChanged(change) => {
                         self.queue.add(vec![PendingEvent::for_card(change, now)]);
                     }
@@ -100,6 +116,13 @@ impl EventSource<'_> {
                     _ => {}
                 }
             }
+        }
+    }
+
+    fn report(&mut self, chip: &DeviceId, reason: &Reason, pods: &[PodName]) {
+        if self.reports.admit(chip, reason, self.reader.clock.now().at) {
+            let known_pods = self.api.pods();
+            self.queue.add(PendingEvent::for_report(chip, reason, pods, known_pods.as_ref()));
         }
     }
 

@@ -22,6 +22,9 @@ const PURPOSE: &str = "create events";
 const BURST: u32 = 32;
 /// After a burst, it lets one Event through in each such interval.
 const INTERVAL: Duration = Duration::from_secs(6);
+/// Events for reasons that only report have a lower limit of their own, and use up none of that one.
+const REPORT_BURST: u32 = 16;
+const REPORT_INTERVAL: Duration = Duration::from_secs(30);
 /// An API server that has just started forbids everything until it has read the roles, so a
 /// forbidden Event is retried this often. A refusal that lasts, as in a namespace that is being
 /// deleted, drops the Event.
@@ -37,19 +40,41 @@ pub async fn reconcile_events(context: Context, queue: EventQueue) -> Result<Inf
         changes: context.api.changes(),
         context,
         queue,
-        burst_restored_at: Instant::now(),
+        limit: RateLimit::new(BURST, INTERVAL),
+        report_limit: RateLimit::new(REPORT_BURST, REPORT_INTERVAL),
         times_forbidden: 0,
         refusal_logged: false,
     };
     reconcile_loop(writer).await
 }
 
+struct RateLimit {
+    burst: u32,
+    interval: Duration,
+    /// When it will allow a whole burst again.
+    restored_at: Instant,
+}
+
+impl RateLimit {
+    fn new(burst: u32, interval: Duration) -> Self {
+        Self { burst, interval, restored_at: Instant::now() }
+    }
+
+    fn next_allowed(&self) -> Instant {
+        self.restored_at.checked_sub(self.interval * (self.burst - 1)).unwrap_or_else(Instant::now)
+    }
+
+    fn count(&mut self) {
+        self.restored_at = self.restored_at.max(Instant::now()) + self.interval;
+    }
+}
+
 struct EventWriter {
     context: Context,
     queue: EventQueue,
     changes: Changes,
-    /// When the rate limit will allow a whole burst again.
-    burst_restored_at: Instant,
+    limit: RateLimit,
+    report_limit: RateLimit,
     /// How many attempts in a row the API server has forbidden.
     times_forbidden: u32,
     /// The log has said that the vendor's role forbids Events, and none has been created since.
@@ -76,7 +101,11 @@ impl Reconciler for EventWriter {
             // The Event exists, or will never be accepted.
             _ => {
                 self.queue.remove(&event);
-                self.burst_restored_at = self.burst_restored_at.max(Instant::now()) + INTERVAL;
+                if event.is_report() {
+                    self.report_limit.count();
+                } else {
+                    self.limit.count();
+                }
                 Ok(Outcome::Settled)
             }
         }
@@ -91,12 +120,13 @@ impl Reconciler for EventWriter {
 impl EventWriter {
     /// Waits for the rate limit, and then for an Event that can be created.
     async fn next_event(&mut self) -> Result<PendingEvent> {
-        let allowed_at = self.burst_restored_at.checked_sub(INTERVAL * (BURST - 1));
-        sleep_until(allowed_at.unwrap_or_else(Instant::now)).await;
+        sleep_until(self.limit.next_allowed()).await;
         let mut queued = self.queue.subscribe();
         loop {
             let pods_known = self.context.api.pods().is_some();
-            if let Some(event) = self.queue.next(pods_known) {
+            let next_report = self.report_limit.next_allowed();
+            let reports_allowed = next_report <= Instant::now();
+            if let Some(event) = self.queue.next(pods_known, reports_allowed) {
                 return Ok(event);
             }
             self.times_forbidden = 0;
@@ -104,6 +134,7 @@ impl EventWriter {
             tokio::select! {
                 changed = queued.changed() => changed?,
                 changed = self.changes.next_pods() => changed?,
+                () = sleep_until(next_report), if !reports_allowed => {}
             }
         }
     }

@@ -37,6 +37,7 @@ mod pod_update;
 mod pods;
 mod policy;
 mod readiness_gate;
+mod report_limit;
 mod run;
 pub mod summary;
 mod taints;

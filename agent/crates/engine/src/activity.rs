@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use npu_agent_model::BackendKind;
 use tokio::sync::watch;
@@ -25,6 +25,8 @@ pub struct Counters {
     pub split_placements: AtomicU64,
     pub api_writes: AtomicU64,
     pub api_errors: AtomicU64,
+    /// As of the last attempt to start a probe. It is known even if the driver does not load.
+    pub has_ascend_devices: AtomicBool,
 }
 
 #[derive(Clone, Default)]

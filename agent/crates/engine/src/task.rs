@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use npu_agent_core::{Core, CoreConfig};
 use npu_agent_model::{
-    BackendKind, Input, Mode, Moment, Observation, PartitionCommand, Policy, Program, Rates,
-    Readings, Recovery, ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition,
+    BackendKind, ChipView, Input, Mode, Moment, Observation, PartitionCommand, Policy, Program,
+    Rates, Readings, Recovery, ResetCommand, ResetReport, Snapshot, Timestamp, Timing, Transition,
     format_duration,
 };
 use npu_agent_state::PersistedState;
@@ -22,6 +22,7 @@ use crate::handle::{EngineError, EngineHandle, Message, Written};
 use crate::lease_call::UnconfirmedLeases;
 use crate::log;
 use crate::reader::NodeReader;
+use crate::shown::{RuntimeHolder, ShownSnapshot};
 use crate::store::PendingState;
 
 const QUEUED_MESSAGES: usize = 256;
@@ -52,6 +53,7 @@ pub struct Engine {
     decisions: broadcast::Sender<Arc<Decision>>,
     readings: watch::Sender<Readings>,
     derived: watch::Sender<DerivedMetrics>,
+    runtime_holders: watch::Receiver<Option<Vec<RuntimeHolder>>>,
     policy: watch::Sender<Arc<Policy>>,
     state: watch::Sender<PendingState>,
     written: watch::Receiver<Written>,
@@ -107,6 +109,7 @@ impl Engine {
             decisions: broadcast::Sender::new(QUEUED_DECISIONS),
             readings: watch::Sender::default(),
             derived: watch::Sender::default(),
+            runtime_holders: handle.activity.runtime_holders.subscribe(),
             policy: watch::Sender::new(policy),
             state: watch::Sender::new(PendingState::new(state)),
             written: handle.written.subscribe(),
@@ -185,6 +188,7 @@ impl Engine {
         if is_new {
             self.snapshot.send_replace(output.snapshot.clone());
         }
+        self.record_faults(&output.snapshot, now.at);
         for transition in &output.transitions {
             log::transition(transition, &self.timing);
         }
@@ -211,6 +215,18 @@ impl Engine {
             let _ = self.partition_commands.send(command);
         }
         Decided { deadline: output.deadline, revision: output.revision }
+    }
+
+    fn record_faults(&self, snapshot: &Arc<Snapshot>, now: Moment) {
+        self.derived.send_modify(|derived| {
+            derived.recent_faults.expire(now);
+            if snapshot.chips.iter().any(ChipView::must_leave) {
+                // As in all metrics, a container that only the runtime names counts as a pod.
+                let listed = self.runtime_holders.borrow();
+                let shown = ShownSnapshot::new(snapshot.clone(), listed.as_deref(), Program::Agent);
+                derived.recent_faults.record(&shown.snapshot, &self.policy.borrow(), now);
+            }
+        });
     }
 
     /// Tells the core how the latest write went.

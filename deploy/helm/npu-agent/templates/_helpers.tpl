@@ -79,6 +79,9 @@ podStatus: {{ and $serves (or (ne $evictPods "false") (not (empty .Values.readin
   scheme: https
   tlsConfig: {{ toJson .Values.monitoring.tlsConfig }}
   {{- end }}
+  {{- if .Values.monitoring.honorLabels }}
+  honorLabels: true
+  {{- end }}
   # The rules and the dashboard take the instance to be the node.
   relabelings:
     - action: replace

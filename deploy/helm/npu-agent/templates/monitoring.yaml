@@ -43,6 +43,7 @@ spec:
     {{- include "npu-agent.endpoint" . | nindent 4 }}
 {{- end }}
 {{- if $monitoring.rules }}
+{{- $runbook := $monitoring.runbookUrl | default "docs/alerts.md" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -50,7 +51,7 @@ metadata:
   {{- include "npu-agent.metadata" . | nindent 2 }}
     {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $.Files.Get "files/alerts.yaml" | replace "docs/alerts.md#" (print $runbook "#") | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---

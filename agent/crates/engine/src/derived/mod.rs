@@ -2,6 +2,7 @@
 
 mod energy;
 mod idle;
+mod recent_faults;
 
 use npu_agent_model::{Input, KubeletId, Latencies, Moment, Observation, Snapshot, Timing};
 use npu_hal::{Group, Quantity};
@@ -11,6 +12,7 @@ pub struct DerivedMetrics {
     pub energy: energy::Energy,
     pub idle: idle::Idle,
     pub latencies: Latencies,
+    pub recent_faults: recent_faults::RecentFaults,
 }
 
 impl DerivedMetrics {

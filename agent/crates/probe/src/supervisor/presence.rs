@@ -25,3 +25,8 @@ pub fn is_absent(driver: BackendKind, config: &DriverConfig) -> bool {
         _ => false,
     }
 }
+
+/// It reads the host's files, and so may block.
+pub fn has_ascend_devices(config: &DriverConfig) -> bool {
+    Ascend::has_devices(&Host::new(&config.host_root))
+}

@@ -8,7 +8,7 @@ use prometheus::proto::MetricFamily;
 use super::families::Families;
 use super::scrape::{Scrape, ScrapedChip};
 use super::vendor::{self, Row, VendorChip};
-use super::{degradation, derived, eviction, host, other_devices, own, process};
+use super::{alerting, degradation, derived, eviction, host, other_devices, own, process};
 
 /// Collects a part of the metrics. No family has series in two sections.
 pub enum Section<'a> {
@@ -58,6 +58,7 @@ fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip])
     process::probes(families, scrape);
     derived::node(families, scrape);
     own::node(families, scrape);
+    alerting::node(families, scrape);
     if let Some(view) = &scrape.snapshot.containers {
         super::containers::node(families, view);
     }
@@ -67,6 +68,7 @@ fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip])
         // The exporter does not know of cordons or separations, so its verdicts could be wrong.
         if scrape.program != Program::Exporter {
             own::chip(families, scrape, chip);
+            alerting::chip(families, scrape, chip);
         }
         derived::chip(families, scrape, chip);
     }

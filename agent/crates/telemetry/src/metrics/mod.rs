@@ -6,6 +6,7 @@
 //!
 //! To add a metric of the agent's own, add one call to `node` or `chip` in [`own`].
 
+mod alerting;
 mod collector;
 mod containers;
 mod degradation;

@@ -7,7 +7,9 @@ use std::ffi::OsString;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, bail};
-use npu_agent_model::{Discovery, DriverState, Input, Observation, ReopenReason, ReportedHealth};
+use npu_agent_model::{
+    BackendKind, Discovery, DriverState, Input, Observation, ReopenReason, ReportedHealth,
+};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::debug;
@@ -16,7 +18,7 @@ use super::{MAX_STUCK_PROBES, REPLACED, Supervisor};
 use crate::protocol::ProbeConfig;
 use crate::supervisor::library_path::library_path;
 use crate::supervisor::open_probes::Role;
-use crate::supervisor::presence::is_absent;
+use crate::supervisor::presence::{has_ascend_devices, is_absent};
 use crate::supervisor::process::Probe;
 
 /// What the host's files say about starting a probe.
@@ -61,8 +63,14 @@ impl Supervisor {
         let (driver, config, worker) = (self.driver, self.config.clone(), self.host_files.clone());
         // Known chips that vanish are a failure and not an absence, until an operator releases them.
         let has_chips = self.reader.current().chips_under(driver).next().is_some();
+        let counters = self.engine.activity.counters.clone();
         let inspect = move || {
-            if !has_chips && is_absent(driver, &config) {
+            let absent = !has_chips && is_absent(driver, &config);
+            if driver == BackendKind::Ascend {
+                let found = has_chips || (!absent && has_ascend_devices(&config));
+                counters.has_ascend_devices.store(found, Ordering::Relaxed);
+            }
+            if absent {
                 return Ok(HostState::NothingToServe);
             }
             let library_path = library_path(&ProbeConfig::for_driver(driver, &config, false))?;
