@@ -22,8 +22,8 @@ fn fault(code: u64) -> Reason {
 }
 
 fn chip(reasons: Vec<Reason>) -> ChipView {
-    let device =
-        Device { reset: Some(ResetPlan { group: 0, channels: Vec::new() }), ..Device::default() };
+    let mut device = Device::default();
+    device.reset = Some(ResetPlan { group: 0, channels: Vec::new() });
     ChipView { device: Arc::new(device), reasons, ..ChipView::default() }
 }
 
