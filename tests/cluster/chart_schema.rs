@@ -36,6 +36,10 @@ single-die: ''",
         "policy:
   levels:
   hang-detection: 1
+  degradation:
+    throttled: {after: 5m, clock-percent: '90'}
+    link-degraded: {hccs-errors: 0}
+    optics: {enabled: off, min-dbm: -7.5, max-dbm: '4.5'}
   withhold: [hang, LEFTOVER-PROCESS]
   repeat-offenders: {enabled: 'on', fault-window-hours: '720', fault-threshold: 50, fault-free-hours: -1}
 node-labels: 'a=b, c'
@@ -68,6 +72,9 @@ fn the_chart_refuses_the_mistakes_that_the_agent_refuses() {
         ("policy: {level: {}}", "level"),
         ("policy: {withhold: [hang, adress]}", "withhold"),
         ("policy: {withhold: hung}", "withhold"),
+        ("policy: {degradation: {throtled: {after: 1m}}}", "throtled"),
+        ("policy: {degradation: {link-flapping: {drops: 1}}}", "drops"),
+        ("policy: {degradation: {optics: {min-dbm: -41}}}", "min-dbm"),
         ("policy: {hang-detection: ture}", "hang-detection"),
         ("policy: {repeat-offenders: {fault_threshold: 3}}", "fault_threshold"),
         ("policy: {repeat-offenders: {fault-threshold: 51}}", "fault-threshold"),

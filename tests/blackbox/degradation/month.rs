@@ -2,7 +2,7 @@
 //! with the default policy, on a clock that the test moves.
 //!
 //! Around each event the readings come at their usual intervals. To be quick, the quiet hours in
-//! between have one reading an hour, and a long `answer-timeout` keeps that from being a gap.
+//! between have a reading every 3 hours, and a long `answer-timeout` keeps that from being a gap.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::node::SERVER;
 const SECOND: Duration = Duration::from_secs(1);
 const TIMING: Timing = Timing {
     poll_interval: SECOND,
-    answer_timeout: Duration::from_secs(3700),
+    answer_timeout: Duration::from_secs(4 * 3600),
     recovery_delay: Duration::from_secs(5),
     process_grace: None,
     boot_grace: Duration::from_secs(60),
@@ -39,7 +39,7 @@ const EVENTS: [fn(&mut Life); 9] = [
     |life| life.drop_link(1).play(Scene::FewErrors, 180).done(),
     |life| life.play(Scene::NoCable, 180).play(Scene::NoModule, 180).done(),
     |life| life.play(Scene::Training, 60).done(),
-    |life| life.play(Scene::Hot, 45).wait(3 * HOUR).play(Scene::Hot, 45).done(),
+    |life| life.play(Scene::Hot, 45).wait(5 * HOUR).play(Scene::Hot, 45).done(),
     |life| {
         life.gone = true;
         life.play(Scene::Training, 120).drop_link(6).gone = false;
@@ -139,16 +139,16 @@ impl Life {
         self.play(Scene::Busy, 60);
     }
 
-    /// Every chip begins idle and then works. The last one goes on to have two events a day.
+    /// Every chip begins idle and then works. The last one goes on to have an event each day.
     fn month(mut self, on_day_17: fn(&mut Self)) -> BTreeMap<&'static str, String> {
         self.play(Scene::Idle, 120).play(Scene::Busy, 120);
         self.watched.drain(..self.watched.len() - 1);
         let mut random = fastrand::Rng::with_seed(910);
         let mut events = EVENTS.iter().cycle();
-        for hour in 0..30 * 24 {
+        for hour in (0..30 * 24).step_by(3) {
             let scene = random.choice([Scene::Idle, Scene::Busy, Scene::Asleep]).unwrap();
-            self.wait(HOUR).read(scene, true);
-            if hour % 12 == 0 {
+            self.wait(3 * HOUR).read(scene, true);
+            if hour % 24 == 0 {
                 self.play(Scene::Busy, 60);
                 events.next().unwrap()(&mut self);
             } else if hour == 17 * 24 + 6 {

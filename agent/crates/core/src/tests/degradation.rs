@@ -67,7 +67,7 @@ fn a_link_without_lanes_is_degraded_only_if_it_has_worked_even_before_a_restart(
     let mut rig = Rig::new();
     rig.link(HccsLanes(1), 4.0).link(HccsLanes(2), 0.0).stays_well(3 * MINUTE);
     rig.link(HccsLanes(1), 0.0).stays_well(MINUTE).play(MINUTE);
-    rig.bench.restart();
+    rig.bench.tick().restart();
     assert_eq!(rig.play(5 * MINUTE).evidence(), "HCCS link 1 has 0 of 4 lanes");
     assert_eq!(rig.link(HccsLanes(1), 4.0).play(2 * MINUTE).kinds(), ["link-degraded"]);
     assert_eq!(rig.play(MINUTE).kinds(), NO_KINDS);
