@@ -48,7 +48,7 @@ async fn a_short_fault_stays_with_its_pod_after_both_have_gone_and_a_restart_doe
     ];
     assert_eq!(recent_faults(&node.metrics().await), expected);
 
-    node.unhealthy(&[2]).await;
+    node.reasons(2, &["cordon"]).await;
     node.stop(Signal::SIGTERM).await;
     node.start(&[]);
     node.ready().await;
