@@ -36,7 +36,9 @@ async fn identified(node: &Node, chip: &str) -> Value {
 async fn a_report_has_the_identity_the_wear_the_faults_and_what_was_tried() {
     let node = repairing("atlas-800i-a2", &[QUICK[0], QUICK[1], FAST_POLL]).await;
     let chip = identified(&node, "3").await["chip"].clone();
-    let clean = report_says(&node, "3", &["ECC addresses: none\n", "State: healthy"]).await;
+    // The mock's chip 3 starts with three single-bit errors.
+    let clean =
+        report_says(&node, "3", &["ECC counts\n", "ECC addresses: 3\n", "State: healthy"]).await;
     for key in ["die_id", "serial_number", "pci_address", "driver_version", "firmware_version"] {
         assert!(clean.contains(chip[key].as_str().unwrap()), "no {key} in {clean}");
     }
@@ -49,8 +51,8 @@ async fn a_report_has_the_identity_the_wear_the_faults_and_what_was_tried() {
     let expected = [
         "State: cordoned",
         "retired pages: 7",
-        "ECC addresses: 7\n",
-        "and 2 more",
+        "ECC addresses: 10\n",
+        "and 5 more",
         "fault 80E18000 (",
         "once, at 20",
         "operator: cordoned",
@@ -59,7 +61,7 @@ async fn a_report_has_the_identity_the_wear_the_faults_and_what_was_tried() {
     assert!(page.lines().count() <= 60 && !page.contains('\x1b'), "{page}");
 
     let report = document(&node, "3").await;
-    assert_eq!(report["ecc"]["addresses"].as_array().unwrap().len(), 7);
+    assert_eq!(report["ecc"]["addresses"].as_array().unwrap().len(), 10);
     assert_eq!(report["history"]["tried_counts"]["reset succeeded"], 1);
     let fault = &report["history"]["faults"][0];
     assert_eq!((&fault["code"], &fault["count"]), (&json!("80E18000"), &json!(1)));
@@ -81,7 +83,11 @@ async fn what_cannot_be_read_is_said_to_be_so_and_is_never_zero() {
     let before = identified(&node, "2").await;
     node.mock("drop 2").await;
     report_says(&node, "2", &["State: faulty", "  lost: ", "not read", "gone or not ready"]).await;
-    assert_eq!(document(&node, "2").await["chip"], before["chip"]);
+    let lost = document(&node, "2").await;
+    assert_eq!(
+        (&lost["chip"], &lost["history"]["faults"][0]["count"]),
+        (&before["chip"], &json!(1))
+    );
 
     identified(&node, "4").await;
     node.succeed("pause").await;

@@ -71,8 +71,9 @@ fn problem(view: &ChipView, latest: Option<&Latest>, has_values: bool) -> Option
     };
     match sample.errors.iter().chain(&sample.refused).next() {
         _ if !is_current => Some("the chip has given none lately".to_owned()),
-        _ if has_values => None,
+        // Single-bit and multi-bit addresses are read apart, so a sample can have only one kind.
         Some(error) => Some(error.to_string()),
+        None if has_values => None,
         None => Some("this kind of chip does not report them".to_owned()),
     }
 }

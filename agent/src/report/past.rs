@@ -88,12 +88,18 @@ fn faults(entries: &[Entry]) -> Vec<Fault> {
 fn fault(occurrences: &[&Entry]) -> Option<Fault> {
     let latest = occurrences.iter().max_by_key(|entry| latest_ms(entry))?;
     let slots: BTreeSet<_> = occurrences.iter().map(|entry| entry.slot.clone()).collect();
+    // A reason whose impact changes gets another entry with the same start, and counts once.
+    let mut counts = BTreeMap::new();
+    for entry in occurrences {
+        let count = counts.entry(entry.unix_ms).or_default();
+        *count = entry.count.max(*count);
+    }
     Some(Fault {
         what: latest.what(),
         code: latest.code.clone(),
         level: latest.level.clone(),
         meaning: if latest.summary { latest.describe() } else { latest.text.clone() },
-        count: occurrences.iter().map(|entry| entry.count).fold(0, u64::saturating_add),
+        count: counts.into_values().fold(0, u64::saturating_add),
         first: time_text(occurrences.iter().map(|entry| entry.unix_ms).min()?),
         last: time_text(latest_ms(latest)),
         ongoing: occurrences.iter().any(|entry| entry.ongoing),

@@ -6,6 +6,7 @@ mod document;
 mod plot;
 mod timeline;
 mod timeline_cache;
+mod timeline_list;
 
 pub use assets::SECURITY_POLICY;
 pub use document::{Contents, running, waiting};

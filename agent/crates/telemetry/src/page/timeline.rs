@@ -3,25 +3,24 @@
 //! The page needs no login, so this shows less than `npu-agent history`. It leaves out die ids,
 //! operators' notes, what tests printed, and pods that met no trouble.
 
-use std::cmp::Reverse;
 use std::fmt::Write;
 use std::time::Duration;
 
 use maud::{Markup, html};
-use npu_agent_history::{Entry, Query, Report, kind, time_text};
+use npu_agent_history::{Entry, Query, Report, kind};
 use npu_agent_model::{HOUR, format_duration};
+
+use super::timeline_list::List;
 
 /// The strips cover the shortest of these that holds every entry.
 const SPANS: [Duration; 4] = [Duration::from_secs(600), HOUR, Duration::from_secs(6 * 3600), DAY];
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const ENTRIES_PER_CHIP: usize = 50;
 const MAX_STRIPS: usize = 16;
-const MAX_LISTED: usize = 12;
-const MAX_PODS: usize = 3;
 /// The width of a strip in SVG units.
 const WIDTH: u64 = 600;
 /// Reasons that the agent or an operator causes. They are drawn, and the list has the act instead.
-const DELIBERATE: [&str; 4] = ["cordon", "paused", "resetting", "testing"];
+const DELIBERATE: [&str; 5] = ["cordon", "paused", "resetting", "testing", "untested"];
 
 #[derive(Default)]
 pub enum Timeline {
@@ -44,7 +43,7 @@ pub struct Strip {
 
 /// How an entry is drawn. Later ones are drawn over earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Mark {
+pub(super) enum Mark {
     Reported,
     Withheld,
     Faulty,
@@ -54,7 +53,7 @@ enum Mark {
 impl Mark {
     const ALL: [Self; 4] = [Self::Reported, Self::Withheld, Self::Faulty, Self::Act];
 
-    fn of(entry: &Entry) -> Self {
+    pub fn of(entry: &Entry) -> Self {
         match entry.impact.as_deref() {
             _ if entry.kind != kind::REASON => Self::Act,
             Some("evict") => Self::Faulty,
@@ -64,7 +63,7 @@ impl Mark {
     }
 
     /// The `data-tone` attribute, by which the style picks a colour and a thickness.
-    fn tone(self) -> &'static str {
+    pub fn tone(self) -> &'static str {
         match self {
             Self::Reported => "warn",
             Self::Withheld => "held",
@@ -142,7 +141,7 @@ fn is_deliberate(entry: &Entry) -> bool {
 }
 
 /// When the entry last began.
-fn latest_ms(entry: &Entry) -> u64 {
+pub(super) fn latest_ms(entry: &Entry) -> u64 {
     entry.last_unix_ms.unwrap_or(entry.unix_ms)
 }
 
@@ -159,7 +158,7 @@ fn strips_and_list(strips: &[Strip], shortened: bool, now_ms: u64) -> Markup {
         let entries: Vec<_> =
             strip.entries.iter().filter(|entry| age(end_ms(entry, now_ms)) <= DAY).collect();
         let to_list = entries.iter().filter(|entry| !is_deliberate(entry));
-        listed.extend(to_list.map(|entry| (&strip.name, *entry)));
+        listed.extend(to_list.map(|entry| (strip.name.as_str(), *entry)));
         if !entries.is_empty() {
             rows.push((&strip.name, entries));
         }
@@ -169,7 +168,7 @@ fn strips_and_list(strips: &[Strip], shortened: bool, now_ms: u64) -> Markup {
         return html! { p.quiet { "Nothing has happened to a chip in the last 24 hours." } };
     };
     let span = SPANS.into_iter().find(|span| oldest <= *span).unwrap_or(DAY);
-    listed.sort_by_key(|(_, entry)| Reverse((latest_ms(entry), entry.id)));
+    let list = List::new(listed);
     html! {
         div.strips {
             @for (name, entries) in &rows { span { (name) } (strip(name, entries, span, now_ms)) }
@@ -179,10 +178,8 @@ fn strips_and_list(strips: &[Strip], shortened: bool, now_ms: u64) -> Markup {
         p.legend.quiet aria-hidden="true" {
             @for mark in Mark::ALL { span data-tone=(mark.tone()) { (mark.words()) } }
         }
-        ol {
-            @for (name, entry) in listed.iter().take(MAX_LISTED) { (list_item(name, entry, now_ms)) }
-        }
-        @if shortened || listed.len() > MAX_LISTED {
+        (list.render(now_ms))
+        @if shortened || list.shortened {
             p.quiet { code { "npu-agent history" } " has more." }
         }
     }
@@ -212,43 +209,6 @@ fn strip(name: &str, entries: &[&Entry], span: Duration, now_ms: u64) -> Markup 
         svg.strip viewBox={ "0 0 " (WIDTH) " 20" } preserveAspectRatio="none" role="img"
             aria-label={ "Entries of " (name) ": " (counts.join(", ")) } {
             @for (mark, path) in paths { path data-tone=(mark.tone()) d=(path) {} }
-        }
-    }
-}
-
-fn list_item(name: &str, entry: &Entry, now_ms: u64) -> Markup {
-    let between =
-        |from: u64, to: u64| format_duration(Duration::from_millis(to.saturating_sub(from)));
-    let began = time_text(latest_ms(entry));
-    let text = match entry.kind.as_str() {
-        _ if entry.summary => "more than are listed",
-        kind::REASON | kind::RESET | kind::EVICTION | kind::OPERATOR | kind::LIFTED => &entry.text,
-        // The text of any other kind may hold a die id, or what a program printed.
-        _ => entry.name.as_deref().unwrap_or_default(),
-    };
-    let mut facts = Vec::new();
-    if entry.count > 1 {
-        facts.push(format!("{} times", entry.count));
-    }
-    match entry.ended_unix_ms {
-        _ if entry.ongoing => facts.push("not over".to_owned()),
-        Some(end) if entry.count == 1 && !entry.end_unseen => {
-            facts.push(format!("lasted {}", between(entry.unix_ms, end)));
-        }
-        _ => {}
-    }
-    facts.extend(entry.pods.iter().take(MAX_PODS).map(|pod| format!("pod {pod}")));
-    if entry.pods.len() > MAX_PODS {
-        facts.push("and more pods".to_owned());
-    }
-    html! {
-        li data-tone=(Mark::of(entry).tone()) {
-            time.quiet datetime=(began) title=(began) { (between(latest_ms(entry), now_ms)) " ago" }
-            p {
-                (name) " " b { (entry.what()) }
-                @if !text.is_empty() { ": " (text) }
-                @if !facts.is_empty() { " " span.quiet { "(" (facts.join(", ")) ")" } }
-            }
         }
     }
 }
@@ -291,6 +251,25 @@ mod tests {
         let page = timeline((0..160).map(entries)).render(NOW_MS).into_string();
         assert!(page.contains("chip-150: 1 faulty") && page.contains("6h ago"), "{page}");
         assert!(page.contains("has more") && page.len() < 16 << 10, "{}", page.len());
+    }
+
+    #[test]
+    fn the_repair_of_a_group_does_not_push_its_fault_out_of_the_list() {
+        let reset = |step: u64| Entry {
+            kind: kind::RESET.to_owned(),
+            text: format!("step {step}"),
+            ..reason("issued", "", 100 - step)
+        };
+        let entries = |chip| {
+            let fault = (chip == 5).then(|| reason("lost", "evict", 200));
+            fault.into_iter().chain((0..20).map(reset)).collect()
+        };
+        let page = timeline((0..8).map(entries)).render(NOW_MS).into_string();
+        assert!(page.contains("chip-5 <b>lost</b>"), "{page}");
+        assert!(
+            page.contains("8 chips <b>reset</b>: step 19") && page.contains("has more"),
+            "{page}"
+        );
     }
 
     #[test]
