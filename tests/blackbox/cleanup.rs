@@ -24,6 +24,7 @@ async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours
         "plugins/npu-agent/state.json",
         "state/state.json.before-drop-in",
         "state/state.json.damaged-1",
+        "state/history/die-A-0.v2.jsonl",
         "user/restore/reset/default.reset-config-a/reset.json",
         "user/cluster-info/datatrace-config/default.data-trace-a/profilingSwitch",
     ];
@@ -32,6 +33,7 @@ async fn cleanup_waits_for_the_agent_and_its_pods_then_removes_only_what_is_ours
         "elsewhere/reset.json",
         "plugins/Ascend910.sock",
         "state/notes",
+        "state/history/notes",
         "user/restore/reset/default.reset-config-a/checkpoint",
         "user/restore/reset/other/reset.json",
     ];

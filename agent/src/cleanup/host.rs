@@ -122,7 +122,9 @@ pub fn remove(
         let history = npu_agent_history::remove_all(&directory.path).with_context(|| {
             format!("cannot remove the history in {}", directory.path.display())
         })?;
-        removed.extend(history.iter().map(|file| file.display().to_string()));
+        if !history.is_empty() {
+            removed.push(format!("the chips' history in {}", directory.path.display()));
+        }
         // This fails, and the directory stays, if it is a mount point or holds other files.
         let _ = fs::remove_dir(&directory.path);
     }
