@@ -165,8 +165,9 @@ impl WorkerContext {
     /// The next multiple of `period` since the probe started. It makes all workers wake together,
     /// which costs less than waking apart.
     pub fn next_tick(&self, period: Duration) -> Instant {
-        let into_period = self.started.elapsed().as_nanos() % period.as_nanos();
-        Instant::now() + period - Duration::from_nanos(into_period as u64)
+        let now = Instant::now();
+        let into_period = now.duration_since(self.started).as_nanos() % period.as_nanos();
+        now + period - Duration::from_nanos(into_period as u64)
     }
 
     pub fn wait_for_tick(&self, period: Duration) {

@@ -23,7 +23,11 @@ pub fn run(context: &WorkerContext, slot: Slot) {
     let mut timing = context.live_timing.get();
     let mut schedule = reschedule(&[], &timing, Instant::now() + offset);
     loop {
-        let next = schedule.iter_mut().min_by_key(|scheduled| scheduled.due);
+        // Of the groups that are due together, those that reuse answers go first, while the answers
+        // are young enough.
+        let next = schedule.iter_mut().min_by_key(|scheduled| {
+            (scheduled.due, !matches!(scheduled.group, Group::Traffic | Group::Roce))
+        });
         let due = next.as_ref().map(|scheduled| scheduled.due);
         if context.live_timing.wait_for_other_rates(&timing.rates, due) {
             timing = context.live_timing.get();
