@@ -131,6 +131,18 @@ async fn commands_resets_and_tests_are_recorded_in_printable_text() {
 }
 
 #[tokio::test]
+async fn a_code_that_flaps_between_two_polls_is_counted() {
+    let node = Node::running(SERVER, &["--poll-interval=1s", "--recovery-delay=1m"]).await;
+    // Once this has been seen, the probe is receiving events.
+    node.mock("raise 2 80818200").await;
+    node.reasons(2, &["fault"]).await;
+    for assertion in [Assertion::Raised, Assertion::Recovered].repeat(100) {
+        node.machine.emit(3, 0x8081_8200, Severity::Minor, assertion).unwrap();
+    }
+    history_says(&node, "3", "100 times").await;
+}
+
+#[tokio::test]
 async fn a_storm_of_codes_takes_few_entries_and_little_space() {
     let node = Node::running(SERVER, &[]).await;
     node.blip(3, TWO_STRIKES).await;

@@ -172,6 +172,8 @@ async fn repeated_fatal_errors_separate_a_device_until_it_is_released() {
     }
     node.reasons(2, &["separation"]).await;
     node.succeed(&format!("release {}", IDS[2])).await;
+    let history = crate::history::history_says(&node, IDS[2], "lifted the separation").await;
+    assert!(history.contains("this is the slot's history"), "{history}");
     node.offers(FPGA, 3).await;
 }
 

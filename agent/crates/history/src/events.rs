@@ -18,8 +18,14 @@ const MAX_RECORDING_DELAY: Duration = Duration::from_secs(120);
 /// A pod that is listed this soon after the agent's start may have been running before it.
 const FIRST_LISTING: Duration = Duration::from_secs(30);
 
-/// The chip's pods and reasons. `started` is when the agent started.
-pub fn present(chip: &ChipView, started: Moment, now: Timestamp) -> Vec<Present> {
+/// The chip's pods and reasons. `before` is its slot in the last snapshot, and `started` is when
+/// the agent started.
+pub fn present(
+    chip: &ChipView,
+    before: Option<&ChipView>,
+    started: Moment,
+    now: Timestamp,
+) -> Vec<Present> {
     let pods: Vec<_> = pods(&chip.holders).iter().map(|pod| bounded(&pod.to_string())).collect();
     let mut all = Vec::new();
     for pod in &pods {
@@ -28,6 +34,7 @@ pub fn present(chip: &ChipView, started: Moment, now: Timestamp) -> Vec<Present>
             entry: Entry { unix_ms: now.unix_ms, ongoing: true, ..entry },
             may_be_old: now.at.since(started) < FIRST_LISTING,
             clearing: false,
+            occurrences: None,
             wants_recording: false,
         });
     }
@@ -38,8 +45,23 @@ pub fn present(chip: &ChipView, started: Moment, now: Timestamp) -> Vec<Present>
     reasons
         .sort_by_key(|reason| (reason.since.at, matches!(reason.cause, Cause::Escalation { .. })));
     let listed = &pods[..pods.len().min(MAX_LISTED)];
-    all.extend(reasons.into_iter().map(|reason| of_reason(reason, listed, started, now.at)));
+    for reason in reasons {
+        let occurrences = before.and_then(|before| occurrences(reason, before, chip));
+        all.push(Present { occurrences, ..of_reason(reason, listed, started, now.at) });
+    }
     all
+}
+
+/// How often a fault has occurred between two snapshots. A code can come and go many times while
+/// its reason stays. The core counts that by level, so this is known only for a level's one fault.
+fn occurrences(reason: &Reason, before: &ChipView, now: &ChipView) -> Option<u64> {
+    let level_of = |reason: &Reason| match reason.cause {
+        Cause::Fault { level, .. } => Some(level),
+        _ => None,
+    };
+    let level = level_of(reason)?;
+    let is_alone = now.reasons.iter().filter(|other| level_of(other) == Some(level)).count() == 1;
+    now.faults[level as usize].checked_sub(before.faults[level as usize]).filter(|_| is_alone)
 }
 
 fn of_reason(reason: &Reason, pods: &[String], started: Moment, now: Moment) -> Present {
@@ -60,6 +82,7 @@ fn of_reason(reason: &Reason, pods: &[String], started: Moment, now: Moment) -> 
     Present {
         wants_recording: entry.is_fault() && !is_counted && is_new,
         may_be_old: since.at < started,
+        occurrences: None,
         clearing: matches!(end_condition, EndCondition::Settles(_)),
         entry,
     }

@@ -80,7 +80,7 @@ impl Live {
     }
 
     pub fn count(&mut self, again: &Entry, context: &mut Context) {
-        self.entry.count = self.entry.count.saturating_add(1);
+        self.entry.count = self.entry.count.saturating_add(again.count);
         self.entry.last_unix_ms = Some(context.now.unix_ms.max(self.entry.unix_ms));
         add_listed(&mut self.entry.pods, &again.pods);
         add_listed(&mut self.entry.codes, &again.codes);

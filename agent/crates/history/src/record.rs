@@ -37,6 +37,8 @@ pub struct Present {
     pub may_be_old: bool,
     /// Its cause has gone, and it only waits for `recovery-delay`.
     pub clearing: bool,
+    /// How often it has occurred since the last snapshot, where that is known.
+    pub occurrences: Option<u64>,
     pub wants_recording: bool,
 }
 
@@ -105,8 +107,9 @@ impl Record {
             let id = match known {
                 Some((live, was_clearing)) => {
                     live.unconfirmed = false;
-                    if was_clearing && !clearing {
-                        live.count(&present.entry, context);
+                    let has_returned = u64::from(was_clearing && !clearing);
+                    if let count @ 1.. = present.occurrences.unwrap_or(has_returned) {
+                        live.count(&Entry { count, ..present.entry.clone() }, context);
                     }
                     if !live.entry.summary {
                         live.refresh(&present.entry, context);
@@ -156,7 +159,8 @@ impl Record {
             return live.entry.id;
         }
 
-        let index = self.add(new.entry, context);
+        let count = new.occurrences.unwrap_or(1).max(1);
+        let index = self.add(Entry { count, ..new.entry }, context);
         let wants_recording = new.wants_recording && !self.live[index].folded;
         if let Some(ring) = ring.filter(|_| wants_recording) {
             self.record_readings(index, ring, context.now);

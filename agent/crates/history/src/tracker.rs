@@ -79,11 +79,15 @@ impl Tracker {
                 record.note(entry, &mut self.context);
             }
         }
-        for (index, chip) in chips.iter().enumerate() {
-            let is_as_before =
-                |old: &ChipView| old.reasons == chip.reasons && old.holders == chip.holders;
-            if !has_same_chips || !before.chips.get(index).is_some_and(is_as_before) {
-                self.follow_chip(chip, snapshot, recorder);
+        for chip in chips {
+            let old = before.chip(&chip.device.id);
+            let is_as_before = |old: &ChipView| {
+                old.reasons == chip.reasons
+                    && old.holders == chip.holders
+                    && old.faults == chip.faults
+            };
+            if !has_same_chips || !old.is_some_and(is_as_before) {
+                self.follow_chip(chip, old, recorder);
             }
         }
         self.note_departures(snapshot);
@@ -92,15 +96,15 @@ impl Tracker {
         }
     }
 
-    fn follow_chip(&mut self, chip: &ChipView, snapshot: &Snapshot, recorder: &Recorder) {
+    fn follow_chip(&mut self, chip: &ChipView, before: Option<&ChipView>, recorder: &Recorder) {
         let id = &chip.device.id;
         let Some(record) = self.files.get(id).and_then(|name| self.records.get_mut(name)) else {
             return;
         };
-        if snapshot.no_attribution.is_some() {
+        if self.followed.no_attribution.is_some() {
             record.doubt(|entry| entry.kind == kind::POD);
         }
-        let present = events::present(chip, self.started, self.context.now);
+        let present = events::present(chip, before, self.started, self.context.now);
         record.follow(present, recorder.ring(id), &mut self.context);
     }
 

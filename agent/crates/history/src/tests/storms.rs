@@ -22,13 +22,14 @@ fn a_flapping_code_becomes_a_count() {
 #[test]
 fn a_fault_that_returns_within_the_recovery_delay_is_counted() {
     let mut bench = Bench::new(1);
-    bench.raise(0, HARMFUL, Level::Separate).decide();
+    // With a second fault of its level, the core's count does not say which one has returned.
+    bench.raise(0, HARMFUL, Level::Separate).raise(0, 7, Level::Separate).decide();
     for end in [EndCondition::Settles(bench.now.at), EndCondition::Clears].repeat(4) {
         bench.snapshot.chips[0].reasons[0].end_condition = end;
         bench.decide();
     }
-    let expected = "a meaning; SeparateNPU; 5 times; ongoing";
-    assert_eq!(bench.write().descriptions("D0", kind::REASON), [expected]);
+    let expected = ["a meaning; SeparateNPU; 5 times; ongoing", "a meaning; SeparateNPU; ongoing"];
+    assert_eq!(bench.write().descriptions("D0", kind::REASON), expected);
 }
 
 #[test]
