@@ -131,6 +131,11 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     });
     node.mock("raise 7 80E18402");
     node.reports(&[("", "1,2,3,4"), ("-Unhealthy", "7"), ("-Recovering", "5,6")]);
+    inside("device-plugin", "npu-agent bundle >bundle.tar.gz").unwrap();
+    for file in ["logs/recent.log", "state.json"] {
+        let text = node.sh(&format!("tar xzOf bundle.tar.gz npu-bundle/{file}"));
+        assert!(text.contains("Ascend910-6"), "{text}");
+    }
     let levels = json!({"NotHandleFaultCodes": ["80E18402"]}).to_string();
     node.config_map(
         "kube-system",

@@ -51,6 +51,15 @@ pub fn an_operator_and_a_user_find_out_what_is_wrong(node: &Node) {
     let status = npu(node, &format!("{OPERATOR} status --node lab")).unwrap();
     assert!(status.contains("Ascend910-0 is FAULTY"), "{status}");
     npu(node, &format!("fleet {OPERATOR}")).unwrap();
+    npu(node, &format!("bundle --node lab --output lab.tar.gz {OPERATOR}")).unwrap();
+    let bundled = |file: &str| node.sh(&format!("tar xzOf lab.tar.gz npu-bundle/{file}"));
+    for file in ["history/history.txt", "logs/pod-0.log"] {
+        assert!(bundled(file).contains("80E18402"), "{}", bundled(file));
+    }
+    // The lab's host may itself lack a capability, and the tools are then not run.
+    let manifest = bundled("manifest.json");
+    let ran_tools = bundled("environment_check/npu_info_after.txt").contains("link status: UP");
+    assert!(ran_tools != manifest.contains("runs without the capabilities"), "{manifest}");
     assert!(npu(node, &format!("cordon 1 --node lab {USER}")).unwrap_err().contains("forbidden"));
     let error = npu(node, "cordon 99 --node lab").unwrap_err();
     assert!(error.starts_with("kubectl npu: ") && error.lines().count() == 1, "{error}");

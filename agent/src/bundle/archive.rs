@@ -143,7 +143,6 @@ impl Archive {
     fn append(&mut self, path: &str, text: &str) -> io::Result<()> {
         let mut header = tar::Header::new_ustar();
         header.set_size(text.len() as u64);
-        // ascend-fd refuses files that others may write.
         header.set_mode(0o600);
         header.set_uid(0);
         header.set_gid(0);

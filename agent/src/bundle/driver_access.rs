@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use npu_agent_engine::store::peek;
 use npu_agent_probe::privileges::Privileges;
-use npu_agent_telemetry::status::Status;
+use npu_agent_telemetry::status::{Reason, Status};
 
 use super::collect::Deadline;
 use super::files::STATE_FILE;
@@ -36,12 +36,18 @@ impl DriverAccess {
             self.agent = Some(socket);
             ensure!(!status.paused, PAUSED);
             let mut reasons = status.chips.iter().flat_map(|chip| &chip.reasons);
-            ensure!(reasons.all(|reason| reason.kind != "resetting"), "a reset is under way");
+            ensure!(!reasons.any(is_reset), "a reset is under way");
             return Ok(());
         }
         let state_dir = self.state_dir.clone();
         self.deadline.blocking(move || check_stored_pause(&state_dir)).await
     }
+}
+
+/// The hold of a busy group has the same kind, and a time at which it gives up. It can last for an
+/// hour, during which the chips are in use as ever.
+fn is_reset(reason: &Reason) -> bool {
+    reason.kind == "resetting" && reason.ends_in_seconds.is_none()
 }
 
 /// In a container that lacks a privilege, the driver gives it the chips and locks workloads out.

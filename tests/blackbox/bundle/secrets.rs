@@ -21,7 +21,9 @@ async fn no_planted_secret_reaches_the_bundle() {
         "args": [SECRET],
         "env": [{"name": "LOGIN", "value": SECRET}],
     });
-    node.write_kubeconfig(json!({"server": "http://127.0.0.1:1"}), json!({"exec": login}));
+    let api_server = node.api_listener().await;
+    let server = format!("http://{}", api_server.local_addr().unwrap());
+    node.write_kubeconfig(json!({"server": server}), json!({"exec": login}));
     let kernel = [
         format!("6,1,1,-;Kernel command line: root=/dev/sda luks={SECRET}"),
         format!("7,2,2,-;  with environment:\n7,3,3,-;    luks={SECRET}"),
