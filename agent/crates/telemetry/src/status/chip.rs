@@ -1,7 +1,7 @@
 //! One chip's part of a status.
 
 use npu_agent_model::{ChipView, ContainerRef, Fresh, Impact, Moment, Situation};
-use npu_hal::Quantity;
+use npu_hal::{BackendKind, Quantity};
 use serde::{Deserialize, Serialize};
 
 use super::fault_count::FaultCount;
@@ -107,7 +107,8 @@ impl Chip {
                 memory_total_mib,
                 celsius: fresh.get(Quantity::Celsius),
                 watts: fresh.get(Quantity::Watts),
-                pcie: Pcie::of(fresh),
+                // An Ascend chip is often faster than its slot, which here would look like a fault.
+                pcie: Pcie::of(fresh).filter(|_| device.backend == BackendKind::Pci),
                 pids,
             },
         }
