@@ -71,6 +71,15 @@ async fn a_report_has_the_identity_the_wear_the_faults_and_what_was_tried() {
 }
 
 #[tokio::test]
+async fn a_chip_is_not_blamed_for_what_its_neighbours_reset_did_to_it() {
+    let node = repairing(SERVER, &QUICK).await;
+    node.mock("raise 3 80E18000").await;
+    report_says(&node, "3", &["the reset succeeded", "fault 80E18000"]).await;
+    let expected = ["State: healthy", "to repair Ascend910-3", "none recorded", "during a reset"];
+    report_says(&node, "2", &expected).await;
+}
+
+#[tokio::test]
 async fn what_cannot_be_read_is_said_to_be_so_and_is_never_zero() {
     let mut node = Node::new(SERVER);
     node.remove_tool();

@@ -83,6 +83,8 @@ pub struct Past {
     /// Worst first, and then newest first.
     pub faults: Vec<Fault>,
     pub faults_omitted: usize,
+    /// Entries that began during a reset and passed. They are not among `faults`.
+    pub faults_during_resets: usize,
     /// How often each kind of attempt was made, such as `reset failed`.
     pub tried_counts: BTreeMap<String, u64>,
     /// This list and the one below have the newest entries, oldest first.

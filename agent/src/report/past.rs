@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use npu_agent_history::{ChipHistory, Entry, Point, kind, time_text};
 use npu_agent_model::Degradation;
@@ -17,7 +18,12 @@ const HARDWARE_REASONS: [&str; 5] = ["lost", "missing", "no-answer", "unbooted",
 
 /// `entries` are oldest first.
 pub fn summarise(entries: &[Entry]) -> Past {
-    let mut faults = faults(entries);
+    let resets = resets(entries);
+    let (during_resets, own): (Vec<_>, Vec<_>) = entries
+        .iter()
+        .filter(|entry| is_about_hardware(entry))
+        .partition(|entry| is_side_effect(entry, &resets));
+    let mut faults = faults(&own);
     let faults_omitted = faults.len().saturating_sub(MAX_FAULTS);
     faults.truncate(MAX_FAULTS);
 
@@ -34,6 +40,7 @@ pub fn summarise(entries: &[Entry]) -> Past {
         since: entries.iter().map(|entry| entry.unix_ms).min().map(time_text),
         faults,
         faults_omitted,
+        faults_during_resets: during_resets.len(),
         tried_counts,
         tried,
         tried_omitted,
@@ -71,9 +78,28 @@ fn latest_ms(entry: &Entry) -> u64 {
     entry.last_unix_ms.unwrap_or(entry.unix_ms)
 }
 
-fn faults(entries: &[Entry]) -> Vec<Fault> {
+/// The times from each reset's call to the driver until its chips were checked.
+fn resets(entries: &[Entry]) -> Vec<RangeInclusive<u64>> {
+    let named = |name| entries.iter().filter(move |entry| entry.name.as_deref() == Some(name));
+    let span = |issued: &Entry| {
+        let mut ends = named("resetting")
+            .filter(|reason| reason.unix_ms <= issued.unix_ms)
+            .map(|reason| if reason.ongoing { u64::MAX } else { reason.latest_unix_ms() });
+        Some(issued.unix_ms..=ends.rfind(|end| *end >= issued.unix_ms)?)
+    };
+    named("issued").filter_map(span).collect()
+}
+
+/// A reset makes its chips vanish and their links drop for a moment, which is no fault of theirs.
+fn is_side_effect(entry: &Entry, resets: &[RangeInclusive<u64>]) -> bool {
+    let in_reset = |unix_ms| resets.iter().any(|reset| reset.contains(&unix_ms));
+    let was_passing = !entry.ongoing && entry.impact.as_deref() != Some("evict");
+    was_passing && in_reset(entry.unix_ms) && in_reset(latest_ms(entry))
+}
+
+fn faults(entries: &[&Entry]) -> Vec<Fault> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for entry in entries.iter().filter(|entry| is_about_hardware(entry)) {
+    for &entry in entries {
         groups.entry((&entry.name, &entry.code, entry.summary)).or_default().push(entry);
     }
     let rank = |entry: &&Entry| {

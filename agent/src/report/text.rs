@@ -137,10 +137,8 @@ fn address_row(record: &EccAddress) -> [String; 7] {
 
 fn faults(past: &Past) -> Vec<String> {
     let since = past.since.as_ref().map(|time| format!(" since {time}")).unwrap_or_default();
-    if past.faults.is_empty() {
-        return vec![format!("Faults{since}: none recorded")];
-    }
-    let mut lines = vec![format!("Faults{since}, worst first")];
+    let order = if past.faults.is_empty() { ": none recorded" } else { ", worst first" };
+    let mut lines = vec![format!("Faults{since}{order}")];
     let mut recordings = 0;
     for fault in &past.faults {
         let level = fault.level.as_ref().map(|level| format!(" ({level})")).unwrap_or_default();
@@ -155,6 +153,10 @@ fn faults(past: &Past) -> Vec<String> {
     }
     if past.faults_omitted > 0 {
         lines.push(format!("  and {} more, which `npu-agent history` lists", past.faults_omitted));
+    }
+    if past.faults_during_resets > 0 {
+        let count = past.faults_during_resets;
+        lines.push(format!("  not counted: {count} that began during a reset and passed"));
     }
     lines
 }
