@@ -29,11 +29,12 @@ pub fn exporter_finds_containers(node: &Node, scrape: impl Fn() -> Option<String
     let id = id.strip_prefix("containerd://").unwrap();
     let infos: Vec<_> =
         page.lines().filter(|line| line.starts_with("npu_container_info")).collect();
-    let [first, second] = infos[..] else { panic!("{infos:#?}") };
-    let has = |words: [&str; 2]| {
-        [first, second].iter().any(|line| words.iter().all(|word| line.contains(word)))
-    };
+    // The agents' own pods are privileged and have no variable, so they are not among these.
+    assert_eq!(infos.len(), 3, "{infos:#?}");
+    let has =
+        |words: [&str; 2]| infos.iter().any(|line| words.iter().all(|word| line.contains(word)));
     assert!(has([r#"npuID="0""#, id]), "{infos:#?}");
+    assert!(has([r#"npuID="3""#, "default_privileged_main"]), "{infos:#?}");
     assert!(has([r#"npuID="4""#, "default_by-variable_main"]), "{infos:#?}");
     node.sh("kubectl delete pod privileged by-variable --wait=false");
 }
