@@ -22,7 +22,7 @@ pub fn passes_in_the_pod(node: &Node) {
             // The lab's host may itself lack a capability.
             "privileges" => assert_ne!(check["status"], "fail", "{check:#}"),
             // Their settings are off.
-            "dra" | "clusterd" | "containers" | "eviction-slots" => {
+            "acceptance" | "dra" | "clusterd" | "containers" | "eviction-slots" => {
                 assert_eq!(check["status"], "skipped", "{check:#}")
             }
             _ => assert_eq!(check["status"], "pass", "{checks:#}"),

@@ -163,13 +163,15 @@ async fn events_tell_what_happened_even_to_a_user_who_cannot_read_the_node() {
         on_node(fault),
         on_node(event("NPUWithheld", "Ascend910-0: no-answer: no answer from the chip", 1)),
         on_node(event("NPUWithheld", "Ascend910-7: cordon: not this pod's", 2)),
+        // This is later than the fault, and must not be taken for the chip's verdict.
+        event("NPUReported", "Ascend910-1: memory-wear: 20 retired pages", 6),
     ])
     .await;
     // The node says that the chips are fit now, which outranks an old Event.
     let answer = cluster.why().await;
     let history = answer.has_causes(&[]).json["history"].as_array().unwrap();
     let times: Vec<_> = history.iter().map(|incident| &incident["time"]).collect();
-    assert_eq!(times, ["2026-01-01T00:01:00Z", "2026-01-01T00:05:00Z"]);
+    assert_eq!(times, ["2026-01-01T00:01:00Z", "2026-01-01T00:05:00Z", "2026-01-01T00:06:00Z"]);
 
     cluster.confine_to_namespace();
     cluster
