@@ -63,6 +63,16 @@ fn errors_that_cluster_wear_the_memory_out_early_and_a_restart_does_not_undo_tha
 }
 
 #[test]
+fn ddr_is_judged_by_its_pages_and_not_by_the_banks_of_hbm() {
+    let mut rig = Rig::new();
+    errors_in_banks(&mut rig, &[1, 2, 3, 4]);
+    rig.samples.remove(&Group::Ecc);
+    let retired = Quantity::Ecc(Memory::Ddr, EccCounter::DoubleBitPagesRetired);
+    rig.set(Group::Ecc, retired, 4.0).stays_well(2 * MINUTE);
+    assert_eq!(sign(rig.set(Group::Ecc, retired, 16.0).play(MINUTE)), Degradation::MemoryWorn);
+}
+
+#[test]
 fn a_link_without_lanes_is_degraded_only_if_it_has_worked_even_before_a_restart() {
     let mut rig = Rig::new();
     rig.link(HccsLanes(1), 4.0).link(HccsLanes(2), 0.0).stays_well(3 * MINUTE);
@@ -105,6 +115,61 @@ fn errors_count_in_three_readings_over_the_limit_and_end_after_a_quiet_window() 
         assert_eq!(rig.play(11 * MINUTE).kinds().len(), 1);
         assert_eq!(rig.play(MINUTE).kinds(), NO_KINDS);
     }
+}
+
+#[test]
+fn each_port_is_judged_by_its_own_errors() {
+    let mut rig = Rig::new();
+    let ports = [4, 5, 6].map(|port| FecUncorrected(Some((1, port))));
+    for port in ports {
+        rig.link(port, 0.0);
+    }
+    rig.play(MINUTE);
+    for port in ports {
+        rig.link(port, 500.0).stays_well(MINUTE);
+    }
+    rig.growth = vec![(ports[0], 20.0)];
+    assert_eq!(
+        rig.play(2 * MINUTE).evidence(),
+        "port 4 of die 1 had 540 uncorrectable codewords within 11m"
+    );
+}
+
+#[test]
+fn a_link_with_errors_is_not_cured_by_going_down() {
+    let mut rig = Rig::new();
+    rig.growth = vec![(FecUncorrected(None), 1000.0)];
+    let began = rig.play(4 * MINUTE).reason().since;
+    rig.set(Group::Network, LinkUp, 0.0).play(2 * MINUTE);
+    assert_eq!(rig.set(Group::Network, LinkUp, 1.0).play(5 * MINUTE).reason().since, began);
+    assert_eq!(rig.set(Group::Network, LinkUp, 0.0).play(13 * MINUTE).kinds(), NO_KINDS);
+}
+
+#[test]
+fn a_link_with_errors_is_not_cured_by_a_neighbours_boot() {
+    let mut rig = Rig::new();
+    rig.growth = vec![(HccsCrcErrors(1), 1000.0)];
+    let began = rig.play(4 * MINUTE).reason().since;
+    rig.bench.chips[1].gone = true;
+    rig.play(2 * MINUTE).bench.chips[1].gone = false;
+    assert_eq!(rig.play(6 * MINUTE).reason().since, began);
+}
+
+#[test]
+fn errors_on_both_kinds_of_link_do_not_make_the_reason_alternate() {
+    let mut rig = Rig::new();
+    rig.growth = vec![(FecUncorrected(None), 1000.0), (HccsCrcErrors(1), 1000.0)];
+    rig.play(4 * MINUTE).growth.pop();
+    assert_eq!(sign(rig.play(2 * MINUTE)), Degradation::FabricLink);
+    assert_eq!(sign(rig.play(11 * MINUTE)), Degradation::NetworkLink);
+}
+
+#[test]
+fn a_port_without_a_cable_or_an_address_may_count_noise() {
+    let mut rig = Rig::new();
+    rig.bench.chips[0].codes = vec![LINK_DOWN];
+    rig.growth = vec![(FecUncorrected(None), 1e6)];
+    rig.stays_well(6 * MINUTE);
 }
 
 #[test]
@@ -158,6 +223,27 @@ fn eight_short_outages_are_flapping_whichever_source_sees_them_and_each_counts_o
 }
 
 #[test]
+fn a_950s_ports_flap_under_their_own_codes() {
+    for (code, link) in [(0x8107_8607, "the network link"), (0x81B1_8603, "a port to other chips")]
+    {
+        for by_event in [true, false] {
+            let mut rig = Rig::new();
+            for _ in 0..5 {
+                if by_event {
+                    rig.bench.event(code, Assertion::Raised, Severity::Major);
+                    rig.bench.event(code, Assertion::Recovered, Severity::Major);
+                } else {
+                    rig.bench.chips[0].codes = vec![code];
+                }
+                rig.play(5).bench.chips[0].codes.clear();
+                rig.play(5);
+            }
+            assert_eq!(rig.evidence(), format!("{link} dropped 5 times within 15m"));
+        }
+    }
+}
+
+#[test]
 fn a_port_without_a_cable_and_a_link_that_drops_now_and_then_are_not_flapping() {
     let mut rig = Rig::new();
     for _ in 0..8 {
@@ -197,6 +283,28 @@ fn weak_light_ends_only_well_inside_the_modules_limit() {
     assert_eq!(rig.play(20 * MINUTE).kinds(), ["optics"]);
     rig.light(&[0.3; 4]);
     assert_eq!(rig.play(3 * MINUTE).kinds(), NO_KINDS);
+}
+
+#[test]
+fn a_lane_that_is_dark_both_ways_is_unused_while_the_link_is_up() {
+    let two_lanes = [1.0, 1.0, 0.0, 0.0];
+    let mut rig = Rig::new();
+    rig.set(Group::Network, LinkUp, 1.0);
+    for lanes in [[0.0; 4], two_lanes] {
+        rig.light(&lanes).sent.milliwatts = lanes.to_vec();
+        rig.stays_well(3 * MINUTE);
+    }
+    rig.light(&two_lanes).sent.milliwatts = vec![1.0; 4];
+    assert!(rig.play(3 * MINUTE).evidence().contains("receives -40.0 dBm"));
+}
+
+#[test]
+fn a_dark_lane_of_a_950_names_its_port_and_a_port_without_a_fibre_is_not_judged() {
+    let mut rig = Rig::new();
+    rig.light(&[0.0; 4]).port = Some((1, 8));
+    rig.stays_well(3 * MINUTE).light(&[1.0, 0.0]).port = Some((1, 8));
+    let evidence = rig.play(2 * MINUTE).evidence();
+    assert!(evidence.starts_with("the module on port 8 of die 1 receives -40.0"), "{evidence}");
 }
 
 #[test]

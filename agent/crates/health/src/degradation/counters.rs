@@ -19,25 +19,25 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// The wanted counter that has grown most since the last reading, and by how much. A counter
+    /// The wanted counters that have grown since the last reading, and by how much. A counter
     /// that has fallen has restarted or wrapped. It says nothing, and neither does any after a gap.
-    pub fn greatest_growth(
+    pub fn growths(
         &mut self,
         sample: &Sample,
         wanted: impl Fn(Quantity) -> bool,
         context: &Context,
-    ) -> Option<(Quantity, u64)> {
+    ) -> Vec<(Quantity, u64)> {
         let values = sample.values.iter().filter(|(quantity, _)| wanted(*quantity));
         let current = Self { values: values.copied().collect(), read_at: context.now.at };
         let previous = std::mem::replace(self, current);
         if self.read_at.since(previous.read_at) > context.timing.max_age(Group::LinkHealth) {
-            return None;
+            return Vec::new();
         }
         let growths = self.values.iter().filter_map(|&(quantity, value)| {
             let (_, before) = previous.values.iter().find(|(known, _)| *known == quantity)?;
             (value > *before).then_some((quantity, (value - before) as u64))
         });
-        growths.max_by_key(|(_, growth)| *growth)
+        growths.collect()
     }
 }
 
@@ -66,12 +66,12 @@ impl Tally {
 #[derive(Default)]
 pub struct ErrorBursts {
     counters: Counters,
-    bursts: Tally,
+    /// By counter, since single bursts on several links show no one link to be bad.
+    bursts: Vec<(Quantity, Tally)>,
 }
 
 /// Too many errors.
 pub struct Excess {
-    /// The counter that grew most in the latest reading.
     pub quantity: Quantity,
     errors: u64,
     window: Duration,
@@ -85,7 +85,7 @@ impl Excess {
 }
 
 impl ErrorBursts {
-    /// Returns an excess if this reading is over the limit, and enough earlier ones were.
+    /// Returns the worst counter that is over the limit in this reading and enough earlier ones.
     pub fn observe(
         &mut self,
         sample: &Sample,
@@ -93,16 +93,32 @@ impl ErrorBursts {
         limit: &ErrorLimit,
         context: &Context,
     ) -> Option<Excess> {
-        self.bursts.keep_last(limit.window, context.now.at);
-        let greatest = self.counters.greatest_growth(sample, wanted, context);
-        let (quantity, growth) = greatest.filter(|(_, growth)| *growth > limit.errors)?;
-        self.bursts.add(growth, context.now.at);
-        let excess = Excess { quantity, errors: self.bursts.total(), window: limit.window };
-        (self.bursts.0.len() as u64 >= limit.readings).then_some(excess)
+        let now = context.now.at;
+        self.bursts.retain_mut(|(_, bursts)| {
+            bursts.keep_last(limit.window, now);
+            !bursts.0.is_empty()
+        });
+        let growths = self.counters.growths(sample, wanted, context);
+        let over_limit = growths.into_iter().filter(|(_, growth)| *growth > limit.errors);
+        let excesses = over_limit.filter_map(|(quantity, growth)| {
+            if self.bursts.iter().all(|(known, _)| *known != quantity) {
+                self.bursts.push((quantity, Tally::default()));
+            }
+            let (_, bursts) = self.bursts.iter_mut().find(|(known, _)| *known == quantity)?;
+            bursts.add(growth, now);
+            let excess = Excess { quantity, errors: bursts.total(), window: limit.window };
+            (bursts.0.len() as u64 >= limit.readings).then_some(excess)
+        });
+        excesses.max_by_key(|excess| excess.errors)
+    }
+
+    /// For a reading whose errors mean nothing. The earlier bursts still count.
+    pub fn skip_reading(&mut self, limit: &ErrorLimit, context: &Context) {
+        self.observe(&Sample::default(), |_| false, limit, context);
     }
 
     /// Whether no reading in the window was over the limit.
     pub fn is_quiet(&self) -> bool {
-        self.bursts.0.is_empty()
+        self.bursts.is_empty()
     }
 }

@@ -1,8 +1,8 @@
 //! Finds a link that works badly: one to another chip that has lost lanes or has many errors, or a
 //! network link with errors that it cannot correct.
 
-use npu_agent_model::{Check, Degradation, Observation};
-use npu_hal::{Group, Quantity, Sample};
+use npu_agent_model::{Check, Degradation, LINK_DOWN, Observation};
+use npu_hal::{Group, Health, Quantity, Sample};
 
 use crate::degradation::{ErrorBursts, Finding, Judge, Streak};
 use crate::detector::Context;
@@ -16,6 +16,8 @@ pub struct LinkDegraded {
     fabric_errors: ErrorBursts,
     network_errors: ErrorBursts,
     network_down: bool,
+    /// The state of a port without an address is not read, so only its fault code says it is down.
+    has_link_down_code: bool,
 }
 
 impl Judge for LinkDegraded {
@@ -25,6 +27,9 @@ impl Judge for LinkDegraded {
         match observation {
             Observation::Sample(_, Group::Network, sample, _) => {
                 self.network_down = sample.get(Quantity::LinkUp) == Some(0.0);
+            }
+            Observation::Health(_, Ok(Health::Present { codes: Ok(codes), .. })) => {
+                self.has_link_down_code = codes.contains(&LINK_DOWN);
             }
             Observation::Sample(_, Group::LinkHealth, sample, _) => {
                 self.judge(sample, finding, context);
@@ -47,9 +52,12 @@ impl LinkDegraded {
             _ => is_fabric_reading,
         };
         let is_read = sample.values.iter().any(|(quantity, _)| needed(*quantity));
+        // With errors on both kinds of link, the reason must not change from reading to reading.
+        let fabric_errors_last =
+            finding.sign() == Some(Degradation::FabricLink) && !self.fabric_errors.is_quiet();
         if let Some(evidence) = fabric {
             finding.report(Degradation::FabricLink, evidence, context);
-        } else if let Some(evidence) = network {
+        } else if let Some(evidence) = network.filter(|_| !fabric_errors_last) {
             finding.report(Degradation::NetworkLink, evidence, context);
         } else if is_read {
             finding.note_reading(context);
@@ -67,13 +75,18 @@ impl LinkDegraded {
         finding: &mut Finding,
         context: &Context,
     ) -> Option<String> {
+        let limits = &context.policy.degradation;
         // A chip that is booting or gone takes down the other end of its links too.
         if context.neighbours.any_booting {
-            self.fabric_errors = ErrorBursts::default();
+            // The latest burst may have come from that chip's going, so it must not begin a reason.
+            if finding.sign() == Some(Degradation::FabricLink) {
+                self.fabric_errors.skip_reading(&limits.fabric_errors, context);
+            } else {
+                self.fabric_errors = ErrorBursts::default();
+            }
             self.narrow.add(false, Group::LinkHealth, context);
             return None;
         }
-        let limits = &context.policy.degradation;
         let narrow = narrow_links(sample, limits.fabric_lanes, &mut finding.working_links);
         self.narrow.add(narrow.is_some(), Group::LinkHealth, context);
         let excess =
@@ -88,12 +101,12 @@ impl LinkDegraded {
     }
 
     fn network_problem(&mut self, sample: &Sample, context: &Context) -> Option<String> {
+        let limit = &context.policy.degradation.network_errors;
         // A port without a signal may count noise.
-        if self.network_down {
-            self.network_errors = ErrorBursts::default();
+        if self.network_down || self.has_link_down_code {
+            self.network_errors.skip_reading(limit, context);
             return None;
         }
-        let limit = &context.policy.degradation.network_errors;
         let excess = self.network_errors.observe(sample, is_network_errors, limit, context)?;
         let errors = excess.describe("uncorrectable codewords");
         Some(match excess.quantity {

@@ -6,7 +6,7 @@
 //! count is believed. A drop that several sources see then counts once.
 
 use npu_agent_model::{
-    Check, Degradation, FABRIC_PORT_DOWN, LINK_DOWN, Observation, format_duration,
+    Check, Degradation, FABRIC_PORT_DOWN, NETWORK_CODES, Observation, format_duration,
 };
 use npu_hal::{Assertion, FaultEvent, Group, Health, Quantity};
 
@@ -107,14 +107,15 @@ impl LinkFlapping {
     fn count(&mut self, observation: &Observation, context: &Context) -> bool {
         let judges_fabric = !context.neighbours.any_booting;
         match observation {
-            Observation::Event(_, event) if event.code == LINK_DOWN => {
+            Observation::Event(_, event) if NETWORK_CODES.contains(&event.code) => {
                 self.network.events.saw_event(event, context)
             }
             Observation::Event(_, event) if event.code == FABRIC_PORT_DOWN && judges_fabric => {
                 self.fabric.events.saw_event(event, context)
             }
             Observation::Health(_, Ok(Health::Present { codes: Ok(codes), .. })) => {
-                let network = self.network.polls.saw(codes.contains(&LINK_DOWN), context);
+                let network_down = codes.iter().any(|code| NETWORK_CODES.contains(code));
+                let network = self.network.polls.saw(network_down, context);
                 let fabric_down = judges_fabric && codes.contains(&FABRIC_PORT_DOWN);
                 let fabric = self.fabric.polls.saw(fabric_down, context);
                 network || fabric
@@ -126,7 +127,7 @@ impl LinkFlapping {
             }
             Observation::Sample(_, Group::LinkHealth, sample, _) => {
                 let is_counter = |quantity| quantity == Quantity::LinkDowns;
-                let growth = self.counter.greatest_growth(sample, is_counter, context);
+                let growth = self.counter.growths(sample, is_counter, context).pop();
                 if let Some((_, drops)) = growth {
                     self.counted.add(drops, context.now.at);
                 }

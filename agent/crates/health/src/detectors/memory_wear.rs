@@ -12,6 +12,8 @@ use crate::detector::Context;
 #[derive(Default)]
 pub struct MemoryWear {
     retired_pages: Option<u64>,
+    /// The limits for clusters are those of HBM's channels and banks, and do not apply to DDR.
+    is_hbm: bool,
     /// `None` until the records have been read.
     clusters: Option<Clusters>,
 }
@@ -46,12 +48,16 @@ impl Judge for MemoryWear {
         let Observation::Sample(_, group, sample, _) = observation else { return };
         match (group, &sample.ecc_records) {
             (Group::EccRecords, Some(records)) => self.clusters = Some(Clusters::of(records)),
-            (Group::Ecc, _) => self.retired_pages = retired_pages(sample),
+            (Group::Ecc, _) => {
+                let hbm_pages = retired_pages(sample, Memory::Hbm);
+                self.is_hbm = hbm_pages.is_some();
+                self.retired_pages = hbm_pages.max(retired_pages(sample, Memory::Ddr));
+            }
             _ => return,
         }
         let Some(pages) = self.retired_pages else { return };
-        let found =
-            judge(pages, self.clusters.unwrap_or_default(), &context.policy.degradation.wear);
+        let clusters = self.clusters.filter(|_| self.is_hbm).unwrap_or_default();
+        let found = judge(pages, clusters, &context.policy.degradation.wear);
         // After a restart the count can arrive before the records that made the memory worn out.
         // Without them the finding is left as it is, and ends if they never come.
         let is_worn_out = |sign| sign == Some(Degradation::MemoryWornOut);
@@ -70,9 +76,8 @@ impl Judge for MemoryWear {
     }
 }
 
-fn retired_pages(sample: &Sample) -> Option<u64> {
-    let of = |memory| sample.get(Quantity::Ecc(memory, EccCounter::DoubleBitPagesRetired));
-    [Memory::Hbm, Memory::Ddr].into_iter().filter_map(of).map(|pages| pages as u64).max()
+fn retired_pages(sample: &Sample, memory: Memory) -> Option<u64> {
+    sample.get(Quantity::Ecc(memory, EccCounter::DoubleBitPagesRetired)).map(|pages| pages as u64)
 }
 
 fn judge(pages: u64, clusters: Clusters, limits: &WearLimits) -> Option<(Degradation, String)> {

@@ -9,7 +9,7 @@ use crate::detector::Context;
 /// For a module that states no limits: the widest of the vendor's alarm limits for any family.
 const FALLBACK_MIN_DBM: f64 = -10.0;
 const FALLBACK_MAX_DBM: f64 = 7.0;
-/// A lane that receives less than this has no signal at all.
+/// A lane with less than this has no signal at all.
 const DARK_DBM: f64 = -25.0;
 /// The least power that a module can report, which stands in for zero.
 const LEAST_MILLIWATTS: f64 = 0.0001;
@@ -33,7 +33,8 @@ impl Judge for Optics {
         if *group != Group::Optical {
             return;
         }
-        let in_use: Vec<_> = sample.optics.iter().filter(|module| self.is_in_use(module)).collect();
+        let modules = sample.optics.iter().map(|module| self.without_unused_lanes(module));
+        let in_use: Vec<_> = modules.filter(|module| self.is_in_use(module)).collect();
         if in_use.is_empty() {
             return;
         }
@@ -59,6 +60,19 @@ impl Judge for Optics {
 }
 
 impl Optics {
+    /// Ethernet needs all of its lanes. So while the link is up, a lane that is dark both ways is
+    /// one that the port does not use, or that the module does not measure.
+    fn without_unused_lanes(&self, module: &OpticalModule) -> OpticalModule {
+        let mut kept = module.clone();
+        let (sent, received) = (&module.sent.milliwatts, &module.received.milliwatts);
+        if module.port.is_none() && self.link_up && sent.len() == received.len() {
+            let lanes = sent.iter().copied().zip(received.iter().copied());
+            (kept.sent.milliwatts, kept.received.milliwatts) =
+                lanes.filter(|(sent, received)| dbm(sent.max(*received)) > DARK_DBM).unzip();
+        }
+        kept
+    }
+
     /// A module with no light on any lane has no fibre, or nothing at the far end. If that is a
     /// fault, the link is down and other reasons say so. A copper cable has no lanes.
     fn is_in_use(&self, module: &OpticalModule) -> bool {
