@@ -44,7 +44,9 @@ impl Identity {
         entries.extend(arrival.map(|(name, text)| Entry::new(kind::SLOT, Some(name), &text)));
         self.slot.clone_from(slot);
         self.left = false;
-        self.model = short(&device.identity.name);
+        if !device.identity.name.is_empty() {
+            self.model = short(&device.identity.name);
+        }
         if let Some(serial_number) = &device.identity.serial_number {
             self.serial_number = Some(short(serial_number));
         }

@@ -89,9 +89,10 @@ impl Live {
 
     /// Takes over the text and the pods that a reason has now.
     pub fn refresh(&mut self, now: &Entry, context: &mut Context) {
-        // The text of a reason without a code may change with every reading. It is written with
-        // the entry's next change.
-        let has_new_meaning = self.entry.code.is_some() && self.entry.text != now.text;
+        // The text of other reasons may change with every reading. It is written with the entry's
+        // next change.
+        let changes_seldom = now.code.is_some() || now.is_named(&["cordon", "memory-wear"]);
+        let has_new_meaning = changes_seldom && self.entry.text != now.text;
         self.entry.text.clone_from(&now.text);
         if add_listed(&mut self.entry.pods, &now.pods) || has_new_meaning {
             self.touch(context);

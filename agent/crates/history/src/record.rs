@@ -45,6 +45,9 @@ pub struct Present {
 #[derive(Default)]
 pub struct Record {
     pub identity: Identity,
+    /// The one that an earlier agent stored with the die id. It stays, since a die cannot change
+    /// its card, and a new card is taken for this one for as long as its die id cannot be read.
+    pub stored_serial_number: Option<String>,
     pub identity_changed: Moment,
     identity_revision: u64,
     /// Oldest first.
@@ -62,7 +65,9 @@ pub struct Record {
 impl Record {
     pub fn resume(resumed: Resumed, now: Moment) -> Self {
         let Resumed { identity, at, entries, .. } = resumed;
-        let mut record = Self { identity, identity_changed: at, ..Self::default() };
+        let stored_serial_number = identity.die_id.as_ref().and(identity.serial_number.clone());
+        let mut record =
+            Self { identity, stored_serial_number, identity_changed: at, ..Self::default() };
         for entry in entries {
             let live = Live { resumed: true, unconfirmed: true, ..Live::new(entry, now) };
             if live.entry.ongoing && !live.entry.summary {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use npu_agent_engine::Decision;
-use npu_agent_model::{ChipView, DriverState, Moment, Snapshot, Timestamp, die_id};
+use npu_agent_model::{Cause, ChipView, DriverState, Moment, Snapshot, Timestamp, die_id};
 use npu_hal::DeviceId;
 
 use crate::archive::{Addition, Outcome, Owners, Resumed};
@@ -29,6 +29,9 @@ pub struct Tracker {
     pub records: BTreeMap<String, Record>,
     /// The file of each chip in the last snapshot.
     pub files: BTreeMap<DeviceId, String>,
+    /// The slots whose chip has turned up in another, and whose new chip has not answered yet.
+    /// They have no file, since that chip may well have one already.
+    vacated: BTreeSet<DeviceId>,
     pub context: Context,
     /// The snapshot that the records agree with.
     followed: Arc<Snapshot>,
@@ -43,12 +46,23 @@ fn lists_all_chips(snapshot: &Snapshot) -> bool {
         && snapshot.drivers.values().all(|driver| is_settled(&driver.state))
 }
 
+fn is_unchecked(chip: &ChipView) -> bool {
+    chip.reasons.iter().any(|reason| reason.cause == Cause::Unchecked)
+}
+
+/// Whether nothing has been heard of whatever chip is in this slot.
+fn is_unknown(chip: &ChipView) -> bool {
+    let is_missing = chip.reasons.iter().any(|reason| reason.cause == Cause::Missing);
+    die_id(&chip.device).is_none() && (is_missing || is_unchecked(chip))
+}
+
 impl Tracker {
     /// Ids count up from `first_id`. With a random one, the entries of any two files can be merged.
     pub fn new(first_id: u64, now: Timestamp) -> Self {
         Self {
             records: BTreeMap::new(),
             files: BTreeMap::new(),
+            vacated: BTreeSet::new(),
             context: Context { now, revision: 0, urgent_revision: 0, next_id: first_id },
             followed: Arc::default(),
             started: now.at,
@@ -69,7 +83,8 @@ impl Tracker {
         let is_unchanged = |(old, new): (&ChipView, &ChipView)| old.device == new.device;
         let has_same_chips = before.chips.len() == snapshot.chips.len()
             && before.chips.iter().zip(chips).all(is_unchanged)
-            && before.drivers == snapshot.drivers;
+            && before.drivers == snapshot.drivers
+            && self.vacated.is_empty();
         if !has_same_chips {
             self.identify(chips, snapshot);
         }
@@ -90,7 +105,10 @@ impl Tracker {
                 self.follow_chip(chip, old, recorder);
             }
         }
-        self.note_departures(snapshot);
+        // Chips are described one by one, so a moved chip may be in a slot that has not answered.
+        if !chips.iter().any(is_unchecked) {
+            self.note_departures(snapshot);
+        }
         for record in self.records.values_mut() {
             record.prune(now.at);
         }
@@ -147,7 +165,16 @@ impl Tracker {
     }
 
     fn identify(&mut self, chips: &[ChipView], snapshot: &Snapshot) {
-        self.files = self.choose_files(chips);
+        let mut files = self.choose_files(chips);
+        let has_moved = |slot: &DeviceId| {
+            let last = self.files.get(slot);
+            files.iter().any(|(other, name)| other != slot && Some(name) == last)
+        };
+        let slots = chips.iter().filter(|chip| is_unknown(chip)).map(|chip| chip.device.id.clone());
+        self.vacated =
+            slots.filter(|slot| self.vacated.contains(slot) || has_moved(slot)).collect();
+        files.retain(|slot, _| !self.vacated.contains(slot));
+        self.files = files;
         for device in chips.iter().map(|chip| &chip.device) {
             let Some(name) = self.files.get(&device.id) else { continue };
             let slot_file = file_name("slot", &device.id.0);
@@ -165,6 +192,7 @@ impl Tracker {
             }
             let driver = snapshot.drivers.get(&device.backend);
             let entries = identity.update(device, driver.and_then(|view| view.version.as_deref()));
+            identity.serial_number = record.stored_serial_number.clone().or(identity.serial_number);
             record.set_identity(identity, &mut self.context);
             for entry in entries {
                 record.note(entry, &mut self.context);

@@ -1,5 +1,7 @@
 //! Restarts, missed decisions, and chips that move or cannot be told apart.
 
+use npu_agent_model::{Degradation, Impact};
+
 use super::*;
 
 #[test]
@@ -46,6 +48,78 @@ fn a_history_follows_its_chip_and_outlasts_its_removal() {
     let names: Vec<_> =
         bench.entries("D0", kind::SLOT).into_iter().flat_map(|it| it.name).collect();
     assert_eq!(names, ["first-seen", "moved", "left", "moved", "left", "returned"]);
+}
+
+fn reason(bench: &Bench, cause: Cause) -> Reason {
+    let (since, end_condition) = (bench.now, EndCondition::Clears);
+    Reason { cause, impact: Impact::Withhold, since, end_condition }
+}
+
+#[test]
+fn swapped_chips_that_are_described_one_by_one_have_only_moved() {
+    let mut bench = Bench::new(2);
+    bench.raise(0, HARMFUL, Level::Separate).decide().write().restart().decide();
+    let unchecked = vec![reason(&bench, Cause::Unchecked)];
+    let fault = std::mem::take(&mut bench.snapshot.chips[0].reasons);
+    bench.snapshot.chips[1].reasons = unchecked;
+    bench.set_die(0, Some("D1")).set_die(1, None).decide().write().decide().write();
+    bench.snapshot.chips[1].reasons = fault;
+    bench.set_die(1, Some("D0")).decide().write();
+    let expected = ["first seen, as Ascend910-0", "moved from Ascend910-0 to Ascend910-1"];
+    assert_eq!(bench.descriptions("D0", kind::SLOT), expected);
+    assert_eq!(bench.descriptions("D0", kind::REASON), ["a meaning; SeparateNPU; ongoing"]);
+}
+
+#[test]
+fn a_moved_chip_that_is_listed_late_is_not_seen_first_again() {
+    let mut bench = Bench::new(2);
+    bench.decide().write();
+    bench.snapshot.chips[1].reasons = vec![reason(&bench, Cause::Missing)];
+    bench.set_die(0, Some("D1")).set_die(1, None).decide().write();
+    bench.clear(1).set_die(1, Some("D0")).decide().write();
+    let names: Vec<_> = bench.stored("D0").entries.into_iter().flat_map(|it| it.name).collect();
+    assert_eq!(names, ["first-seen", "left", "moved"]);
+}
+
+#[test]
+fn a_vacated_slot_gets_a_history_if_its_chip_answers_without_a_die_id() {
+    let mut bench = Bench::new(2);
+    bench.decide();
+    bench.snapshot.chips[1].reasons = vec![reason(&bench, Cause::Unchecked)];
+    bench.set_die(0, Some("D1")).set_die(1, None).decide();
+    bench.clear(1).raise(1, HARMFUL, Level::Separate).decide().write();
+    assert!(!bench.stored("D0").present);
+    bench.set_die(1, Some("new")).decide().write();
+    assert_eq!(bench.entries("new", kind::REASON).len(), 1);
+}
+
+#[test]
+fn a_replaced_card_keeps_its_own_serial_number_and_model() {
+    let mut bench = Bench::new(1);
+    let identity = &mut bench.device(0).identity;
+    (identity.serial_number, identity.name) = (Some("old".to_owned()), "910B3".to_owned());
+    bench.decide().write().restart();
+    // The new card's serial number is read before its die id.
+    let identity = &mut bench.device(0).identity;
+    (identity.serial_number, identity.name) = (Some("new".to_owned()), String::new());
+    bench.decide().write().set_die(0, Some("D9")).decide().write();
+    let (old, new) = (bench.stored("D0").chip, bench.stored("D9").chip);
+    assert_eq!((old.serial_number.unwrap(), old.model), ("old".to_owned(), "910B3".to_owned()));
+    assert_eq!(new.serial_number.unwrap(), "new");
+}
+
+#[test]
+fn the_latest_note_and_count_of_retired_pages_are_on_disk() {
+    let mut bench = Bench::new(1);
+    for text in ["first", "second"] {
+        let causes = [
+            Cause::Cordon { note: Some(text.to_owned()) },
+            Cause::Degraded { sign: Degradation::MemoryWorn, evidence: text.to_owned() },
+        ];
+        bench.snapshot.chips[0].reasons = causes.map(|cause| reason(&bench, cause)).into();
+        bench.decide().write();
+    }
+    assert_eq!(bench.descriptions("D0", kind::REASON), ["second; ongoing"; 2]);
 }
 
 #[test]
