@@ -54,7 +54,7 @@ fn separations_and_labels_apply_only_to_the_machine_that_they_were_written_for()
     };
     selector(json!({"reimaged": "yes"}));
     node.until("pods -n npu", "none", |pods| pods["items"] == json!([]));
-    node.sh("rm /var/lib/npu-agent/*");
+    node.sh("rm -r /var/lib/npu-agent/*");
     node.mock("swap 2 3");
     node.mock("replace 5");
     selector(Value::Null);
