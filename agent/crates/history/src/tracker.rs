@@ -84,7 +84,7 @@ impl Tracker {
         let has_same_chips = before.chips.len() == snapshot.chips.len()
             && before.chips.iter().zip(chips).all(is_unchanged)
             && before.drivers == snapshot.drivers
-            && self.vacated.is_empty();
+            && !chips.iter().any(|chip| self.vacated.contains(&chip.device.id));
         if !has_same_chips {
             self.identify(chips, snapshot);
         }
@@ -166,13 +166,12 @@ impl Tracker {
 
     fn identify(&mut self, chips: &[ChipView], snapshot: &Snapshot) {
         let mut files = self.choose_files(chips);
-        let has_moved = |slot: &DeviceId| {
-            let last = self.files.get(slot);
-            files.iter().any(|(other, name)| other != slot && Some(name) == last)
-        };
-        let slots = chips.iter().filter(|chip| is_unknown(chip)).map(|chip| chip.device.id.clone());
-        self.vacated =
-            slots.filter(|slot| self.vacated.contains(slot) || has_moved(slot)).collect();
+        for (slot, name) in &files {
+            let former = self.records.get(name).map(|record| &record.identity);
+            let former = former.filter(|former| !former.left && former.slot != slot.0);
+            self.vacated.extend(former.map(|former| DeviceId(former.slot.clone())));
+        }
+        self.vacated.retain(|slot| snapshot.chip(slot).is_none_or(is_unknown));
         files.retain(|slot, _| !self.vacated.contains(slot));
         self.files = files;
         for device in chips.iter().map(|chip| &chip.device) {

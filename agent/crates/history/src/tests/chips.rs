@@ -73,7 +73,7 @@ fn swapped_chips_that_are_described_one_by_one_have_only_moved() {
 #[test]
 fn a_moved_chip_that_is_listed_late_is_not_seen_first_again() {
     let mut bench = Bench::new(2);
-    bench.decide().write();
+    bench.decide().write().restart();
     bench.snapshot.chips[1].reasons = vec![reason(&bench, Cause::Missing)];
     bench.set_die(0, Some("D1")).set_die(1, None).decide().write();
     bench.clear(1).set_die(1, Some("D0")).decide().write();
