@@ -13,7 +13,7 @@ use crate::bench::Bench;
 use crate::codes::HARMFUL;
 use crate::lab::{self, kubectl};
 use crate::machines::TRAINING;
-use crate::node::Node;
+use crate::node::{Node, PATIENCE};
 use crate::proxy::{Connection, Proxy};
 use crate::report::table;
 use crate::samples::{Samples, Unit};
@@ -84,7 +84,10 @@ fn describe(times: &Samples, goal_seconds: f64) -> String {
 /// Breaks the pod's chip again and again.
 async fn recoveries(bench: &Bench, side: &Side, api: &mut Connection) -> Result<Times> {
     let mode = Mode { evict_pods: true, ..Mode::default() };
+    // The Node shows the last side's chips for a while, and kubelet would refuse a pod for them.
+    until_allocatable(api, false).await?;
     let mut node = Node::real(&bench.lab, side, TRAINING, mode).await?;
+    until_allocatable(api, true).await?;
     lab::create(&workload(node.resource, matches!(side, Side::Ours(_)))).await?;
     let first = timeout(FIRST_POD_PATIENCE, ready_pod(api, None)).await;
     let (_, mut pod) = first.with_context(|| format!("{}: no pod runs", node.label()))??;
@@ -111,6 +114,20 @@ async fn recoveries(bench: &Bench, side: &Side, api: &mut Connection) -> Result<
     node.check_alive()?;
     kubectl("delete deployment/service service/service --cascade=foreground", "").await?;
     Ok(times)
+}
+
+/// Waits until the Node has allocatable chips or, with `false`, has none.
+async fn until_allocatable(api: &mut Connection, wanted: bool) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let node = api.get(&format!("/api/v1/nodes/{}", lab::REAL_NODE)).await?;
+        let chips = node["status"]["allocatable"][TRAINING.resource].as_str().unwrap_or("0");
+        if (chips != "0") == wanted {
+            return Ok(());
+        }
+        ensure!(Instant::now() < deadline, "the Node still has {chips} allocatable chips");
+        sleep(POLL).await;
+    }
 }
 
 /// Waits until the Service has a ready endpoint or, with `false`, has none.
