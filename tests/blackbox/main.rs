@@ -1,6 +1,6 @@
 //! The real binary, between the mock's real `libdcmi.so` and a simulated kubelet. Needs no root.
 //!
-//! A name that starts like `k1_` is the test of that row of `docs/failures.md`.
+//! A name that starts like `k1_` is the test of that row of `docs/development/failures.md`.
 #![allow(clippy::unwrap_used)]
 
 mod absent_api;

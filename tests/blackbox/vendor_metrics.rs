@@ -82,7 +82,7 @@ async fn a_950_with_an_old_library_takes_its_counters_from_the_tool() {
 
 #[tokio::test]
 async fn every_name_of_the_reference_is_shown_by_some_machine() {
-    let names = include_str!("../../docs/vendor-metrics.md").lines();
+    let names = include_str!("../../docs/reference/vendor-metrics.md").lines();
     let names = names.filter_map(|line| line.strip_prefix("| `")?.split(['`', '[']).next());
     let unseen: BTreeSet<_> =
         names.map(|name| name.replace("{1..7}", "7").replace("{0..3}", "3")).collect();

@@ -1,4 +1,4 @@
-# Helm values for Alibaba Cloud F3 nodes; see docs/pci.md.
+# Helm values for Alibaba Cloud F3 nodes; see docs/reference/pci.md.
 settings:
   pci:
     - resource: xilinx.com/fpga-aliyun-f3

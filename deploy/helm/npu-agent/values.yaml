@@ -8,14 +8,14 @@ imagePullSecrets: []
 # Gives every node simulated chips: true, or a name from `npu-agent mock list`.
 mock: false
 
-# The agent's config.yaml; see docs/settings.md. Mounts, ports and RBAC follow it.
+# The agent's config.yaml; see docs/reference/settings.md. Mounts, ports and RBAC follow it.
 #   volcano: true
 #   inject: cdi
-#   dra: true                     # Also makes the DeviceClasses; see docs/dra.md.
+#   dra: true                     # Also makes the DeviceClasses; see docs/reference/dra.md.
 #   hot-reset: true
-#   evict-pods: true              # Also makes Leases, and grants eviction; see docs/eviction.md.
-#   host-health: true             # Also makes a Role in mindx-dl; see docs/host-health.md.
-#   pci: []                       # Rules for FPGAs and the like; see docs/pci.md.
+#   evict-pods: true              # Also makes Leases, and grants eviction; see docs/reference/eviction.md.
+#   host-health: true             # Also makes a Role in mindx-dl; see docs/reference/host-health.md.
+#   pci: []                       # Rules for FPGAs and the like; see docs/reference/pci.md.
 #   policy:
 #     levels:
 #       "80E01801": SeparateNPU   # Without quotes, Helm takes some codes for numbers.
@@ -32,7 +32,7 @@ jobFiles: false
 # otherwise never become Ready. Always on with settings.evict-pods.
 readinessGate: false
 
-# Other values for some nodes, laid over the ones in this file; see docs/pools.md.
+# Other values for some nodes, laid over the ones in this file; see docs/reference/pools.md.
 #   inference:
 #     nodeSelector: {accelerator: huawei-Ascend310P}
 #     settings: {share-count: 4}
@@ -75,7 +75,7 @@ monitoring:
   # A ConfigMap for Grafana's sidecar.
   dashboard: false
 
-# Runs `npu-agent cleanup` in place of the agent; see docs/install.md.
+# Runs `npu-agent cleanup` in place of the agent; see docs/reference/chart.md.
 cleanup: false
 
 nodeSelector:

@@ -1,4 +1,4 @@
-//! What has gone wrong in other systems that evict. See `docs/failures.md`.
+//! What has gone wrong in other systems that evict. See `docs/development/failures.md`.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! The thresholds of the detectors of degradation. `docs/degradation.md` gives the source of each.
+//! The thresholds of the detectors of degradation. `docs/reference/degradation.md` gives the source of each.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
