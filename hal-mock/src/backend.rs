@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use npu_hal::ascend::{Ascend, Options};
@@ -75,6 +76,10 @@ impl Backend for Simulated {
         self.0.health_without_controller(slot)
     }
 
+    fn quick_health(&self, slot: Slot) -> Result<Health, Error> {
+        self.0.quick_health(slot)
+    }
+
     fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
         self.0.resolve(slot)
     }
@@ -113,6 +118,10 @@ impl Backend for Simulated {
             forget_host_files(&mut partition.access);
         }
         Ok(all)
+    }
+
+    fn device_nodes_changed(&self) -> Option<SystemTime> {
+        self.0.device_nodes_changed()
     }
 
     fn make_partition(&self, slot: Slot, number: u32, template: &str) -> Result<(), Error> {

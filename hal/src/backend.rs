@@ -1,3 +1,5 @@
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -40,6 +42,13 @@ pub trait Backend: Send + Sync {
     /// meaningful only if the fault codes could be read.
     fn health_without_controller(&self, slot: Slot) -> Result<Health, Error> {
         self.health(slot)
+    }
+
+    /// Like [`Self::health_without_controller`], but a chip without an alarm may be reported as
+    /// having no fault codes, without reading them. That misses a fault too slight to raise an
+    /// alarm, so read the full health now and then, and whenever a fault is known or suspected.
+    fn quick_health(&self, slot: Slot) -> Result<Health, Error> {
+        self.health_without_controller(slot)
     }
 
     /// The slot of the chip that this slot's address now refers to, in calls and in events. It
@@ -87,6 +96,13 @@ pub trait Backend: Send + Sync {
     /// A described chip's partitions, whoever created them, in order of number.
     fn partitions(&self, _slot: Slot) -> Result<Vec<Partition>, Error> {
         Ok(Vec::new())
+    }
+
+    /// When a device node last appeared on the host or was removed, if that is known. Each
+    /// partition has a device node, so this hints that [`Self::partitions`] may have changed.
+    /// Talks to no chip.
+    fn device_nodes_changed(&self) -> Option<SystemTime> {
+        None
     }
 
     /// Creates a partition from the named template. The caller chooses the number, so that it can

@@ -15,6 +15,8 @@ use crate::{Error, ErrorKind, Host, Sample};
 
 const TOOL: &str = "/usr/local/Ascend/driver/tools/hccn_tool";
 const TOOL_LIMIT: Duration = Duration::from_secs(3);
+/// Between two looks at a tool that is about to end.
+const PAUSE: Duration = Duration::from_millis(1);
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 pub struct Tool<'chip> {
@@ -148,13 +150,19 @@ fn run(tool: &Path, arguments: &[&str]) -> io::Result<String> {
         let left = deadline.saturating_duration_since(Instant::now());
         match ours.set_read_timeout(Some(left)).and_then(|()| ours.read(&mut piece)) {
             Ok(0) => break true,
-            Ok(count) if output.len() < MAX_OUTPUT_BYTES => output.extend(&piece[..count]),
+            Ok(count) if output.len() < MAX_OUTPUT_BYTES => {
+                output.extend(&piece[..count]);
+                // Let the tool finish, so that this thread does not wake for each line.
+                if count < piece.len() {
+                    sleep(PAUSE);
+                }
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             _ => break false,
         }
     };
     while complete && child.try_wait()?.is_none() && Instant::now() < deadline {
-        sleep(Duration::from_millis(1));
+        sleep(PAUSE);
     }
     let complete = complete && child.try_wait()?.is_some();
     // If the tool cannot be killed, the wait below blocks this thread. That is intended: it keeps

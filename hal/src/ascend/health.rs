@@ -10,10 +10,21 @@ fn fault_codes(raw: impl IntoIterator<Item = u32>) -> Vec<FaultCode> {
     raw.into_iter().filter(|code| *code != 0).map(|code| FaultCode(code.into())).collect()
 }
 
+/// When to read the list of fault codes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Codes {
+    Always,
+    OnlyWithAlarm,
+}
+
 impl Ascend {
     /// Reads the alarm level and the fault codes. On a 950, both calls also query the card's MCU,
     /// and fail if the MCU does.
     pub(super) fn full_health(&self, chip: &Chip) -> Result<Health, Error> {
+        self.read_health(chip, Codes::Always)
+    }
+
+    pub(super) fn read_health(&self, chip: &Chip, codes: Codes) -> Result<Health, Error> {
         chip.health_unanswered.store(true, Ordering::Relaxed);
         let alarm = match self.dcmi.health(chip.at) {
             Ok(0) => None,
@@ -30,6 +41,9 @@ impl Ascend {
             Err(error) => return Err(error),
         };
         chip.health_unanswered.store(false, Ordering::Relaxed);
+        if alarm.is_none() && codes == Codes::OnlyWithAlarm {
+            return Ok(Health::Present { alarm, codes: Ok(Vec::new()) });
+        }
         Ok(Health::Present { alarm, codes: self.dcmi.fault_codes(chip.at).map(fault_codes) })
     }
 

@@ -41,12 +41,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
+use std::time::SystemTime;
 
 use binding::{Address, Dcmi, Generation};
 use chip_nodes::ChipNodes;
 use degradation::Reader;
 use family::{Board, Family};
 use hccn_tool::Tool;
+use health::Codes;
 use identity::Facts;
 use installation::Installation;
 pub use installation::{library_folders, runtime_detected};
@@ -272,6 +274,14 @@ impl Backend for Ascend {
         }
     }
 
+    fn quick_health(&self, slot: Slot) -> Result<Health, Error> {
+        if self.health_needs_controller() {
+            self.own_health(self.chip(slot)?)
+        } else {
+            self.read_health(self.chip(slot)?, Codes::OnlyWithAlarm)
+        }
+    }
+
     fn resolve(&self, slot: Slot) -> Result<Slot, Error> {
         self.slot_reached_by(slot)
     }
@@ -361,6 +371,10 @@ impl Backend for Ascend {
 
     fn partitions(&self, slot: Slot) -> Result<Vec<Partition>, Error> {
         self.partitioner(slot)?.list()
+    }
+
+    fn device_nodes_changed(&self) -> Option<SystemTime> {
+        self.host.locate("/dev")?.metadata().ok()?.modified().ok()
     }
 
     fn make_partition(&self, slot: Slot, number: u32, template: &str) -> Result<(), Error> {

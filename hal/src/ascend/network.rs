@@ -19,11 +19,26 @@ const ANSWER_MAX_AGE: Duration = Duration::from_secs(1);
 const HISTORY_FOR_TRAFFIC: &str = "-link_stat for traffic";
 const HISTORY_FOR_HEALTH: &str = "-link_stat for health";
 const HISTORY_MAX_AGE: Duration = Duration::from_secs(10);
+/// A reset restarts the count of link-ups, so an equal count does not prove the same link for ever.
+const SPEED_MAX_AGE: Duration = Duration::from_secs(600);
 
-/// The tool's output from a chip's latest health check, by query. A metrics sample taken just
-/// afterwards reuses each output once, which saves a run of the tool. The health check itself
-/// always runs the tool.
-pub type Answers = Mutex<BTreeMap<&'static str, (Instant, String)>>;
+/// The earlier answers for one chip that can save a run of the tool.
+#[derive(Default)]
+pub struct Answers {
+    /// The output from the latest health check, by query. A metrics sample taken just afterwards
+    /// reuses each output once. The health check itself always runs the tool.
+    outputs: Mutex<BTreeMap<&'static str, (Instant, String)>>,
+    speed: Mutex<Option<Speed>>,
+}
+
+/// A port's speed is negotiated when its link comes up, so it holds until the link next does.
+#[derive(Clone, Copy)]
+struct Speed {
+    megabits: f64,
+    /// How often the link had come up when the speed was read.
+    link_ups: f64,
+    read_at: Instant,
+}
 
 /// The chip's address in `/etc/hccn.conf`. Only IPv4 is read.
 pub fn configured_address(host: &Host, chip: PhysicalId) -> Option<IpAddr> {
@@ -48,7 +63,7 @@ pub fn count_downs(tool: &mut Tool, chip: PhysicalId, answers: &Answers, calls: 
     let downs = downs.or_else(|| {
         let line = format!("-i {chip} -link_stat -g");
         tool.ask_optional((calls, Call::LinkDowns), "-link_stat", &line, |text| {
-            lock(answers).insert(HISTORY_FOR_TRAFFIC, (Instant::now(), text.to_owned()));
+            lock(&answers.outputs).insert(HISTORY_FOR_TRAFFIC, (Instant::now(), text.to_owned()));
             parse(text)
         })
     });
@@ -56,7 +71,7 @@ pub fn count_downs(tool: &mut Tool, chip: PhysicalId, answers: &Answers, calls: 
 }
 
 fn take_history(answers: &Answers, key: &str) -> Option<String> {
-    let (kept_at, text) = lock(answers).remove(key)?;
+    let (kept_at, text) = lock(&answers.outputs).remove(key)?;
     (kept_at.elapsed() < HISTORY_MAX_AGE).then_some(text)
 }
 
@@ -87,13 +102,15 @@ impl Port<'_, '_> {
     fn ask_and_keep<T>(&mut self, query: &'static str, parse: fn(&str) -> Option<T>) -> Option<T> {
         let answers = self.answers;
         self.ask(query, |text| {
-            lock(answers).insert(query, (Instant::now(), text.to_owned()));
+            lock(&answers.outputs).insert(query, (Instant::now(), text.to_owned()));
             parse(text)
         })
     }
 
     fn reuse_or_ask<T>(&mut self, query: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
-        let kept = lock(self.answers).remove(query).filter(|(at, _)| at.elapsed() < ANSWER_MAX_AGE);
+        let kept = lock(&self.answers.outputs)
+            .remove(query)
+            .filter(|(at, _)| at.elapsed() < ANSWER_MAX_AGE);
         kept.and_then(|(_, text)| parse(&text)).or_else(|| self.ask(query, parse))
     }
 
@@ -109,21 +126,40 @@ impl Port<'_, '_> {
     fn traffic(&mut self) {
         let status = self.reuse_or_ask("-link", link).unwrap_or(-1.0);
         self.note("link_status", None, Some(status));
-        // A port that is down has no speed, which is no error.
-        let speed = self.ask("-speed", |text| value(text, "Speed", ':').map(number)).flatten();
-        self.note("megabits", None, speed);
         let (answers, parse) = (self.answers, |text: &str| link_count(text, "link up count"));
         let ups = take_history(answers, HISTORY_FOR_TRAFFIC).and_then(|text| parse(&text));
         let ups = ups.or_else(|| {
             self.ask("-link_stat", |text| {
-                lock(answers).insert(HISTORY_FOR_HEALTH, (Instant::now(), text.to_owned()));
+                lock(&answers.outputs)
+                    .insert(HISTORY_FOR_HEALTH, (Instant::now(), text.to_owned()));
                 parse(text)
             })
         });
+        let speed = self.speed(ups.filter(|_| status == 1.0));
+        self.note("megabits", None, speed);
         self.note("link_ups", None, ups);
         for (field, rate) in self.ask("-bandwidth", bandwidth).into_iter().flatten() {
             self.note(field, None, Some(rate));
         }
+    }
+
+    /// `link_ups` is `None` unless the link is known to be up.
+    fn speed(&mut self, link_ups: Option<f64>) -> Option<f64> {
+        let known = *lock(&self.answers.speed);
+        if let Some(known) = known
+            && Some(known.link_ups) == link_ups
+            && known.read_at.elapsed() < SPEED_MAX_AGE
+        {
+            return Some(known.megabits);
+        }
+        // A port that is down has no speed, which is no error.
+        let megabits = self.ask("-speed", |text| value(text, "Speed", ':').map(number)).flatten();
+        *lock(&self.answers.speed) = megabits.zip(link_ups).map(|(megabits, link_ups)| Speed {
+            megabits,
+            link_ups,
+            read_at: Instant::now(),
+        });
+        megabits
     }
 
     fn counters(&mut self) {
@@ -169,7 +205,7 @@ mod tests {
             let shown = sample.details.iter().find(|detail| detail.field == "link_status");
             sample.get(Quantity::LinkUp).or(shown.map(|detail| detail.value))
         };
-        let set_time = |at| lock(&answers).get_mut("-link").unwrap().0 = at;
+        let set_time = |at| lock(&answers.outputs).get_mut("-link").unwrap().0 = at;
         let young = Instant::now() + Duration::from_secs(3600);
 
         assert_eq!(read(Group::Network, "UP"), Some(1.0));
@@ -181,5 +217,25 @@ mod tests {
         read(Group::Network, "DOWN");
         set_time(Instant::now() - ANSWER_MAX_AGE);
         assert_eq!(read(Group::Traffic, "UP"), Some(1.0));
+    }
+
+    #[test]
+    fn the_speed_is_read_again_only_after_the_link_has_been_down() {
+        let (printer, answers) = (Printer::new(), Answers::default());
+        let read = |status: &str, ups: u32, megabits: u32| {
+            let link = format!("link status: {status}\n");
+            let history = format!("[devid 0]link up count : {ups}\n");
+            let speed = format!("Speed: {megabits} Mb/s\n");
+            let outputs = [("-link", &*link), ("-link_stat", &*history), ("-speed", &*speed)];
+            let sample = printer
+                .sample(&outputs, |tool| sample(tool, PhysicalId(0), &answers, Group::Traffic));
+            let shown = sample.details.iter().find(|detail| detail.field == "megabits");
+            shown.map(|detail| detail.value)
+        };
+        assert_eq!(read("UP", 1, 200), Some(200.0));
+        assert_eq!(read("UP", 1, 100), Some(200.0));
+        assert_eq!(read("UP", 2, 100), Some(100.0));
+        assert_eq!(read("DOWN", 2, 0), Some(0.0));
+        assert_eq!(read("UP", 2, 50), Some(50.0));
     }
 }

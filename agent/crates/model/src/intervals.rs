@@ -41,6 +41,14 @@ pub struct Intervals {
     // Readings.
     /// Sensors, memory and processes.
     pub frequent_readings: Duration,
+    /// The load of a chip at rest: one with no process, no load and no fault.
+    pub resting_load: Duration,
+    /// The memory of a chip at rest.
+    pub resting_memory: Duration,
+    /// A chip counts as busy, or as troubled, for this long after the last sign of that.
+    pub until_resting: Duration,
+    /// The fault codes of a chip without an alarm are read, in case an event was lost.
+    pub code_listing: Duration,
     /// ECC counts, the network and the link groups.
     pub slow_readings: Duration,
     /// A link that has just changed is read again this soon.
@@ -58,6 +66,8 @@ pub struct Intervals {
     /// The probe reads each chip's description again.
     pub description: Duration,
     pub vnpu_listing: Duration,
+    /// The same for a chip without vNPUs, while no device node appears on the host.
+    pub whole_chip_listing: Duration,
     /// The faults of a card's controller are read.
     pub controller_check: Duration,
     /// The first delay before the driver is opened again, or asked again for fault events.
@@ -138,6 +148,10 @@ impl Intervals {
             eviction_retry_longest: poll * 30,
 
             frequent_readings: poll * 5,
+            resting_load: poll * 3,
+            resting_memory: poll * 30,
+            until_resting: poll * 10,
+            code_listing: poll * 5,
             slow_readings: poll * 60,
             link_recheck: poll * 5,
             link_readings_offset: poll / 10,
@@ -147,6 +161,7 @@ impl Intervals {
             discovery: poll * 5,
             description: poll * 60,
             vnpu_listing: poll * 5,
+            whole_chip_listing: poll * 60,
             controller_check: poll * 5,
             driver_retry_first: poll * 2,
             driver_retry_longest: poll * 60,

@@ -45,11 +45,22 @@ impl Timing {
     /// The groups that verdicts and `status` need. The choice of metrics can make them more
     /// frequent, and cannot make them rarer or switch them off.
     pub fn schedule(&self) -> [(Group, Duration); 6] {
+        self.schedule_with(self.poll_interval, self.intervals().frequent_readings)
+    }
+
+    /// The same for a chip with no process, no load and no fault. No detector needs its load or
+    /// memory, so those are read only often enough to be as fresh as the vendor's exporter has them.
+    pub fn resting_schedule(&self) -> [(Group, Duration); 6] {
+        let Intervals { resting_load, resting_memory, .. } = self.intervals();
+        self.schedule_with(resting_load, resting_memory)
+    }
+
+    fn schedule_with(&self, load: Duration, memory: Duration) -> [(Group, Duration); 6] {
         let Intervals { frequent_readings, slow_readings, .. } = self.intervals();
         let groups: [(_, _, &[_]); 6] = [
-            (Group::Utilization, self.poll_interval, &[MetricGroup::Utilization]),
+            (Group::Utilization, load, &[MetricGroup::Utilization]),
             (Group::Sensors, frequent_readings, &[MetricGroup::Npu]),
-            (Group::Memory, frequent_readings, &[MetricGroup::Hbm, MetricGroup::Ddr]),
+            (Group::Memory, memory, &[MetricGroup::Hbm, MetricGroup::Ddr]),
             (Group::Processes, frequent_readings, &[MetricGroup::Npu]),
             (Group::Ecc, slow_readings, &[MetricGroup::Hbm]),
             (Group::Network, slow_readings, &[]),
@@ -95,7 +106,7 @@ impl Timing {
     pub fn max_age(&self, group: Group) -> Duration {
         // The slow groups share one thread, so each may have to wait for the others.
         let slow = self.link_schedule().map(|(group, interval)| (group, interval * 2));
-        let mut all = self.schedule().into_iter().chain(slow);
+        let mut all = self.resting_schedule().into_iter().chain(slow);
         let interval = all.find(|(known, _)| *known == group);
         interval.map_or(Duration::ZERO, |(_, interval)| interval) + self.answer_timeout
     }

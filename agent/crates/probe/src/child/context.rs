@@ -12,6 +12,7 @@ use npu_hal::{
     Backend, Device, DeviceId, Error, ErrorKind, FaultCode, Group, Listing, Partition, Sample, Slot,
 };
 
+use super::last_seen::LastSeen;
 use super::latest_answer::LatestAnswer;
 use super::live_timing::LiveTiming;
 use super::pace::Pace;
@@ -35,6 +36,10 @@ pub struct ChipState {
     pub device: OnceLock<Device>,
     /// A fault event has come, so the link should be read again soon.
     pub had_event: AtomicBool,
+    /// When the chip last had an event, or a poll that was not clean.
+    pub last_trouble: LastSeen,
+    /// When the chip last had a process or load, or a reading could not rule that out.
+    pub last_work: LastSeen,
     /// The fault codes of the latest poll. The readings worker asks the driver for their texts.
     pub codes: Mutex<Vec<FaultCode>>,
     /// The latest list of partitions that was reported.
@@ -115,6 +120,20 @@ impl WorkerContext {
 
     fn subscription(&self) -> Option<Result<(), Error>> {
         self.subscription.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn has_events(&self) -> bool {
+        matches!(self.subscription(), Some(Ok(())))
+    }
+
+    pub fn is_troubled(&self, slot: Slot) -> bool {
+        self.chips[&slot].last_trouble.is_within(self.intervals.until_resting)
+    }
+
+    /// Whether the chip has had neither work nor trouble for a while.
+    pub fn is_resting(&self, slot: Slot) -> bool {
+        !self.is_troubled(slot)
+            && !self.chips[&slot].last_work.is_within(self.intervals.until_resting)
     }
 
     /// Whether the probe has tried to subscribe to events, and has polled every chip once.

@@ -4,6 +4,7 @@ mod alarms;
 mod backend;
 mod commands;
 mod context;
+mod last_seen;
 mod latest_answer;
 mod live_timing;
 mod pace;

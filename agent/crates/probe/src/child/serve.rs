@@ -71,6 +71,7 @@ fn report_discovery(context: &WorkerContext, changes: &Receiver<()>) -> ! {
         if let Some(why) = outdated {
             context.reporter.send(&Observation::Outdated(context.driver, why));
         }
-        let _ = changes.recv_timeout(context.intervals.discovery);
+        let due = context.next_tick(context.intervals.discovery);
+        let _ = changes.recv_timeout(due.saturating_duration_since(Instant::now()));
     }
 }

@@ -24,7 +24,12 @@ pub fn run(context: &WorkerContext) {
             && let Some(id) = context.id(slot)
         {
             context.chips[&slot].had_event.store(true, Ordering::Relaxed);
+            context.chips[&slot].last_trouble.mark();
             context.reporter.send(&Observation::Event(id, event));
+        } else {
+            for chip in context.chips.values() {
+                chip.last_trouble.mark();
+            }
         }
     }
 }

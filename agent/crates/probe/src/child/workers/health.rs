@@ -20,6 +20,8 @@ struct HealthWorker<'a> {
     reported_silence: Option<Option<String>>,
     previous: Option<Result<Health, Error>>,
     boot_reported: bool,
+    /// When the fault codes must next be read, even if the chip has no alarm.
+    codes_due: Instant,
 }
 
 pub fn run(context: &WorkerContext, slot: Slot) {
@@ -30,6 +32,7 @@ pub fn run(context: &WorkerContext, slot: Slot) {
         reported_silence: None,
         previous: None,
         boot_reported: false,
+        codes_due: Instant::now(),
     };
     // This gives the chip an id, even if it never answers a health call.
     let _ = context.resolve(slot);
@@ -87,17 +90,37 @@ impl HealthWorker<'_> {
     }
 
     /// The chip's health, without the faults of its card's controller.
-    fn own_health(&self) -> Result<Health, Error> {
+    fn own_health(&mut self) -> Result<Health, Error> {
         let Self { context, slot, .. } = *self;
         context.chips[&slot].barrier.pass(|| {
             let started = Instant::now();
-            let call = || context.backend.health_without_controller(slot);
+            let needs_codes = self.needs_codes();
+            if needs_codes {
+                self.codes_due = context.next_tick(context.intervals.code_listing);
+            }
+            let call = || {
+                if needs_codes {
+                    context.backend.health_without_controller(slot)
+                } else {
+                    context.backend.quick_health(slot)
+                }
+            };
             let health = context.stopwatch.time("health", call);
             if matches!(health, Ok(Health::Present { .. })) {
                 context.record_answer_time(slot, started);
             }
             health
         })
+    }
+
+    /// Whether to read the fault codes even if the chip has no alarm. Most faults raise one. The
+    /// slightest do not, so their events, and a listing now and then, are all that shows them.
+    fn needs_codes(&self) -> bool {
+        !self.context.has_events()
+            || self.context.is_troubled(self.slot)
+            // A poll ends each fault that it does not list, so it must not guess after a fault.
+            || !self.previous.as_ref().is_some_and(is_clean)
+            || self.codes_due <= Instant::now()
     }
 
     /// `health` is `None` if the chip has answered and said nothing about its faults.
@@ -120,7 +143,11 @@ impl HealthWorker<'_> {
             context.reporter.queue(&Observation::Answered(id));
             return;
         };
-        let healthy = health == Ok(Health::Present { alarm: None, codes: Ok(Vec::new()) });
+        let healthy = is_clean(&health);
+        // Before the takeover, the previous probe may report faults that this one has not seen.
+        if !healthy || context.taken_over.get().is_none() {
+            context.chips[&self.slot].last_trouble.mark();
+        }
         let observation = Observation::Health(id, health.clone());
         context.reporter.report_poll(&observation, began, changed || !healthy);
         // This comes after the report, or a code's text could reach the agent before the code.
@@ -141,6 +168,10 @@ impl HealthWorker<'_> {
             }
         }
     }
+}
+
+fn is_clean(health: &Result<Health, Error>) -> bool {
+    matches!(health, Ok(Health::Present { alarm: None, codes: Ok(codes) }) if codes.is_empty())
 }
 
 /// Reports the chip's description and partitions. Both go before its first health, so that a split

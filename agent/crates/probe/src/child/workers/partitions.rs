@@ -4,17 +4,47 @@
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use npu_agent_model::{MetricGroup, NUMBER_TAKEN, Observation, PartitionCommand, Rate};
 use npu_hal::{DeviceId, Error, ErrorKind, Group, Slot};
 
 use crate::child::context::WorkerContext;
 
+/// Decides when a chip's partitions are listed, to find those that another program has changed.
+struct ListingSchedule {
+    /// The backend's `device_nodes_changed` just before the latest listing.
+    nodes_changed: Option<SystemTime>,
+    due: Instant,
+}
+
+impl ListingSchedule {
+    /// A whole chip is listed seldom, unless a device node shows that it may have been split.
+    /// Returns whether to list the chip now.
+    fn take_turn(&mut self, context: &WorkerContext, slot: Slot) -> bool {
+        let nodes_changed = context.backend.device_nodes_changed();
+        let listed = context.chips[&slot].partitions.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_whole = matches!(&*listed, Some(Ok(partitions)) if partitions.is_empty());
+        let same_nodes = nodes_changed.is_some() && nodes_changed == self.nodes_changed;
+        if is_whole && same_nodes && Instant::now() < self.due {
+            return false;
+        }
+        self.nodes_changed = nodes_changed;
+        // The node may appear before the driver lists its partition, so the next turn is taken too.
+        self.due = if same_nodes {
+            context.next_tick(context.intervals.whole_chip_listing)
+        } else {
+            Instant::now()
+        };
+        true
+    }
+}
+
 pub fn run(context: &WorkerContext, slot: Slot, commands: &Receiver<PartitionCommand>) {
     context.wait_for_takeover();
     let device = context.chips[&slot].device.wait();
     let mut modes_set = !context.modes.changes_driver();
+    let mut listings = ListingSchedule { nodes_changed: None, due: Instant::now() };
     loop {
         if !modes_set {
             modes_set = set_modes(context, slot, &device.id);
@@ -30,7 +60,9 @@ pub fn run(context: &WorkerContext, slot: Slot, commands: &Receiver<PartitionCom
                 context.reporter.send(&Observation::PartitionDone(command, outcome));
                 changed
             }
-            Err(RecvTimeoutError::Timeout) => list(context, slot, &device.id, false),
+            Err(RecvTimeoutError::Timeout) => {
+                listings.take_turn(context, slot) && list(context, slot, &device.id, false)
+            }
             Err(RecvTimeoutError::Disconnected) => return,
         };
         // Without this, a new partition would have no readings for a minute.

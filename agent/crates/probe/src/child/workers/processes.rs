@@ -19,6 +19,9 @@ pub fn run(context: &WorkerContext, slot: Slot) {
             continue;
         };
         let (sample, measured) = context.sample(slot, Group::Processes);
+        if sample.processes.as_ref().is_none_or(|processes| !processes.is_empty()) {
+            context.chips[&slot].last_work.mark();
+        }
         let observation = Observation::Sample(id, Group::Processes, sample, measured);
         context.reporter.report(&observation, first);
         first = false;

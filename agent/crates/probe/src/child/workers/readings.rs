@@ -2,6 +2,7 @@
 
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use npu_agent_model::Observation;
@@ -53,14 +54,29 @@ pub fn run(context: &WorkerContext, slot: Slot) {
         worker.read_due_groups();
         worker.explain_new_codes();
         worker.describe_if_due();
-        context.wait_for_next_poll();
+        worker.wait();
     }
 }
 
 impl ReadingsWorker<'_> {
-    /// Follows the choice of metrics. A group whose period has changed is read at once.
+    /// A resting chip's worker sleeps through the polls at which nothing is due.
+    fn wait(&self) {
+        let next_due = self.schedule.iter().map(|scheduled| scheduled.due).min();
+        let next_poll = self.context.next_tick(self.context.timing.poll_interval);
+        let wake = match next_due {
+            Some(due) if self.context.is_resting(self.slot) => due.max(next_poll),
+            _ => next_poll,
+        };
+        sleep(wake.saturating_duration_since(Instant::now()));
+    }
+
+    /// Follows the choice of metrics, and whether the chip rests. A group whose period has changed
+    /// is read at once.
     fn update_periods(&mut self) {
-        for (group, period) in self.context.live_timing.get().schedule() {
+        let timing = self.context.live_timing.get();
+        let resting = self.context.is_resting(self.slot);
+        let periods = if resting { timing.resting_schedule() } else { timing.schedule() };
+        for (group, period) in periods {
             let scheduled = self.schedule.iter_mut().find(|scheduled| scheduled.group == group);
             if let Some(scheduled) = scheduled.filter(|scheduled| scheduled.period != period) {
                 *scheduled = ScheduledGroup { group, period, due: Instant::now() };
@@ -76,6 +92,9 @@ impl ReadingsWorker<'_> {
                 continue;
             }
             let (sample, measured) = context.sample(slot, *group);
+            if *group == Group::Utilization && sample.get(Quantity::CorePercent) != Some(0.0) {
+                context.chips[&slot].last_work.mark();
+            }
             if *group == Group::Network {
                 // A link that has just gone down is the most likely to change again.
                 let link_up = sample.get(Quantity::LinkUp);
