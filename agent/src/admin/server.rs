@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use npu_agent_engine::clock::until_tick;
 use npu_agent_engine::policy::explain::{self, explain};
 use npu_agent_engine::{BlockingWorker, EngineError, EngineHandle, NodeReader};
 use npu_agent_history::{History, ReadError};
@@ -71,7 +72,7 @@ async fn listen_after_deletion(path: &Path, interval: Duration) -> BoundedListen
     let worker = BlockingWorker::default();
     let mut has_failed = false;
     loop {
-        sleep(interval).await;
+        sleep(until_tick(interval)).await;
         let socket = path.to_owned();
         let check = move || matches!(socket.try_exists(), Ok(false)).then(|| listen(&socket));
         // A listener that came too late would be dropped, and leave a socket that nobody answers.

@@ -15,6 +15,13 @@ pub fn uptime() -> Duration {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from)
 }
 
+/// The time until the next multiple of `period` since the host booted. Regular checks that wait for
+/// this wake the agent together, which costs less than waking it once for each.
+pub fn until_tick(period: Duration) -> Duration {
+    let into_period = uptime().as_nanos().checked_rem(period.as_nanos()).unwrap_or(0);
+    period - Duration::from_nanos(into_period as u64)
+}
+
 pub fn unix_time() -> Duration {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }

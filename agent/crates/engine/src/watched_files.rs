@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::blocking::BlockingWorker;
+use crate::clock::until_tick;
 use crate::text_file::{self, Contents, READ_LIMIT};
 
 /// What each file holds, by [`Location::path`]. A file that has not been read yet is left out.
@@ -87,7 +88,7 @@ impl WatchedFiles {
     pub async fn run(self) -> Result<()> {
         self.published.send_replace(Arc::new(self.read_all().await));
         loop {
-            sleep(self.timing.intervals().policy_files_check).await;
+            sleep(until_tick(self.timing.intervals().policy_files_check)).await;
             let files = self.read_all().await;
             if files == **self.published.borrow() {
                 continue;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use npu_agent_api::Api;
 use npu_agent_api::pod_resources::{ListedResources, Lister};
+use npu_agent_engine::clock::until_tick;
 use npu_agent_engine::{EngineHandle, NodeReader};
 use npu_agent_model::{Input, Mode, Verdict};
 use tokio::sync::watch;
@@ -85,6 +86,7 @@ async fn poll_kubelet(
                 if has_busy_withheld_chip(reader) {
                     interval = reader.timing.poll_interval;
                 }
+                interval = until_tick(interval);
             }
             Err(error) => {
                 failures = failures.saturating_add(1);

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use inotify::{EventStream, Inotify, WatchMask};
+use npu_agent_engine::clock::until_tick;
 use npu_kubelet::SocketIdentity;
 use npu_kubelet::device_plugin::KUBELET_SOCKET;
 use tokio::time::{sleep, timeout};
@@ -39,7 +40,7 @@ impl PluginDirectory {
             }
             match &mut self.events {
                 Some(events) if watching => {
-                    let _ = timeout(self.check_interval, events.next()).await;
+                    let _ = timeout(until_tick(self.check_interval), events.next()).await;
                 }
                 _ => sleep(UNWATCHED_CHECK).await,
             }

@@ -8,6 +8,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 
 use npu_agent_api::runtime::{ContainerLister, Listing, Sockets};
+use npu_agent_engine::clock::until_tick;
 use npu_agent_engine::{EngineHandle, NodeReader, ProblemKind};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -67,7 +68,8 @@ pub async fn watch_runtime(
                 }
             },
         }
-        let _ = timeout(reader.timing.intervals().pod_resources_listing, coverage.changed()).await;
+        let wait = until_tick(reader.timing.intervals().pod_resources_listing);
+        let _ = timeout(wait, coverage.changed()).await;
     }
 }
 
