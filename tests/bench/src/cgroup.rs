@@ -1,5 +1,6 @@
-//! All the processes of one side, with their children: their CPU time and memory.
+//! All the processes of one side, with their children: their CPU time, wake-ups and memory.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -21,6 +22,26 @@ pub struct CpuTime {
 impl CpuTime {
     pub fn cores_since(self, earlier: Self) -> f64 {
         (self.used - earlier.used).div_duration_f64(self.at - earlier.at)
+    }
+}
+
+/// How often each thread has gone to sleep, and so been woken. It keeps the last count of a thread
+/// that has ended. A thread that lives only between two readings is missed, as `hccn_tool` is.
+#[derive(Default)]
+pub struct WakeUps(BTreeMap<String, u64>);
+
+impl WakeUps {
+    /// Returns the sum so far.
+    pub fn read(&mut self, cgroup: &Cgroup) -> Result<u64> {
+        for thread in fs::read_to_string(cgroup.0.join("tasks"))?.lines() {
+            // The thread may have ended meanwhile.
+            let Ok(status) = fs::read_to_string(format!("/proc/{thread}/status")) else { continue };
+            let count =
+                status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+            let count = count.context("the kernel counts no context switches")?.trim().parse()?;
+            self.0.insert(thread.to_owned(), count);
+        }
+        Ok(self.0.values().sum())
     }
 }
 

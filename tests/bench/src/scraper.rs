@@ -11,7 +11,7 @@ use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HOST};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::node::{Node, PATIENCE};
 use crate::samples::Samples;
@@ -40,6 +40,18 @@ pub struct Scraper {
     label: String,
     /// When the last request was sent.
     pub asked: Instant,
+}
+
+/// Scrapes as the chart's monitors do, four times a `minute`, and returns after `minutes`.
+pub async fn scrape_regularly(node: &Node, minute: Duration, minutes: u32) -> Result<()> {
+    let (began, interval) = (Instant::now(), minute / 4);
+    for turn in 0..minutes * 4 {
+        sleep_until((began + interval * turn + interval / 2).into()).await;
+        // Either side may close a connection that is silent for this long.
+        Scraper::connect(node).await?.time(Encoding::Gzip, 1).await?;
+    }
+    sleep_until((began + minute * minutes).into()).await;
+    Ok(())
 }
 
 impl Scraper {

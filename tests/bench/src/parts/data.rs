@@ -16,12 +16,14 @@ use crate::node::Node;
 use crate::report::Row;
 use crate::samples::Samples;
 use crate::samples::Unit::{Count, Seconds};
-use crate::scraper::Scraper;
+use crate::scraper::{Scraper, scrape_regularly};
 use crate::side::{Mode, Side};
 
-const CALLS: Row = Row::new("Idle driver calls a minute", Count);
+const CALLS: Row = Row::new("Idle driver calls a minute", Count).target(1);
+const BUSY_CALLS: Row = Row::new("Driver calls a minute with a job on every chip", Count);
 const TOOL_RUNS: Row = Row::new("Idle `hccn_tool` runs a minute", Count);
 const SERIES: Row = Row::new("Series", Count);
+const JOB: Process = Process { pid: 1, memory_mb: 8192, busy: true };
 const LONGEST_WAIT: Duration = Duration::from_secs(130);
 
 /// A reading that is switched between two values. Each is on a chip of its own.
@@ -104,8 +106,7 @@ async fn ages(bench: &Bench, side: &Side) -> Result<String> {
     for (chip, reading) in (0..).zip(&READINGS) {
         node.machine.update_chip(chip, |chip| (reading.set)(chip, reading.values[0]))?;
     }
-    let process = Process { pid: 1, memory_mb: 8192, busy: true };
-    node.machine.update_chip(6, |chip| chip.processes.push(process))?;
+    node.machine.update_chip(6, |chip| chip.processes.push(JOB))?;
     node.machine.raise(7, HARMLESS, Severity::Minor, false)?;
     node.start(Mode::default()).await?;
     let mut scraper = Scraper::connect(&node).await?;
@@ -141,21 +142,42 @@ async fn ages(bench: &Bench, side: &Side) -> Result<String> {
 }
 
 async fn driver_use(bench: &Bench, side: &Side) -> Result<()> {
+    let (idle, busy) =
+        tokio::try_join!(count_calls(bench, side, false), count_calls(bench, side, true))?;
+    bench.report.figure(side, CALLS, idle.driver);
+    bench.report.figure(side, TOOL_RUNS, idle.tool);
+    bench.report.figure(side, BUSY_CALLS, busy.driver);
+    Ok(())
+}
+
+struct CallsAMinute {
+    driver: f64,
+    tool: f64,
+}
+
+/// Counts for a minute on a node that is scraped regularly. `busy` puts a job on every chip.
+async fn count_calls(bench: &Bench, side: &Side, busy: bool) -> Result<CallsAMinute> {
     let mut node = Node::new(&bench.lab, side, TRAINING).await?;
+    if busy {
+        node.machine.update(|state| {
+            for chip in state.chips.values_mut() {
+                chip.processes.push(JOB);
+            }
+        })?;
+    }
     let trace = node.trace()?;
     node.start_and_settle(Mode::default()).await?;
     Scraper::ready(&node).await?;
-    sleep(bench.plan.minute / 30).await;
+    // The agent reads chips more often for its first 10 s.
+    sleep(bench.plan.minute / 4).await;
     let before = fs::read_to_string(&trace)?.lines().count();
-    sleep(bench.plan.minute).await;
+    scrape_regularly(&node, bench.plan.minute, 1).await?;
     let all = fs::read_to_string(&trace)?;
     node.check_alive()?;
     let (runs, calls): (Vec<_>, Vec<_>) =
         all.lines().skip(before).partition(|program| *program == "hccn_tool");
     let minutes = bench.plan.minute.as_secs_f64() / 60.0;
-    bench.report.figure(side, CALLS, calls.len() as f64 / minutes);
-    bench.report.figure(side, TOOL_RUNS, runs.len() as f64 / minutes);
-    Ok(())
+    Ok(CallsAMinute { driver: calls.len() as f64 / minutes, tool: runs.len() as f64 / minutes })
 }
 
 /// Each as its name, its labels and its value.
