@@ -175,3 +175,41 @@ fn serve(settings: Settings, warnings: &[String]) -> Result<()> {
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use npu_agent_reference::{assert_current, table};
+
+    use super::*;
+    use crate::cli::invocation::{CLUSTER_COMMANDS, LOCAL_COMMANDS};
+
+    fn cells(command: &clap::Command) -> [String; 3] {
+        let name = command.get_name();
+        let mut usage = name.to_owned();
+        for argument in command.get_positionals() {
+            let word = match argument.get_value_names() {
+                Some([first, ..]) => first.to_string(),
+                _ => argument.get_id().as_str().to_uppercase(),
+            };
+            let is_required = argument.is_required_set();
+            usage += &if is_required { format!(" {word}") } else { format!(" [{word}]") };
+        }
+        if command.has_subcommands() {
+            usage += " COMMAND";
+        }
+        let scope = match name {
+            _ if CLUSTER_COMMANDS.contains(&name) => "The cluster",
+            _ if LOCAL_COMMANDS.contains(&name) => "This machine",
+            _ => "One node",
+        };
+        [format!("`{usage}`"), scope.to_owned(), format!("{}.", command.get_about().unwrap())]
+    }
+
+    #[test]
+    fn the_reference_of_the_commands_is_current() {
+        let definition = Command::command();
+        let shown = definition.get_subcommands().filter(|command| !command.is_hide_set());
+        let text = table(["Command", "Works on", "Purpose"], shown.map(cells));
+        assert_current("commands.md", "commands", &text);
+    }
+}

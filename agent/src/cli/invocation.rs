@@ -10,8 +10,8 @@ use super::cluster_flags::{self, ClusterFlags};
 use super::name::Name;
 
 /// A command in neither list is a node command, and takes `--node`.
-const CLUSTER_COMMANDS: [&str; 2] = ["fleet", "why"];
-const LOCAL_COMMANDS: [&str; 5] = ["run", "demo", "completions", "probe", "keep-test"];
+pub(super) const CLUSTER_COMMANDS: [&str; 2] = ["fleet", "why"];
+pub(super) const LOCAL_COMMANDS: [&str; 5] = ["run", "demo", "completions", "probe", "keep-test"];
 /// The node commands that use the API server when they run here.
 const API_USERS: [&str; 2] = ["doctor", "cleanup"];
 /// These are for the host that has the chips, so the plugin's help leaves them out.

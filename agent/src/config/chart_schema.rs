@@ -3,7 +3,6 @@
 //! The schema accepts every spelling that the agent does. `tests/cluster/chart_schema.rs` compares
 //! the two through Helm.
 
-use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,8 +20,7 @@ use super::values::{
     EvictLimit, Inject, LogFormat, LogLevel, LongTime, RuntimeSockets, ShareCount,
 };
 
-const FILE: &str =
-    concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/npu-agent/values.schema.json");
+const FILE: &str = "deploy/helm/npu-agent/values.schema.json";
 const FIRST_LINE: &str = "    \"settingValues\": {\"properties\": {\n";
 const LAST_LINE: &str = "\n    }},\n";
 
@@ -268,14 +266,5 @@ fn the_charts_schema_is_current() {
         .into_iter()
         .map(|(name, schema)| format!("      \"{name}\": {}", optional(schema)))
         .collect();
-
-    let present = fs::read_to_string(FILE).unwrap();
-    let (before, rest) = present.split_once(FIRST_LINE).unwrap();
-    let (_, after) = rest.split_once(LAST_LINE).unwrap();
-    let wanted = [before, FIRST_LINE, &lines.join(",\n"), LAST_LINE, after].concat();
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(FILE, &wanted).unwrap();
-    } else {
-        assert!(present == wanted, "set UPDATE_DOCS=1 to rewrite {FILE}");
-    }
+    npu_agent_reference::assert_between(FILE, FIRST_LINE, LAST_LINE, &lines.join(",\n"));
 }

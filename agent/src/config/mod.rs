@@ -11,6 +11,8 @@ pub mod metrics_file;
 mod modes;
 mod parts;
 mod pci;
+#[cfg(test)]
+mod reference;
 mod settings;
 mod settings_file;
 mod values;

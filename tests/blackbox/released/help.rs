@@ -35,7 +35,39 @@ const REWORDED: &[(&str, &str, &str)] = &[
         "such as 80E01801",
         "such as 80E01801; or a metric's decimal value, or a switch's or BMC's code",
     ),
+    (
+        "npu-agent",
+        "Return a recovered chip to service without an operator",
+        "Automatic return: offer a recovered chip again without an operator",
+    ),
+    (
+        "npu-agent",
+        "Let a switch fault make running work leave the node",
+        "Let a switch fault make the node's chips faulty, and not only withheld",
+    ),
+    (
+        "npu-agent",
+        "Let a BMC alarm make running work leave the node",
+        "Let a BMC alarm make the node's chips faulty, and not only withheld",
+    ),
+    (
+        "npu-agent",
+        "Taint the node npu-agent.io/unfit:NoSchedule while no chip is fit",
+        "Taint the node npu-agent.io/unfit:NoSchedule while no chip is offered",
+    ),
+    (
+        "npu-agent",
+        "Require a client certificate from one of these PEM authorities, except for the probes",
+        "Require a client certificate from one of these PEM authorities, except for /healthz and /readyz",
+    ),
+    ("npu-agent", "text or json", "The format of the log: text or json"),
+    (
+        "npu-agent",
+        "error, warn, info or debug",
+        "The least severe messages to log: error, warn, info or debug",
+    ),
     ("npu-agent", "without CAP_SYS_ADMIN.", "without full privileges."),
+    ("npu-agent", "In a container that locks", "In a container, doing so locks"),
     (
         "npu-agent mock",
         "such as `temperature`",

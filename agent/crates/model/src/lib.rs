@@ -41,6 +41,7 @@ mod program;
 mod readiness;
 mod readings;
 mod reason;
+mod reason_kind;
 mod recovery;
 mod reset;
 mod snapshot;

@@ -25,13 +25,16 @@ impl fmt::Display for PodName {
     }
 }
 
-/// A container, as kubelet's pod-resources API names it. That API gives no UID.
+/// A container of a pod.
 ///
-/// `status --json` shows these fields under these names.
+/// Kubelet's pod-resources API gives no UID. `status --json` shows these fields under these names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ContainerRef {
+    /// The pod's namespace.
     pub namespace: String,
+    /// The pod's name.
     pub pod: String,
+    /// The container's name.
     pub container: String,
 }
 

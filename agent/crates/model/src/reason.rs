@@ -13,6 +13,7 @@ use crate::degradation::Degradation;
 use crate::level::{Impact, Level};
 use crate::pod::ContainerRef;
 use crate::policy::Check;
+use crate::reason_kind::Kind;
 use crate::time::{Moment, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,7 +71,7 @@ pub enum Cause {
     Alarm(Severity),
     /// The chip has not answered yet since the agent started.
     Unchecked,
-    /// The chip's die id cannot be read, so it may be the separated chip that has left this slot.
+    /// The chip's hardware id cannot be read, so it may be the separated chip that has left this slot.
     Unidentified(DeviceId),
     /// Processes that do not belong to the chip's pod, and the container that left them, if any.
     Processes {
@@ -141,8 +142,8 @@ pub struct Properties {
 }
 
 impl Properties {
-    fn of_kind(kind: &'static str) -> Self {
-        Self { kind, published: false, releasable: false, placed_last: false }
+    fn of_kind(kind: Kind) -> Self {
+        Self { kind: kind.into(), published: false, releasable: false, placed_last: false }
     }
 
     fn published(self) -> Self {
@@ -163,42 +164,43 @@ impl Cause {
     pub fn properties(&self) -> Properties {
         let kind = Properties::of_kind;
         match self {
-            Self::Fault { .. } if self.is_network() => kind("network").published(),
-            Self::Fault { .. } => kind("fault").published(),
+            Self::Fault { .. } if self.is_network() => kind(Kind::Network).published(),
+            Self::Fault { .. } => kind(Kind::Fault).published(),
             Self::Escalation { level, rule, .. } => {
                 let separates = *level == Level::ManuallySeparate;
-                let row = kind(if separates { "separation" } else { "escalation" }).published();
+                let row =
+                    kind(if separates { Kind::Separation } else { Kind::Escalation }).published();
                 // A duration rule holds for as long as its fault does.
                 if *rule == Rule::Duration { row } else { row.releasable() }
             }
-            Self::Hang(_) => kind("hang"),
-            Self::NodeAlarm { source, .. } => kind(source.name()),
-            Self::Resetting(_) | Self::Emptying { .. } => kind("resetting"),
-            Self::Paused => kind("paused"),
-            Self::Lost => kind("lost"),
-            Self::Missing => kind("missing"),
-            Self::NoAnswer { .. } => kind("no-answer"),
-            Self::Unbooted => kind("unbooted"),
-            Self::Alarm(_) => kind("alarm"),
-            Self::Unchecked => kind("unchecked"),
-            Self::Unidentified(_) => kind("unidentified").releasable(),
-            Self::Processes { left_by: Some(_), .. } => kind("leftover-process").placed_last(),
-            Self::Processes { left_by: None, .. } => kind("stray-process").placed_last(),
-            Self::Cordon { .. } | Self::AnnotationCordon => kind("cordon"),
-            Self::Address { .. } => kind("address").placed_last(),
+            Self::Hang(_) => kind(Kind::Hang),
+            Self::NodeAlarm { source, .. } => kind(Kind::of_alarm(*source)),
+            Self::Resetting(_) | Self::Emptying { .. } => kind(Kind::Resetting),
+            Self::Paused => kind(Kind::Paused),
+            Self::Lost => kind(Kind::Lost),
+            Self::Missing => kind(Kind::Missing),
+            Self::NoAnswer { .. } => kind(Kind::NoAnswer),
+            Self::Unbooted => kind(Kind::Unbooted),
+            Self::Alarm(_) => kind(Kind::Alarm),
+            Self::Unchecked => kind(Kind::Unchecked),
+            Self::Unidentified(_) => kind(Kind::Unidentified).releasable(),
+            Self::Processes { left_by: Some(_), .. } => kind(Kind::LeftoverProcess).placed_last(),
+            Self::Processes { left_by: None, .. } => kind(Kind::StrayProcess).placed_last(),
+            Self::Cordon { .. } | Self::AnnotationCordon => kind(Kind::Cordon),
+            Self::Address { .. } => kind(Kind::Address).placed_last(),
             Self::Degraded { sign, .. } => {
-                let row = kind(sign.kind()).published().placed_last();
+                let row = kind(Kind::of_degradation(*sign)).published().placed_last();
                 // Retired pages stay retired, so the next reading would bring the reason back.
                 if sign.check() == Check::MemoryWear { row } else { row.releasable() }
             }
-            Self::OtherMode(_) => kind("other-mode"),
-            Self::Unprepared(_) => kind("unprepared"),
-            Self::MaybeSplit(_) => kind("vnpus-unknown"),
-            Self::Testing(_) => kind("testing").releasable(),
-            Self::TestFailed => kind("test-failed").releasable(),
-            Self::Untested(_) => kind("untested").releasable(),
-            Self::Awaiting { .. } => kind("recovered").releasable(),
-            Self::Unrepaired { .. } => kind("unrepaired"),
+            Self::OtherMode(_) => kind(Kind::OtherMode),
+            Self::Unprepared(_) => kind(Kind::Unprepared),
+            Self::MaybeSplit(_) => kind(Kind::VnpusUnknown),
+            Self::Testing(_) => kind(Kind::Testing).releasable(),
+            Self::TestFailed => kind(Kind::TestFailed).releasable(),
+            Self::Untested(_) => kind(Kind::Untested).releasable(),
+            Self::Awaiting { .. } => kind(Kind::Recovered).releasable(),
+            Self::Unrepaired { .. } => kind(Kind::Unrepaired),
         }
     }
 
@@ -267,7 +269,7 @@ impl fmt::Display for Cause {
             | Self::Resetting(text)
             | Self::Unrepaired { why: text, .. }
             | Self::Cordon { note: Some(text) } => f.write_str(text),
-            Self::Cordon { note: None } => f.write_str("held by an operator"),
+            Self::Cordon { note: None } => f.write_str("cordoned by an operator"),
             Self::AnnotationCordon => {
                 f.write_str("named in the node's annotation npu-agent.io/cordon")
             }
@@ -276,10 +278,10 @@ impl fmt::Display for Cause {
                 write!(f, "the driver raises a {severity} alarm and gives no code")
             }
             Self::Awaiting { network: false } => {
-                f.write_str("the chip has recovered, and auto-stowing is off")
+                f.write_str("the chip has recovered, and automatic return (auto-stowing) is off")
             }
             Self::Awaiting { network: true } => {
-                f.write_str("the link has recovered, and auto-stowing is off")
+                f.write_str("the link has recovered, and automatic return (auto-stowing) is off")
             }
             Self::Emptying { target, evicts: false } => {
                 write!(f, "to repair {target}: waiting for its group's pods to end")
@@ -304,7 +306,7 @@ impl fmt::Display for Cause {
             Self::Unidentified(slot) => {
                 write!(
                     f,
-                    "its die id cannot be read, and it may be the separated chip that was {slot}"
+                    "its hardware id cannot be read, and it may be the separated chip that was {slot}"
                 )
             }
             Self::Hang(_) => f.write_str("the job on the chip makes no progress"),

@@ -8,6 +8,8 @@ use npu_agent_model::{
     WearLimits, excerpt,
 };
 
+use super::keys;
+
 // The chart's schema repeats these ranges, in `agent/src/config/chart_schema.rs`.
 const UP_TO_100: RangeInclusive<u64> = 1..=100;
 const UP_TO_999: RangeInclusive<u64> = 1..=999;
@@ -36,14 +38,7 @@ pub fn read(section: &Item) -> Result<DegradationLimits, Mistake> {
 
 /// This and the functions like it return the item of the key `enabled`.
 fn read_throttled<'a>(map: &Item<'a>, limits: &mut ThrottleLimits) -> Result<Item<'a>, Mistake> {
-    let [enabled, after, clock, load, hot, idle_hold] = map.keys([
-        "enabled",
-        "after",
-        "clock-percent",
-        "load-percent",
-        "hot-celsius",
-        "idle-hold",
-    ])?;
+    let [enabled, after, clock, load, hot, idle_hold] = map.keys(keys::THROTTLED)?;
     *limits = ThrottleLimits {
         after: after.value()?.unwrap_or(limits.after),
         clock_percent: clock.number(UP_TO_100, limits.clock_percent)?,
@@ -55,8 +50,7 @@ fn read_throttled<'a>(map: &Item<'a>, limits: &mut ThrottleLimits) -> Result<Ite
 }
 
 fn read_wear<'a>(map: &Item<'a>, limits: &mut WearLimits) -> Result<Item<'a>, Mistake> {
-    let [enabled, retired, pages, banks, rows] =
-        map.keys(["enabled", "retired-pages", "replace-pages", "replace-banks", "replace-rows"])?;
+    let [enabled, retired, pages, banks, rows] = map.keys(keys::MEMORY_WEAR)?;
     *limits = WearLimits {
         retired_pages: retired.number(UP_TO_999, limits.retired_pages)?,
         replace_pages: pages.number(UP_TO_999, limits.replace_pages)?,
@@ -67,8 +61,7 @@ fn read_wear<'a>(map: &Item<'a>, limits: &mut WearLimits) -> Result<Item<'a>, Mi
 }
 
 fn read_link<'a>(map: &Item<'a>, limits: &mut DegradationLimits) -> Result<Item<'a>, Mistake> {
-    let [enabled, lanes, hccs, fec, readings, window] =
-        map.keys(["enabled", "hccs-lanes", "hccs-errors", "fec-errors", "readings", "window"])?;
+    let [enabled, lanes, hccs, fec, readings, window] = map.keys(keys::LINK_DEGRADED)?;
     limits.fabric_lanes = lanes.number(UP_TO_100, limits.fabric_lanes)?;
     read_errors([&hccs, &readings, &window], &mut limits.fabric_errors)?;
     read_errors([&fec, &readings, &window], &mut limits.network_errors)?;
@@ -76,7 +69,7 @@ fn read_link<'a>(map: &Item<'a>, limits: &mut DegradationLimits) -> Result<Item<
 }
 
 fn read_flapping<'a>(map: &Item<'a>, limits: &mut FlapLimits) -> Result<Item<'a>, Mistake> {
-    let [enabled, drops, window] = map.keys(["enabled", "drops", "window"])?;
+    let [enabled, drops, window] = map.keys(keys::LINK_FLAPPING)?;
     *limits = FlapLimits {
         // A port without a cable is down once.
         drops: drops.number(2..=100, limits.drops)?,
@@ -86,8 +79,7 @@ fn read_flapping<'a>(map: &Item<'a>, limits: &mut FlapLimits) -> Result<Item<'a>
 }
 
 fn read_pcie<'a>(map: &Item<'a>, limit: &mut ErrorLimit) -> Result<Item<'a>, Mistake> {
-    let [enabled, errors, readings, window] =
-        map.keys(["enabled", "errors", "readings", "window"])?;
+    let [enabled, errors, readings, window] = map.keys(keys::PCIE_DEGRADED)?;
     read_errors([&errors, &readings, &window], limit)?;
     Ok(enabled)
 }
@@ -105,8 +97,7 @@ fn read_errors(
 }
 
 fn read_optics<'a>(map: &Item<'a>, limits: &mut OpticalLimits) -> Result<Item<'a>, Mistake> {
-    let [enabled, min, max, snr, spread] =
-        map.keys(["enabled", "min-dbm", "max-dbm", "min-snr-db", "max-spread-db"])?;
+    let [enabled, min, max, snr, spread] = map.keys(keys::OPTICS)?;
     *limits = OpticalLimits {
         min_dbm: decimal(&min, DBM)?,
         max_dbm: decimal(&max, DBM)?,

@@ -2,6 +2,7 @@
 
 mod degradation;
 pub mod explain;
+mod keys;
 mod overrides;
 mod sources;
 

@@ -9,7 +9,7 @@ use npu_agent_model::{
 };
 use npu_hal::FaultCode;
 
-use super::degradation;
+use super::{degradation, keys};
 
 /// The section's key in the settings file.
 pub const SECTION: &str = "policy";
@@ -37,19 +37,8 @@ impl PolicyOverrides {
     }
 
     fn read(section: &Item, warnings: &mut Warnings) -> Result<Self, Mistake> {
-        let [levels, repeat, hang, degradation, withhold] = section.keys([
-            "levels",
-            "repeat-offenders",
-            "hang-detection",
-            "degradation",
-            "withhold",
-        ])?;
-        let [enabled, window, threshold, free] = repeat.keys([
-            "enabled",
-            "fault-window-hours",
-            "fault-threshold",
-            "fault-free-hours",
-        ])?;
+        let [levels, repeat, hang, degradation, withhold] = section.keys(keys::POLICY)?;
+        let [enabled, window, threshold, free] = repeat.keys(keys::REPEAT_OFFENDERS)?;
         Ok(Self {
             levels: read_levels(&levels, warnings)?,
             repeat_offenders: enabled.value()?,

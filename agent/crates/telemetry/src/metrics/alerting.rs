@@ -8,11 +8,11 @@ use npu_agent_model::Cause;
 
 use super::families::Families;
 use super::scrape::{Scrape, ScrapedChip};
+use super::series;
 
 pub fn node(families: &mut Families, scrape: &Scrape) {
-    families.gauge(
-        "npu_agent_ascend_present",
-        "1 if the host has Ascend devices, whether or not their driver loads",
+    series::ASCEND_PRESENT.add(
+        families,
         &[],
         scrape.counters.has_ascend_devices.load(Ordering::Relaxed).into(),
     );
@@ -21,9 +21,8 @@ pub fn node(families: &mut Families, scrape: &Scrape) {
 pub fn chip(families: &mut Families, scrape: &Scrape, chip: &ScrapedChip) {
     let id = &chip.view.device.id;
     for fault in scrape.derived.recent_faults.of(id) {
-        families.gauge(
-            "npu_agent_chip_recent_fault_pods",
-            "Pods of one namespace that a fault hit, until 5 minutes after the fault or the pods",
+        series::CHIP_RECENT_FAULT_PODS.add(
+            families,
             &chip.labels(&[
                 ("code", &fault.code),
                 ("meaning", &fault.meaning),
@@ -48,17 +47,11 @@ pub fn chip(families: &mut Families, scrape: &Scrape, chip: &ScrapedChip) {
         }
     }
     for (kind, meaning, impact) in signs {
-        families.gauge(
-            "npu_agent_chip_degraded",
-            "1 for each sign of degradation that the chip shows",
+        series::CHIP_DEGRADED.add(
+            families,
             &chip.labels(&[("kind", kind), ("meaning", meaning), ("impact", impact)]),
             1.0,
         );
     }
-    families.gauge(
-        "npu_agent_chip_awaits_reset",
-        "1 while the agent would reset the chip, and cannot",
-        &chip.labels(&[]),
-        awaits_reset.into(),
-    );
+    series::CHIP_AWAITS_RESET.add(families, &chip.labels(&[]), awaits_reset.into());
 }

@@ -3,24 +3,18 @@
 use npu_agent_model::{ContainerOutcome, ContainersView};
 
 use super::families::Families;
+use super::series;
 
 pub fn node(families: &mut Families, view: &ContainersView) {
-    families.gauge(
-        "npu_agent_containers_stopped",
-        "Containers that were stopped for a reset, and wait to be started again",
+    series::CONTAINERS_STOPPED.add(
+        families,
         &[],
         view.tracked.iter().filter(|container| container.stopped).count() as f64,
     );
-    families.gauge(
-        "npu_agent_container_recovery_blocked",
-        "1 while a chip needs a reset, and containers cannot be stopped for it",
-        &[],
-        (!view.blocked.is_empty()).into(),
-    );
+    series::CONTAINER_RECOVERY_BLOCKED.add(families, &[], (!view.blocked.is_empty()).into());
     for outcome in ContainerOutcome::ALL {
-        families.counter(
-            "npu_agent_container_recoveries_total",
-            "Containers that were chosen to be stopped for a reset, by what became of them",
+        series::CONTAINER_RECOVERIES_TOTAL.add(
+            families,
             &[("outcome", outcome.into())],
             view.counts.get(outcome).copied().unwrap_or_default() as f64,
         );

@@ -5,15 +5,11 @@ use npu_hal::Quantity;
 
 use super::families::Families;
 use super::scrape::{Scrape, ScrapedChip};
+use super::series;
 
 pub fn node(families: &mut Families, scrape: &Scrape) {
     for (operation, latency) in &scrape.derived.latencies.0 {
-        families.histogram(
-            "npu_agent_driver_call_seconds",
-            "Time that the driver took over one chip's health, or one group of its readings",
-            &[("operation", operation)],
-            latency,
-        );
+        series::DRIVER_CALL_SECONDS.add(families, &[("operation", operation)], latency);
     }
 }
 
@@ -21,17 +17,11 @@ pub fn chip(families: &mut Families, scrape: &Scrape, chip: &ScrapedChip) {
     let id = &chip.view.device.id;
     // Every level has a series from the start, or PromQL's `increase` would miss its first fault.
     for ((level, _), count) in Level::named().into_iter().zip(chip.view.faults) {
-        families.counter(
-            "npu_agent_chip_faults_total",
-            "Occurrences of faults, by their level when first seen",
-            &chip.labels(&[("level", level)]),
-            count as f64,
-        );
+        series::CHIP_FAULTS_TOTAL.add(families, &chip.labels(&[("level", level)]), count as f64);
     }
     if let Some(release) = chip.view.release {
-        families.gauge(
-            "npu_agent_chip_release_seconds",
-            "Time until a withheld chip is offered again, if nothing else happens",
+        series::CHIP_RELEASE_SECONDS.add(
+            families,
             &chip.labels(&[]),
             release.since(scrape.now).as_secs_f64(),
         );
@@ -40,9 +30,8 @@ pub fn chip(families: &mut Families, scrape: &Scrape, chip: &ScrapedChip) {
         if load_is_known(chip, &pod)
             && let Some(idle) = scrape.derived.idle.under(id, &pod)
         {
-            families.gauge(
-                "npu_agent_chip_idle_seconds",
-                "Time for which an allocated chip has had no load under its pod",
+            series::CHIP_IDLE_SECONDS.add(
+                families,
                 &chip.labels(&[("namespace", &pod.namespace), ("pod_name", &pod.name)]),
                 idle.as_secs_f64(),
             );
@@ -52,12 +41,7 @@ pub fn chip(families: &mut Families, scrape: &Scrape, chip: &ScrapedChip) {
     if chip.fresh.get(Quantity::Watts).is_some()
         && let Some(joules) = scrape.derived.energy.joules(id)
     {
-        families.counter(
-            "npu_agent_chip_energy_joules_total",
-            "Energy used while power could be read; chips with one sensor share it equally",
-            &chip.labels(&[]),
-            joules,
-        );
+        series::CHIP_ENERGY_JOULES_TOTAL.add(families, &chip.labels(&[]), joules);
     }
 }
 

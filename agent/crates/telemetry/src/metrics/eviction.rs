@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::families::Families;
 use super::scrape::Scrape;
+use super::series;
 
 pub fn node(families: &mut Families, scrape: &Scrape) {
     let evictions = &scrape.snapshot.evictions;
     for ((chip, code, outcome), count) in &evictions.counts {
-        families.counter(
-            "npu_agent_evictions_total",
-            "Pods that were evicted, would have been under dry-run, or were held back",
+        series::EVICTIONS_TOTAL.add(
+            families,
             &[("chip", &chip.0), ("code", code), ("outcome", outcome.into())],
             *count as f64,
         );
@@ -22,9 +22,8 @@ pub fn node(families: &mut Families, scrape: &Scrape) {
         }
     }
     for ((chip, code, hold), pods) in held {
-        families.gauge(
-            "npu_agent_evictions_held",
-            "Pods that must leave a chip, and whose eviction is held back now",
+        series::EVICTIONS_HELD.add(
+            families,
             &[("chip", &chip.0), ("code", code), ("hold", hold)],
             pods.into(),
         );

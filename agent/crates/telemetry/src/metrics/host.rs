@@ -5,6 +5,7 @@ use npu_agent_model::{Impact, Source};
 
 use super::families::Families;
 use super::scrape::Scrape;
+use super::series;
 
 /// Only this many alarms have series, worst first, so that a storm of alarms cannot make series
 /// without limit.
@@ -15,17 +16,14 @@ pub fn node(families: &mut Families, scrape: &Scrape) {
     let bmc_up = !scrape.has_problem(ProblemKind::Bmc);
     // With neither alarms nor a problem, the agent reads no BMC, or has not heard from it yet.
     if alarms.is_some() || !bmc_up {
-        let help = "1 while the BMC's alarms can be read";
-        families.gauge("npu_agent_bmc_up", help, &[], bmc_up.into());
+        series::BMC_UP.add(families, &[], bmc_up.into());
     }
     let Some(alarms) = alarms else { return };
     let healthy = alarms.iter().all(|view| view.level.impact() == Impact::Report);
-    let help = "0 while an alarm of the BMC is above NotHandleFault";
-    families.gauge("npu_agent_host_healthy", help, &[], healthy.into());
+    series::HOST_HEALTHY.add(families, &[], healthy.into());
     for view in alarms.iter().take(MAX_ALARMS) {
-        families.gauge(
-            "npu_agent_host_alarm_start_time_seconds",
-            "When each of the BMC's alarms was first seen",
+        series::HOST_ALARM_START_TIME_SECONDS.add(
+            families,
             &[
                 ("code", &view.alarm.code),
                 ("part", &view.alarm.place),

@@ -1,10 +1,10 @@
 //! The text of `/metrics`.
 //!
 //! A scrape copies what it needs from the engine ([`scrape`]), builds the metric families in
-//! collectors ([`collector`]), and encodes them with the `prometheus` crate ([`encode`]). No series
+//! sections ([`collector`]), and encodes them with the `prometheus` crate ([`encode`]). No series
 //! is kept between scrapes, so none can go stale.
 //!
-//! To add a metric of the agent's own, add one call to `node` or `chip` in [`own`].
+//! To add a metric of the agent's own, declare it in [`series`], and add it in [`own`].
 
 mod alerting;
 mod collector;
@@ -20,6 +20,7 @@ mod own;
 mod pcie;
 mod process;
 mod scrape;
+mod series;
 mod vendor;
 
 pub(crate) use encode::prepare;

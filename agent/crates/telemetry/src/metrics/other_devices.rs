@@ -5,15 +5,14 @@ use npu_hal::Quantity;
 use super::families::Families;
 use super::pcie;
 use super::scrape::ScrapedChip;
+use super::series::{self, Gauge};
 use super::vendor::holder_names;
 
-/// The name, the reading and the help text.
-#[rustfmt::skip]
-const GAUGES: [(&str, Quantity, &str); 4] = [
-    ("npu_agent_chip_temperature_celsius", Quantity::Celsius, "Temperature of the hottest sensor"),
-    ("npu_agent_chip_power_watts", Quantity::Watts, "Power drawn"),
-    ("npu_agent_chip_voltage_volts", Quantity::Volts, "Voltage of the core's supply"),
-    ("npu_agent_chip_driver_bound", Quantity::DriverBound, "1 while the device has a kernel driver"),
+const GAUGES: [(Gauge, Quantity); 4] = [
+    (series::CHIP_TEMPERATURE_CELSIUS, Quantity::Celsius),
+    (series::CHIP_POWER_WATTS, Quantity::Watts),
+    (series::CHIP_VOLTAGE_VOLTS, Quantity::Volts),
+    (series::CHIP_DRIVER_BOUND, Quantity::DriverBound),
 ];
 
 pub fn chip(families: &mut Families, chip: &ScrapedChip) {
@@ -27,10 +26,10 @@ pub fn chip(families: &mut Families, chip: &ScrapedChip) {
         ("pod_name", pod),
         ("container_name", container),
     ]);
-    families.gauge("npu_agent_chip_info", "What a device is, and who has it", &facts, 1.0);
-    for (name, quantity, help) in GAUGES {
+    series::CHIP_INFO.add(families, &facts, 1.0);
+    for (gauge, quantity) in GAUGES {
         if let Some(value) = chip.fresh.get(quantity) {
-            families.gauge(name, help, &chip.labels(&[]), value);
+            gauge.add(families, &chip.labels(&[]), value);
         }
     }
     pcie::chip(families, chip);

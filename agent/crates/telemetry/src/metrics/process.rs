@@ -2,38 +2,36 @@
 
 use std::sync::OnceLock;
 
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use procfs::WithCurrentSystemInfo;
 use procfs::process::{Process, Stat};
-use prometheus::core::Collector;
-use prometheus::process_collector::ProcessCollector;
 
 use super::families::Families;
 use super::scrape::Scrape;
+use super::series;
 
-/// The values come from [`ProcessCollector`], but for the two times, which it cuts to whole
-/// seconds. An idle agent takes many minutes to use one second of CPU.
+/// The standard `process_` metrics. The `prometheus` crate's own collector cuts the two times to
+/// whole seconds, and an idle agent takes many minutes to use one second of CPU.
 pub fn agent(families: &mut Families) {
-    let Ok(stat) = Process::myself().and_then(|process| process.stat()) else { return };
-    let collected = ProcessCollector::new(stat.pid, "").collect();
-    let copy_gauge = |families: &mut Families, name: &str, help: &str| {
-        let family = collected.iter().find(|family| family.name() == name);
-        let Some(metric) = family.and_then(|family| family.get_metric().first()) else { return };
-        // The collector gives 0 for a value that it cannot read. None of these can really be 0.
-        let value = metric.get_gauge().get_value();
-        if value > 0.0 {
-            families.gauge(name, help, &[], value);
-        }
-    };
+    let Ok(process) = Process::myself() else { return };
+    let Ok(stat) = process.stat() else { return };
     families.counter("process_cpu_seconds_total", "CPU time used", &[], cpu_seconds(&stat));
-    copy_gauge(families, "process_resident_memory_bytes", "Resident memory");
-    copy_gauge(families, "process_virtual_memory_bytes", "Virtual memory");
-    copy_gauge(families, "process_threads", "Threads");
+    let resident = stat.rss_bytes().get() as f64;
+    families.gauge("process_resident_memory_bytes", "Resident memory", &[], resident);
+    families.gauge("process_virtual_memory_bytes", "Virtual memory", &[], stat.vsize as f64);
+    families.gauge("process_threads", "Threads", &[], stat.num_threads as f64);
     if let Some(boot) = boot_time() {
         let started = boot as f64 + seconds(stat.starttime);
         families.gauge("process_start_time_seconds", "When the agent started", &[], started);
     }
-    copy_gauge(families, "process_open_fds", "Open file descriptors");
-    copy_gauge(families, "process_max_fds", "The limit on open file descriptors");
+    if let Ok(open) = process.fd_count() {
+        families.gauge("process_open_fds", "Open file descriptors", &[], open as f64);
+    }
+    if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && limit != RLIM_INFINITY
+    {
+        families.gauge("process_max_fds", "The limit on open file descriptors", &[], limit as f64);
+    }
 }
 
 pub fn probes(families: &mut Families, scrape: &Scrape) {
@@ -44,18 +42,8 @@ pub fn probes(families: &mut Families, scrape: &Scrape) {
         };
         let backend = [("backend", driver.name())];
         let labels = if scrape.snapshot.is_primary(driver) { &[][..] } else { &backend };
-        families.counter(
-            "npu_agent_probe_cpu_seconds_total",
-            "CPU time used by the process that now holds the driver",
-            labels,
-            cpu_seconds(&stat),
-        );
-        families.gauge(
-            "npu_agent_probe_resident_memory_bytes",
-            "Resident memory of the process that now holds the driver",
-            labels,
-            stat.rss_bytes().get() as f64,
-        );
+        series::PROBE_CPU_SECONDS_TOTAL.add(families, labels, cpu_seconds(&stat));
+        series::PROBE_RESIDENT_MEMORY_BYTES.add(families, labels, stat.rss_bytes().get() as f64);
     }
 }
 

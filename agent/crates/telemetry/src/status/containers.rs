@@ -5,34 +5,45 @@ use serde::{Deserialize, Serialize};
 
 use super::table::columns;
 
+/// What [container recovery](container-recovery.md) is doing, on a host without Kubernetes.
 #[derive(Serialize, Deserialize)]
 pub struct ContainerRecovery {
-    /// Why the agent neither stops nor starts any container on this host.
+    /// Why the agent neither stops nor starts any container on this host, if that is so.
     pub refusal: Option<String>,
+    /// The chips that need a reset, and for which no containers are stopped.
     pub blocked: Vec<Blocked>,
-    /// Those that the agent is dealing with, and then the latest that it has dealt with.
+    /// The containers that the agent is dealing with, and then the latest that it has dealt with.
     pub containers: Vec<Container>,
 }
 
-/// A chip that needs a reset, for which no containers are stopped.
+/// A chip that needs a reset, and for which no containers are stopped.
 #[derive(Serialize, Deserialize)]
 pub struct Blocked {
+    /// The chip's name.
     pub chip: String,
+    /// Why no containers are stopped, in words.
     pub why: String,
 }
 
+/// A container that the agent chose to stop for a reset.
 #[derive(Serialize, Deserialize)]
 pub struct Container {
+    /// The container's name.
     pub name: String,
+    /// `docker` or `containerd`.
     pub runtime: String,
+    /// Its namespace in containerd. Empty for Docker.
     pub namespace: String,
+    /// The runtime's id for the container.
     pub id: String,
-    /// `stopping`, `stopped`, or what has become of it.
+    /// `stopping` or `stopped`, and in the end `restarted`, `not_stopped`, `taken_over` (by someone
+    /// else) or `left_stopped`.
     pub state: String,
-    /// When the agent decided to stop it, or was done with it.
+    /// When the agent decided to stop it, or was done with it, in milliseconds of Unix time.
     pub since_unix_ms: u64,
-    /// Empty once the agent is done with it.
+    /// The container's chips. Empty once the agent is done with it.
     pub chips: Vec<String>,
+    /// More about the state, in words.
     pub detail: Option<String>,
 }
 

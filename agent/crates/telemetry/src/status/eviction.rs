@@ -8,25 +8,34 @@ use npu_agent_model::{
 };
 use serde::{Deserialize, Serialize};
 
+/// A pod that the agent has [evicted](eviction.md), is about to evict, or cannot evict.
 #[derive(Serialize, Deserialize)]
 pub struct Eviction {
+    /// The pod's namespace.
     pub namespace: String,
+    /// The pod's name.
     pub pod: String,
+    /// The pod's UID.
     pub uid: String,
     /// The faulty chip.
     pub chip: String,
+    /// The fault code that makes the chip faulty.
     pub code: String,
-    /// The pod does not have `chip`, and is to leave so that `chip` can be reset.
+    /// Whether the pod is on healthy chips, and is to leave so that `chip` can be reset.
     pub for_reset: bool,
+    /// `delayed`, `checking`, `withdrawing`, `awaiting-permit` or `evicting` on the way to
+    /// `evicted`; `would-evict` in a dry run; or `held` if the eviction is blocked.
     pub state: String,
-    /// The kind of hold, if `state` is `held`.
+    /// [What blocks the eviction](eviction.md#when-a-pod-is-not-evicted), if `state` is `held`.
     pub hold: Option<String>,
-    /// The agent has evicted the pod, or keeps trying to.
+    /// Whether the agent has evicted the pod or keeps trying to. If not, moving the pod is left to
+    /// you.
     pub automatic: bool,
     /// The state, in words.
     pub detail: String,
-    /// RFC 3339.
+    /// When the pod reached this state, in RFC 3339 form.
     pub since: String,
+    /// The time since then.
     pub age_seconds: u64,
 }
 

@@ -7,18 +7,24 @@ use super::chip::Chip;
 
 const SHOWN_CODES: usize = 5;
 
+/// How near one fault code is to triggering a [rule](policy.md#rules) on a chip.
 #[derive(Serialize, Deserialize)]
 pub struct FaultCount {
+    /// The fault code.
     pub code: String,
-    /// `frequency` or `repeat`.
+    /// `frequency`, or `repeat` for the repeat-offender rule.
     pub rule: String,
+    /// How many times the fault has counted within the window.
     pub count: usize,
+    /// The count at which the rule triggers.
     pub threshold: usize,
+    /// The length of the window.
     pub window_seconds: u64,
-    /// The level that the rule gives the chip.
+    /// The [level](faults.md#levels) that the rule would give the chip.
     pub level: String,
-    /// How long the chip would keep that level. `None` is until an operator releases it.
+    /// How long the chip would keep that level. Null means until an operator releases it.
     pub release_seconds: Option<u64>,
+    /// The same facts, in words.
     pub text: String,
 }
 

@@ -5,12 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use super::reason::Reason;
 
+/// What the server's management controller (the [BMC](host-health.md)) reports.
 #[derive(Serialize, Deserialize)]
 pub struct Host {
-    /// Why there is no BMC to read.
+    /// Why there is no BMC to read, if there is none.
     pub no_bmc: Option<String>,
+    /// The server's serial number.
     pub serial_number: Option<String>,
-    /// Worst first. Absent while they are not known.
+    /// The BMC's alarms, worst first. Null while they are not known.
     pub reasons: Option<Vec<Reason>>,
 }
 

@@ -9,15 +9,20 @@ use serde::{Deserialize, Serialize};
 /// The table shows this many of the output's last lines. The JSON has all that was kept.
 const SHOWN_LINES: usize = 10;
 
+/// The result of a chip's last [acceptance test](acceptance.md).
+///
+/// `output` is a list because printed JSON has no line feed within a string.
 #[derive(Serialize, Deserialize)]
 pub struct LastTest {
     /// `passed`, `failed` or `inconclusive`.
     pub outcome: String,
+    /// How the test ended, in words.
     pub summary: String,
-    /// RFC 3339.
+    /// When the test ended, in RFC 3339 form.
     pub ended: String,
+    /// How long the test ran.
     pub duration_seconds: u64,
-    /// The last lines. They are apart because printed JSON has no line feed within a string.
+    /// The last lines that the test printed.
     pub output: Vec<String>,
 }
 

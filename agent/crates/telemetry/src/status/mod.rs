@@ -1,4 +1,6 @@
 //! The document behind `status --json`. Scripts read it, so fields may be added but not changed.
+//!
+//! The doc comments of its structs and fields are the text of `docs/reference/status-json.md`.
 
 mod chip;
 mod containers;

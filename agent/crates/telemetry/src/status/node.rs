@@ -12,37 +12,45 @@ use super::containers::ContainerRecovery;
 use super::eviction::Eviction;
 use super::host::Host;
 
+/// The top level of the document.
 #[derive(Serialize, Deserialize)]
 pub struct Status {
+    /// The agent's version.
     pub version: String,
+    /// Whether the agent is [ready](metrics.md#endpoints). If it is not, `problems` says why.
     pub ready: bool,
-    /// The host has no device to serve.
+    /// Whether the host has [no device to serve](settings.md#hosts-without-chips).
     #[serde(default)]
     pub idle: bool,
-    /// The node is paused for maintenance.
+    /// Whether the node is [paused for maintenance](../maintenance.md).
     #[serde(default)]
     pub paused: bool,
-    /// It is paused, and the agent no longer has the driver open.
+    /// Whether the node is paused and the agent has closed the driver.
     #[serde(default)]
     pub driver_closed: bool,
-    /// What keeps the agent from being ready, or limits it.
+    /// What keeps the agent from being ready, or limits it, in words.
     pub problems: Vec<String>,
-    /// Limits of this hardware, which an operator cannot fix.
+    /// Limits of this hardware that an operator cannot fix, in words.
     #[serde(default)]
     pub notes: Vec<String>,
+    /// The version of the driver.
     pub driver_version: Option<String>,
+    /// The address and port on which the agent serves its metrics.
     pub http_address: SocketAddr,
-    /// How chips are given out.
+    /// How chips are given out: `chips` (whole), [`shares`, `soft-shares`, `npu-core`](sharing.md),
+    /// [`dra`](dra.md), or `none` if the agent serves no kubelet.
     #[serde(default)]
     pub mode: String,
+    /// Every chip that the agent knows, offered or not.
     pub chips: Vec<Chip>,
-    /// Present only once `evict-pods` has had a pod to decide on.
+    /// Pending [evictions](eviction.md), and then recent ones, newest first. Absent if there are
+    /// none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub evictions: Vec<Eviction>,
-    /// Present only with the `host-health` setting.
+    /// What the BMC reports. Present only with [`host-health`](host-health.md).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<Host>,
-    /// Present only while `container-recovery` is in use.
+    /// Present only while [`container-recovery`](container-recovery.md) is in use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container_recovery: Option<ContainerRecovery>,
 }

@@ -4,14 +4,22 @@ use npu_agent_model::Fresh;
 use npu_hal::{PcieError, Quantity};
 use serde::{Deserialize, Serialize};
 
+/// A PCI device's link to the host.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct Pcie {
+    /// The link's speed, in GT/s.
     pub gigatransfers: Option<f64>,
+    /// The highest speed that the device supports, in GT/s.
     pub max_gigatransfers: Option<f64>,
+    /// The link's width.
     pub lanes: Option<f64>,
+    /// The greatest width that the device supports.
     pub max_lanes: Option<f64>,
+    /// Correctable errors that the kernel has counted (AER) since it found the device.
     pub correctable_errors: Option<f64>,
+    /// The same, for errors that are uncorrectable and not fatal.
     pub nonfatal_errors: Option<f64>,
+    /// The same, for fatal errors.
     pub fatal_errors: Option<f64>,
 }
 

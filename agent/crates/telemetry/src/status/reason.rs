@@ -8,21 +8,30 @@ use npu_agent_model::{
 };
 use serde::{Deserialize, Serialize};
 
+/// One cause of a chip's state, or one alarm of the host.
 #[derive(Serialize, Deserialize)]
 pub struct Reason {
+    /// The [reason's name](reasons.md), such as `fault` or `cordon`.
     pub kind: String,
+    /// `report` (only shown), `withhold` (new pods cannot get the chip) or `evict` (the chip is
+    /// faulty). `evict` evicts no pod unless `evict-pods` is on.
     pub impact: Impact,
+    /// The [fault code](fault-codes.md), such as `80E01801`, if the reason has one.
     pub code: Option<String>,
+    /// The code's [level](faults.md#levels), such as `RestartNPU`.
     pub level: Option<String>,
+    /// What is wrong, in words.
     pub meaning: String,
-    /// RFC 3339.
+    /// When the reason began, in RFC 3339 form.
     pub since: String,
+    /// The time since the reason began.
     pub age_seconds: u64,
     /// What ends the reason, in words.
     pub way_out: String,
-    /// Present if the reason ends at a known time.
+    /// The time until the reason ends by itself, if that is known.
     pub ends_in_seconds: Option<u64>,
-    /// The first step of `advice` that needs a person, from a fixed set of names.
+    /// The first step of `advice` that needs a person, as one of
+    /// [a fixed set of names](fault-codes.md#what-to-do).
     #[serde(default)]
     pub remedy: String,
     /// What to do, in words.

@@ -3,32 +3,49 @@
 use npu_agent_model::{ChipView, ContainerRef, Extent, Fresh, LeaseItem, Owner, PartitionView};
 use serde::{Deserialize, Serialize};
 
-/// A vNPU has the health of its chip.
+/// A [virtual NPU](sharing.md): a part of a chip with its own cores and memory. It has the state of
+/// its chip.
 #[derive(Serialize, Deserialize)]
 pub struct Vnpu {
+    /// The vNPU's name.
     pub id: String,
+    /// The resource that pods ask for to get a vNPU of this size.
     pub resource: String,
+    /// The driver's number for the vNPU.
     pub number: u32,
+    /// The driver's name for its size, such as `vir02`.
     pub template: String,
+    /// The number of its AI cores.
     pub cores: u32,
+    /// The size of its memory, in MiB.
     pub memory_mib: u64,
-    /// Created by the agent, for a pod or a claim.
+    /// Whether the agent created it, for a pod or a claim.
     pub dynamic: bool,
+    /// The containers that have it.
     pub pods: Vec<ContainerRef>,
+    /// The load of its AI cores, from 0 to 100.
     pub utilization_percent: Option<f64>,
+    /// The memory that is in use, in MiB.
     pub memory_used_mib: Option<f64>,
 }
 
 /// What one pod or claim has of one chip. Without a vNPU or a percentage, it has the whole chip.
+/// This is not a Kubernetes `Lease`.
 #[derive(Serialize, Deserialize)]
 pub struct Lease {
-    /// `pod` or `claim`.
+    /// `pod`, or `claim` for a [DRA](dra.md) ResourceClaim.
     pub kind: String,
+    /// The namespace of the pod or claim.
     pub namespace: String,
+    /// The name of the pod or claim.
     pub name: String,
+    /// The UID of the pod or claim.
     pub uid: String,
+    /// The size of its vNPU, such as `vir02`, if it has one.
     pub template: Option<String>,
+    /// The driver's number for its vNPU, if it has one.
     pub vnpu_number: Option<u32>,
+    /// Its percentage of the chip, if it has a [soft share](sharing.md).
     pub percent: Option<u32>,
 }
 
