@@ -6,11 +6,15 @@ use std::time::{Duration, Instant, SystemTime};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::stage::{CHIPS, Container, JOB_VARIABLE, PODS, Report, items};
-use super::{Chips, Run};
+use super::Chips;
+use super::api::{PODS, Report, items};
+use super::processes::{Container, JOB_VARIABLE};
+use super::run::{PATIENCE, Run};
+use super::testbed::CHIPS;
 use crate::node::{ASCEND910, chips, pod};
 
-/// It runs from the start to the end. It has no controller, so its reset group is never emptied.
+/// The start of the name of a job that runs until the host is switched off. It has no controller,
+/// so its reset group is never emptied.
 pub const RESIDENT: &str = "resident";
 pub const READINESS_GATE: &str = "npu-agent.io/chips-healthy";
 /// It keeps a deleted pod until we have seen who deleted it.
@@ -30,6 +34,8 @@ pub struct Job {
     pub asked: Chips,
     /// As it was first seen.
     pub container: Option<Container>,
+    /// When that was.
+    pub first_seen: Option<SystemTime>,
     /// It ends by itself, we have asked for its deletion, or it was rightly evicted.
     pub may_end: bool,
     pub evicted: bool,
@@ -39,6 +45,11 @@ pub struct Jobs<'a> {
     run: &'a Run,
     pub all: BTreeMap<String, Job>,
     changed: Instant,
+    names_used: u64,
+}
+
+pub fn is_resident(name: &str) -> bool {
+    name.starts_with(RESIDENT)
 }
 
 pub fn has_ended(pod: &Value) -> bool {
@@ -55,15 +66,24 @@ pub fn condition<'a>(pod: &'a Value, kind: &str) -> Option<&'a Value> {
 
 impl<'a> Jobs<'a> {
     pub fn new(run: &'a Run) -> Self {
-        Self { run, all: BTreeMap::new(), changed: Instant::now() }
+        Self { run, all: BTreeMap::new(), changed: Instant::now(), names_used: 0 }
     }
 
-    pub fn resident_chip(&self) -> u32 {
-        *self.all[RESIDENT].container.as_ref().unwrap().chips.first().unwrap()
+    pub fn resident_chip(&self) -> Option<u32> {
+        let (_, job) = self.all.iter().find(|(name, job)| is_resident(name) && !job.may_end)?;
+        job.container.as_ref()?.chips.first().copied()
     }
 
-    pub fn next_name(&self) -> String {
-        format!("job-{}", self.all.len())
+    pub fn new_name(&mut self, start: &str) -> String {
+        self.names_used += 1;
+        format!("{start}-{}", self.names_used)
+    }
+
+    /// Keeps the list short in a long run. A recent job stays, since a request for its pod that
+    /// got no answer can still take effect.
+    pub fn forget_ended(&mut self, cluster: &Cluster) {
+        let recent = SystemTime::now() - PATIENCE;
+        self.all.retain(|name, job| cluster.pods.contains_key(name) || job.created > recent);
     }
 
     /// A brief pod ends by itself.
@@ -76,12 +96,12 @@ impl<'a> Jobs<'a> {
         pod["spec"]["nodeName"] = json!("lab");
         pod["spec"]["readinessGates"] = json!([{"conditionType": READINESS_GATE}]);
         pod["metadata"]["finalizers"] = json!([FINALIZER]);
-        if name != RESIDENT {
-            pod["metadata"]["ownerReferences"] = json!([self.run.stage.controller]);
+        if !is_resident(name) {
+            pod["metadata"]["ownerReferences"] = json!([self.run.bed.controller]);
         }
         let created = SystemTime::now();
         let mut detail = format!("{name}, chips: {}", asked.len());
-        if self.run.stage.volcano {
+        if self.run.bed.volcano {
             let ids = chips(&Vec::from_iter(asked.iter().map(u32::to_string)).join(","));
             let time = created.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_nanos();
             pod["metadata"]["annotations"] =
@@ -93,16 +113,17 @@ impl<'a> Jobs<'a> {
             created,
             asked,
             container: None,
+            first_seen: None,
             may_end: brief,
             evicted: false,
         });
-        self.run.stage.request("POST", PODS, &pod.to_string());
+        self.run.bed.request("POST", PODS, &pod.to_string());
     }
 
     pub fn delete(&mut self, name: &str, pod: &Value) {
         let (status, job) = (&pod["status"], self.all.get_mut(name).unwrap());
         job.may_end = true;
-        if self.run.stage.request("DELETE", &format!("{PODS}/{name}"), "").is_some() {
+        if self.run.bed.request("DELETE", &format!("{PODS}/{name}"), "").is_some() {
             if status["phase"] == "Failed" {
                 self.run.count("pods refused");
             }
@@ -118,10 +139,10 @@ impl<'a> Jobs<'a> {
             return;
         }
         self.changed = Instant::now();
-        let draining = self.run.deeds().draining.clone();
+        let draining = self.run.expected().draining.clone();
         let mut staying = Vec::new();
         for (name, pod) in
-            cluster.pods.iter().filter(|(name, pod)| *name != RESIDENT && !is_deleted(pod))
+            cluster.pods.iter().filter(|(name, pod)| !is_resident(name) && !is_deleted(pod))
         {
             let container = self.all[name].container.as_ref();
             let in_the_way =
@@ -135,14 +156,15 @@ impl<'a> Jobs<'a> {
             let (name, pod) = random.choice(staying).unwrap();
             self.delete(name, pod);
         } else if let Some(asked) = self.choose(cluster, &draining, random) {
-            self.create(&self.next_name(), asked, random.u8(..4) == 0);
+            let name = self.new_name("job");
+            self.create(&name, asked, random.u8(..4) == 0);
         }
     }
 
-    /// Now and then Volcano's picture is out of date, and it names chips that are busy or unfit.
+    /// Now and then Volcano's picture is out of date, and it names chips that are busy or not offered.
     fn choose(&self, cluster: &Cluster, draining: &Chips, random: &mut Rng) -> Option<Chips> {
         let (count, mut free) = (random.usize(1..=2), cluster.report.list(""));
-        if !self.run.stage.volcano {
+        if !self.run.bed.volcano {
             return draining.is_empty().then(|| (0..count as u32).collect());
         }
         if random.u8(..8) == 0 {
