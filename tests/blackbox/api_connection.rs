@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 
 use serde_json::json;
 use tokio::io::copy_bidirectional;
@@ -64,22 +65,23 @@ async fn silence_is_shown_and_the_agent_catches_up(flaws: Flaws) -> ApiServer {
     volcano.0
 }
 
-fn watches_last(api: &ApiServer, seconds: u32) {
+fn watches_last(api: &ApiServer, seconds: RangeInclusive<u32>) {
     let requests = &api.objects().requests;
-    let limit = format!("timeoutSeconds={seconds}&");
+    let limits: Vec<_> = seconds.map(|limit| format!("timeoutSeconds={limit}&")).collect();
+    let has_limit = |request: &String| limits.iter().any(|limit| request.contains(limit));
     let mut watches = requests.iter().filter(|request| request.contains("watch="));
-    assert!(watches.all(|request| request.contains(&limit)), "{requests:?}");
+    assert!(watches.all(has_limit), "{requests:?}");
 }
 
 #[tokio::test]
 async fn pings_find_a_silent_connection_without_more_requests() {
-    watches_last(&silence_is_shown_and_the_agent_catches_up(Flaws::default()).await, 290);
+    watches_last(&silence_is_shown_and_the_agent_catches_up(Flaws::default()).await, 217..=290);
 }
 
 #[tokio::test]
 async fn short_watches_find_a_silent_connection_without_http2() {
     let flaws = Flaws { no_http2: true, ..Flaws::default() };
-    watches_last(&silence_is_shown_and_the_agent_catches_up(flaws).await, 1);
+    watches_last(&silence_is_shown_and_the_agent_catches_up(flaws).await, 1..=1);
 }
 
 #[tokio::test]

@@ -1,8 +1,10 @@
-//! An API server on loopback, with one node called `node`. Only its watches of pods and of
-//! that node show changes. The tests in `tests/cluster` have a real one.
+//! An API server on loopback, with one node called `node`. Only its watches of pods, of ConfigMaps
+//! and of that node show changes. The tests in `tests/cluster` have a real one.
 
+mod config_maps;
 mod leases;
 mod nodes;
+pub mod outage;
 pub mod pods;
 
 use std::collections::BTreeMap;
@@ -12,6 +14,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
@@ -100,6 +103,8 @@ pub struct ApiServer {
     objects: Arc<Mutex<Objects>>,
     events: watch::Sender<WatchEvents>,
     node_events: watch::Sender<WatchEvents>,
+    config_map_events: watch::Sender<WatchEvents>,
+    pub traffic: outage::Traffic,
 }
 
 impl ApiServer {
@@ -112,28 +117,16 @@ impl ApiServer {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let acceptor = secure(node, address, flaws);
-        let (objects, events, node_events) = Default::default();
-        let server = Self { address, flaws, objects, events, node_events };
+        let (objects, events, node_events, config_map_events, traffic) = Default::default();
+        let server =
+            Self { address, flaws, objects, events, node_events, config_map_events, traffic };
         let shared = server.clone();
-        let routes = Router::new().fallback(move |method, uri: Uri, body: String| async move {
-            shared.objects().requests.push(uri.path_and_query().unwrap().to_string());
-            let (status, answer) = if flaws.unauthorized {
-                failure(StatusCode::UNAUTHORIZED, "Unauthorized")
-            } else if shared.forbids(&uri) {
-                failure(StatusCode::FORBIDDEN, "Forbidden")
-            } else if let Some(expiry) = shared.expiry(&uri) {
-                expiry
-            } else if let Some(answer) = shared.answer_with_status(&method, &uri, &body) {
-                answer
-            } else if let Some(answer) = shared.answer(method, uri, &body).await {
-                (StatusCode::OK, answer)
-            } else {
-                failure(StatusCode::NOT_FOUND, "NotFound")
-            };
-            let now = Timestamp::now() + SignedDuration::from_secs(flaws.seconds_ahead);
-            let date = rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&now).unwrap();
-            (status, [("date", date)], answer)
-        });
+        let routes =
+            Router::new().fallback(move |method: Method, uri: Uri, body: String| async move {
+                shared.objects().requests.push(uri.path_and_query().unwrap().to_string());
+                let answer = shared.respond(method.clone(), uri.clone(), body);
+                shared.traffic.pass(&method, &uri, answer).await
+            });
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let (handshake, service) =
@@ -146,6 +139,25 @@ impl ApiServer {
             }
         });
         server
+    }
+
+    async fn respond(&self, method: Method, uri: Uri, body: String) -> Response {
+        let (status, answer) = if self.flaws.unauthorized {
+            failure(StatusCode::UNAUTHORIZED, "Unauthorized")
+        } else if self.forbids(&uri) {
+            failure(StatusCode::FORBIDDEN, "Forbidden")
+        } else if let Some(expiry) = self.expiry(&uri) {
+            expiry
+        } else if let Some(answer) = self.answer_with_status(&method, &uri, &body) {
+            answer
+        } else if let Some(answer) = self.answer(method, uri, &body).await {
+            (StatusCode::OK, answer)
+        } else {
+            failure(StatusCode::NOT_FOUND, "NotFound")
+        };
+        let now = Timestamp::now() + SignedDuration::from_secs(self.flaws.seconds_ahead);
+        let date = rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&now).unwrap();
+        (status, [("date", date)], answer).into_response()
     }
 
     pub fn objects(&self) -> MutexGuard<'_, Objects> {
@@ -213,6 +225,9 @@ impl ApiServer {
         let answer = match uri.path().split('/').collect::<Vec<_>>()[..] {
             [.., "pods", name, "eviction"] => self.evict(name, &body),
             [.., "pods", name, "status"] => self.patch_pod_status(name, &body),
+            [.., "configmaps", name] if method == Method::GET => self.config_map(name),
+            [.., "configmaps", _] if method == Method::PUT => self.write_config_map(method, &body),
+            [.., "configmaps"] if method == Method::POST => self.write_config_map(method, &body),
             [.., "leases", name] => self.lease(method, name, &body),
             [.., "leases"] if method == Method::POST => {
                 self.lease(method, body["metadata"]["name"].as_str()?, &body)
@@ -230,6 +245,13 @@ impl ApiServer {
             let seen: usize = query("resourceVersion=")?.parse().ok()?;
             let mut events = self.events_of(last).subscribe();
             let is_followed = ["pods", "nodes"].contains(&last);
+            if last == "configmaps" {
+                let name = query("fieldSelector=metadata.name%3D")?;
+                let limit = Duration::from_secs(query("timeoutSeconds=")?.parse().ok()?);
+                return Some(
+                    timeout(limit, self.config_map_news(name, seen)).await.unwrap_or_default(),
+                );
+            }
             let limit = Duration::from_secs(query("timeoutSeconds=")?.parse().ok()?);
             let news = events.wait_for(|events| is_followed && !events.after(seen).is_empty());
             let Ok(news) = timeout(limit, news).await else { return Some(String::new()) };
@@ -256,7 +278,11 @@ impl ApiServer {
     }
 
     fn events_of(&self, kind: &str) -> &watch::Sender<WatchEvents> {
-        if kind == "nodes" { &self.node_events } else { &self.events }
+        match kind {
+            "nodes" => &self.node_events,
+            "configmaps" => &self.config_map_events,
+            _ => &self.events,
+        }
     }
 
     fn list(&self, kind: &str, name: Option<&str>) -> Value {

@@ -26,7 +26,10 @@ fn explains(node: &Node, code: &str, words: &str) {
 
 #[test]
 fn operators_steer_the_node_through_the_vendors_objects() {
-    let node = Node::serving(SERVER, "auto-stowing: false\nhot-reset: true\nrecovery-delay: 100ms");
+    // ClusterD's ConfigMap is read every 300 polls, and the device info every 100.
+    let settings =
+        "auto-stowing: false\nhot-reset: true\nrecovery-delay: 100ms\npoll-interval: 100ms";
+    let node = Node::serving(SERVER, settings);
     let first = node.reports(&[
         ("", "0,1,2,3,4,5,6,7"),
         ("-Unhealthy", ""),

@@ -20,6 +20,7 @@ use nix::sys::signal::Signal;
 use crate::client::{DirectClient, direct_client};
 use crate::kubectl_proxy::{self, Launch, ProxyError};
 use crate::liveness::Liveness;
+use crate::retry_after::RetryAfter;
 
 const NO_ACCESS: &str = "no cluster access";
 
@@ -40,10 +41,14 @@ pub struct Access {
 impl Access {
     /// A client for a command that ends.
     pub async fn client(&self) -> Result<Client> {
-        self.client_with(Liveness::default()).await
+        self.client_with(Liveness::default(), &RetryAfter::default()).await
     }
 
-    pub(crate) async fn client_with(&self, liveness: Liveness) -> Result<Client> {
+    pub(crate) async fn client_with(
+        &self,
+        liveness: Liveness,
+        retry_after: &RetryAfter,
+    ) -> Result<Client> {
         let config = self.config().await;
         let launch = Launch {
             access: self.clone(),
@@ -53,12 +58,12 @@ impl Access {
         if self.prefer_kubectl {
             match kubectl_proxy::client(launch).await {
                 Err(ProxyError::NotInstalled) => {
-                    return Ok(direct_client(config?, liveness)?.client);
+                    return Ok(direct_client(config?, liveness, retry_after)?.client);
                 }
                 outcome => return outcome.context(NO_ACCESS),
             }
         }
-        let direct = config.and_then(|config| direct_client(config, liveness.clone()));
+        let direct = config.and_then(|config| direct_client(config, liveness.clone(), retry_after));
         let needs_kubectl = match &direct {
             _ if !self.other_flags.is_empty() => true,
             _ if !self.has_kubeconfig() => false,
@@ -77,7 +82,7 @@ impl Access {
                     && !self.names_a_cluster()
                     && let Ok(config) = Config::incluster()
                 {
-                    return Ok(direct_client(config, liveness)?.client);
+                    return Ok(direct_client(config, liveness, retry_after)?.client);
                 }
                 // Where kubectl has shown its own error, ours would only distract.
                 let was_shown = self.interactive && matches!(kubectl_error, ProxyError::Ended(_));

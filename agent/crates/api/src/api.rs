@@ -18,9 +18,11 @@ use crate::access::Access;
 use crate::client::{REQUEST_TIMEOUT, TIMED_OUT, describe, retries};
 use crate::liveness::Liveness;
 use crate::pod::reduce_pod;
+use crate::retry_after::RetryAfter;
 use crate::schedulers_view::SchedulersView;
 
 const CONFLICT: u16 = 409;
+const LONGEST_RETRY_UNIT: Duration = Duration::from_secs(1);
 
 /// The error is the HTTP status, or `None` if the API server gave no answer.
 pub type WriteResult<T> = Result<T, Option<u16>>;
@@ -36,6 +38,11 @@ pub struct Api {
     reporters: Arc<Mutex<BTreeMap<&'static str, ScopedReporter>>>,
     counters: Arc<Counters>,
     pub(crate) liveness: Liveness,
+    pub(crate) retry_after: RetryAfter,
+    /// Signals each write that succeeded or met a conflict. Either shows that the server is up.
+    pub(crate) answered_writes: Sender<()>,
+    /// The delays of reads are multiples of this. The setting `poll-interval` can only shorten it.
+    pub(crate) retry_unit: Duration,
     /// How often objects are listed where they may not be watched.
     pub(crate) poll_interval: Duration,
     /// The role is one of the vendor's, which lack some verbs. So a request that is forbidden is
@@ -75,6 +82,9 @@ impl Api {
             reporters: Arc::default(),
             counters: engine.activity.counters.clone(),
             liveness: Liveness::new(&reader.timing),
+            retry_after: RetryAfter::default(),
+            answered_writes: Sender::default(),
+            retry_unit: reader.timing.poll_interval.min(LONGEST_RETRY_UNIT),
             poll_interval: reader.timing.intervals().object_poll,
             has_vendor_role: reader.program == Program::DevicePlugin,
         }
@@ -98,7 +108,7 @@ impl Api {
     pub async fn separate_client(&self) -> Client {
         let mut backoff = retries();
         loop {
-            match Access::default().client_with(self.liveness.clone()).await {
+            match Access::default().client_with(self.liveness.clone(), &self.retry_after).await {
                 Ok(client) => {
                     self.report("connect", None);
                     return client;
@@ -179,17 +189,51 @@ impl Api {
 
     /// Sends a write with a time limit, counts it, and reports how it went. A conflict is routine,
     /// so it is returned without being reported.
+    ///
+    /// If the server refuses with `Retry-After`, the failure is returned only after that time. The
+    /// caller's next attempt is then built from current data.
     pub async fn write<T>(
         &self,
         purpose: &'static str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> WriteResult<T> {
+        self.honour_retry_after(self.write_with_deadline(purpose, request).await).await
+    }
+
+    /// Like [`Self::write`], but it always returns within the request's time limit.
+    pub async fn write_with_deadline<T>(
+        &self,
+        purpose: &'static str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> WriteResult<T> {
         self.counters.api_writes.fetch_add(1, Ordering::Relaxed);
-        self.read(purpose, request).await
+        let result = self.send(purpose, request).await;
+        if matches!(result, Ok(_) | Err(Some(CONFLICT))) {
+            self.answered_writes.send_replace(());
+        }
+        result
     }
 
     /// Like [`Self::write`], for a request that changes nothing.
     pub async fn read<T>(
+        &self,
+        purpose: &'static str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> WriteResult<T> {
+        self.honour_retry_after(self.send(purpose, request).await).await
+    }
+
+    async fn honour_retry_after<T>(&self, result: WriteResult<T>) -> WriteResult<T> {
+        match result {
+            Err(Some(status)) if status != CONFLICT => {
+                self.retry_after.wait().await;
+                Err(Some(status))
+            }
+            other => other,
+        }
+    }
+
+    async fn send<T>(
         &self,
         purpose: &'static str,
         request: impl Future<Output = kube::Result<T>>,

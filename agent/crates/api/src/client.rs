@@ -24,6 +24,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use crate::access::Access;
 use crate::liveness::Liveness;
+use crate::retry_after::RetryAfter;
 
 const FORBIDDEN: u16 = 403;
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,7 +73,11 @@ fn may_pass_with_go(error: &(dyn Error + 'static)) -> bool {
 
 /// Kube's own client speaks only HTTP/1.1, and so cannot ping. This one also leaves out kube's
 /// retries: each writer has a back-off of its own, and tries again with newer data.
-pub(crate) fn direct_client(config: Config, liveness: Liveness) -> Result<DirectClient> {
+pub(crate) fn direct_client(
+    config: Config,
+    liveness: Liveness,
+    retry_after: &RetryAfter,
+) -> Result<DirectClient> {
     ensure!(
         config.proxy_url.is_none(),
         "the API server cannot be reached through a proxy: unset HTTPS_PROXY, or proxy-url in the kubeconfig"
@@ -93,12 +98,14 @@ pub(crate) fn direct_client(config: Config, liveness: Liveness) -> Result<Direct
         // Each idle HTTP/1.1 connection that has died costs one request its time limit.
         .pool_max_idle_per_host(1)
         .build(connector.clone());
+    let retry_after = retry_after.clone();
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_response(move |response: Response<Incoming>| {
             liveness.note_response(response.version());
+            retry_after.note_response(&response);
             response
         })
         .map_err(BoxError::from)
@@ -131,7 +138,7 @@ pub fn is_forbidden(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if status.code == FORBIDDEN)
 }
 
-/// The back-off after a failed request to the API server.
+/// The back-off after a failed write. Watches use [`crate::ReadRetries`].
 pub fn retries() -> Backoff {
     Backoff::new(Duration::from_millis(500), Duration::from_secs(20))
 }

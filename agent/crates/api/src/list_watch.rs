@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::StreamExt;
 
 use crate::client::{REQUEST_TIMEOUT, describe, is_forbidden};
+use crate::jitter;
 use crate::liveness::Liveness;
 
 const GONE: u16 = 410;
@@ -60,7 +61,7 @@ impl From<kube::Error> for Interruption {
 }
 
 impl Interruption {
-    fn is_forbidden(&self) -> bool {
+    pub fn is_forbidden(&self) -> bool {
         matches!(self, Self::Failed(error) if is_forbidden(error))
     }
 }
@@ -76,6 +77,8 @@ pub struct ListWatch<K> {
     pub kind: kube::Api<K>,
     pub field_selector: String,
     pub liveness: Liveness,
+    /// A watch that the server ends early is resumed after a random part of this time.
+    pub resume_within: Duration,
     /// Without this, a refusal is a failure like any other.
     pub polling: Option<Polling>,
 }
@@ -131,7 +134,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
                 }
                 None => self.list().await?.items,
             }));
-            sleep(interval).await;
+            sleep(jitter::around(interval)).await;
         }
         Ok(())
     }
@@ -145,8 +148,13 @@ impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
         loop {
             let (started, version_before) = (Instant::now(), version.clone());
             let seconds = self.liveness.watch_seconds();
-            let limit = Duration::from_secs(seconds.into()) + self.liveness.grace;
+            let length = Duration::from_secs(seconds.into());
+            let limit = length + self.liveness.grace;
             within(limit, self.watch_once(seconds, &mut version, on_change)).await?;
+            if started.elapsed() < length {
+                // A server that shuts down ends every node's watches at once.
+                sleep(jitter::up_to(self.resume_within)).await;
+            }
             if version == version_before {
                 sleep_until(started + SHORTEST_EMPTY_WATCH).await;
             }

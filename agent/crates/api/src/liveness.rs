@@ -12,11 +12,12 @@ use hyper::Version;
 use npu_agent_model::Timing;
 
 use crate::client::REQUEST_TIMEOUT;
+use crate::jitter;
 
 const LONGEST_QUIET: Duration = Duration::from_secs(30);
 const QUIET_POLLS: u32 = 30;
 /// Just under the five minutes after which some load balancers drop a request.
-const PINGED_WATCH_SECONDS: u32 = 290;
+const LONGEST_PINGED_WATCH: Duration = Duration::from_secs(290);
 
 #[derive(Clone)]
 pub struct Liveness {
@@ -53,13 +54,12 @@ impl Liveness {
         self.quiet + self.grace
     }
 
-    /// How long the server is asked to keep a watch open.
+    /// How long the server is asked to keep a watch open. The time differs for each watch, so that
+    /// watches that began together after an outage are not all renewed together.
     pub fn watch_seconds(&self) -> u32 {
-        if self.pinged.load(Ordering::Relaxed) {
-            PINGED_WATCH_SECONDS
-        } else {
-            // Zero would leave the choice to the server.
-            (self.quiet.as_secs() as u32).max(1)
-        }
+        let is_pinged = self.pinged.load(Ordering::Relaxed);
+        let longest = if is_pinged { LONGEST_PINGED_WATCH } else { self.quiet };
+        // Zero would leave the choice to the server.
+        (jitter::just_under(longest).as_secs() as u32).max(1)
     }
 }

@@ -13,11 +13,11 @@ use kube::Resource;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use crate::api::Api;
-use crate::client::retries;
 use crate::list_watch::{Change, Interruption, ListWatch, Polling};
+use crate::read_retries::ReadRetries;
 
 /// A watch that lasts this long resets the back-off.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
@@ -138,7 +138,13 @@ where
     let api = api.scoped();
     let task = tokio::spawn(async move {
         let polling = api.has_vendor_role.then_some(polling);
-        let source = ListWatch { kind, field_selector, liveness: api.liveness.clone(), polling };
+        let source = ListWatch {
+            kind,
+            field_selector,
+            liveness: api.liveness.clone(),
+            resume_within: api.retry_unit * 2,
+            polling,
+        };
         let apply = |change| match change {
             Change::Listed(objects) => {
                 api.report(purpose, None);
@@ -168,7 +174,7 @@ where
                 });
             }
         };
-        let mut backoff = retries();
+        let mut retries = ReadRetries::new(&api);
         loop {
             let started = Instant::now();
             // Each attempt begins with a listing, which shows when the API server is back. A
@@ -178,9 +184,15 @@ where
                 api.report(purpose, Some(interruption.to_string()));
             }
             if started.elapsed() >= STABLE_AFTER {
-                backoff.reset();
+                retries.reset();
             }
-            sleep(backoff.jittered()).await;
+            // No writer starts before the first listing, and a mended role should work soon.
+            let was_never_listed = sender.borrow().is_none();
+            if was_never_listed || interruption.is_forbidden() {
+                retries.wait_briefly().await;
+            } else {
+                retries.wait().await;
+            }
         }
     });
     Many { latest, task }

@@ -130,7 +130,10 @@ where
     K: Clone + DeserializeOwned + Debug,
 {
     if program == Program::DevicePlugin {
-        return kind.get_opt(name).await;
+        match kind.get_opt(name).await {
+            Err(error) if is_forbidden(&error) => {}
+            found => return found,
+        }
     }
     let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
     Ok(kind.list(&by_name).await?.items.pop())

@@ -8,7 +8,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::PostParams;
-use npu_agent_api::{Outcome, Reconciler, WriteResult, reconcile_loop};
+use npu_agent_api::{Outcome, Reconciler, WriteResult, jitter, reconcile_loop};
 use npu_agent_engine::clock::unix_time;
 use npu_agent_mindcluster::device_info::{self, Data, LABEL, NAME_PREFIX, NAMESPACE, Report};
 use npu_agent_mindcluster::separations::{self, OWNERS, Owners, RECEIPT};
@@ -17,8 +17,10 @@ use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use crate::context::Context;
-use crate::watched::Watched;
+use crate::device_info_copy::{DeviceInfoCopy, Freshness};
 
+const NOT_FOUND: u16 = 404;
+const CONFLICT: u16 = 409;
 const PURPOSE: &str = "write the device info";
 /// `UpdateTime` is in seconds and must rise with each write, so faster writes would push it into
 /// the future.
@@ -26,8 +28,7 @@ const PAUSE_AFTER_WRITE: Duration = Duration::from_secs(1);
 
 pub async fn reconcile_device_info(context: Context) -> Result<Infallible> {
     let name = format!("{NAME_PREFIX}{}", context.node_name);
-    let watch = context.watch_config_map("watch the device info", NAMESPACE, &name);
-    let map = Watched::listed(&context.api, watch).await?;
+    let map = DeviceInfoCopy::new(&context, &name).await?;
     let writer = DeviceInfoWriter {
         refresh_at: next_refresh(&context),
         context,
@@ -43,7 +44,7 @@ pub async fn reconcile_device_info(context: Context) -> Result<Infallible> {
 /// only when `UpdateTime` rises, and restarts its informer after 10 minutes without news.
 fn next_refresh(context: &Context) -> Option<Instant> {
     let interval = context.config.timing.intervals().device_info_refresh;
-    context.config.volcano.then(|| Instant::now() + interval)
+    context.config.volcano.then(|| Instant::now() + jitter::just_under(interval))
 }
 
 /// Whether each pod that asks for our resources has finished, by its UID.
@@ -66,7 +67,7 @@ fn any_has_ended(before: &NpuPods, now: &NpuPods) -> bool {
 struct DeviceInfoWriter {
     context: Context,
     name: String,
-    map: Watched<ConfigMap>,
+    map: DeviceInfoCopy,
     /// The highest `UpdateTime` that was seen or written.
     last_update_time: i64,
     /// When to write even if nothing has changed.
@@ -78,8 +79,11 @@ struct DeviceInfoWriter {
 impl Reconciler for DeviceInfoWriter {
     async fn reconcile(&mut self) -> Result<Outcome> {
         let context = &self.context;
-        self.map.refresh();
-        let mut wanted = self.map.current.clone().unwrap_or_default();
+        let freshness = self.map.refresh().await;
+        if freshness == Freshness::Unusable {
+            return Ok(Outcome::Failed);
+        }
+        let mut wanted = self.map.current().cloned().unwrap_or_default();
         let mut present = wanted.data.take().unwrap_or_default();
         let snapshot = context.reader.mindcluster();
         let first_start = snapshot.first_start && !snapshot.chips.is_empty();
@@ -122,7 +126,7 @@ impl Reconciler for DeviceInfoWriter {
             || self.refresh_at.is_some_and(|time| Instant::now() >= time);
         // Compare at the present time stamp, so that time alone causes no write.
         wanted.data = Some(render(present_time));
-        if self.map.current.as_ref() == Some(&wanted) && !is_due {
+        if self.map.current() == Some(&wanted) && !is_due {
             self.pods = npu_pods;
             context.api.not_needed(PURPOSE);
             note_published(context, &snapshot);
@@ -132,8 +136,20 @@ impl Reconciler for DeviceInfoWriter {
         let now = unix_time().as_secs().cast_signed();
         let update_time = now.max(self.last_update_time.saturating_add(1));
         wanted.data = Some(render(update_time));
-        let Ok(written) = self.write(&wanted).await else { return Ok(Outcome::Failed) };
-        self.map.current = Some(written);
+        match self.write(&wanted).await {
+            Ok(written) => self.map.replace(Some(written)),
+            Err(Some(NOT_FOUND | CONFLICT)) => {
+                self.map.mark_outdated();
+                // The first sign of an edit is no failure, and must not delay a fault's report.
+                let is_news = freshness == Freshness::Assumed;
+                return Ok(if is_news {
+                    Outcome::RepeatAfter(Duration::ZERO)
+                } else {
+                    Outcome::Failed
+                });
+            }
+            Err(_) => return Ok(Outcome::Failed),
+        }
         self.last_update_time = update_time;
         self.pods = npu_pods;
         self.refresh_at = next_refresh(&self.context);
@@ -184,7 +200,7 @@ impl DeviceInfoWriter {
     async fn write(&self, map: &ConfigMap) -> WriteResult<ConfigMap> {
         let maps = self.context.config_maps(NAMESPACE);
         let options = PostParams::default();
-        if self.map.current.is_some() {
+        if self.map.current().is_some() {
             self.context.api.write(PURPOSE, maps.replace(&self.name, &options, map)).await
         } else {
             self.context.api.write(PURPOSE, maps.create(&options, map)).await

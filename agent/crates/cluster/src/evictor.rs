@@ -59,7 +59,8 @@ async fn send(context: &Context, attempt: &EvictionAttempt) -> EvictionAnswer {
             _ => Ok(()),
         }
     };
-    let _ = context.api.write(PURPOSE, request).await;
+    // The core waits only a limited time for the answer, and has a back-off of its own.
+    let _ = context.api.write_with_deadline(PURPOSE, request).await;
     answer
 }
 

@@ -11,6 +11,7 @@ mod config;
 mod context;
 mod cordon;
 mod device_info;
+mod device_info_copy;
 mod event;
 mod event_file;
 mod event_queue;

@@ -26,7 +26,7 @@ use crate::permit::keep_permit;
 use crate::pod_annotator::reconcile_pod_annotations;
 use crate::pod_ends::watch_pod_ends;
 use crate::pods::watch_pods;
-use crate::policy::{POLICY, watch_policy};
+use crate::policy::{CLUSTERD_POLICY, FAULT_POLICY, poll_policy, watch_policy};
 use crate::readiness_gate::reconcile_gates;
 use crate::withdraw::{self, has_no_chips, reconcile_withdrawal};
 
@@ -97,9 +97,8 @@ pub async fn run(
         tasks.spawn(reconcile_device_info(context.clone()));
         tasks.spawn(reconcile_pod_annotations(context.clone()));
         tasks.spawn(reconcile_job_files(context.clone()));
-        for source in POLICY {
-            tasks.spawn(watch_policy(context.clone(), source, documents.clone()));
-        }
+        tasks.spawn(watch_policy(context.clone(), FAULT_POLICY, documents.clone()));
+        tasks.spawn(poll_policy(context.clone(), CLUSTERD_POLICY, documents));
     }
     bail!("a cluster task ended: {:?}", tasks.join_next().await)
 }
