@@ -93,7 +93,7 @@ async fn pods_on_healthy_chips_are_evicted_only_once_all_of_them_may_go() {
 async fn holds_that_time_out_offer_the_healthy_chips_again_and_stop_after_three() {
     let (mut node, _api) = busy(&[HOLD, "--reset-hold-timeout=200ms"]).await;
     node.mock("raise 7 80E18000").await;
-    let gave_up = "gave up after 3 holds, and the last ended because the group was still busy";
+    let gave_up = "gave up after 3 attempts to empty the group, and the last ended because the group was still busy";
     waits_because(&node, 7, gave_up).await;
     node.unhealthy(&[7]).await;
 
@@ -132,7 +132,7 @@ async fn without_a_permit_no_healthy_chip_is_withheld() {
     node.status_when("the limit's refusal", |status| {
         let reasons = status["chips"][7]["reasons"].to_string();
         reasons
-            .split_once("the group is not held: ")
+            .split_once("the group is not being emptied: ")
             .is_some_and(|(_, why)| why.contains("evict-limit"))
     })
     .await;
@@ -168,7 +168,7 @@ async fn a_group_with_a_static_vnpu_is_not_held() {
     cluster.node.mock("make-vnpu 0 vir02").await;
     cluster.start(&[&COMMON[1..], &[HOLD]].concat()).await;
     cluster.node.mock("raise 1 80E18000").await;
-    let why = "has the vNPU Ascend310P-2c-100-0; the group is not held: the reset could not follow";
+    let why = "has the vNPU Ascend310P-2c-100-0; the group is not being emptied: the reset could not follow";
     waits_because(&cluster.node, 1, why).await;
 }
 

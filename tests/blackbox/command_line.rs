@@ -130,7 +130,7 @@ async fn the_demo_tells_its_story_and_its_hint_works() {
     assert!(!until("pod serve-3 asks for 2 and gets").await.contains("Ascend910-5"));
     until("the reset of Ascend910-5: succeeded").await;
     until("the test of Ascend910-5: passed").await;
-    until("every chip is back in service").await;
+    until("every chip is offered again").await;
     node.succeed(hint.split_once(BINARY).unwrap().1.trim()).await;
     until("Unhealthy: Ascend910-0").await;
 

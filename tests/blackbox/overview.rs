@@ -37,8 +37,8 @@ fn groups(page: &str) -> Vec<String> {
 #[tokio::test]
 async fn chips_are_drawn_in_their_wiring_groups() {
     for (machine, expected) in [
-        ("atlas-800-9000", &["Wiring group 0: 0 1 2 3", "Wiring group 1: 4 5 6 7"][..]),
-        ("atlas-300i-pro", &["No known wiring: 0 2 3 5"]),
+        ("atlas-800-9000", &["Interconnect group 0: 0 1 2 3", "Interconnect group 1: 4 5 6 7"][..]),
+        ("atlas-300i-pro", &["No known interconnect: 0 2 3 5"]),
     ] {
         let node = Node::running(machine, &[]).await;
         assert_eq!(groups(&page_with(&node, "chips offered").await), expected);

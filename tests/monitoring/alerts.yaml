@@ -173,7 +173,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, chip: Ascend910-0, code: 8C084E00}
             exp_annotations:
-              summary: "An eviction for Ascend910-0 on a has been held back for 10 minutes: budget"
+              summary: "An eviction for Ascend910-0 on a has been blocked for 10 minutes: budget"
               description: "Reasons: fault 8C084E00 (heartbeat lost). Pods: team/job"
               runbook_url: docs/alerts.md#npuevictionheld
       - {eval_time: 11m, alertname: NPUEvictionHeld, exp_alerts: []}
@@ -401,7 +401,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: "The agent on a cannot tell which pod holds which chip"
+              summary: "The agent on a cannot tell which pod has each chip"
               runbook_url: docs/alerts.md#npuattributiondown
       - {eval_time: 11m, alertname: NPUAttributionDown, exp_alerts: []}
 

@@ -16,7 +16,7 @@ use crate::admin::{self, Request};
 
 #[derive(Args)]
 pub struct Options {
-    /// A physical id such as 3, a device id such as Ascend910-3, or a die id [default: every chip]
+    /// A physical id such as 3, a device id such as Ascend910-3, or a hardware id [default: every chip]
     chip: Option<String>,
     /// Show only what went on within this time, such as 12h or 7d.
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
@@ -52,8 +52,8 @@ pub fn render(report: &Report) -> String {
 fn chip_lines(history: &ChipHistory) -> Vec<String> {
     let ChipHistory { chip, present, entries, omitted, dropped, damaged } = history;
     let mut facts = vec![match &chip.die_id {
-        Some(die_id) => format!("die id {die_id}"),
-        None => "no die id of its own, so this is the slot's history".to_owned(),
+        Some(die_id) => format!("hardware id {die_id}"),
+        None => "no hardware id of its own, so this is the slot's history".to_owned(),
     }];
     facts.extend(chip.serial_number.iter().map(|number| format!("serial number {number}")));
     let name = if *present { chip.slot.clone() } else { format!("Formerly {}", chip.slot) };

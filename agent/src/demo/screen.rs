@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 const FRAME: Duration = Duration::from_millis(250);
 const SETTINGS: &str =
-    "Eviction and hot reset are on, waits are short, and the acceptance test is /bin/true.";
+    "Eviction and reset are on, waits are short, and the acceptance test is /bin/true.";
 const STORY_LINES: usize = 10;
 
 /// Sends the story's lines to the screen.

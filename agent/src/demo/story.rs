@@ -52,7 +52,7 @@ async fn run_scenario(cluster: &Cluster<'_>) -> Result<()> {
     cluster.stop("serve").await?;
 
     snapshots.wait_for(|snapshot| snapshot.chips.iter().all(|chip| chip.offered())).await?;
-    narrator.say("every chip is back in service, with no operator's help".to_owned());
+    narrator.say("every chip is offered again, with no operator's help".to_owned());
     sleep(PAUSE).await;
     start_workloads().await
 }

@@ -90,7 +90,7 @@ fn check_health(chip: &SurveyedChip, policy: &Policy, advice: &Advice) -> Vec<Fi
     }
     if chip.described && chip.device.identity.board.is_none() {
         findings.push(Finding::warn(
-            "unknown board, so no wiring is assumed and it is never reset",
+            "unknown board, so no interconnect is assumed and it is never reset",
             "Send us the output of `npu-agent mock record`.",
         ));
     }

@@ -55,7 +55,7 @@ fn identity(report: &ChipReport) -> Vec<String> {
         format!("Chip report of {}, by npu-agent {}", report.time, report.version),
         field("Model", model.join(", ")),
         field("Serial number", or_not_read(&chip.serial_number)),
-        field("Die id", or_not_read(&chip.die_id)),
+        field("Hardware id", or_not_read(&chip.die_id)),
         field("Node", or_not_read(&report.node)),
         field(if physical_id.is_some() { "Slot" } else { "Last slot" }, place.join(", ")),
         field("PCI address", or_not_read(&chip.pci_address)),

@@ -15,7 +15,7 @@ pub fn refusal(pod: &Subject, node: &str) -> Option<Finding> {
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| said.contains(phrase));
     let status = format!("{} if it happens again.", ask_for("status", node));
     let (cause, why, further) = if has(&["is unfit"]) {
-        let why = "The chip that it was to get had just been taken out of service.";
+        let why = "The chip that it was to get had just stopped being offered.";
         (Cause::AdmissionChipUnfit, why, status)
     } else if has(&["not get valid pod"]) {
         let why = "This node serves Volcano, and the agent could not give the pod the chips that Volcano chose.";
@@ -29,8 +29,7 @@ pub fn refusal(pod: &Subject, node: &str) -> Option<Finding> {
         };
         (Cause::AdmissionVolcano, why, further)
     } else if has(&["NoNPUResource", "NPUSegmentFailed"]) {
-        let why =
-            "Its vNPU could not be made: the chip was unfit or taken, or has no vNPU of that size.";
+        let why = "Its vNPU could not be made: the chip was not offered or was taken, or has no vNPU of that size.";
         (Cause::AdmissionVnpu, why, status)
     } else if lacks_devices
         || has(&[
@@ -40,7 +39,7 @@ pub fn refusal(pod: &Subject, node: &str) -> Option<Finding> {
             "unhealthy devices",
         ])
     {
-        let why = "The node had too few chips in service when the pod arrived. A chip had just been withheld, the node was paused, or the agent was away, as after a reboot or during its upgrade.";
+        let why = "The node offered too few chips when the pod arrived. A chip had just been withheld, the node was paused, or the agent was away, as after a reboot or during its upgrade.";
         (Cause::AdmissionNoHealthyChips, why, status)
     } else if reason == "TopologyAffinityError" {
         let why = "Kubelet's topology policy found no chips and CPUs on the same NUMA node.";

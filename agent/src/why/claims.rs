@@ -111,7 +111,7 @@ fn unallocated(facts: &Facts, pod: &Subject, claim: &ResourceClaim) -> Vec<Findi
     let finding = if published.is_empty() {
         Some(Finding::new(
             Cause::UnknownResource,
-            format!("No node offers a fit chip through DRA, which the claim {name} needs."),
+            format!("No node offers a chip through DRA, which the claim {name} needs."),
             "Ask an administrator whether the agent's setting `dra` is on. If not, ask for chips under resources.limits.",
         ))
     } else if none_is_large_enough {
@@ -120,10 +120,10 @@ fn unallocated(facts: &Facts, pod: &Subject, claim: &ResourceClaim) -> Vec<Findi
         Some(Finding::new(
             Cause::TooManyChips,
             format!(
-                "The claim {name} asks for {}, and no node lists that many. The longest list has {most} devices. Unfit chips are not listed.",
+                "The claim {name} asks for {}, and no node lists that many. The longest list has {most} devices. Withheld and faulty chips are not listed.",
                 asked.join(" and ")
             ),
-            "Ask for fewer. `kubectl npu fleet` shows whether chips are out of service.",
+            "Ask for fewer. `kubectl npu fleet` shows whether chips are withheld or faulty.",
         ))
     } else if open.is_empty() {
         None

@@ -110,7 +110,7 @@ impl Obstacle {
 
 fn advice_on_taint(taint: &str, node: &str) -> String {
     match taint.split(['=', ':']).next().unwrap_or_default() {
-        "npu-agent.io/unfit" => format!("No chip there is fit. {}.", ask_for("status", node)),
+        "npu-agent.io/unfit" => format!("No chip there is offered. {}.", ask_for("status", node)),
         "node.kubernetes.io/disk-pressure" => {
             format!("The node's disk is nearly full. {}, and read `disk`.", ask_for("doctor", node))
         }

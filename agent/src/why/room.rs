@@ -111,13 +111,16 @@ impl Room<'_> {
         let reasons = if reasons.is_empty() {
             String::new()
         } else {
-            format!(" Out of service: {}.", some_of(&reasons))
+            format!(" Not offered: {}.", some_of(&reasons))
         };
         let Self { node, allocatable, capacity, resource, .. } = self;
         Finding::new(
             Cause::ChipsWithheld,
             format!("Node {node} offers only {allocatable} of its {capacity} {resource}.{reasons}"),
-            format!("{}, which says what returns each chip to service.", ask_for("status", node)),
+            format!(
+                "{}, which says what each chip needs to be offered again.",
+                ask_for("status", node)
+            ),
         )
         .on([node])
     }
@@ -197,7 +200,7 @@ pub fn explain(facts: &Facts, pod: &Subject, open: &[&Node], report: &mut Report
 fn unknown_use(scheduler: Option<&str>, requests: &Requests, nodes: Vec<String>) -> Finding {
     let lacks =
         |resource| scheduler.is_some_and(|said| said.contains(&format!("Insufficient {resource}")));
-    let offer = format!("Enough chips are in service on {}", some_of(&nodes));
+    let offer = format!("Enough chips are offered on {}", some_of(&nodes));
     let finding = if requests.keys().any(lacks) {
         Finding::new(
             Cause::ChipsUnavailable,

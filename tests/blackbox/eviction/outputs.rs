@@ -32,7 +32,7 @@ async fn each_eviction_and_each_hold_is_shown_with_its_chip_and_code() {
     }
 
     history_says(node, "0", "evicted (for the fault of Ascend910-0); pod default/web").await;
-    history_says(node, "1", "held back: the PodDisruptionBudget quorum").await;
+    history_says(node, "1", "blocked: the PodDisruptionBudget quorum").await;
 
     let page = node.metrics().await;
     for (name, chip, label) in [

@@ -51,7 +51,7 @@ async fn each_state_of_a_node_that_keeps_pods_off() {
     let with_conditions = |conditions| json!({"status": {"conditions": conditions}});
     for (changes, cause, words) in [
         (tainted("team"), "taint", "tolerations: [{key: team,"),
-        (tainted("npu-agent.io/unfit"), "taint", "No chip there is fit"),
+        (tainted("npu-agent.io/unfit"), "taint", "No chip there is offered"),
         (tainted("node.kubernetes.io/disk-pressure"), "taint", "read `disk`"),
         (json!({"spec": {"unschedulable": true}}), "node-cordoned", "cordoned a"),
         (

@@ -119,7 +119,7 @@ fn of_transition(transition: &Transition, snapshot: &Snapshot) -> Option<(Vec<De
             one(chip, kind::RESET, name, text)
         }
         Transition::HoldEnded { chip, why } => {
-            let text = format!("its group is no longer held for a reset: {why}");
+            let text = format!("its group is no longer being emptied for a reset: {why}");
             one(chip, kind::RESET, "hold-ended", &text)
         }
         Transition::TestEnded { chip, result } => {
@@ -147,7 +147,7 @@ fn of_transition(transition: &Transition, snapshot: &Snapshot) -> Option<(Vec<De
             Some(of_eviction(eviction, "would-evict", "not evicted, since this is a dry run"))
         }
         Transition::EvictionHeld(eviction, hold) => {
-            Some(of_eviction(eviction, "held", &format!("held back: {hold}")))
+            Some(of_eviction(eviction, "held", &format!("blocked: {hold}")))
         }
         Transition::EvictionCalledOff(eviction) => {
             Some(of_eviction(eviction, "called-off", "called off"))

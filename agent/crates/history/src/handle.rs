@@ -22,10 +22,10 @@ const MAX_FIRST_ID: u64 = 1 << 48;
 #[derive(Debug, Error)]
 pub enum ReadError {
     #[error(
-        "there is no history of a chip {0:?}; `npu-agent history` lists the chips and their die ids"
+        "there is no history of a chip {0:?}; `npu-agent history` lists the chips and their hardware ids"
     )]
     UnknownChip(String),
-    #[error("{0} could be several chips; give a device id or a die id")]
+    #[error("{0} could be several chips; give a device id or a hardware id")]
     AmbiguousChip(String),
     #[error("cannot read the history: {0}")]
     Disk(#[from] BlockingError),

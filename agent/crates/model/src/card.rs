@@ -27,14 +27,17 @@ impl fmt::Display for CardChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { slot, die_id, from, separated } = self;
         match from {
-            None => write!(f, "{slot} is a new chip (die id {die_id})")?,
+            None => write!(f, "{slot} is a new chip (hardware id {die_id})")?,
             Some(from) if from == slot => {
-                write!(f, "{slot} is back in its slot (die id {die_id}), and keeps its record")?;
+                write!(
+                    f,
+                    "{slot} is back in its slot (hardware id {die_id}), and keeps its record"
+                )?;
             }
             Some(from) => {
                 write!(
                     f,
-                    "{slot} is the chip that was {from} (die id {die_id}), and keeps its record"
+                    "{slot} is the chip that was {from} (hardware id {die_id}), and keeps its record"
                 )?;
             }
         }

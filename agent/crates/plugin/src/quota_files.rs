@@ -1,7 +1,7 @@
 //! The files of soft sharing: a directory with each pod's quota, and a file that all pods on one
 //! chip share.
 //!
-//! They are `<root>/pods/<pod UID>/` and `<root>/<chip number>/<die id>`.
+//! They are `<root>/pods/<pod UID>/` and `<root>/<chip number>/<hardware id>`.
 #![expect(clippy::disallowed_methods, reason = "the agent calls these on other threads")]
 
 use std::convert::Infallible;
@@ -26,7 +26,7 @@ const PODS_DIRECTORY: &str = "pods";
 /// Why a pod's files cannot be written. The text follows the pod's name.
 #[derive(Debug, Error)]
 pub(crate) enum QuotaError {
-    #[error("the die id of {0} is not known")]
+    #[error("the hardware id of {0} is not known")]
     UnknownDie(DeviceId),
     #[error("its UID cannot name a folder")]
     UnsafeUid,

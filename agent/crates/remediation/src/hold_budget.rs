@@ -46,13 +46,18 @@ impl HoldBudget {
     pub fn refusal(&self, recovery: &Recovery, now: Moment) -> Option<(String, EndCondition)> {
         let stored::Holds { count, ended, why } = self.0.as_ref()?;
         if *count >= HOLDS_TO_GIVE_UP {
-            let way_out =
-                "the chip is reset once its group is idle; `npu-agent release` allows a hold";
-            let why = format!("gave up after {count} holds, and the last ended because {why}");
+            let way_out = "the chip is reset once its group is idle; `npu-agent release` lets the group be emptied again";
+            let why = format!(
+                "gave up after {count} attempts to empty the group, and the last ended because {why}"
+            );
             return Some((why, EndCondition::Described(way_out)));
         }
         let until = *ended + recovery.reset_hold_timeout * (FIRST_PAUSE << count.saturating_sub(1));
-        (now < until)
-            .then(|| (format!("the last hold ended because {why}"), EndCondition::Released(until)))
+        (now < until).then(|| {
+            (
+                format!("the last attempt to empty the group ended because {why}"),
+                EndCondition::Released(until),
+            )
+        })
     }
 }

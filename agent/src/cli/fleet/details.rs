@@ -26,7 +26,7 @@ pub fn lines(member: &Member, now: u64) -> Vec<String> {
     if about_node.is_empty() && about_chips.is_empty() {
         about_node.push(match member.unfit() {
             0 => "No chip is reported".to_owned(),
-            unfit => format!("Unfit chips, for which no reason is published: {unfit}"),
+            unfit => format!("Chips that are not offered, with no published reason: {unfit}"),
         });
     }
 

@@ -101,7 +101,7 @@ groups:
         annotations:
           runbook_url: "docs/alerts.md#npuevictionheld"
           summary: >-
-            An eviction for {{ $labels.chip }} on {{ $labels.instance }} has been held back for 10 minutes:
+            An eviction for {{ $labels.chip }} on {{ $labels.instance }} has been blocked for 10 minutes:
             {{- range printf "count by (hold) (npu_agent_evictions_held{job=%q,instance=%q,chip=%q})" $labels.job $labels.instance $labels.chip | query | sortByLabel "hold" }} {{ .Labels.hold }}{{ end }}
           description: *reasons-and-pods
 
@@ -214,7 +214,7 @@ groups:
         labels: {severity: warning}
         annotations:
           runbook_url: "docs/alerts.md#npuattributiondown"
-          summary: "The agent on {{ $labels.instance }} cannot tell which pod holds which chip"
+          summary: "The agent on {{ $labels.instance }} cannot tell which pod has each chip"
 
       - alert: NPUAPIErrors
         expr: |

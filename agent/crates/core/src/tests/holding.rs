@@ -94,7 +94,7 @@ fn a_hold_begins_only_under_a_permit_and_then_needs_none() {
         assert!(is_never_held(bench.input(Input::Permit(permit)), 30));
         assert_eq!(need(&mut bench), PermitNeed { wanted: true, uses: 0 });
     }
-    assert!(why_unrepaired(&mut bench).ends_with("not held: three nodes have begun"));
+    assert!(why_unrepaired(&mut bench).ends_with("not being emptied: three nodes have begun"));
 
     assert_eq!(need(grant(&mut bench)), PermitNeed { wanted: false, uses: 1 });
     assert_eq!(held(bench.input(Input::Permit(Permit::Absent)).run(30)), Some(false));
@@ -134,7 +134,7 @@ fn nothing_is_held_if_the_reset_could_not_follow_or_is_not_asked_for() {
 fn a_dry_run_withholds_nothing_and_says_what_it_would_do() {
     let mut bench = busy_with(ResetWhenBusy::Evict, EvictPods::DryRun);
     assert!(is_never_held(&mut bench, 60));
-    assert!(why_unrepaired(&mut bench).ends_with("it would be held, and its pods evicted"));
+    assert!(why_unrepaired(&mut bench).ends_with("it would be withheld, and its pods evicted"));
     assert_eq!(bench.decide().snapshot.permit_need, PermitNeed::default());
 }
 
@@ -210,7 +210,7 @@ fn a_hold_gives_up_on_time_through_a_crash_loop_and_backs_off_until_it_stops() {
     let spells = minutes_held.chunk_by(|one, next| one + 1 == *next);
     let spells: Vec<_> = spells.map(|spell| (spell[0] / 10, spell.len() / 10)).collect();
     assert_eq!(spells, [(0, 5), (18, 6), (48, 6)], "in tens of minutes");
-    assert!(why_unrepaired(&mut bench).contains("gave up after 3 holds"));
+    assert!(why_unrepaired(&mut bench).contains("gave up after 3 attempts to empty the group"));
     assert!(why_unrepaired(&mut bench).ends_with("the group was still busy after 1h"));
 
     bench.act(0, Action::Release).unwrap();

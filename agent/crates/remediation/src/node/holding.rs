@@ -103,13 +103,15 @@ impl Remediation {
         } else if let Some((why, end)) = chip.budget.holds.refusal(recovery, now) {
             Prospect::Refused(why, Some(end))
         } else if let Some(other) = &self.hold {
-            refused(&format!("the group of {} is being held", other.target))
+            refused(&format!("the group of {} is being emptied", other.target))
         } else if !chip.is_need_confirmed(recovery) {
             refused("the fault has not lasted for evict-delay yet")
         } else if is_dry_run(recovery) {
             refused(&match eviction_blocker(&group, &obstacles, facts) {
-                None => "this is a dry run; it would be held, and its pods evicted".to_owned(),
-                Some(why) => format!("this is a dry run; it would be held with no eviction: {why}"),
+                None => "this is a dry run; it would be withheld, and its pods evicted".to_owned(),
+                Some(why) => {
+                    format!("this is a dry run; it would be withheld with no eviction: {why}")
+                }
             })
         } else {
             Prospect::Ready(group)
@@ -148,7 +150,7 @@ impl Remediation {
             return Some("the driver has not confirmed the fault yet".to_owned());
         };
         if !facts.storage.is_stored(hold.revision) {
-            return Some("the hold is not on disk yet".to_owned());
+            return Some("the decision to empty the group is not on disk yet".to_owned());
         }
         match self.obstacles_alone(target, facts) {
             Some(obstacles) => eviction_blocker(&hold.group, &obstacles, facts),
@@ -207,7 +209,7 @@ impl Remediation {
             (Prospect::Ready(_), Permit::Refused(refusal)) => (refusal.to_string(), None),
             (Prospect::Ready(_), _) => ("the cluster's limits are being checked".to_owned(), None),
         };
-        Some((format!("the group is not held: {why}"), end))
+        Some((format!("the group is not being emptied: {why}"), end))
     }
 
     pub(super) fn hold_on(&self, id: &DeviceId) -> Option<&GroupHold> {

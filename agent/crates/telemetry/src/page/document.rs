@@ -118,8 +118,8 @@ fn group(number: Option<u32>, chips: &[&Chip], card: impl Fn(&Chip) -> Markup) -
         section.group data-chips=(chips.len()) {
             h2 {
                 @match number {
-                    Some(number) => { "Wiring group " (number) }
-                    None => { "No known wiring" }
+                    Some(number) => { "Interconnect group " (number) }
+                    None => { "No known interconnect" }
                 }
             }
             div.chips { @for chip in chips { (card(chip)) } }
