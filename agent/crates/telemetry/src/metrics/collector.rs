@@ -1,16 +1,14 @@
-//! The collectors of one scrape.
+//! Collects the series of one scrape, a section at a time.
 
 use npu_agent_mindcluster as mindcluster;
 use npu_agent_model::Program;
-use prometheus::core::{Collector, Desc};
-use prometheus::proto::MetricFamily;
 
 use super::families::Families;
 use super::scrape::{Scrape, ScrapedChip};
 use super::vendor::{self, Row, VendorChip};
 use super::{alerting, degradation, derived, eviction, host, other_devices, own, process};
 
-/// Collects a part of the metrics. No family has series in two sections.
+/// A part of the metrics. No family has series in two sections.
 pub enum Section<'a> {
     /// The vendor's series about the whole node.
     VendorNode(&'a Scrape),
@@ -20,29 +18,22 @@ pub enum Section<'a> {
     Agent(&'a Scrape, &'a [ScrapedChip<'a>]),
 }
 
-impl Collector for Section<'_> {
-    /// Only a `Registry` reads descriptions. The families depend on the hardware and its faults.
-    fn desc(&self) -> Vec<&Desc> {
-        Vec::new()
-    }
-
-    fn collect(&self) -> Vec<MetricFamily> {
-        let mut families = Families::default();
+impl Section<'_> {
+    pub fn collect(&self, families: &mut Families) {
         match *self {
             Self::VendorNode(scrape) => {
                 let snapshot = mindcluster::view(&scrape.snapshot);
-                vendor::node(&mut families, &snapshot, &scrape.timing.rates);
+                vendor::node(families, &snapshot, &scrape.timing.rates);
             }
             Self::VendorChips(rows, chips) => {
                 for row in rows {
                     for chip in chips {
-                        chip.add_series(&mut families, row);
+                        chip.add_series(families, row);
                     }
                 }
             }
-            Self::Agent(scrape, chips) => agent_series(&mut families, scrape, chips),
+            Self::Agent(scrape, chips) => agent_series(families, scrape, chips),
         }
-        families.into_vec()
     }
 }
 

@@ -4,11 +4,10 @@ use std::slice;
 
 use npu_agent_engine::NodeReader;
 use npu_agent_mindcluster as mindcluster;
-use prometheus::TextEncoder;
-use prometheus::core::Collector;
 use tracing::warn;
 
 use super::collector::Section;
+use super::families::Families;
 use super::scrape::Scrape;
 use super::vendor::{VendorChip, enabled_rows, has_own_name};
 
@@ -34,12 +33,14 @@ pub fn prepare(reader: &NodeReader) -> impl FnOnce() -> String + Send + use<> {
     }
 }
 
-/// Encodes and frees each section's families before it collects the next. A `Registry` would hold
+/// Encodes each section's families before it collects the next. A `Registry` would hold
 /// all of them at once, and with a copy of every label they are several times the text's size.
 fn encode(scrape: &Scrape, text: &mut String) {
+    let mut families = Families::default();
     let mut append = |section: Section| {
+        section.collect(&mut families);
         // The encoder only refuses a family without a name or without series.
-        if let Err(error) = TextEncoder::new().encode_utf8(&section.collect(), text) {
+        if let Err(error) = families.encode_into(text) {
             warn!(%error, "cannot encode some metrics");
         }
     };
