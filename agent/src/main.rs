@@ -13,8 +13,6 @@ mod drop_in;
 mod logging;
 mod printable_json;
 mod report;
-#[cfg(test)]
-mod state_fuzz;
 mod why;
 
 use std::io::{self, Write};

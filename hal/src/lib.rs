@@ -11,6 +11,8 @@ mod degradation;
 mod device;
 mod error;
 mod fabric;
+#[cfg(test)]
+mod fuzz;
 mod health;
 mod host;
 mod id;

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::sleep;
@@ -19,8 +19,11 @@ const TOOL_LIMIT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(1);
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
+/// Runs the tool with these arguments, and returns what it printed.
+type Run<'a> = Box<dyn Fn(&[&str]) -> io::Result<String> + 'a>;
+
 pub struct Tool<'chip> {
-    path: PathBuf,
+    run: Run<'chip>,
     /// The chip's reset counter, and its value when this sample began.
     resets: (&'chip AtomicU64, u64),
     hung: bool,
@@ -35,10 +38,14 @@ impl<'chip> Tool<'chip> {
             let absent = Error::new(ErrorKind::Unsupported, "hccn_tool", "not on this host");
             return Sample { refused: vec![absent], ..Sample::default() };
         };
-        let resets = (resets, resets.load(Ordering::Relaxed));
-        let mut tool = Self { path, resets, hung: false, sample: Sample::default() };
+        let mut tool = Self::new(Box::new(move |arguments| run(&path, arguments)), resets);
         read(&mut tool);
         tool.sample
+    }
+
+    pub fn new(run: Run<'chip>, resets: &'chip AtomicU64) -> Self {
+        let resets = (resets, resets.load(Ordering::Relaxed));
+        Self { run, resets, hung: false, sample: Sample::default() }
     }
 
     /// Whether to skip the rest of this sample, which can take dozens of runs. The tool is not run
@@ -83,7 +90,7 @@ impl<'chip> Tool<'chip> {
         line: &str,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<T, Error> {
-        let output = run(&self.path, &Vec::from_iter(line.split(' ')));
+        let output = (self.run)(&Vec::from_iter(line.split(' ')));
         self.hung = output.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
         let output = output.map_err(|error| error.to_string());
         let parsed = output.and_then(|text| parse(&text).ok_or("unexpected output".to_owned()));
@@ -225,8 +232,8 @@ mod tests {
     #[test]
     fn nothing_is_run_once_a_reset_has_begun() {
         let resets = AtomicU64::new(0);
-        let path = "/bin/echo".into();
-        let mut tool = Tool { path, resets: (&resets, 0), hung: false, sample: Sample::default() };
+        let echo = |arguments: &[&str]| run(Path::new("/bin/echo"), arguments);
+        let mut tool = Tool::new(Box::new(echo), &resets);
         assert_eq!(tool.ask("-link", "7", number), Some(7.0));
         resets.fetch_add(1, Ordering::Relaxed);
         assert_eq!(tool.ask("-link", "7", number), None);

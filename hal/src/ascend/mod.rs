@@ -15,7 +15,7 @@ mod family;
 mod first_line;
 mod functions;
 #[cfg(test)]
-mod fuzz;
+pub(crate) mod fuzz;
 mod hccn_tool;
 mod health;
 #[doc(hidden)]

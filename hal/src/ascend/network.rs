@@ -193,15 +193,16 @@ impl Port<'_, '_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ascend::fuzz::Printer;
+    use crate::ascend::fuzz::sample_from;
 
     #[test]
     fn metrics_reuse_a_young_answer_once_and_the_health_check_never() {
-        let (printer, answers) = (Printer::new(), Answers::default());
+        let answers = Answers::default();
         let read = |group, status: &str| {
             let output = format!("link status: {status}\n");
-            let sample = printer
-                .sample(&[("-link", &output)], |tool| sample(tool, PhysicalId(0), &answers, group));
+            let sample = sample_from(&[("-link", &output)], |tool| {
+                sample(tool, PhysicalId(0), &answers, group)
+            });
             let shown = sample.details.iter().find(|detail| detail.field == "link_status");
             sample.get(Quantity::LinkUp).or(shown.map(|detail| detail.value))
         };
@@ -221,14 +222,14 @@ mod tests {
 
     #[test]
     fn the_speed_is_read_again_only_after_the_link_has_been_down() {
-        let (printer, answers) = (Printer::new(), Answers::default());
+        let answers = Answers::default();
         let read = |status: &str, ups: u32, megabits: u32| {
             let link = format!("link status: {status}\n");
             let history = format!("[devid 0]link up count : {ups}\n");
             let speed = format!("Speed: {megabits} Mb/s\n");
-            let outputs = [("-link", &*link), ("-link_stat", &*history), ("-speed", &*speed)];
-            let sample = printer
-                .sample(&outputs, |tool| sample(tool, PhysicalId(0), &answers, Group::Traffic));
+            let outputs = [("-link", &link), ("-link_stat", &history), ("-speed", &speed)];
+            let sample =
+                sample_from(&outputs, |tool| sample(tool, PhysicalId(0), &answers, Group::Traffic));
             let shown = sample.details.iter().find(|detail| detail.field == "megabits");
             shown.map(|detail| detail.value)
         };

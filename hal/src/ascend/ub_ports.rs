@@ -1,7 +1,7 @@
 //! The ports of a 950, of which each I/O die has several.
 
 #[cfg(test)]
-mod fuzz;
+pub mod fuzz;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;

@@ -1,7 +1,7 @@
 //! A Huawei server's BMC, over IPMI. Every request that is sent is in this file, and all are reads.
 
 #[cfg(test)]
-mod fuzz;
+pub(crate) mod fuzz;
 mod ipmi;
 
 use std::io;

@@ -31,7 +31,7 @@ fn places(json: &Value, name: &str, pointer: String, found: &mut BTreeMap<String
 
 /// Each name is as likely as any other. Half of the edits change every field of that name, so that
 /// sums overflow and keys collide.
-fn change(json: &mut Value, edit: Edit) {
+pub(crate) fn change(json: &mut Value, edit: Edit) {
     let mut found = BTreeMap::new();
     places(json, "", String::new(), &mut found);
     // Most fields are text, and most of what can go wrong is arithmetic.

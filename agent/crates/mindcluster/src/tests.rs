@@ -1,5 +1,4 @@
 mod fuzz_annotations;
-mod fuzz_policy;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -6,6 +6,8 @@
 mod http;
 pub mod metrics;
 mod page;
+#[cfg(test)]
+mod state_fuzz;
 pub mod status;
 
 pub use http::{AgentPhase, HealthPort, Tls, TlsConfig, bind, health_port, serve};

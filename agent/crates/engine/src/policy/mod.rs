@@ -2,6 +2,8 @@
 
 mod degradation;
 pub mod explain;
+#[cfg(test)]
+mod fuzz;
 mod keys;
 mod overrides;
 mod sources;

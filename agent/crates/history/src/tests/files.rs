@@ -4,7 +4,7 @@ use super::*;
 use crate::contents::Contents;
 
 /// A file as version 1 is written. Every later release must read it, so it is never edited.
-const GOLDEN: &str = include_str!("../../testdata/die-D0.v1.jsonl");
+pub const GOLDEN: &str = include_str!("../../testdata/die-D0.v1.jsonl");
 
 #[test]
 fn a_file_of_version_1_is_read_whole() {

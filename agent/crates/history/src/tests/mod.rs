@@ -3,6 +3,7 @@
 
 mod chips;
 mod files;
+mod fuzz;
 mod recording;
 mod storms;
 

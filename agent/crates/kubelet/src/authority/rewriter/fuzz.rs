@@ -1,5 +1,5 @@
 use loona_hpack::Encoder;
-use npu_agent_fuzz::{Edit, edits, mutate, run};
+use npu_agent_fuzz::{Edit, choose, edits, join, mutate, run, target};
 use proptest::prelude::*;
 
 use super::*;
@@ -110,24 +110,50 @@ fn rewrite_in_pieces(input: &[u8], size: usize) -> (Result<(), Error>, Vec<u8>) 
     (result, out)
 }
 
+/// Rewrites a connection that arrives in pieces of this size, and returns whether it was accepted.
+fn check(input: &[u8], piece: usize) -> bool {
+    let whole = rewrite_in_pieces(input, input.len());
+    assert_eq!(rewrite_in_pieces(input, piece), whole);
+    let (result, out) = whole;
+    // The server's table has no room, so this panics if a header refers to an entry of it.
+    let received = receive(&out, 0);
+    if result.is_ok() {
+        let mut sent = receive(input, MAX_TABLE);
+        for item in &mut sent {
+            let Received::Headers { headers, .. } = item else { continue };
+            let authorities = headers.iter_mut().filter(|(name, _)| name == b":authority");
+            for (_, value) in authorities {
+                *value = b"localhost".into();
+            }
+        }
+        assert_eq!(received, sent);
+    }
+    result.is_ok()
+}
+
 #[test]
 fn a_server_hears_what_was_sent_but_for_the_authority_however_it_arrives() {
-    run(600, (connection(), 1..40usize), |(input, piece)| {
-        let whole = rewrite_in_pieces(&input, input.len());
-        assert_eq!(rewrite_in_pieces(&input, piece), whole);
-        let (result, out) = whole;
-        let received = receive(&out, 0);
-        if result.is_ok() {
-            let mut sent = receive(&input, MAX_TABLE);
-            for item in &mut sent {
-                let Received::Headers { headers, .. } = item else { continue };
-                let authorities = headers.iter_mut().filter(|(name, _)| name == b":authority");
-                for (_, value) in authorities {
-                    *value = b"localhost".into();
-                }
-            }
-            assert_eq!(received, sent);
-        }
-        result.is_ok()
+    run(600, (connection(), 1..40usize), |(input, piece)| check(&input, piece));
+}
+
+/// The input is any frames, and then a header block. The block is framed here, so that it reaches
+/// the HPACK decoder whatever its length.
+#[test]
+fn fuzz_target() {
+    let [first, second, third] = blocks();
+    let (start, end) = first.split_at(9);
+    let padded = [&[2][..], &[0; 5], start, &[0; 2]].concat();
+    let frames = [
+        frame(SETTINGS, 0, 0, &[]),
+        frame(HEADERS, PADDED | PRIORITY, 1, &padded),
+        frame(CONTINUATION, END_HEADERS, 1, end),
+        frame(DATA, END_STREAM, 1, b"\0\0\0\0\x03npu"),
+    ]
+    .concat();
+    let seeds = [(Vec::new(), first), (frames.clone(), second), (frames, third)];
+    let seeds = seeds.map(|(frames, block)| join(&[frames, block, vec![1]]));
+    target(200, seeds.into(), |[frames, block, choices]| {
+        let request = frame(HEADERS, END_HEADERS, 3, block);
+        check(&[&[b'P'; PREFACE], frames, &request].concat(), choose(choices, 0, &[1, 7, 25, 4096]))
     });
 }
