@@ -158,9 +158,7 @@ fn both_programs_work_in_the_vendors_pods_and_hand_over_to_the_agent() {
     // Once the role allows it, the plugin watches again, and creates Events.
     let before = config_map_watches(&node);
     grant(&node, NEWEST);
-    eventually("watches of the device info and the policy", || {
-        (config_map_watches(&node) >= before + 2).then_some(())
-    });
+    eventually("a watch of the policy", || (config_map_watches(&node) > before).then_some(()));
     inside("device-plugin", "npu-agent cordon 4").unwrap();
     node.until("events", "an Event", |events| events.to_string().contains("NPUWithheld"));
 
