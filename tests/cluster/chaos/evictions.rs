@@ -2,7 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::api::{PODS, numbers};
+use serde_json::Value;
+
+use super::api::{PODS, items, numbers};
 use super::jobs::{Cluster, Jobs, condition, is_deleted, is_resident};
 use super::processes::Container;
 use super::run::Run;
@@ -45,13 +47,8 @@ pub fn check(run: &Run, jobs: &mut Jobs, cluster: &Cluster) {
         if let Some(eviction) = eviction.filter(|_| !jobs.all[name].evicted) {
             let time = eviction["lastTransitionTime"].as_str().unwrap();
             let time = humantime::parse_rfc3339(time).unwrap();
-            // A pod can be evicted before its container has been seen.
-            let container = jobs.all[name].container.clone().unwrap_or(Container {
-                pod: name.clone(),
-                pid: 0,
-                id: String::new(),
-                chips: numbers(&pod["metadata"]["annotations"]["huawei.com/AscendReal"]),
-            });
+            let container = jobs.all[name].container.clone();
+            let container = container.unwrap_or_else(|| unstarted_container(run, name, pod));
             let why = justification(run, jobs, &container, time);
             run.check(JUSTIFIED, why.is_some(), || format!("{container:?} is {pod}"));
             run.count(&format!("pods evicted {}", why.unwrap()));
@@ -64,4 +61,16 @@ pub fn check(run: &Run, jobs: &mut Jobs, cluster: &Cluster) {
             run.bed.request("PATCH", &format!("{PODS}/{name}"), patch);
         }
     }
+}
+
+/// A pod can be evicted before its container has been seen, and even before it is annotated. Then
+/// only the agent's list of evictions names its chip.
+fn unstarted_container(run: &Run, name: &str, pod: &Value) -> Container {
+    let mut chips = numbers(&pod["metadata"]["annotations"]["huawei.com/AscendReal"]);
+    if chips.is_empty() {
+        let status = run.bed.status().unwrap_or_default();
+        let listed = items(&status["evictions"]).iter().filter(|eviction| eviction["pod"] == name);
+        chips = listed.flat_map(|eviction| numbers(&eviction["chip"])).collect();
+    }
+    Container { pod: name.to_owned(), pid: 0, id: String::new(), chips }
 }

@@ -13,6 +13,7 @@ const WARM_UP: Duration = Duration::from_secs(10 * 60);
 const LONG_ENOUGH: Duration = Duration::from_secs(20 * 60);
 /// On a small file system the history may take a quarter.
 const HISTORY_LIMIT_KIB: u64 = STATE_DISK_BYTES / 4 / 1024;
+const WAITING_EVENTS_LIMIT: u64 = 128;
 
 /// How much a figure may rise and still count as flat. `None` for those that are only shown.
 fn allowance(resource: Resource) -> Option<u64> {
@@ -21,9 +22,9 @@ fn allowance(resource: Resource) -> Option<u64> {
         Resource::Descriptors | Resource::ChildDescriptors => Some(1),
         Resource::Threads | Resource::ChildThreads => Some(1),
         Resource::Children | Resource::Files => Some(0),
-        Resource::StateKib | Resource::OtherKib => Some(8),
-        // The kernel decides how much of the binary is resident, and the history has its own limit.
-        Resource::ResidentKib | Resource::HistoryKib => None,
+        Resource::StateKib | Resource::StateTextKib | Resource::OtherKib => Some(8),
+        // The kernel decides how much of the binary is resident. The others have fixed limits.
+        Resource::ResidentKib | Resource::HistoryKib | Resource::WaitingEvents => None,
     }
 }
 
@@ -57,10 +58,14 @@ impl UsageLog {
     pub fn record(&mut self, run: &Run, restarts: Restarts) {
         let usage = usage::measure(run);
         run.say(&format!("usage {usage}"));
-        let history = usage.figures[&Resource::HistoryKib];
-        run.check("the history stays within its limit", history <= HISTORY_LIMIT_KIB, || {
-            format!("it has {history} KiB")
-        });
+        for (resource, limit) in [
+            (Resource::HistoryKib, HISTORY_LIMIT_KIB),
+            (Resource::WaitingEvents, WAITING_EVENTS_LIMIT),
+        ] {
+            let figure = usage.figures[&resource];
+            let invariant = format!("{resource:?} stays within its limit");
+            run.check(&invariant, figure <= limit, || format!("{figure} is over {limit}"));
+        }
         let first = self.first.get_or_insert_with(|| {
             run.say(&format!("the agent's files: {:?}", usage.files));
             usage.clone()

@@ -6,6 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 
+use serde_json::Value;
+
 use super::TICK;
 use super::run::Run;
 use super::testbed::{STATE_DIR, Testbed};
@@ -13,6 +15,8 @@ use super::testbed::{STATE_DIR, Testbed};
 /// A request under way has a descriptor, and may have a thread or a temporary file. So each figure is
 /// the lowest of this many readings.
 const READINGS: usize = 5;
+/// This file of the state directory exists only while Events wait.
+const EVENTS: &str = "events.json";
 /// Where the agent's pod can write, besides the state directory and its container's own files.
 const MOUNTS: [&str; 5] = [
     "var/run/cdi",
@@ -37,9 +41,13 @@ pub enum Resource {
     ChildDescriptors,
     ChildThreads,
     HistoryKib,
-    /// The state directory without the history.
+    /// The Events in [`EVENTS`]. The test causes more than the agent's rate limit lets it send.
+    WaitingEvents,
+    /// The state directory without the history and those Events.
     StateKib,
-    /// The files that the agent has written anywhere, but for the history.
+    /// `state.json` without its padding, which would hide growth.
+    StateTextKib,
+    /// The files that the agent has written anywhere, but for those two.
     Files,
     /// The size of those outside the state directory.
     OtherKib,
@@ -120,9 +128,15 @@ fn read_usage(bed: &Testbed) -> Option<Usage> {
         children.iter().filter_map(|child| read(*child)).sum()
     };
 
-    let (history, state): (BTreeMap<_, _>, BTreeMap<_, _>) = files_below(&bed.root.join(STATE_DIR))
-        .into_iter()
-        .partition(|(path, _)| path.starts_with("history"));
+    let (history, mut state): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        files_below(&bed.root.join(STATE_DIR))
+            .into_iter()
+            .partition(|(path, _)| path.starts_with("history"));
+    state.remove(Path::new(EVENTS));
+    let events = fs::read(bed.root.join(STATE_DIR).join(EVENTS));
+    let events: Vec<Value> =
+        events.map_or(Vec::new(), |text| serde_json::from_slice(&text).unwrap());
+    let state_text = fs::read_to_string(bed.root.join(STATE_DIR).join("state.json")).ok()?;
     let mut other = files_below(&writable_layer(bed, pid)?);
     for mount in MOUNTS {
         let files = files_below(&bed.process_file(pid, "root").join(mount));
@@ -141,7 +155,9 @@ fn read_usage(bed: &Testbed) -> Option<Usage> {
         (Resource::ChildDescriptors, over_children(&|child| descriptors(bed, child))),
         (Resource::ChildThreads, over_children(&|child| status_field(bed, child, "Threads"))),
         (Resource::HistoryKib, kib(&history)),
+        (Resource::WaitingEvents, events.len() as u64),
         (Resource::StateKib, kib(&state)),
+        (Resource::StateTextKib, state_text.trim_end().len().div_ceil(1024) as u64),
         (Resource::Files, files.len() as u64),
         (Resource::OtherKib, kib(&other)),
     ]);
