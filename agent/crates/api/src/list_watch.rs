@@ -11,8 +11,10 @@ use std::time::Duration;
 
 use humantime::format_duration;
 use kube::api::{ListParams, ObjectList, WatchEvent, WatchParams};
-use kube::{Resource, ResourceExt};
+use kube::core::Request;
+use kube::{Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use thiserror::Error;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::StreamExt;
@@ -169,15 +171,19 @@ impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
         on_change: &mut impl FnMut(Change<K>),
     ) -> kube::Result<()> {
         let options = WatchParams::default().fields(&self.field_selector).timeout(seconds);
-        let from = version.clone();
-        let mut events = pin!(self.kind.watch(&options, &from).await?);
+        let request = Request::new(self.kind.resource_url()).watch(&options, version);
+        let request = request.map_err(kube::Error::BuildRequest)?;
+        let client = Client::from(self.kind.clone());
+        let mut events = pin!(client.request_events::<Value>(request).await?);
         while let Some(event) = events.next().await {
             match event? {
                 WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                    let object: K = typed(&object)?;
                     *version = object.resource_version().unwrap_or_default();
                     on_change(Change::Applied(object));
                 }
                 WatchEvent::Deleted(object) => {
+                    let object: K = typed(&object)?;
                     *version = object.resource_version().unwrap_or_default();
                     on_change(Change::Deleted(object));
                 }
@@ -187,6 +193,12 @@ impl<K: Resource + Clone + DeserializeOwned + Debug> ListWatch<K> {
         }
         Ok(())
     }
+}
+
+/// Parses from text, as listings do. Serde compiles a kind's parser again for each other form of
+/// input, and the parser of a Pod is some hundred kilobytes of code that stays in memory.
+fn typed<K: DeserializeOwned>(object: &Value) -> kube::Result<K> {
+    serde_json::from_str(&object.to_string()).map_err(kube::Error::SerdeError)
 }
 
 async fn within<T>(

@@ -102,7 +102,8 @@ fn pods_on(access: &Access, node: &str) -> Result<Vec<Pod>, FindError> {
     let on_node = format!("--field-selector=spec.nodeName={node}");
     let output =
         access.kubectl().args(["get", "pods", &scope, &on_node, "--output=json"]).output()?;
-    match serde_json::from_slice(&output.stdout) {
+    // As text, since `from_slice` would add a second copy of the large parser of a Pod.
+    match serde_json::from_str(&String::from_utf8_lossy(&output.stdout)) {
         Ok(PodList { items }) if output.status.success() => Ok(items),
         _ => Err(FindError::Listing(node.to_owned())),
     }
@@ -116,7 +117,8 @@ fn check_node(access: &Access, name: &str) -> Result<(), FindError> {
     if output.status.success() && output.stdout.is_empty() {
         return Err(FindError::NoNode(name.to_owned()));
     }
-    let node: Node = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let text = String::from_utf8_lossy(&output.stdout);
+    let node: Node = serde_json::from_str(&text).unwrap_or_default();
     let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
     // A kubelet that reports `False` is alive, and can still run a command.
     if conditions.iter().any(|ready| ready.type_ == "Ready" && ready.status == "Unknown") {
