@@ -13,10 +13,7 @@ async fn n4_a_cordon_has_a_note_spares_the_pod_and_survives_a_restart() {
     node.admit("job", 1).await;
     node.status_when("the pod", |status| status["chips"][0]["pods"][0].is_object()).await;
     let done = node.succeed("cordon ascend910-0 --note fan").await;
-    assert_eq!(
-        done,
-        "Ascend910-0 is cordoned, so new pods cannot get it. Pod default/job runs on.\n"
-    );
+    assert_eq!(done, "Ascend910-0 is cordoned, and takes no new work. Pod default/job runs on.\n");
     node.stop(Signal::SIGKILL).await;
     node.start(&[]);
     node.reasons(0, &["cordon"]).await;
@@ -79,7 +76,7 @@ async fn errors_name_the_valid_chips() {
 #[tokio::test]
 async fn explain_works_without_an_agent() {
     let expected = "80E01801: HBM: uncorrectable ECC, page still in use\n\
-        Level RestartBusiness: the chip is faulty, and running pods should leave it; a reset is the cure";
+        Level RestartBusiness: the chip takes no new work, and running work must leave; a reset is the cure";
     let said = Node::new(SERVER).succeed("explain 0x80e01801").await;
     assert!(said.starts_with(expected) && said.contains("2 times within 24h"), "{said}");
     assert!(said.ends_with("this is the default policy.\n"));

@@ -69,7 +69,7 @@ async fn switch_and_bmc_codes_are_explained_without_an_agent() {
     explains("all-uplinks", &["every port", "Level SeparateNPU"]).await;
     explains("01000017", &["BMC: memory: uncorrectable", "Level PreSeparateNPU", "To do: read"])
         .await;
-    explains("56000005", &["BMC: NPU: unreachable", "stay offered"]).await;
+    explains("56000005", &["BMC: NPU: unreachable", "stay in service"]).await;
     explains("03000009", &["BMC, about this kind of part: PSU"]).await;
     explains("04000099", &["From the host's BMC", "part: Fan"]).await;
 }
@@ -81,7 +81,7 @@ async fn an_active_switch_fault_is_explained_with_its_place() {
     advice(&node, 0, "switch", "check-cable").await;
     let said = node.succeed("explain [0x08520003,na,npu,na]").await;
     assert!(
-        said.contains("should leave them.\nNow at switch 2 port 5.\nTo do: restart the job"),
+        said.contains("must leave.\nNow at switch 2 port 5.\nTo do: restart the job"),
         "{said}"
     );
 }

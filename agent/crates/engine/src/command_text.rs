@@ -14,7 +14,7 @@ pub fn describe_outcome(outcome: &CommandOutcome, timing: &Timing) -> String {
                 [pod] => format!(" Pod {pod} runs on."),
                 several => format!(" Its {} pods run on.", several.len()),
             };
-            format!("{chip} is cordoned, so new pods cannot get it.{running}")
+            format!("{chip} is cordoned, and takes no new work.{running}")
         }
         CommandOutcome::Released { chip, effect, still_withheld } => {
             let done = match effect {

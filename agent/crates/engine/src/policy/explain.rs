@@ -169,9 +169,9 @@ fn describe_rules(code: FaultCode, policy: &Policy) -> Vec<String> {
 /// The level's name, and what happens to a chip that has the code at that level.
 fn describe_level(code: FaultCode, level: Level, policy: &Policy) -> String {
     let effect = match policy.impact(code, level) {
-        Impact::Report => "the chip stays offered",
-        Impact::Withhold => "the chip is withheld, and running pods may stay",
-        Impact::Evict => "the chip is faulty, and running pods should leave it",
+        Impact::Report => "the chip stays in service",
+        Impact::Withhold => "the chip takes no new work, and running work may stay",
+        Impact::Evict => "the chip takes no new work, and running work must leave",
     };
     let further_effect = match level {
         Level::NotHandle => "",

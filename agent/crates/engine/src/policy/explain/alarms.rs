@@ -64,18 +64,18 @@ fn lines(
         _ if alarms.ignored.contains(&source) => {
             (Impact::Report, format!("{name} health is off, so it has no effect"))
         }
-        Impact::Report => (Impact::Report, "the node's chips stay offered".to_owned()),
+        Impact::Report => (Impact::Report, "the node's chips stay in service".to_owned()),
         Impact::Evict if alarms.evicting.contains(&source) => (
             Impact::Evict,
-            "the node's chips are faulty, and running pods should leave them".to_owned(),
+            "the node's chips take no new work, and running work must leave".to_owned(),
         ),
         Impact::Evict => (
             Impact::Withhold,
-            format!("the node's chips are withheld; {name}-eviction would make them faulty"),
+            format!("the node's chips take no new work; {name}-eviction would make work leave"),
         ),
         Impact::Withhold => (
             Impact::Withhold,
-            "the node's chips are withheld, and running pods may stay".to_owned(),
+            "the node's chips take no new work, and running work may stay".to_owned(),
         ),
     };
     let mut lines = vec![title, format!("Level {listed}: {effect}.")];
