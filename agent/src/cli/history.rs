@@ -7,7 +7,7 @@ use clap::Args;
 use npu_agent_history::{
     ChipHistory, Entry, MAX_ENTRIES, MAX_RECORDINGS, Query, Report, time_text,
 };
-use npu_agent_model::printable;
+use npu_agent_model::{parse_duration, printable};
 use npu_agent_telemetry::status::table::columns;
 
 use super::operate::RunningAgent;
@@ -19,7 +19,7 @@ pub struct Options {
     /// A physical id such as 3, a device id such as Ascend910-3, or a hardware id [default: every chip]
     chip: Option<String>,
     /// Show only what went on within this time, such as 12h or 7d.
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     since: Option<Duration>,
     /// Print JSON. For one chip, it has the readings before each fault.
     #[arg(long)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use npu_agent_api::runtime::usual_sockets;
-use npu_agent_model::{HOUR, Value, excerpt, parse_choice};
+use npu_agent_model::{HOUR, Value, excerpt, parse_choice, parse_duration};
 use strum::{IntoStaticStr, VariantArray};
 
 #[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr, VariantArray)]
@@ -91,7 +91,7 @@ pub struct LongTime(pub Duration);
 impl Value for LongTime {
     fn parse(text: &str) -> Result<Self, String> {
         let allowed = Duration::from_millis(10)..=24 * HOUR;
-        let duration = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+        let duration = parse_duration(text).ok().filter(|time| allowed.contains(time));
         duration
             .map(Self)
             .ok_or_else(|| format!("{text:?} is not a time from 10ms to 24h, such as 30m"))

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use npu_agent_model::EvictPods;
+use npu_agent_model::{EvictPods, parse_duration};
 use npu_hal_mock::{CATALOGUE, Machine};
 use npu_kubelet::simulator::Kubelet;
 use tokio::sync::mpsc;
@@ -25,7 +25,7 @@ const SHORT_WAIT: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub struct Options {
     /// Stop after this long, such as 20s, rather than at Ctrl-C.
-    #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// The address of the page and /metrics; port 0 takes any free one.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0")]

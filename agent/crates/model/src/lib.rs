@@ -13,6 +13,7 @@ mod container_view;
 mod containers;
 mod degradation;
 mod degradation_limits;
+mod duration_text;
 mod eviction;
 mod excerpt;
 mod fault_count;
@@ -77,6 +78,7 @@ pub use degradation::Degradation;
 pub use degradation_limits::{
     DegradationLimits, ErrorLimit, FlapLimits, OpticalLimits, ThrottleLimits, WearLimits,
 };
+pub use duration_text::parse_duration;
 pub use eviction::{
     Confirmation, EVICT_ANNOTATION, Eviction, EvictionAnswer, EvictionAttempt, EvictionOutcome,
     EvictionState, EvictionView, EvictionViews, Hold, Spared,

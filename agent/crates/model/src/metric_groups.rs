@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, IntoStaticStr, VariantArray};
 
+use crate::duration_text::parse_duration;
 use crate::value::{Value, one_of};
 
 /// The groups of the vendor's exporter.
@@ -81,7 +82,7 @@ impl Rates {
 
 fn parse_rate(text: &str) -> Option<Rate> {
     let allowed = Duration::from_secs(1)..=Rate::LONGEST_INTERVAL;
-    match humantime::parse_duration(text) {
+    match parse_duration(text) {
         Ok(interval) if allowed.contains(&interval) => Some(Rate::Every(interval)),
         // Helm turns `off` into `false`. A bare 1 is more likely an interval without its unit.
         _ if text.len() > 1 => Some(if bool::parse(text).ok()? { Rate::Usual } else { Rate::Off }),

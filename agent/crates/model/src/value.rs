@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use strum::VariantArray;
 
+use crate::duration_text::parse_duration;
 use crate::excerpt::excerpt;
 use crate::spelling::did_you_mean;
 
@@ -52,7 +53,7 @@ impl Value for bool {
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
-        let duration = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+        let duration = parse_duration(text).ok().filter(|time| allowed.contains(time));
         duration.ok_or_else(|| format!("{text:?} is not a time from 10ms to 1h, such as 5s"))
     }
 }

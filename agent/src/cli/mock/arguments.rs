@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use npu_agent_model::parse_duration;
 use npu_hal::FaultCode;
 
 pub fn duration(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
+    let duration = parse_duration(text)?;
     ensure!(duration.as_secs() <= 86_400, "at most a day");
     Ok(duration)
 }

@@ -32,7 +32,7 @@ policy:
     memory-wear: {enabled: false, retired-pages: 8, replace-pages: 64, replace-rows: 4}
     link-degraded: &errors {readings: 3, window: 10m}
     link-flapping: {drops: 3, window: 1m 30s}
-    pcie-degraded: {<<: *errors, errors: 100}
+    pcie-degraded: {<<: [*errors], errors: 100}
     optics: {min-dbm: -7.5, max-dbm: 4, min-snr-db: 18, max-spread-db: 3}
 ";
 
@@ -42,6 +42,7 @@ fn sample(name: &str) -> Value {
             "NotHandleFaultCodes": ["80E00209"],
             "SeparateNPUCodes": ["80E18402", "0x80e01801"],
             "PreSeparateNPUNetworkCodes": ["81078603"],
+            "SeparateNPUNetworkCodes": ["Disconnected"],
         }),
         RULES => json!({
             "FaultFrequency": [{
@@ -171,6 +172,11 @@ fn a_document_gives_sane_rules_however_it_was_saved_or_a_short_message() {
     let yaml = DOCUMENTS.iter().position(|document| document.name == REPEAT_OFFENDERS).unwrap();
     let documents = prop::strategy::Union::new(each.chain([(Just(yaml), text(&[YAML])).boxed()]));
     run(1000, documents, |(index, text)| check_document(&DOCUMENTS[index], &text));
+}
+
+#[test]
+fn a_time_of_exactly_two_to_the_64_seconds_is_refused() {
+    assert!(!check_settings(&DEGRADATION.replace("5m", "18446744073709551615s 1000ms")));
 }
 
 #[test]
