@@ -209,6 +209,14 @@ fn check_node([base, resets, label, written]: [String; 4]) -> bool {
     was_valid
 }
 
+#[test]
+fn fractions_in_an_annotation_are_written_back_unchanged() {
+    let fractions = Vec::from_iter((-300..300).map(|power| 10_f64.powi(power) / 7.0));
+    let base = json!({"npu-0": {"theirs": fractions}}).to_string();
+    let resets = json!({"ManualResetDevs": [{"PhyID": 0, "theirs": fractions}]}).to_string();
+    assert!(check_node([base, resets, String::new(), String::new()]));
+}
+
 const CHIPS: u8 = 0;
 const CORES: u8 = 1;
 const SOFT_SHARE: u8 = 2;
