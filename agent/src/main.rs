@@ -3,6 +3,7 @@
 mod acceptance;
 mod admin;
 mod agent;
+mod allocator;
 mod bundle;
 mod cleanup;
 mod cli;
@@ -21,6 +22,7 @@ use std::process::ExitCode;
 use npu_agent_model::printable_lines;
 
 fn main() -> ExitCode {
+    allocator::use_one_heap();
     let name = cli::Name::of_this_process();
     match cli::run(name) {
         Ok(code) => code,

@@ -122,3 +122,21 @@ async fn no_chip_is_reset_while_kubelet_may_not_know_its_pods() {
     node.kubelet.record("job", "example.com/other", Vec::new());
     eventually("the reset", async || node.machine.state().unwrap().resets.pop()).await;
 }
+
+/// Separate heaps made the memory grow by the largest piece of file work for each thread.
+#[tokio::test]
+async fn the_agents_threads_share_one_heap() {
+    // glibc starts each further heap at a multiple of this.
+    const HEAP_ALIGNMENT: u64 = 64 << 20;
+    let node = Node::running(SERVER, &[]).await;
+    node.succeed("cordon 1").await;
+
+    let maps = fs::read_to_string(format!("/proc/{}/maps", node.pid())).unwrap();
+    let is_further_heap = |line: &&str| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        let start = u64::from_str_radix(fields[0].split('-').next().unwrap(), 16).unwrap();
+        let has_no_name = fields.len() == 5;
+        has_no_name && fields[1] == "rw-p" && start % HEAP_ALIGNMENT == 0
+    };
+    assert_eq!(maps.lines().find(is_further_heap), None);
+}
