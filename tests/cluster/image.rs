@@ -48,3 +48,15 @@ pub fn load_with_extra_files(lab: &Lab, name: &str) {
     lab.control("image", &[name, "rootfs"]);
     fs::remove_dir_all(lab.scratch("rootfs")).unwrap();
 }
+
+/// Loads the image under `name`, with another build of the agent in it.
+pub fn load_with_agent(lab: &Lab, name: &str, binary: &str) {
+    lab.sh(&format!(
+        "mkdir rootfs
+         tar -xOf '{}' layer.tar | tar -xC rootfs
+         strip -o rootfs/bin/npu-agent '{binary}'",
+        ARCHIVE.display()
+    ));
+    lab.control("image", &[name, "rootfs"]);
+    fs::remove_dir_all(lab.scratch("rootfs")).unwrap();
+}

@@ -20,16 +20,20 @@ const POOLS: &str = "pools:
     settings: {dra: true, hot-reset: true, policy: {levels: {'80E00209': SeparateNPU}}}
 ";
 
-/// It needs the repository's history.
+/// Puts the first release's chart in the lab's folder `released`. It needs the repository's history.
+pub fn unpack_released_chart(node: &Node) {
+    node.sh(&format!(
+        "mkdir released
+         git -C '{REPOSITORY}' archive {FIRST_RELEASE}:deploy/helm/npu-agent | tar -xC released"
+    ));
+}
+
 #[test]
 fn an_old_release_keeps_its_objects_and_gains_pools_and_neighbours() {
     let node = &Node::bare();
     node.install_driver(SERVER);
-    node.sh(&format!(
-        "mkdir released
-         git -C '{REPOSITORY}' archive {FIRST_RELEASE}:deploy/helm/npu-agent | tar -xC released
-         helm install old ./released -n npu --create-namespace --set settings.log-format=json"
-    ));
+    unpack_released_chart(node);
+    node.sh("helm install old ./released -n npu --create-namespace --set settings.log-format=json");
     eventually("a cordon", || run_in(node, "npu-agent", "cordon 3").ok());
     node.allocatable(7);
     let mut job = pod("survivor", 1);

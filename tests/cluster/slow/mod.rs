@@ -5,3 +5,4 @@ mod eviction_limits;
 mod eviction_policy;
 mod eviction_workloads;
 mod many_agents;
+mod rollback;
