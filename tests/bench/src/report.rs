@@ -114,10 +114,7 @@ impl Comparison {
             true => format!("1/{}", rounded(ratio.recip())),
             false => rounded(ratio),
         };
-        let verdict = |(ratio, divisor): (f64, u32)| match ratio * f64::from(divisor) {
-            ..=1.0 => "met".to_owned(),
-            over => format!("missed: {} times the limit", rounded(over)),
-        };
+        let verdict = |(ratio, divisor): (f64, u32)| verdict(ratio * f64::from(divisor));
         [
             self.row.name.to_owned(),
             show(self.ours),
@@ -126,6 +123,13 @@ impl Comparison {
             self.row.target.map(|divisor| format!("1/{divisor}")).unwrap_or_default(),
             ratio.zip(self.row.target).map(verdict).unwrap_or_default(),
         ]
+    }
+}
+
+pub fn verdict(times_the_limit: f64) -> String {
+    match times_the_limit {
+        ..=1.0 => "met".to_owned(),
+        over => format!("missed: {} times the limit", rounded(over)),
     }
 }
 

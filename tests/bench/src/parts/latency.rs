@@ -11,26 +11,26 @@ use crate::bench::Bench;
 use crate::faults::Timings;
 use crate::machines::TRAINING;
 use crate::node::Node;
-use crate::report::Row;
+use crate::report::{Row, table, verdict};
 use crate::samples::Samples;
 use crate::samples::Unit::{Seconds, Size};
 use crate::scraper::{Encoding, Scraper};
 use crate::side::{Mode, Side};
 use crate::{calls, delivery};
 
-const EVENT: Row = Row::new("Fault event to Unhealthy at kubelet, median", Seconds).target(200);
+const EVENT: Row = Row::new("Fault event to Unhealthy at kubelet, median", Seconds);
 const RAISING: Row = Row::new("Of a fault event's time, changing the mock", Seconds);
 const DELIVERY: Row = Row::new("The mock alone, from that change to its callback", Seconds);
 const NO_EVENT: Row = Row::new("Fault with no event, median", Seconds).target(4);
-const ALLOCATE: Row = Row::new("Allocate, median", Seconds).target(100);
-const ALLOCATE_P99: Row = Row::new("Allocate, p99", Seconds).target(100);
+const ALLOCATE: Row = Row::new("Allocate, median", Seconds);
+const ALLOCATE_P99: Row = Row::new("Allocate, p99", Seconds);
 const IN_A_ROW: Row = Row::new("Allocate with no pause, median", Seconds);
 const IN_A_ROW_P99: Row = Row::new("Allocate with no pause, p99", Seconds);
 const FLOOR: Row = Row::new("Bare gRPC round trip, median", Seconds);
 const FLOOR_P99: Row = Row::new("Bare gRPC round trip, p99", Seconds);
 const RESTART: Row = Row::new("Kubelet restart to registered, median", Seconds).target(50);
 const START: Row = Row::new("Start to first device list, median", Seconds).target(3);
-const SCRAPE: Row = Row::new("Scrape, median", Seconds).target(5);
+const SCRAPE: Row = Row::new("Scrape, median", Seconds).target(4);
 const PAGE: Row = Row::new("Page", Size);
 const SCRAPE_GZIP: Row = Row::new("Scrape with gzip, median", Seconds);
 const PAGE_GZIP: Row = Row::new("Page with gzip", Size);
@@ -45,9 +45,6 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         let events = faults(bench, side, true).await?;
         report.median(side, EVENT, &events.whole);
         report.median(side, RAISING, &events.raising);
-        if matches!(side, Side::Ours(_)) {
-            report.median(side, DELIVERY, &delivery::time()?);
-        }
         report.median(side, NO_EVENT, &faults(bench, side, false).await?.whole);
 
         let mut node = Node::running(lab, side, TRAINING).await?;
@@ -58,6 +55,16 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         let allocate = calls::allocations(&node, &ids, plan.calls).await?;
         let in_a_row = calls::allocations_in_a_row(&node, &ids, plan.calls).await?;
         let floor = calls::round_trips(&node, plan.calls).await?;
+        if matches!(side, Side::Ours(_)) {
+            let delivery = delivery::time()?;
+            report.median(side, DELIVERY, &delivery);
+            let rows = [
+                beside_floor("Fault event", &events.whole, delivery.median() + floor.median(), 1.5),
+                beside_floor("Allocate", &allocate, floor.median(), 1.3),
+            ];
+            let header = ["Against the floor, median", "Ours", "Floor", "Ratio", "Target", ""];
+            report.section(table(&header, &rows));
+        }
         for (median, p99, samples) in [
             (ALLOCATE, ALLOCATE_P99, allocate),
             (IN_A_ROW, IN_A_ROW_P99, in_a_row),
@@ -77,6 +84,19 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         report.figure(side, PAGE_GZIP, gzip_page);
     }
     Ok(())
+}
+
+/// The floor is the time that the mock and gRPC would take if the agent did no work.
+fn beside_floor(name: &str, samples: &Samples, floor: f64, target: f64) -> Vec<String> {
+    let ratio = samples.median() / floor;
+    vec![
+        name.to_owned(),
+        Seconds.show(samples.median()),
+        Seconds.show(floor),
+        format!("{ratio:.2}"),
+        target.to_string(),
+        verdict(ratio / target),
+    ]
 }
 
 /// A new node for each round, so that no rule about repeated faults comes into play.
