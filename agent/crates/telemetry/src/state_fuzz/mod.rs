@@ -118,7 +118,8 @@ fn a_state_that_opens_runs_on_and_is_stored_again_unchanged() {
 /// `tests/fuzz/run` adds the released state files to the seeds.
 #[test]
 fn fuzz_target() {
-    let mut seeds = Vec::new();
+    let with_checksum = serde_json::from_value::<StateFile>(repairing_state()).unwrap().encode();
+    let mut seeds = vec![with_checksum.unwrap()];
     for state in [busy_state(), repairing_state()] {
         for mode in 0..MODES.len() as u8 {
             seeds.push(join(&[state.to_string().as_bytes(), &[mode, 0, 0]]));
