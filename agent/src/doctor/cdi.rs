@@ -89,6 +89,8 @@ struct CdiSupport {
     default_since: (u32, u32),
     /// Whether the runtime's configuration turns it on or off.
     configured: Option<bool>,
+    /// Its configuration file, if that cannot be seen. The agent's pod may lack the host's files.
+    unseen_file: Option<PathBuf>,
     how_to_enable: String,
 }
 
@@ -104,7 +106,13 @@ impl CdiSupport {
     }
 
     fn always_on_since(since: (u32, u32)) -> Self {
-        Self { since, default_since: since, configured: None, how_to_enable: String::new() }
+        Self {
+            since,
+            default_since: since,
+            configured: None,
+            unseen_file: None,
+            how_to_enable: String::new(),
+        }
     }
 
     fn of_containerd(host: &Host) -> Self {
@@ -114,11 +122,13 @@ impl CdiSupport {
             file.display()
         );
         let configured = containerd_enable_cdi(host, &file);
-        Self { since: (1, 7), default_since: (2, 0), configured, how_to_enable }
+        let unseen_file = host.locate(&file).is_none().then_some(file);
+        Self { since: (1, 7), default_since: (2, 0), configured, unseen_file, how_to_enable }
     }
 
     fn of_docker(host: &Host) -> Self {
-        let text = read(host, Path::new("/etc/docker/daemon.json"));
+        let file = Path::new("/etc/docker/daemon.json");
+        let text = read(host, file);
         let config: serde_json::Value = serde_json::from_str(&text).unwrap_or_default();
         let how_to_enable =
             r#"Set "features": {"cdi": true} in /etc/docker/daemon.json, and restart Docker."#;
@@ -126,6 +136,7 @@ impl CdiSupport {
             since: (25, 0),
             default_since: (28, 2),
             configured: config["features"]["cdi"].as_bool(),
+            unseen_file: host.locate(file).is_none().then(|| file.to_owned()),
             how_to_enable: how_to_enable.to_owned(),
         }
     }
@@ -140,10 +151,16 @@ fn check_runtime(host: &Host, name: &str, version: &str) -> Finding {
             format!("{name} {version} has no CDI"),
             format!("Upgrade {name} to {major}.{minor} or later, or set inject=devices."),
         )
-    } else if support.configured.unwrap_or(release >= support.default_since) {
-        Finding::pass(format!("{name} {version} has CDI on"))
     } else {
-        Finding::fail(format!("{name} {version} has CDI off"), support.how_to_enable)
+        let doubt = support
+            .unseen_file
+            .map(|file| format!(" by default, and {} cannot be seen from here", file.display()))
+            .unwrap_or_default();
+        if support.configured.unwrap_or(release >= support.default_since) {
+            Finding::pass(format!("{name} {version} has CDI on{doubt}"))
+        } else {
+            Finding::fail(format!("{name} {version} has CDI off{doubt}"), support.how_to_enable)
+        }
     }
 }
 

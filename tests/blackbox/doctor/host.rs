@@ -96,7 +96,7 @@ async fn cdi_follows_the_runtimes_version_and_settings() {
     };
     cdi("warn", &["no container runtime"]).await;
     install(&node, "dockerd", "Docker version 27.3.1, build 41ca978");
-    cdi("fail", &["docker 27.3.1 has CDI off", "daemon.json"]).await;
+    cdi("fail", &["docker 27.3.1 has CDI off by default", "daemon.json cannot be seen"]).await;
     put(&node, "/etc/docker/daemon.json", r#"{"features": {"cdi": true}}"#);
     cdi("pass", &[]).await;
     install(&node, "crio", "crio version 1.31.0");
