@@ -1,12 +1,15 @@
 //! The agent asks the driver less about a chip with no work and no fault, and still misses nothing.
 
-use npu_hal::Severity;
+use std::time::Duration;
+
+use npu_hal::{Assertion, Severity};
 
 use crate::node::{ASCEND910, Node, SERVER, eventually};
 
 const HEALTH: &str = "dcmi_get_device_health";
 const CODES: &str = "dcmi_get_device_errorcode_v2";
 const MEMORY: &str = "dcmi_get_device_hbm_info";
+const PHYSICAL_ID: &str = "dcmi_get_device_phyid_from_logicid";
 const TEMPERATURE: &str = "dcmi_get_device_temperature";
 /// The policy makes a chip with this code faulty, whatever its severity.
 const HBM_ERROR: u32 = 0x80E0_1801;
@@ -85,4 +88,25 @@ async fn a_resting_chip_that_an_administrator_splits_is_no_longer_offered_whole(
     let node = resting(SERVER).await;
     node.mock("make-vnpu 3 vir05_1c_16g").await;
     node.offers(ASCEND910, 7).await;
+}
+
+#[tokio::test]
+async fn a_storm_of_events_costs_few_driver_calls_and_hides_no_other_chips_event() {
+    const STORM: usize = 400;
+    const HARMLESS: u32 = 0x8081_8200;
+    let mut node = Node::new(SERVER);
+    node.machine.update(|state| state.latency = Duration::from_millis(20)).unwrap();
+    node.start(&["--poll-interval=1s"]);
+    node.unhealthy(&[]).await;
+    node.polls(1).await;
+    let confirmations = || node.calls().iter().filter(|call| *call == PHYSICAL_ID).count();
+    let before = confirmations();
+    for _ in 0..STORM {
+        node.machine.emit(0, HARMLESS, Severity::Minor, Assertion::OneOff).unwrap();
+    }
+    // No poll lists this code, so only its event can make the chip faulty.
+    node.machine.emit(3, HBM_ERROR, Severity::Major, Assertion::Raised).unwrap();
+    node.unhealthy(&[3]).await;
+    let made = confirmations() - before;
+    assert!((2..STORM / 2).contains(&made), "{made} calls");
 }

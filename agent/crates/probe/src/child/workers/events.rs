@@ -1,5 +1,6 @@
 //! The driver's fault events, for all chips.
 
+use std::collections::BTreeMap;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, SyncSender};
@@ -17,19 +18,32 @@ const MAX_QUEUED_EVENTS: usize = 1024;
 pub fn run(context: &WorkerContext) {
     let (queue, events) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
     subscribe(context, queue);
-    for (slot, event) in events {
-        // A chip can come and go between two polls, so each event's address is confirmed. If that
-        // fails, the event is dropped, because it might end a job on a healthy chip.
-        if let Ok(slot) = context.resolve(slot)
-            && let Some(id) = context.id(slot)
-        {
-            context.chips[&slot].had_event.store(true, Ordering::Relaxed);
-            context.chips[&slot].last_trouble.mark();
-            context.reporter.send(&Observation::Event(id, event));
-        } else {
-            for chip in context.chips.values() {
-                chip.last_trouble.mark();
-            }
+    while let Ok(first) = events.recv() {
+        let mut batch = vec![first];
+        batch.extend(events.try_iter().take(MAX_QUEUED_EVENTS));
+        // A chip can come and go between two polls, so an address is confirmed after its event has
+        // arrived. One call serves all of a chip's events in the batch. A call for each event would
+        // let a storm on one chip fill the queue, and delay the other chips' faults.
+        let mut confirmed = BTreeMap::new();
+        for (slot, event) in batch {
+            let reached = *confirmed.entry(slot).or_insert_with(|| context.resolve(slot).ok());
+            report(context, reached, event);
+        }
+    }
+}
+
+/// An event whose chip is not known is dropped, because it might end a job on a healthy chip. Every
+/// chip's codes are then read at the next poll.
+fn report(context: &WorkerContext, slot: Option<Slot>, event: FaultEvent) {
+    if let Some(slot) = slot
+        && let Some(id) = context.id(slot)
+    {
+        context.chips[&slot].had_event.store(true, Ordering::Relaxed);
+        context.chips[&slot].last_trouble.mark();
+        context.reporter.send(&Observation::Event(id, event));
+    } else {
+        for chip in context.chips.values() {
+            chip.last_trouble.mark();
         }
     }
 }
