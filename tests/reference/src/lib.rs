@@ -35,6 +35,11 @@ pub fn assert_between(file: &str, start: &str, end: &str, text: &str) {
     }
 }
 
+/// The text of a page in `docs/reference/`, or `None` in a published package.
+pub fn page(name: &str) -> Option<String> {
+    in_repository(&format!("docs/reference/{name}")).map(|path| read(&path))
+}
+
 /// The name and text of each file directly in a directory of the repository.
 pub fn files_in(directory: &str) -> Vec<(String, String)> {
     let Some(path) = in_repository(directory) else { return Vec::new() };
