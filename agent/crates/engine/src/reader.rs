@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use npu_agent_model::{
     BackendKind, DRA_DRIVER, DriverState, Mode, Policy, Program, Rates, Readings, Recovery,
@@ -42,6 +43,8 @@ pub struct NodeReader {
     pub registers: bool,
     pub http_address: SocketAddr,
     pub clock: Clock,
+    /// When the agent started, since the Unix epoch.
+    pub started: Duration,
     /// Its `rates` are those at the start. [`Self::current_timing`] has the present ones.
     pub timing: Timing,
     pub rates: watch::Receiver<Rates>,

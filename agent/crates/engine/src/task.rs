@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use npu_agent_core::{Core, CoreConfig};
@@ -118,6 +119,7 @@ impl Engine {
             partition_commands: partition_sender,
         };
         let reader = NodeReader {
+            started: Duration::from_millis(now.unix_ms),
             snapshot: engine.snapshot.subscribe(),
             readings: engine.readings.subscribe(),
             derived: engine.derived.subscribe(),

@@ -25,6 +25,18 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// The default settings, for the tests of crates that do not read settings.
+    pub const USUAL: Self = Self {
+        poll_interval: Duration::from_secs(1),
+        answer_timeout: Duration::from_secs(10),
+        recovery_delay: Duration::from_secs(5),
+        process_grace: Some(Duration::from_secs(60)),
+        boot_grace: Duration::from_secs(60),
+        boot_timeout: Duration::from_secs(180),
+        reset_idle: Duration::from_secs(60),
+        rates: Rates::USUAL,
+    };
+
     pub fn intervals(&self) -> Intervals {
         Intervals::new(self.poll_interval)
     }

@@ -42,16 +42,7 @@ use proptest::test_runner::RngSeed;
 use crate::{Core, CoreConfig, Output};
 
 const SECOND: Duration = Duration::from_secs(1);
-const TIMING: Timing = Timing {
-    poll_interval: SECOND,
-    answer_timeout: Duration::from_secs(10),
-    recovery_delay: Duration::from_secs(5),
-    process_grace: Some(Duration::from_secs(60)),
-    boot_grace: Duration::from_secs(60),
-    boot_timeout: Duration::from_secs(180),
-    reset_idle: Duration::from_secs(60),
-    rates: Rates::USUAL,
-};
+const TIMING: Timing = Timing::USUAL;
 const HARMLESS: u64 = 0x80E0_0209;
 const PRE_SEPARATE: u64 = 0x8118_043C;
 /// It has no frequency rule.

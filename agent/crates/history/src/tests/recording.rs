@@ -1,22 +1,12 @@
-//! The flight recorder.
+//! The readings that are stored with a fault.
 
-use npu_agent_model::{Observation, Rates, Readings, Timing, Uptime};
+use npu_agent_model::{Observation, Readings, Timing, Uptime};
 use npu_hal::{Group, Quantity, Sample};
 
 use super::*;
 
 /// Gives chip 0 a reading each second, whose temperature is its number.
 fn read_for(bench: &mut Bench, seconds: u32) {
-    let timing = Timing {
-        poll_interval: SECOND,
-        answer_timeout: 10 * SECOND,
-        recovery_delay: SECOND,
-        process_grace: None,
-        boot_grace: SECOND,
-        boot_timeout: SECOND,
-        reset_idle: SECOND,
-        rates: Rates::USUAL,
-    };
     let mut readings = Readings::default();
     for second in 1..=seconds {
         let mut sample = Sample::default();
@@ -24,7 +14,7 @@ fn read_for(bench: &mut Bench, seconds: u32) {
         let now = bench.wait(SECOND).now.at;
         readings
             .record(&Observation::Sample(slot(0), Group::Sensors, sample, Uptime::default()), now);
-        bench.recorder.copy(&bench.snapshot, &readings, &timing, now);
+        bench.recorder.copy(&bench.snapshot, &readings, &Timing::USUAL, now);
     }
 }
 

@@ -45,7 +45,7 @@ fn agent_series(families: &mut Families, scrape: &Scrape, chips: &[ScrapedChip])
             other_devices::chip(families, chip);
         }
     }
-    process::agent(families);
+    process::agent(families, scrape.started);
     process::probes(families, scrape);
     derived::node(families, scrape);
     own::node(families, scrape);

@@ -1,6 +1,6 @@
 //! What the agent and its probes cost the host.
 
-use std::sync::OnceLock;
+use std::time::Duration;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use procfs::WithCurrentSystemInfo;
@@ -12,7 +12,7 @@ use super::series;
 
 /// The standard `process_` metrics. The `prometheus` crate's own collector cuts the two times to
 /// whole seconds, and an idle agent takes many minutes to use one second of CPU.
-pub fn agent(families: &mut Families) {
+pub fn agent(families: &mut Families, started: Duration) {
     let Ok(process) = Process::myself() else { return };
     let Ok(stat) = process.stat() else { return };
     families.counter("process_cpu_seconds_total", "CPU time used", &[], cpu_seconds(&stat));
@@ -20,10 +20,9 @@ pub fn agent(families: &mut Families) {
     families.gauge("process_resident_memory_bytes", "Resident memory", &[], resident);
     families.gauge("process_virtual_memory_bytes", "Virtual memory", &[], stat.vsize as f64);
     families.gauge("process_threads", "Threads", &[], stat.num_threads as f64);
-    if let Some(boot) = boot_time() {
-        let started = boot as f64 + seconds(stat.starttime);
-        families.gauge("process_start_time_seconds", "When the agent started", &[], started);
-    }
+    // The kernel's own figure moves when the clock is set, which would look like a restart.
+    let started = started.as_secs_f64();
+    families.gauge("process_start_time_seconds", "When the agent started", &[], started);
     if let Ok(open) = process.fd_count() {
         families.gauge("process_open_fds", "Open file descriptors", &[], open as f64);
     }
@@ -47,23 +46,8 @@ pub fn probes(families: &mut Families, scrape: &Scrape) {
     }
 }
 
-/// In Unix seconds. The kernel's answer moves when the clock is set, and a start time that moved
-/// would look like a restart, so the first answer is kept.
-fn boot_time() -> Option<u64> {
-    static BOOT_TIME: OnceLock<u64> = OnceLock::new();
-    if let Some(known) = BOOT_TIME.get() {
-        return Some(*known);
-    }
-    let read = procfs::boot_time_secs().ok()?;
-    Some(*BOOT_TIME.get_or_init(|| read))
-}
-
-fn seconds(ticks: u64) -> f64 {
-    ticks as f64 / procfs::ticks_per_second() as f64
-}
-
 fn cpu_seconds(stat: &Stat) -> f64 {
-    seconds(stat.utime.saturating_add(stat.stime))
+    stat.utime.saturating_add(stat.stime) as f64 / procfs::ticks_per_second() as f64
 }
 
 #[cfg(test)]
@@ -73,7 +57,7 @@ mod tests {
     #[test]
     fn all_seven_standard_process_metrics_are_found() {
         let mut families = Families::default();
-        agent(&mut families);
+        agent(&mut families, Duration::ZERO);
         assert_eq!(families.into_vec().len(), 7);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use npu_agent_engine::{
     Counters, DerivedMetrics, NodeReader, ProblemKind, Registration, RuntimeHolder, ShownSnapshot,
@@ -22,6 +23,8 @@ pub struct Scrape {
     pub program: Program,
     pub timing: Timing,
     pub now: Moment,
+    /// Since the Unix epoch.
+    pub started: Duration,
 }
 
 impl Scrape {
@@ -42,6 +45,7 @@ impl Scrape {
             program: reader.program,
             timing: reader.current_timing(),
             now: reader.clock.now().at,
+            started: reader.started,
         }
     }
 
