@@ -6,17 +6,18 @@ use npu_hal::{Assertion, Severity};
 
 use crate::node::{ASCEND910, Node, SERVER, eventually};
 
+pub const VNPUS: &str = "dcmi_get_device_info";
 const HEALTH: &str = "dcmi_get_device_health";
 const CODES: &str = "dcmi_get_device_errorcode_v2";
 const MEMORY: &str = "dcmi_get_device_hbm_info";
 const PHYSICAL_ID: &str = "dcmi_get_device_phyid_from_logicid";
-const TEMPERATURE: &str = "dcmi_get_device_temperature";
+pub const TEMPERATURE: &str = "dcmi_get_device_temperature";
 /// The policy makes a chip with this code faulty, whatever its severity.
 const HBM_ERROR: u32 = 0x80E0_1801;
 
 /// Waits for a stretch of 30 polls in which `call` is made a number of times, for each time that
 /// `other` is, that `wanted` accepts.
-async fn ratio_becomes(node: &Node, call: &str, other: &str, wanted: impl Fn(f64) -> bool) {
+pub async fn ratio_becomes(node: &Node, call: &str, other: &str, wanted: impl Fn(f64) -> bool) {
     eventually(&format!("another rate of {call}"), async || {
         let before = node.calls().len();
         node.polls(30).await;
@@ -86,6 +87,7 @@ async fn a_chosen_interval_also_holds_for_a_resting_chip() {
 #[tokio::test]
 async fn a_resting_chip_that_an_administrator_splits_is_no_longer_offered_whole() {
     let node = resting(SERVER).await;
+    ratio_becomes(&node, VNPUS, TEMPERATURE, |ratio| ratio < 0.5).await;
     node.mock("make-vnpu 3 vir05_1c_16g").await;
     node.offers(ASCEND910, 7).await;
 }

@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use npu_agent_model::{
-    BackendKind, Observation, PartitionCommand, Rates, ResetCommand, Source, Timing, Uptime,
+    BackendKind, Observation, PartitionCommand, Program, Rates, ResetCommand, Source, Timing,
+    Uptime,
 };
 use npu_hal::ascend::switches::Switches;
 use npu_hal::{Device, DeviceId, Error, ErrorKind, Host};
@@ -23,6 +24,8 @@ pub struct ProbeConfig {
     pub pci_rules: Vec<npu_hal::pci::Rule>,
     pub backend: BackendChoice,
     pub host_root: PathBuf,
+    /// The vendor's pods have only a copy of `/dev`, which is made at their start.
+    pub sees_new_device_nodes: bool,
     pub driver_library: Option<PathBuf>,
     pub allow_unprivileged: bool,
     pub mock_dir: PathBuf,
@@ -42,6 +45,7 @@ impl ProbeConfig {
             pci_rules: config.pci.clone(),
             backend: config.backend,
             host_root: config.host_root.clone(),
+            sees_new_device_nodes: config.program == Program::Agent,
             driver_library: config.driver_library.clone(),
             allow_unprivileged: config.allow_unprivileged,
             mock_dir: config.mock_dir.clone(),

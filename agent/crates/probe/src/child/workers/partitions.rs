@@ -21,8 +21,9 @@ struct ListingSchedule {
 impl ListingSchedule {
     /// A whole chip is listed seldom, unless a device node shows that it may have been split.
     /// Returns whether to list the chip now.
-    fn take_turn(&mut self, context: &WorkerContext, slot: Slot) -> bool {
-        let nodes_changed = context.backend.device_nodes_changed();
+    fn start_if_due(&mut self, context: &WorkerContext, slot: Slot) -> bool {
+        let nodes_changed =
+            context.backend.device_nodes_changed().filter(|_| context.sees_new_device_nodes);
         let listed = context.chips[&slot].partitions.lock().unwrap_or_else(PoisonError::into_inner);
         let is_whole = matches!(&*listed, Some(Ok(partitions)) if partitions.is_empty());
         let same_nodes = nodes_changed.is_some() && nodes_changed == self.nodes_changed;
@@ -30,7 +31,7 @@ impl ListingSchedule {
             return false;
         }
         self.nodes_changed = nodes_changed;
-        // The node may appear before the driver lists its partition, so the next turn is taken too.
+        // The node may appear before the driver lists its partition, so the next listing is due too.
         self.due = if same_nodes {
             context.next_tick(context.intervals.whole_chip_listing)
         } else {
@@ -61,7 +62,7 @@ pub fn run(context: &WorkerContext, slot: Slot, commands: &Receiver<PartitionCom
                 changed
             }
             Err(RecvTimeoutError::Timeout) => {
-                listings.take_turn(context, slot) && list(context, slot, &device.id, false)
+                listings.start_if_due(context, slot) && list(context, slot, &device.id, false)
             }
             Err(RecvTimeoutError::Disconnected) => return,
         };
