@@ -1,11 +1,9 @@
-//! Mutations of bytes and text, and the runner.
+//! Mutations of bytes and text.
 
-use std::cell::Cell;
 use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::{RngSeed, TestRunner};
 
 /// Twice what one HTTP/2 frame may hold. Repeated edits could otherwise grow an input to megabytes.
 const MAX_BYTES: usize = 32_768;
@@ -21,29 +19,6 @@ const TOKENS: [&str; 24] = [
     " ", "\t", "\n", "\r\n", "\0", "\u{1b}[2J", "\u{feff}", "é", "İ", "\u{2028}", ",", "-", "_", ".",
     ":", "=", "|", "\"", "\\", "[", "{", "&a ", "*a", "../",
 ];
-
-/// Gives inputs to `check`, which panics on a bug and says whether the input was accepted.
-pub fn run<S: Strategy>(cases: u32, inputs: S, check: impl Fn(S::Value) -> bool) {
-    let variable = |name| std::env::var(name).map_or(1, |text| text.parse::<u32>().expect(name));
-    let cases = cases.saturating_mul(variable("FUZZ_SCALE"));
-    let mut runner = TestRunner::new(ProptestConfig {
-        cases,
-        rng_seed: RngSeed::Fixed(variable("FUZZ_SEED").into()),
-        failure_persistence: None,
-        max_shrink_iters: 200,
-        ..ProptestConfig::default()
-    });
-    let accepted = Cell::new(0);
-    let result = runner.run(&inputs, |input| {
-        accepted.set(accepted.get() + u32::from(check(input)));
-        Ok(())
-    });
-    result.unwrap_or_else(|failure| panic!("{failure}"));
-    let (accepted, thread) = (accepted.get(), std::thread::current());
-    println!("{}: {accepted} of {cases} accepted", thread.name().unwrap_or_default());
-    assert!(accepted > cases / 10, "too few inputs get past the first check");
-    assert!(accepted < cases, "no input was refused");
-}
 
 /// One change. Its numbers mean something only with the input that it is made to.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +37,6 @@ pub fn edits(count: Range<usize>) -> impl Strategy<Value = Vec<Edit>> {
 }
 
 /// One of the samples, with up to three edits.
-#[allow(dead_code, reason = "not every crate reads text")]
 pub fn text(samples: &[&str]) -> impl Strategy<Value = String> + use<> {
     let samples = select(Vec::from_iter(samples.iter().map(|sample| sample.to_string())));
     (samples, edits(0..4)).prop_map(|(sample, edits)| {

@@ -12,7 +12,9 @@ use crate::bytes::{Edit, edits, mutate};
 pub fn json(samples: Vec<Value>) -> impl Strategy<Value = String> {
     let of_text = prop_oneof![7 => Just(Vec::new()), 1 => edits(1..2)];
     (select(samples), edits(0..4), of_text).prop_map(|(mut json, edits, of_text)| {
-        edits.into_iter().for_each(|edit| change(&mut json, edit));
+        for edit in edits {
+            change(&mut json, edit);
+        }
         String::from_utf8_lossy(&mutate(json.to_string().into(), &of_text)).into_owned()
     })
 }
@@ -50,6 +52,7 @@ pub(crate) fn change(json: &mut Value, edit: Edit) {
 }
 
 fn changed(value: Value, namesake: &Value, edit: Edit) -> Value {
+    // The two that most often overflow a sum are listed twice, so that they are chosen more often.
     const NUMBERS: [i128; 12] = [
         0,
         1,
@@ -79,7 +82,9 @@ fn changed(value: Value, namesake: &Value, edit: Edit) -> Value {
         (way, Value::Array(mut items)) => {
             match way {
                 _ if items.is_empty() => items.push(namesake.clone()),
-                ..5 => drop(items.remove(choice.index(items.len()))),
+                ..5 => {
+                    items.remove(choice.index(items.len()));
+                }
                 5 => items.reverse(),
                 _ => items.extend(vec![choice.get(&items).clone(); usize::from(way - 5)]),
             }

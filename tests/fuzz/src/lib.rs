@@ -10,12 +10,14 @@ mod bytes;
 mod json;
 mod libfuzzer;
 mod parts;
+mod seeded;
 
-pub use bytes::{Edit, edits, mutate, run, text};
+pub use bytes::{Edit, edits, mutate, text};
 pub use json::json;
 pub use parts::{choose, join, lossy};
 use proptest::prelude::*;
 use proptest::sample::select;
+pub use seeded::run;
 
 /// Fuzzes `check`, which takes an input of `N` parts, panics on a bug, and says whether the input
 /// was accepted. Each seed is made with [`join`], and must be accepted.

@@ -2,39 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use npu_agent_fuzz::{json, run, text};
+use npu_agent_fuzz::{choose, join, lossy, target};
 use npu_agent_mindcluster::recover_labels;
 use npu_agent_model::{
-    Cause, ChipView, EndCondition, Impact, OperatorEdit, Program, Rates, Reason, ReportedHealth,
-    Snapshot, Timing,
+    Cause, ChipView, EndCondition, Impact, OperatorEdit, Program, Reason, ReportedHealth, Snapshot,
+    Timing,
 };
-use proptest::sample::select;
 use serde_json::{Value, json};
 
 use crate::config::ClusterConfig;
 use crate::cordon::cordoned;
 use crate::node_plan::{LastApplied, patch};
 
-/// The default settings. The patch does not depend on the times and paths.
+/// The default settings. The patch does not depend on the paths.
 fn default_config() -> ClusterConfig {
-    let timing = Timing {
-        poll_interval: Duration::ZERO,
-        answer_timeout: Duration::ZERO,
-        recovery_delay: Duration::ZERO,
-        process_grace: None,
-        boot_grace: Duration::ZERO,
-        boot_timeout: Duration::ZERO,
-        reset_idle: Duration::ZERO,
-        rates: Rates::USUAL,
-    };
     ClusterConfig {
         node_name: None,
         program: Program::Agent,
-        timing,
+        timing: Timing::USUAL,
         recovery: Default::default(),
         simulated: false,
         state_dir: Default::default(),
@@ -83,45 +71,48 @@ fn merge(into: &mut BTreeMap<String, String>, patch: &Value) {
     }
 }
 
+/// One patch settles a node, whatever its annotations held. Returns whether the cordon is valid.
+fn check(family: &str, [cordon, recover, documents @ ..]: [String; 5]) -> bool {
+    let (config, snapshot) = (default_config(), server(family));
+    let mut node = Node::default();
+    let keys = ["baseDeviceInfos", "ResetInfo", "npu-agent.io/managed"];
+    node.annotations_mut().extend(keys.map(str::to_owned).into_iter().zip(documents));
+    node.annotations_mut().insert("npu-agent.io/cordon".into(), cordon);
+    node.labels_mut().insert("huawei.com/npu-Recover".into(), recover);
+
+    let (chips, problem) = cordoned(&node, &snapshot);
+    assert!(chips.iter().all(|chip| snapshot.chip(chip).is_some()));
+    assert!(problem.iter().all(|why| why.len() < 1000 && !why.contains(char::is_control)));
+    let edits = |node: &Node| {
+        recover_labels::edits(node.labels(), &LastApplied::of(node).recovering, &snapshot)
+    };
+    assert!(
+        edits(&node).iter().all(|edit| matches!(edit, OperatorEdit::Awaiting { held: true, .. }))
+    );
+
+    let first = patch(&node, None, &snapshot, &Default::default(), &config).unwrap();
+    merge(node.labels_mut(), &first["metadata"]["labels"]);
+    merge(node.annotations_mut(), &first["metadata"]["annotations"]);
+    assert_eq!(patch(&node, None, &snapshot, &Default::default(), &config), None);
+    assert_eq!(edits(&node), []);
+    // Volcano crashes on a chip that is missing from this annotation.
+    let base: Value = serde_json::from_str(&node.annotations()["baseDeviceInfos"]).unwrap();
+    assert!(snapshot.chips.iter().all(|chip| base.get(&chip.device.id.0).is_some()));
+    problem.is_none()
+}
+
 #[test]
-fn one_patch_settles_a_node_whatever_its_annotations_held() {
-    let config = default_config();
+fn fuzz_target() {
     let entry = json!({"IP": "192.0.2.1", "SuperDeviceID": 1, "levelList": [{"level": 0}]});
-    let base = json!({"npu-0": entry, "npu-1": entry});
-    let resets = json!({"ThirdPartyResetDevs": [{"PhyID": 0}], "ManualResetDevs": [{"PhyID": 0}]});
+    let base = json!({"npu-0": entry, "npu-1": entry}).to_string();
+    let resets = r#"{"ThirdPartyResetDevs":[{"PhyID":0}],"ManualResetDevs":[{"PhyID":0}]}"#;
     let recovering = json!({"huawei.com/npu-Recover": {"1": 5}});
-    let last_applied =
-        json!({"labels": ["team"], "taints": [["a", "NoSchedule"]], "recovering": recovering});
-    let documents = [base, resets, last_applied].map(|sample| json(vec![sample]));
-    let inputs = (select(&["Ascend910B", "Ascend950"]), documents, text(&["0, 1"]), text(&["0.1"]));
-    run(250, inputs, |(family, documents, cordon, recover)| {
-        let snapshot = server(family);
-        let mut node = Node::default();
-        let keys = ["baseDeviceInfos", "ResetInfo", "npu-agent.io/managed"];
-        node.annotations_mut().extend(keys.map(str::to_owned).into_iter().zip(documents));
-        node.annotations_mut().insert("npu-agent.io/cordon".into(), cordon);
-        node.labels_mut().insert("huawei.com/npu-Recover".into(), recover);
-
-        let (chips, problem) = cordoned(&node, &snapshot);
-        assert!(chips.iter().all(|chip| snapshot.chip(chip).is_some()));
-        assert!(problem.iter().all(|why| why.len() < 1000 && !why.contains(char::is_control)));
-        let edits = |node: &Node| {
-            recover_labels::edits(node.labels(), &LastApplied::of(node).recovering, &snapshot)
-        };
-        assert!(
-            edits(&node)
-                .iter()
-                .all(|edit| matches!(edit, OperatorEdit::Awaiting { held: true, .. }))
-        );
-
-        let first = patch(&node, None, &snapshot, &Default::default(), &config).unwrap();
-        merge(node.labels_mut(), &first["metadata"]["labels"]);
-        merge(node.annotations_mut(), &first["metadata"]["annotations"]);
-        assert_eq!(patch(&node, None, &snapshot, &Default::default(), &config), None);
-        assert_eq!(edits(&node), []);
-        // Volcano crashes on a chip that is missing from this annotation.
-        let base: Value = serde_json::from_str(&node.annotations()["baseDeviceInfos"]).unwrap();
-        assert!(snapshot.chips.iter().all(|chip| base.get(&chip.device.id.0).is_some()));
-        problem.is_none()
+    let managed =
+        json!({"labels": ["team"], "taints": [["a", "NoSchedule"]], "recovering": recovering})
+            .to_string();
+    let seeds = [("0, 1", "\0"), ("npu-1", "\x01")]
+        .map(|(cordon, family)| join(&[cordon, "0.1", &base, resets, &managed, family]));
+    target(400, seeds.into(), |[values @ .., choices]: [&[u8]; 6]| {
+        check(choose(choices, 0, &["Ascend910B", "Ascend950"]), values.map(lossy))
     });
 }

@@ -82,6 +82,7 @@ fn check_restart(bench: &mut Bench, file: &[u8]) {
     }
     let after = Contents::parse(&file).entries;
     assert!(after.iter().any(|(_, entry)| entry.ongoing && entry.is_fault()));
+    assert!(after.len() >= before.len());
     for ((_, old), (_, new)) in before.iter().zip(&after) {
         assert!((new.id, new.unix_ms) == (old.id, old.unix_ms) && new.count >= old.count);
     }

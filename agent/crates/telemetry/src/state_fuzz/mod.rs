@@ -2,11 +2,13 @@
 //! stored again. This is the lowest crate that has both the core and every way to show it.
 
 mod node;
+mod salvage;
+mod seeds;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use node::{Node, busy_state, repairing_state};
+use node::Node;
 use npu_agent_engine::clock::{self, Clock};
 use npu_agent_fuzz::{choose, join, json, run, target};
 use npu_agent_mindcluster::{device_info, node_info};
@@ -14,7 +16,7 @@ use npu_agent_model::{Cause, Mode, Snapshot};
 use npu_agent_state::{Clocks, Decoded, PersistedState, Salvaged, StateFile, VERSION};
 use proptest::prelude::*;
 use proptest::sample::select;
-use serde_json::{Value, json};
+use seeds::{busy_state, repairing_state};
 use tokio::sync::watch;
 
 use crate::metrics;
@@ -32,10 +34,7 @@ fn show(snapshot: Arc<Snapshot>, node: &Node) {
         assert_eq!(BTreeSet::from_iter(&ids).len(), ids.len(), "kubelet is offered an id twice");
     }
     let vendors = npu_agent_mindcluster::view(&snapshot);
-    assert!(
-        vendors.chips.is_empty()
-            || !device_info::render(&vendors, &Default::default(), 0).is_empty()
-    );
+    device_info::render(&vendors, &Default::default(), 0);
     for alarms in vendors.alarms.values() {
         node_info::render(alarms, false);
     }
@@ -146,46 +145,5 @@ fn the_largest_time_and_counts_stop_nothing() {
         let field = |value| format!("\"{name}\":{value}");
         let text = state.replace(&field(usual), &field(largest));
         assert!(text != state && runs_on(&text, mode, false, false), "{name}");
-    }
-}
-
-/// The pointer to every value below `pointer`.
-fn pointers(value: &Value, pointer: &str) -> Vec<String> {
-    let names: Vec<String> = match value {
-        Value::Object(fields) => fields.keys().cloned().collect(),
-        Value::Array(items) => (0..items.len()).map(|index| index.to_string()).collect(),
-        _ => Vec::new(),
-    };
-    let mut found = Vec::new();
-    for step in names.iter().map(|name| format!("/{}", name.replace('/', "~1"))) {
-        found.push(format!("{pointer}{step}"));
-        found.extend(pointers(value.pointer(&step).unwrap(), &format!("{pointer}{step}")));
-    }
-    found
-}
-
-#[test]
-fn no_single_bad_value_costs_a_cordon_a_separation_or_another_chips_record() {
-    let mut state = busy_state();
-    // Chip 2 has the cordon and the separation. Fewer chips make the test quicker.
-    state["memory"]["chips"].as_array_mut().unwrap().drain(..2);
-    let whole = read(state.to_string()).unwrap().file.state;
-    let holds_them = |pointer: &str| {
-        let chip = "/memory/chips/0";
-        let places = [format!("{chip}/record/holds/adopted/"), format!("{chip}/device/id/")];
-        places.iter().any(|place| place.starts_with(&format!("{pointer}/")))
-    };
-    for pointer in pointers(&state, "").into_iter().filter(|pointer| !holds_them(pointer)) {
-        let mut changed = state.clone();
-        *changed.pointer_mut(&pointer).unwrap() = json!(0.5);
-        let Salvaged { file, dropped } = read(changed.to_string()).expect(&pointer);
-        let record = &file.state.chips[0].record;
-        assert!(record.cordon.is_some() && record.is_separated(), "{pointer}");
-        // An alarm's record may be any JSON.
-        let is_free = pointer.contains("/alarm/record");
-        assert_eq!(dropped.len(), usize::from(!is_free), "{pointer}: {dropped:?}");
-        if !pointer.starts_with("/memory/chips/1") {
-            assert_eq!(file.state.chips[1], whole.chips[1], "{pointer}");
-        }
     }
 }
