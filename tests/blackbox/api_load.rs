@@ -18,6 +18,7 @@ const READ_DEVICE_INFO: &[&str] = &["GET", DEVICE_INFO];
 const LIST_PODS: &[&str] = &["GET", "/pods?"];
 const WRITE_DEVICE_INFO: &[&str] = &["PUT", DEVICE_INFO];
 const UNHEALTHY: &str = "huawei.com/Ascend910-Unhealthy";
+const RECOVERING: &str = "huawei.com/Ascend910-Recovering";
 /// By default this code makes a chip faulty.
 const CODE: &str = "80E18402";
 
@@ -117,7 +118,7 @@ async fn rare_reads_repair_the_device_info_and_find_clusterds_rule() {
     assert_apart(&arrivals(api, READ_DEVICE_INFO, 3).await[1..], Duration::from_millis(20) * 75);
 }
 
-/// A calm node reads again after 75 s at the earliest, which no test waits for.
+/// A node with no separation reads again after 75 s at the earliest, which no test waits for.
 #[tokio::test]
 async fn a_write_takes_in_an_unseen_edit_and_a_release_is_read_soon() {
     let (node, cluster) = watching("1s").await;
@@ -151,6 +152,9 @@ async fn nodes_that_fail_at_the_same_moment_of_a_long_outage_return_at_different
 
     // After the first listing and four that fail, the delay is up to 60 polls, which is 6 s.
     for api in &servers {
+        // This server keeps no labels, so the agent writes them again and again. A write that is
+        // answered would end the delay.
+        api.objects().forbidden.push("/nodes/node");
         api.traffic.set_outage(Some(Outage::Down));
     }
     for api in &servers {
@@ -189,6 +193,23 @@ async fn a_fault_is_reported_after_an_outage_before_any_watch_is_back() {
     api.traffic.set_outage(Some(Outage::ReadsHang));
     cluster.reports(UNHEALTHY, "Ascend910-3").await;
     assert_eq!(api.traffic.open_watches(), 0);
+}
+
+/// The next periodic read is at least 75 s away, which no test waits for.
+#[tokio::test]
+async fn a_write_that_took_effect_unanswered_is_undone_when_its_cause_has_ended() {
+    let (node, cluster) = watching("1s").await;
+    let api = &cluster.0;
+    node.succeed("cordon 2").await;
+    cluster.reports(RECOVERING, "Ascend910-2").await;
+    api.traffic.set_outage(Some(Outage::WritesTimeOut));
+    let writes = api.traffic.arrivals(WRITE_DEVICE_INFO).len();
+    node.succeed("uncordon 2").await;
+    arrivals(api, WRITE_DEVICE_INFO, writes + 1).await;
+    // The agent now wants what its copy shows, before it has tried again.
+    node.succeed("cordon 2").await;
+    api.traffic.set_outage(None);
+    cluster.reports(RECOVERING, "Ascend910-2").await;
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::core::Request;
 use kube::{Api, Client, Resource, ResourceExt};
+use npu_agent_api::status::NOT_FOUND;
 use npu_agent_model::{EvictPods, Program, abridged};
 use serde_json::{Value, json};
 
@@ -20,7 +21,6 @@ use super::report::Finding;
 use crate::config::Settings;
 
 const NO_SUCH_POD: &str = "npu-agent-doctor-no-such-pod";
-const NOT_FOUND: u16 = 404;
 const CURE: &str = "On Kubernetes 1.30 or later, set the chart's admissionPolicy to true, or apply \
                     deploy/eviction-policy.yaml.";
 

@@ -30,6 +30,11 @@ impl ApiServer {
         });
     }
 
+    /// From now on, watches of the node show no change. Listings do.
+    pub fn hold_node_watches(&self) {
+        self.node_events.send_modify(|events| events.held_at = Some(events.log.len()));
+    }
+
     /// What kubelet does with each of its reports.
     pub fn set_allocatable(&self, resource: &str, count: &str) {
         self.change_node(|node| node["status"]["allocatable"][resource] = json!(count));

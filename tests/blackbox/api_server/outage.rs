@@ -15,6 +15,8 @@ pub enum Outage {
     Overloaded(u64),
     /// Writes work. Reads get no answer until the outage changes, and then 503.
     ReadsHang,
+    /// Reads work. Writes take effect, and are then answered with 504.
+    WritesTimeOut,
 }
 
 #[derive(Clone, Default)]
@@ -67,6 +69,10 @@ impl Traffic {
                     (StatusCode::TOO_MANY_REQUESTS, headers, "Too many requests\n").into_response()
                 }
                 Some(Outage::ReadsHang) if method == Method::GET => std::future::pending().await,
+                Some(Outage::WritesTimeOut) if method != Method::GET => {
+                    answer.await;
+                    super::failure(StatusCode::GATEWAY_TIMEOUT, "Timeout").into_response()
+                }
                 _ => answer.await,
             }
         };

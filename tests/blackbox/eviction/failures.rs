@@ -9,6 +9,7 @@ use super::{Cluster, FATAL};
 use crate::api_server::pods::Refusal;
 use crate::node::*;
 
+const PAUSED: &str = "npu-agent.io/paused";
 /// A fault that has cleared stays in the verdict for the rest of the test.
 const SLOW_RECOVERY: &str = "--recovery-delay=10m";
 
@@ -145,4 +146,46 @@ async fn e10_retries_make_no_further_events() {
         let count = |reason| cluster.events(pod, reason).len();
         assert_eq!(["NPUFaulty", "NPUEvictionHeld", "NPUEvicted"].map(count), [1, 1, 1]);
     }
+}
+
+/// An agent whose eviction of `web` waits only for a budget.
+async fn about_to_evict() -> Cluster {
+    let mut cluster = Cluster::with_pods(&["web"]).await;
+    cluster.api.set_allocatable(ASCEND910, "7");
+    cluster.api.objects().refusals.insert("web", Refusal::Budget("web"));
+    cluster.start(&[]).await;
+    cluster.raise(0).await;
+    cluster.has_asked("web", 1).await;
+    cluster
+}
+
+#[tokio::test]
+async fn e11_a_pod_stays_for_an_annotation_that_the_watch_has_not_shown() {
+    let cluster = about_to_evict().await;
+    cluster.api.hold_watches_at(Some(cluster.api.version()));
+    cluster.api.change_pod("MODIFIED", "web", |pod| {
+        pod["metadata"]["annotations"]["npu-agent.io/evict"] = json!("false");
+    });
+    cluster.api.objects().refusals.clear();
+    cluster.told("web", "NPUEvictionHeld", "the pod has just been changed").await;
+    cluster.api.hold_watches_at(None);
+    cluster.told("web", "NPUEvictionHeld", "(opted-out)").await;
+    cluster.evicts_only_the_witness().await;
+}
+
+#[tokio::test]
+async fn e11_a_pod_stays_for_a_pause_that_the_watch_has_not_shown() {
+    let cluster = about_to_evict().await;
+    cluster.api.hold_node_watches();
+    // The answer to one of the agent's own patches would show the label too.
+    cluster.api.objects().forbidden.push("/nodes/node");
+    let pause = |value: &str| {
+        cluster.api.change_node(|node| node["metadata"]["labels"][PAUSED] = json!(value));
+    };
+    pause("true");
+    cluster.api.objects().refusals.clear();
+    cluster.told("web", "NPUEvictionHeld", "the node has just been paused").await;
+    assert!(cluster.api.objects().evicted.is_empty());
+    pause("false");
+    cluster.api.has_evicted(&["web"]).await;
 }

@@ -56,7 +56,7 @@ impl Access {
         };
         let config_is_read = config.is_ok();
         if self.prefer_kubectl {
-            match kubectl_proxy::client(launch).await {
+            match kubectl_proxy::client(launch, retry_after.clone()).await {
                 Err(ProxyError::NotInstalled) => {
                     return Ok(direct_client(config?, liveness, retry_after)?.client);
                 }
@@ -73,7 +73,7 @@ impl Access {
         if !needs_kubectl {
             return Ok(direct?.client);
         }
-        match (kubectl_proxy::client(launch).await, direct) {
+        match (kubectl_proxy::client(launch, retry_after.clone()).await, direct) {
             (Ok(client), _) => Ok(client),
             (Err(_), Ok(DirectClient { client, .. })) => Ok(client),
             (Err(kubectl_error), Err(error)) => {

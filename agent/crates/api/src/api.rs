@@ -20,8 +20,8 @@ use crate::liveness::Liveness;
 use crate::pod::reduce_pod;
 use crate::retry_after::RetryAfter;
 use crate::schedulers_view::SchedulersView;
+use crate::status::CONFLICT;
 
-const CONFLICT: u16 = 409;
 const LONGEST_RETRY_UNIT: Duration = Duration::from_secs(1);
 
 /// The error is the HTTP status, or `None` if the API server gave no answer.
@@ -197,11 +197,11 @@ impl Api {
         purpose: &'static str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> WriteResult<T> {
-        self.honour_retry_after(self.write_with_deadline(purpose, request).await).await
+        self.honour_retry_after(self.write_ignoring_retry_after(purpose, request).await).await
     }
 
-    /// Like [`Self::write`], but it always returns within the request's time limit.
-    pub async fn write_with_deadline<T>(
+    /// Like [`Self::write`], but it never waits, and so returns within the request's time limit.
+    pub async fn write_ignoring_retry_after<T>(
         &self,
         purpose: &'static str,
         request: impl Future<Output = kube::Result<T>>,

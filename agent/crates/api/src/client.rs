@@ -25,8 +25,8 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 use crate::access::Access;
 use crate::liveness::Liveness;
 use crate::retry_after::RetryAfter;
+use crate::status::FORBIDDEN;
 
-const FORBIDDEN: u16 = 403;
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const TIMED_OUT: &str = "no answer within 10s";
 

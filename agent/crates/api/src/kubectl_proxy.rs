@@ -11,7 +11,8 @@ use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 
-use hyper::Uri;
+use hyper::body::Incoming;
+use hyper::{Response, Uri};
 use hyper_util::client::legacy::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use kube::Client;
@@ -27,6 +28,7 @@ use tokio::sync::Mutex;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
 use crate::access::Access;
+use crate::retry_after::RetryAfter;
 
 #[derive(Debug, Error)]
 pub enum ProxyError {
@@ -103,7 +105,7 @@ impl Drop for Proxy {
     }
 }
 
-pub async fn client(launch: Launch) -> Result<Client, ProxyError> {
+pub async fn client(launch: Launch, retry_after: RetryAfter) -> Result<Client, ProxyError> {
     let proxy = Mutex::new(Proxy::start(&launch).await?);
     let shared = Arc::new((proxy, launch));
     let connector = service_fn(move |_: Uri| {
@@ -115,6 +117,10 @@ pub async fn client(launch: Launch) -> Result<Client, ProxyError> {
     });
     let service = ServiceBuilder::new()
         .layer(BaseUriLayer::new(Uri::from_static("http://localhost")))
+        .map_response(move |response: Response<Incoming>| {
+            retry_after.note_response(&response);
+            response
+        })
         .map_err(BoxError::from)
         .service(Builder::new(TokioExecutor::new()).build(connector));
     Ok(Client::new(service, "default"))

@@ -20,6 +20,7 @@ mod reconcile;
 mod retry_after;
 pub mod runtime;
 mod schedulers_view;
+pub mod status;
 pub mod watch;
 
 pub use access::Access;

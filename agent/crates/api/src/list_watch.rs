@@ -22,8 +22,8 @@ use tokio_stream::StreamExt;
 use crate::client::{REQUEST_TIMEOUT, describe, is_forbidden};
 use crate::jitter;
 use crate::liveness::Liveness;
+use crate::status::GONE;
 
-const GONE: u16 = 410;
 /// Limits the rate against a server that ends each watch at once, with no event.
 const SHORTEST_EMPTY_WATCH: Duration = Duration::from_millis(500);
 /// A watch that was forbidden is tried again after this many polls, in case the role was mended.

@@ -8,6 +8,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::PostParams;
+use npu_agent_api::status::{CONFLICT, FIRST_SERVER_ERROR, NOT_FOUND};
 use npu_agent_api::{Outcome, Reconciler, WriteResult, jitter, reconcile_loop};
 use npu_agent_engine::clock::unix_time;
 use npu_agent_mindcluster::device_info::{self, Data, LABEL, NAME_PREFIX, NAMESPACE, Report};
@@ -19,8 +20,6 @@ use tracing::info;
 use crate::context::Context;
 use crate::device_info_copy::{DeviceInfoCopy, Freshness};
 
-const NOT_FOUND: u16 = 404;
-const CONFLICT: u16 = 409;
 const PURPOSE: &str = "write the device info";
 /// `UpdateTime` is in seconds and must rise with each write, so faster writes would push it into
 /// the future.
@@ -34,6 +33,7 @@ pub async fn reconcile_device_info(context: Context) -> Result<Infallible> {
         context,
         name,
         map,
+        copy_may_be_wrong: false,
         last_update_time: 0,
         pods: NpuPods::new(),
     };
@@ -68,6 +68,9 @@ struct DeviceInfoWriter {
     context: Context,
     name: String,
     map: DeviceInfoCopy,
+    /// The agent itself may have changed the ConfigMap without updating the copy. Only a write
+    /// settles that: it succeeds, or it is refused and the ConfigMap is read again.
+    copy_may_be_wrong: bool,
     /// The highest `UpdateTime` that was seen or written.
     last_update_time: i64,
     /// When to write even if nothing has changed.
@@ -104,6 +107,8 @@ impl Reconciler for DeviceInfoWriter {
         self.last_update_time = self.last_update_time.max(present_time);
         let snapshot = context.reader.mindcluster();
         if snapshot.chips.is_empty() {
+            // `withdraw` now rewrites the ConfigMap.
+            self.copy_may_be_wrong = true;
             context.api.not_needed(PURPOSE);
             return Ok(Outcome::Settled);
         }
@@ -122,7 +127,8 @@ impl Reconciler for DeviceInfoWriter {
         // Volcano takes a pod's chips out of its own list, and puts them back only at the next
         // `UpdateTime`. If kubelet refused the pod, nothing else in the ConfigMap would change.
         let npu_pods = npu_pods(&pods, &snapshot);
-        let is_due = any_has_ended(&self.pods, &npu_pods)
+        let is_due = self.copy_may_be_wrong
+            || any_has_ended(&self.pods, &npu_pods)
             || self.refresh_at.is_some_and(|time| Instant::now() >= time);
         // Compare at the present time stamp, so that time alone causes no write.
         wanted.data = Some(render(present_time));
@@ -141,15 +147,21 @@ impl Reconciler for DeviceInfoWriter {
             Err(Some(NOT_FOUND | CONFLICT)) => {
                 self.map.mark_outdated();
                 // The first sign of an edit is no failure, and must not delay a fault's report.
-                let is_news = freshness == Freshness::Assumed;
-                return Ok(if is_news {
+                let is_first_sign = freshness == Freshness::Assumed;
+                return Ok(if is_first_sign {
                     Outcome::RepeatAfter(Duration::ZERO)
                 } else {
                     Outcome::Failed
                 });
             }
-            Err(_) => return Ok(Outcome::Failed),
+            // The write may have taken effect all the same.
+            Err(None | Some(FIRST_SERVER_ERROR..)) => {
+                self.copy_may_be_wrong = true;
+                return Ok(Outcome::Failed);
+            }
+            Err(Some(_)) => return Ok(Outcome::Failed),
         }
+        self.copy_may_be_wrong = false;
         self.last_update_time = update_time;
         self.pods = npu_pods;
         self.refresh_at = next_refresh(&self.context);

@@ -14,8 +14,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::context::Context;
 
 const READ: &str = "read the device info";
-/// Without a separated chip, the wait between two reads is this many times as long.
-const CALM_FACTOR: u32 = 20;
 
 pub struct DeviceInfoCopy {
     /// The ConfigMap as it was last read, watched or written.
@@ -33,7 +31,7 @@ enum Source {
     ReadAt(Instant),
 }
 
-/// What [`DeviceInfoCopy::refresh`] has made of the copy.
+/// How far the copy can be trusted.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Freshness {
     /// A watch keeps it current, or it has just been read.
@@ -62,7 +60,7 @@ impl DeviceInfoCopy {
 
     /// Takes the watch's latest version, or reads the ConfigMap if that is due.
     pub async fn refresh(&mut self) -> Freshness {
-        let if_unread = match &mut self.source {
+        let if_read_fails = match &mut self.source {
             Source::Watch(watch) => {
                 watch.refresh(&mut self.current);
                 return Freshness::Current;
@@ -77,10 +75,10 @@ impl DeviceInfoCopy {
                 self.replace(map);
                 return Freshness::Current;
             }
-            Err(_) if if_unread == Freshness::Assumed => self.schedule_read(),
+            Err(_) if if_read_fails == Freshness::Assumed => self.schedule_read(),
             Err(_) => {}
         }
-        if_unread
+        if_read_fails
     }
 
     /// Takes a version that the API server has just returned.
@@ -106,7 +104,7 @@ impl DeviceInfoCopy {
         let delay = if separated.is_some_and(|chips| !chips.is_empty()) {
             jitter::around(self.context.object_poll())
         } else {
-            jitter::just_under(self.context.object_poll() * CALM_FACTOR)
+            jitter::just_under(self.context.config.timing.intervals().rare_device_info_poll)
         };
         self.source = Source::ReadAt(Instant::now() + delay);
     }

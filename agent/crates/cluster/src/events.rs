@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::PostParams;
+use npu_agent_api::status::{FIRST_SERVER_ERROR, FORBIDDEN, TOO_MANY_REQUESTS, UNAUTHORIZED};
 use npu_agent_api::{
     Changes, Outcome, Reconciler, WriteResult, describe, is_forbidden, reconcile_loop,
 };
@@ -29,11 +30,6 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(30);
 /// forbidden Event is retried this often. A refusal that lasts, as in a namespace that is being
 /// deleted, drops the Event.
 const RETRIES_WHEN_FORBIDDEN: u32 = 10;
-
-const UNAUTHORIZED: u16 = 401;
-const FORBIDDEN: u16 = 403;
-const TOO_MANY_REQUESTS: u16 = 429;
-const FIRST_SERVER_ERROR: u16 = 500;
 
 pub async fn reconcile_events(context: Context, queue: EventQueue) -> Result<Infallible> {
     let writer = EventWriter {

@@ -2,13 +2,8 @@
 //! message tells them apart.
 
 use kube::core::Status;
+use npu_agent_api::status::{CONFLICT, FIRST_SERVER_ERROR, FORBIDDEN, NOT_FOUND, REQUEST_TIMEOUT};
 use npu_agent_model::{EvictionAnswer, abridged, printable};
-
-const FORBIDDEN: u16 = 403;
-const NOT_FOUND: u16 = 404;
-const REQUEST_TIMEOUT: u16 = 408;
-const CONFLICT: u16 = 409;
-const FIRST_SERVER_ERROR: u16 = 500;
 
 /// The longest name of a Kubernetes object.
 const MAX_NAME_BYTES: usize = 253;

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::eviction_answer::classify;
+use crate::eviction_check::objection;
 
 const PURPOSE: &str = "evict pods";
 /// The chart's admission policy requires it, and checks only the Evictions that have it.
@@ -24,22 +25,29 @@ pub async fn send_evictions(context: Context) -> Result<Infallible> {
     let Context { api, engine, reader, .. } = &context;
     let mut snapshots = reader.snapshot.clone();
     let mut last_sent = None;
-    let is_new = |attempt: &EvictionAttempt, last_sent| Some(attempt.number) != last_sent;
     loop {
         let evictions = &snapshots.borrow_and_update().clone().evictions;
         if !evictions.pending.iter().any(|view| view.state.is_intended()) {
             api.not_needed(PURPOSE);
         }
-        if !evictions.attempt.as_ref().is_some_and(|attempt| is_new(attempt, last_sent)) {
+        let is_new = |attempt: &EvictionAttempt| Some(attempt.number) != last_sent;
+        let Some(attempt) = evictions.attempt.clone().filter(is_new) else {
             snapshots.changed().await?;
             continue;
-        }
+        };
+        let objection =
+            if attempt.dry_run { None } else { objection(&context, &attempt.eviction).await };
         // An input that still waits for the core, such as the end of the fault, can call it off.
         engine.ping().await?;
         let newest = reader.current().evictions.attempt.clone();
-        let Some(attempt) = newest.filter(|attempt| is_new(attempt, last_sent)) else { continue };
+        let Some(attempt) = newest.filter(|newest| newest.number == attempt.number) else {
+            continue;
+        };
         last_sent = Some(attempt.number);
-        let answer = send(&context, &attempt).await;
+        let answer = match objection {
+            Some(why) => EvictionAnswer::Refused(why),
+            None => send(&context, &attempt).await,
+        };
         engine.send([Input::EvictionAnswered(Box::new(attempt), answer)]).await;
     }
 }
@@ -60,7 +68,7 @@ async fn send(context: &Context, attempt: &EvictionAttempt) -> EvictionAnswer {
         }
     };
     // The core waits only a limited time for the answer, and has a back-off of its own.
-    let _ = context.api.write_with_deadline(PURPOSE, request).await;
+    let _ = context.api.write_ignoring_retry_after(PURPOSE, request).await;
     answer
 }
 

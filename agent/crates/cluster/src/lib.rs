@@ -18,6 +18,7 @@ mod event_queue;
 mod event_source;
 mod events;
 mod eviction_answer;
+mod eviction_check;
 mod evictor;
 pub mod fleet;
 #[cfg(test)]

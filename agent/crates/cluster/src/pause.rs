@@ -5,13 +5,22 @@ use kube::ResourceExt;
 use npu_agent_engine::ProblemReporter;
 use npu_agent_model::{OperatorEdit, PAUSED_LABEL, PauseSource, Snapshot, excerpt};
 
+fn label_value(node: &Node) -> &str {
+    node.labels().get(PAUSED_LABEL).map_or("false", String::as_str)
+}
+
+/// `None` if the label is neither `true` nor `false`.
+pub fn is_labelled(node: &Node) -> Option<bool> {
+    label_value(node).to_lowercase().parse().ok()
+}
+
 /// The edit that brings the core in line with the label. A value that is neither `true` nor `false`
 /// changes nothing: it must neither take a node out nor open the driver under its installer.
 pub fn edit(node: &Node, snapshot: &Snapshot, problem: &ProblemReporter) -> Option<OperatorEdit> {
-    let value = node.labels().get(PAUSED_LABEL).map_or("false", String::as_str);
-    let labelled = value.to_lowercase().parse::<bool>().ok();
+    let labelled = is_labelled(node);
     problem.report(labelled.is_none().then(|| {
-        format!("the label {PAUSED_LABEL} is ignored: {:?} is not true or false", excerpt(value))
+        let value = excerpt(label_value(node));
+        format!("the label {PAUSED_LABEL} is ignored: {value:?} is not true or false")
     }));
     let applied = snapshot.pause.is_some_and(|pause| pause.by_label);
     let changed = labelled.filter(|labelled| *labelled != applied)?;

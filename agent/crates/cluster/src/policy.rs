@@ -27,9 +27,6 @@ pub(crate) const CLUSTERD_POLICY: PolicySource =
 /// The ConfigMaps that hold the policy for chips and switches.
 pub const POLICY: [PolicySource; 2] = [FAULT_POLICY, CLUSTERD_POLICY];
 
-/// A node that offers all its chips waits this many times as long between two reads.
-const CALM_FACTOR: u32 = 10;
-
 /// Reads the ConfigMap at once and then every few minutes, as ClusterD reads its own. That saves a
 /// watch on every node, and is soon enough for a rule that counts faults over hours.
 pub async fn poll_policy(
@@ -54,7 +51,7 @@ pub async fn poll_policy(
     }
 }
 
-/// Reads from the API server's cache. Some of the vendor's roles allow only `get`.
+/// Lists from the API server's cache. Some of the vendor's roles allow only `get`.
 async fn read(context: &Context, namespace: &str, name: &str) -> kube::Result<Option<ConfigMap>> {
     let maps = context.config_maps(namespace);
     let by_name = ListParams::default().fields(&format!("metadata.name={name}")).match_any();
@@ -68,9 +65,9 @@ async fn read(context: &Context, namespace: &str, name: &str) -> kube::Result<Op
 
 /// A chip that is not offered shortens the wait, since the rule may be about to apply to it.
 async fn wait_for_next_read(context: &Context) {
-    let shortest = context.config.timing.intervals().policy_poll;
-    let latest = Instant::now() + jitter::just_under(shortest * CALM_FACTOR);
-    sleep(jitter::just_under(shortest)).await;
+    let intervals = context.config.timing.intervals();
+    let latest = Instant::now() + jitter::just_under(intervals.rare_policy_poll);
+    sleep(jitter::just_under(intervals.policy_poll)).await;
     let mut snapshots = context.reader.snapshot.clone();
     let trouble = snapshots.wait_for(|snapshot| snapshot.chips.iter().any(|chip| !chip.offered()));
     let _ = timeout_at(latest, trouble).await;

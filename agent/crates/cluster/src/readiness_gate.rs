@@ -9,6 +9,7 @@ use std::convert::Infallible;
 use anyhow::Result;
 use k8s_openapi::api::core::v1 as k8s;
 use kube::api::Patch;
+use npu_agent_api::status::{FORBIDDEN, NOT_FOUND};
 use npu_agent_api::{Api, retries};
 use npu_agent_engine::Backoff;
 use npu_agent_model::{CHIPS_HEALTHY, GateCondition, Pod, PodName, WantedCondition};
@@ -23,9 +24,6 @@ const PURPOSE: &str = "set pods' readiness gates";
 const ADVICE: &str = "a pod with the gate npu-agent.io/chips-healthy cannot become ready until the agent may patch pods/status: set the chart's value readinessGate to true";
 /// A server may allow only 100 requests at once on the connection, which all writers share.
 const MAX_IN_FLIGHT: usize = 32;
-
-const FORBIDDEN: u16 = 403;
-const NOT_FOUND: u16 = 404;
 
 pub async fn reconcile_gates(context: Context) -> Result<Infallible> {
     let mut changes = context.api.changes();

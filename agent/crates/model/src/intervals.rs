@@ -108,6 +108,10 @@ pub struct Intervals {
     pub object_poll: Duration,
     /// The same for a ConfigMap of policy, which seldom changes.
     pub policy_poll: Duration,
+    /// ClusterD's policy is read at this interval while all chips are offered.
+    pub rare_policy_poll: Duration,
+    /// Without Volcano, the device info is read at this interval while no chip is separated.
+    pub rare_device_info_poll: Duration,
     /// Kubelet is asked again about a pod that it does not list yet.
     pub pod_annotation_retry: Duration,
     /// After the API server forbids an Event.
@@ -186,6 +190,8 @@ impl Intervals {
             claims_sweep: poll * 60,
             object_poll: poll * 5,
             policy_poll: poll * 30,
+            rare_policy_poll: poll * 300,
+            rare_device_info_poll: poll * 100,
             pod_annotation_retry: poll / 2,
             event_retry: poll * 3,
             event_file_pause: poll * 2,

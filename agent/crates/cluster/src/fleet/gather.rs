@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use kube::Client;
 use kube::api::ListParams;
+use npu_agent_api::status::{FORBIDDEN, NOT_FOUND};
 use npu_agent_mindcluster::device_info::{LABEL, NAME_PREFIX, NAMESPACE};
 use npu_agent_model::{DRA_DRIVER, Policy};
 use serde::{Deserialize, Serialize};
@@ -17,9 +18,6 @@ use super::list::{self, ListError};
 use super::member::Member;
 use super::node::{NodeFacts, NodeState};
 use super::report::Report;
-
-const FORBIDDEN: u16 = 403;
-const NOT_FOUND: u16 = 404;
 
 /// Which nodes to read. The default is all.
 #[derive(Default)]

@@ -8,6 +8,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::{ListParams, PostParams};
+use npu_agent_api::status::CONFLICT;
 use npu_agent_api::{describe, listing};
 use npu_agent_engine::Backoff;
 use npu_agent_model::{
@@ -23,7 +24,6 @@ use crate::context::Context;
 const READ_SLOTS: &str = "read the eviction slots";
 const WRITE_SLOT: &str = "write an eviction slot";
 const COUNT_NODES: &str = "count the faulty nodes";
-const CONFLICT: u16 = 409;
 const NO_ANSWER: &str = "the API server did not answer";
 
 /// A node that has not acted after this long gives its slot back, and asks for none for as long.
