@@ -44,17 +44,20 @@ pub fn load(lab: &Lab) {
 
 /// Loads the image under `name`, with the files that a test has put in the lab's `rootfs` folder.
 pub fn load_with_extra_files(lab: &Lab, name: &str) {
-    lab.sh(&format!("tar -xOf '{}' layer.tar | tar -xC rootfs", ARCHIVE.display()));
-    lab.control("image", &[name, "rootfs"]);
-    fs::remove_dir_all(lab.scratch("rootfs")).unwrap();
+    load_changed(lab, name, "true");
 }
 
 /// Loads the image under `name`, with another build of the agent in it.
 pub fn load_with_agent(lab: &Lab, name: &str, binary: &str) {
+    load_changed(lab, name, &format!("strip -o rootfs/bin/npu-agent '{binary}'"));
+}
+
+/// The shell command `change` runs once the image is unpacked in `rootfs`.
+fn load_changed(lab: &Lab, name: &str, change: &str) {
     lab.sh(&format!(
-        "mkdir rootfs
+        "mkdir -p rootfs
          tar -xOf '{}' layer.tar | tar -xC rootfs
-         strip -o rootfs/bin/npu-agent '{binary}'",
+         {change}",
         ARCHIVE.display()
     ));
     lab.control("image", &[name, "rootfs"]);

@@ -44,7 +44,8 @@ fn an_upgrade_and_a_rollback_lose_no_pod_vnpu_cordon_or_separation() {
 
     node.sh("helm rollback npu-agent 1 -n kube-system");
     runs_image(node, RELEASED_IMAGE);
-    assert!(node.agent("history").is_err(), "{RELEASED_BUILD} is not the first release");
+    let refusal = node.agent("history").expect_err("the first release has no history");
+    assert!(refusal.contains("unrecognized subcommand"), "{refusal}");
     has_taken_over(node, &before);
     raise_and_clear(node, 6);
     has_only_reason(node, 6, "separation");
@@ -57,7 +58,8 @@ fn an_upgrade_and_a_rollback_lose_no_pod_vnpu_cordon_or_separation() {
     upgrade(node);
     has_taken_over(node, &before);
     let history = node.agent("history 4").unwrap();
-    assert!(history.contains(COUNTED_FAULT), "{history}");
+    // An agent that had lost the history would record the separation again, but not the fault.
+    assert!(history.contains(&format!("fault {COUNTED_FAULT}")), "{history}");
     node.sh("kubectl delete pod old-vnpu");
     has_vnpus(node, "");
 }
