@@ -4,7 +4,8 @@
 ///
 /// glibc would give each thread a heap of its own, which keeps the most that was ever used in it.
 /// File work runs on whichever thread is free, so over time each heap would grow to the size of the
-/// largest job, such as rewriting a chip's history.
+/// largest job, such as rewriting a chip's history. A probe starts from the same `main`, so this
+/// holds for the driver's library too.
 pub fn use_one_heap() {
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code, reason = "nix does not wrap mallopt")]

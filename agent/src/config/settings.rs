@@ -154,7 +154,7 @@ settings! {
         "Open the driver without full privileges. In a container, doing so locks workloads out of the chips";
     /// It is used with `backend: mock`. See [The mock](../development/mock.md).
     mock_dir: PathBuf = "npu-mock", "MOCK_DIR",
-        "The folder of the simulated machine";
+        "The directory of the simulated server";
 
     ["Kubelet"]
     /// See [Hosts without Kubernetes](../host.md).
@@ -162,7 +162,7 @@ settings! {
         "Serve a kubelet. Turn it off on a host with no Kubernetes, where only processes make a chip busy";
     /// It does not move with kubelet's `--root-dir`.
     device_plugin_dir: PathBuf = "/var/lib/kubelet/device-plugins", "DEVICE_PLUGIN_DIR",
-        "Kubelet's folder for device plugin sockets";
+        "Kubelet's directory for device plugin sockets";
     /// It tells the agent which pod has each chip, and moves with kubelet's `--root-dir`.
     pod_resources_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock", "POD_RESOURCES_SOCKET",
         "Kubelet's pod-resources socket";
@@ -210,7 +210,7 @@ settings! {
     answer_timeout: Duration = "10s", "ANSWER_TIMEOUT",
         "How long a chip may give no answer before it is withheld";
     recovery_delay: Duration = "5s", "RECOVERY_DELAY",
-        "How long a chip must be well before it is offered again";
+        "How long a chip must be healthy before it is offered again";
     /// The setting has the vendor's name for this. See
     /// [Automatic return](faults.md#automatic-return).
     auto_stowing: bool = "true", "AUTO_STOWING",
@@ -224,7 +224,7 @@ settings! {
         "How long after a chip's boot its faults count towards no rule";
     /// See [Policy](policy.md).
     policy_dir: PathBuf = "/etc/npu-agent", "POLICY_DIR",
-        "The folder of faultCode.json and the vendor's other policy files";
+        "The directory of faultCode.json and the vendor's other policy files";
     /// Only an A3 has such [switches](fabric.md#switch-faults-a3). No pod is evicted by the agent
     /// unless `evict-pods` is on.
     switch_eviction: bool = "false", "SWITCH_EVICTION",
@@ -296,7 +296,7 @@ settings! {
     /// [repeat offender](policy.md#rules) is a chip whose fault keeps coming back.
     volcano: bool = "false", "VOLCANO",
         "Give each pod the chips that Volcano chose, and leave repeat offenders to ClusterD";
-    /// These are the folders through which MindCluster's training jobs learn of faults.
+    /// These are the directories through which MindCluster's training jobs learn of faults.
     job_files_root: PathBuf = "/user", "JOB_FILES_ROOT",
         "The parent of restore/reset and cluster-info/datatrace-config";
 

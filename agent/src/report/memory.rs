@@ -96,7 +96,7 @@ fn counts(Latest { sample, unix_ms, .. }: &Latest) -> Option<EccCounts> {
     })
 }
 
-/// The newest counts that the flight recorder stored with a fault.
+/// The newest counts that the history stored with a fault.
 fn recorded_counts(entries: &[Entry]) -> Option<EccCounts> {
     let has_counts = |point: &&Point| point.single_bit_errors.or(point.double_bit_errors).is_some();
     let points = entries.iter().flat_map(|entry| &entry.readings).filter(has_counts);

@@ -60,6 +60,10 @@ const REWORDED: &[(&str, &str, &str)] = &[
         "Require a client certificate from one of these PEM authorities, except for the probes",
         "Require a client certificate from one of these PEM authorities, except for /healthz and /readyz",
     ),
+    ("npu-agent", "The folder of the simulated machine", "The directory of the simulated server"),
+    ("npu-agent", "Kubelet's folder for", "Kubelet's directory for"),
+    ("npu-agent", "a chip must be well before", "a chip must be healthy before"),
+    ("npu-agent", "The folder of faultCode.json", "The directory of faultCode.json"),
     ("npu-agent", "text or json", "The format of the log: text or json"),
     (
         "npu-agent",

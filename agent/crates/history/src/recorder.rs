@@ -1,4 +1,4 @@
-//! The flight recorder: each chip's readings of the last 10 minutes, in memory. It only copies
+//! Keeps each chip's readings of the last 10 minutes, in memory. It only copies
 //! readings that are taken anyway.
 
 use std::collections::{BTreeMap, VecDeque};

@@ -29,7 +29,7 @@ pub enum Kind {
     ///   agent takes over a separation from the vendor's ConfigMap. The reason then stays even when
     ///   the fault has cleared.
     /// - **Impact:** `evict`, which makes the chip faulty. For a network code, the same as for
-    ///   [`network`](#network).
+    ///   [`network`](#network). One that an operator adds with no fault behind it has `withhold`.
     /// - **Ends when:** The rule's release time has passed, if it has one, or
     ///   [an operator lifts it](faults.md#lifting-a-separation).
     /// - **What to do:** Have the card tested or replaced. Then run `npu-agent release CHIP`.

@@ -12,7 +12,7 @@ const WIDTH: u64 = 120;
 const HEIGHT: f64 = 40.0;
 /// A node with more chips than this gets coarser plots, to keep its page small.
 const CHIPS_IN_DETAIL: usize = 32;
-/// The flight recorder keeps a point about every 5 s.
+/// The history keeps a point about every 5 s.
 const SHORTEST_GAP: Duration = Duration::from_secs(10);
 /// Every chip has the same scale, so that a hot one stands out from its neighbours.
 const CELSIUS_SCALE: (f64, f64) = (20.0, 110.0);
