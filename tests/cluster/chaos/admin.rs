@@ -12,11 +12,13 @@ use super::api::items;
 use super::testbed::Testbed;
 use crate::lab::stdout;
 
+/// In the agent's container.
+pub const ADMIN_SOCKET: &str = "run/npu-agent/admin.sock";
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 
 impl Testbed {
     fn admin_socket(&self) -> Option<PathBuf> {
-        Some(self.process_file(self.pid_of("run")?, "root/run/npu-agent/admin.sock"))
+        Some(self.process_file(self.pid_of("run")?, "root").join(ADMIN_SOCKET))
     }
 
     /// Runs the agent's command line.

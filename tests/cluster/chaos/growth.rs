@@ -70,7 +70,7 @@ impl UsageLog {
             run.say(&format!("the agent's files: {:?}", usage.files));
             usage.clone()
         });
-        // A killed agent must leave no file behind either, so this is checked in every round.
+        // A killed agent must leave no file behind but its socket, so this is checked in every round.
         let is_same = usage.figures[&Resource::Files] <= first.figures[&Resource::Files];
         run.check("no files pile up", is_same, || {
             format!("{:?} were {:?}", usage.files, first.files)

@@ -9,6 +9,7 @@ use std::thread::sleep;
 use serde_json::Value;
 
 use super::TICK;
+use super::admin::ADMIN_SOCKET;
 use super::run::Run;
 use super::testbed::{STATE_DIR, Testbed};
 
@@ -17,6 +18,7 @@ use super::testbed::{STATE_DIR, Testbed};
 const READINGS: usize = 5;
 /// This file of the state directory exists only while Events wait.
 const EVENTS: &str = "events.json";
+const PLUGIN_SOCKETS: &str = "var/lib/kubelet/device-plugins/Ascend910-";
 /// Where the agent's pod can write, besides the state directory and its container's own files.
 const MOUNTS: [&str; 5] = [
     "var/run/cdi",
@@ -116,6 +118,15 @@ fn writable_layer(bed: &Testbed, pid: i32) -> Option<PathBuf> {
     Some(bed.root.join(layer))
 }
 
+/// A killed agent leaves its socket until kubelet next starts, since no agent removes another's.
+fn is_earlier_agents_socket(bed: &Testbed, pid: i32, path: &Path) -> bool {
+    let made =
+        |path: &Path| bed.process_file(pid, "root").join(path).metadata().ok()?.modified().ok();
+    let is_plugin_socket = path.to_string_lossy().starts_with(PLUGIN_SOCKETS);
+    // An agent makes its admin socket before it registers.
+    is_plugin_socket && made(path) < made(Path::new(ADMIN_SOCKET))
+}
+
 fn kib(files: &BTreeMap<PathBuf, u64>) -> u64 {
     files.values().sum::<u64>().div_ceil(1024)
 }
@@ -143,6 +154,7 @@ fn read_usage(bed: &Testbed) -> Option<Usage> {
         other.extend(files.into_iter().map(|(path, size)| (Path::new(mount).join(path), size)));
     }
     other.retain(|path, _| !path.ends_with("kubelet_internal_checkpoint"));
+    other.retain(|path, _| !is_earlier_agents_socket(bed, pid, path));
     let files = Vec::from_iter(state.keys().chain(other.keys()).cloned());
 
     let figures = BTreeMap::from([
