@@ -97,6 +97,7 @@ async fn a_fault_of_the_mcu_counts_and_outlasts_its_silence() {
     node.mock("hang --call mcu").await;
     node.start(&[QUICK_TIMEOUT]);
     node.problem("the MCU does not answer").await;
+    node.unhealthy(&[2]).await;
     node.mock("raise 3 80E18000 --once").await;
     node.unhealthy(&[2, 3]).await;
     node.unhealthy(&[2]).await;
