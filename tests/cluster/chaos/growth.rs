@@ -20,7 +20,10 @@ fn allowance(resource: Resource) -> Option<u64> {
     match resource {
         Resource::AnonymousKib | Resource::ChildAnonymousKib => Some(512),
         Resource::Descriptors | Resource::ChildDescriptors => Some(1),
-        Resource::Threads | Resource::ChildThreads => Some(1),
+        Resource::ChildThreads => Some(1),
+        // Tokio's pool for file work keeps as many threads as have ever been busy at once. A thread
+        // that leaked in each round would exceed this.
+        Resource::Threads => Some(4),
         Resource::Children | Resource::Files => Some(0),
         Resource::StateKib | Resource::StateTextKib | Resource::OtherKib => Some(8),
         // The kernel decides how much of the binary is resident. The others have fixed limits.
