@@ -7,11 +7,11 @@ use npu_hal::{Assertion, Severity};
 use crate::node::{ASCEND910, Node, SERVER, eventually};
 
 pub const VNPUS: &str = "dcmi_get_device_info";
-const HEALTH: &str = "dcmi_get_device_health";
+pub const HEALTH: &str = "dcmi_get_device_health";
 const CODES: &str = "dcmi_get_device_errorcode_v2";
 const MEMORY: &str = "dcmi_get_device_hbm_info";
 const PHYSICAL_ID: &str = "dcmi_get_device_phyid_from_logicid";
-pub const TEMPERATURE: &str = "dcmi_get_device_temperature";
+const TEMPERATURE: &str = "dcmi_get_device_temperature";
 /// The policy makes a chip with this code faulty, whatever its severity.
 const HBM_ERROR: u32 = 0x80E0_1801;
 
@@ -87,7 +87,7 @@ async fn a_chosen_interval_also_holds_for_a_resting_chip() {
 #[tokio::test]
 async fn a_resting_chip_that_an_administrator_splits_is_no_longer_offered_whole() {
     let node = resting(SERVER).await;
-    ratio_becomes(&node, VNPUS, TEMPERATURE, |ratio| ratio < 0.5).await;
+    ratio_becomes(&node, VNPUS, HEALTH, |ratio| ratio < 0.1).await;
     node.mock("make-vnpu 3 vir05_1c_16g").await;
     node.offers(ASCEND910, 7).await;
 }

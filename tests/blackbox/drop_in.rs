@@ -9,7 +9,7 @@ use tokio::process::Command;
 
 use crate::allocation::allocate;
 use crate::api_server::{ApiServer, Flaws};
-use crate::cadence::{TEMPERATURE, VNPUS, ratio_becomes};
+use crate::cadence::{HEALTH, VNPUS, ratio_becomes};
 use crate::node::*;
 use crate::page::Page;
 
@@ -361,10 +361,10 @@ async fn every_address_includes_ipv6_and_one_ipv4_address_does_not() {
 
 /// The `/dev` of the vendor's pod is a copy, in which no new vNPU appears.
 #[tokio::test]
-async fn the_plugin_lists_a_whole_chips_vnpus_as_often_as_it_reads_its_sensors() {
+async fn the_plugin_lists_a_whole_chips_vnpus_in_every_fifth_poll() {
     let mut node = Node::new(SERVER);
     start(&mut node, "device-plugin");
     node.unhealthy(&[]).await;
     node.polls(20).await;
-    ratio_becomes(&node, VNPUS, TEMPERATURE, |ratio| ratio > 0.8).await;
+    ratio_becomes(&node, VNPUS, HEALTH, |ratio| ratio > 0.15).await;
 }
