@@ -15,15 +15,18 @@ const TEMPERATURE: &str = "dcmi_get_device_temperature";
 /// The policy makes a chip with this code faulty, whatever its severity.
 const HBM_ERROR: u32 = 0x80E0_1801;
 
-/// Waits for a stretch of 30 polls in which `call` is made a number of times, for each time that
-/// `other` is, that `wanted` accepts.
-pub async fn ratio_becomes(node: &Node, call: &str, other: &str, wanted: impl Fn(f64) -> bool) {
+/// How often `call` is made in the next 30 polls, for each time that `other` is.
+pub async fn ratio(node: &Node, call: &str, other: &str) -> f64 {
+    let before = node.calls().len();
+    node.polls(30).await;
+    let calls = node.calls().split_off(before);
+    let count = |name| calls.iter().filter(|made| *made == name).count() as f64;
+    count(call) / count(other)
+}
+
+async fn ratio_becomes(node: &Node, call: &str, other: &str, wanted: impl Fn(f64) -> bool) {
     eventually(&format!("another rate of {call}"), async || {
-        let before = node.calls().len();
-        node.polls(30).await;
-        let calls = node.calls().split_off(before);
-        let count = |name| calls.iter().filter(|made| *made == name).count() as f64;
-        wanted(count(call) / count(other)).then_some(())
+        wanted(ratio(node, call, other).await).then_some(())
     })
     .await;
 }

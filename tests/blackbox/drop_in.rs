@@ -9,7 +9,7 @@ use tokio::process::Command;
 
 use crate::allocation::allocate;
 use crate::api_server::{ApiServer, Flaws};
-use crate::cadence::{HEALTH, VNPUS, ratio_becomes};
+use crate::cadence::{HEALTH, VNPUS, ratio};
 use crate::node::*;
 use crate::page::Page;
 
@@ -365,6 +365,10 @@ async fn the_plugin_lists_a_whole_chips_vnpus_in_every_fifth_poll() {
     let mut node = Node::new(SERVER);
     start(&mut node, "device-plugin");
     node.unhealthy(&[]).await;
-    node.polls(20).await;
-    ratio_becomes(&node, VNPUS, HEALTH, |ratio| ratio > 0.15).await;
+    // Other readings make the same call every 60 polls, so one stretch of 30 would prove nothing.
+    let is_listing = async || ratio(&node, VNPUS, HEALTH).await > 0.1;
+    eventually("listings in three stretches in a row", async || {
+        (is_listing().await && is_listing().await && is_listing().await).then_some(())
+    })
+    .await;
 }
