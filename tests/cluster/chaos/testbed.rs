@@ -16,8 +16,9 @@ use crate::node::{BINARY, DRIVER, Node};
 pub const CHIPS: u32 = 8;
 const RESET_GROUP: u32 = 4;
 pub const STATE_DIR: &str = "var/lib/npu-agent";
-/// The size of the file system that holds [`STATE_DIR`] alone.
-pub const STATE_DISK_BYTES: u64 = 1 << 20;
+/// The size of the file system that holds [`STATE_DIR`] alone. Each replaced card adds to the state,
+/// and the history is written only while there is room for that to double.
+pub const STATE_DISK_BYTES: u64 = 2 << 20;
 /// This file is mounted over the kernel's boot id, so that the test can change it.
 const BOOT_ID: &str = "run/chaos-boot-id";
 
