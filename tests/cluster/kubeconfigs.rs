@@ -4,9 +4,9 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode, Uri};
@@ -18,8 +18,11 @@ use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::lab::stdout;
@@ -39,10 +42,28 @@ chmod +x login"#;
 /// Only the proxies know where this is.
 const BEHIND_PROXY: &str = "https://api.test";
 const PATH_PREFIX: &str = "/k8s/one";
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// It has the form of an OIDC token that is valid until 2100.
 fn token() -> String {
     format!("e30.{}.eA", BASE64_URL_SAFE_NO_PAD.encode(r#"{"exp":4102444800}"#))
+}
+
+fn folder_with_credentials() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", FILES]).env("TOKEN", token()).current_dir(&folder);
+    stdout(shell.output().unwrap()).unwrap();
+    folder
+}
+
+fn kubeconfig(cluster: Value, user: Value) -> Value {
+    json!({
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": user}],
+    })
 }
 
 fn acceptor(dir: &Path, name: &str) -> TlsAcceptor {
@@ -87,6 +108,11 @@ async fn api_server(tls: TlsAcceptor, prefix: &'static str) -> u16 {
         };
         Ok(([("content-type", "application/json")], answer.to_string()))
     });
+    serve_https(tls, routes).await
+}
+
+/// Returns the port.
+async fn serve_https(tls: TlsAcceptor, routes: Router) -> u16 {
     listen(move |stream| {
         let (handshake, service) = (tls.accept(stream), TowerToHyperService::new(routes.clone()));
         async move {
@@ -129,17 +155,8 @@ struct Case {
 
 #[tokio::test]
 async fn every_kubeconfig_that_kubectl_can_use_works() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = folder_with_credentials();
     let dir = folder.path();
-    stdout(
-        Command::new("sh")
-            .args(["-ec", FILES])
-            .env("TOKEN", token())
-            .current_dir(dir)
-            .output()
-            .unwrap(),
-    )
-    .unwrap();
     let api = api_server(acceptor(dir, "api"), "").await;
     let under_path = api_server(acceptor(dir, "api"), PATH_PREFIX).await;
     let own_authority = api_server(acceptor(dir, "ca"), "").await;
@@ -193,12 +210,7 @@ async fn every_kubeconfig_that_kubectl_can_use_works() {
             cluster[key] = value.clone();
         }
         let user = if case.user.is_null() { json!({"token": token()}) } else { case.user };
-        let config = json!({
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-            "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": user}],
-        });
+        let config = kubeconfig(cluster, user);
         fs::write(dir.join("config"), config.to_string()).unwrap();
         for (program, line) in [("kubectl", "get nodes"), (BINARY, "fleet")] {
             let mut command = tokio::process::Command::new(program);
@@ -227,9 +239,52 @@ async fn every_kubeconfig_that_kubectl_can_use_works() {
     command.env_clear().env("PATH", dir).env("TMPDIR", dir).env("KUBECONFIG", dir.join("config"));
     command.args(["fleet", "-s", &with_path, &format!("--token={}", token())]);
     // The output ends only once every process that has inherited it has ended.
-    let output = tokio::time::timeout(Duration::from_secs(60), command.output()).await;
+    let output = timeout(PATIENCE, command.output()).await;
     stdout(output.expect("kubectl was left running").unwrap()).unwrap();
 
     let names = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("kubectl-npu")).count(), 0);
+}
+
+#[tokio::test]
+async fn an_agent_that_goes_through_kubectl_waits_as_long_as_an_overloaded_server_asks() {
+    const WAIT: Duration = Duration::from_secs(2);
+    let folder = folder_with_credentials();
+    let dir = folder.path();
+    let (sender, mut node_lists) = mpsc::unbounded_channel();
+    let overloaded = Router::new().fallback(move |uri: Uri| async move {
+        // The agent also lists its Node for another purpose, but only its watch asks the cache.
+        let is_from_cache = uri.query().is_some_and(|query| query.contains("resourceVersion=0"));
+        if uri.path() == "/api/v1/nodes" && is_from_cache {
+            let _ = sender.send(Instant::now());
+        }
+        (StatusCode::TOO_MANY_REQUESTS, [("retry-after", WAIT.as_secs())], "Too many requests\n")
+    });
+    // Only kubectl accepts an authority's certificate as the server's own.
+    let port = serve_https(acceptor(dir, "ca"), overloaded).await;
+    let server = format!("https://127.0.0.1:{port}");
+    let cluster = json!({"server": server, "certificate-authority": "ca.crt"});
+    let config = kubeconfig(cluster, json!({"token": token()}));
+    fs::write(dir.join("config"), config.to_string()).unwrap();
+
+    let mut agent = tokio::process::Command::new(BINARY);
+    agent.env_clear().env("PATH", lab_tools()).env("HOME", dir).env("TMPDIR", dir);
+    agent.env("KUBECONFIG", dir.join("config"));
+    for (variable, name) in [
+        ("NPU_AGENT_HOST_ROOT", "host"),
+        ("NPU_AGENT_DEVICE_PLUGIN_DIR", "plugins"),
+        ("NPU_AGENT_POD_RESOURCES_SOCKET", "pods.sock"),
+        ("NPU_AGENT_ADMIN_SOCKET", "admin.sock"),
+        ("NPU_AGENT_STATE_DIR", "state"),
+        ("NPU_AGENT_POLICY_DIR", "policy"),
+    ] {
+        agent.env(variable, dir.join(name));
+    }
+    // With this interval, the agent's own first delays are far shorter than the server's.
+    agent.args(["run", "--node-name=node", "--listen=127.0.0.1:0", "--poll-interval=50ms"]);
+    let _agent = agent.stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
+
+    let mut next_list = async || timeout(PATIENCE, node_lists.recv()).await.unwrap().unwrap();
+    let (first, second) = (next_list().await, next_list().await);
+    assert!(second - first >= WAIT, "the agent waited only {:?}", second - first);
 }
