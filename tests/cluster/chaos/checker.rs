@@ -14,7 +14,7 @@ use super::{Chips, evictions};
 const ONE_OWNER: &str = "no chip is in two containers";
 const AS_ASKED: &str = "a container has the chips that it asked for";
 const RUNS_ON: &str = "a job's container runs on";
-const POD_STAYS: &str = "a job's pod is not failed, restarted or deleted";
+const POD_STAYS: &str = "a job's pod is not failed or deleted";
 const NO_RESET: &str = "no reset hits a job";
 const NO_TEST: &str = "no acceptance test starts on a job's chip";
 const NO_FALSE_FAULT: &str = "only a chip with a grave fault is called faulty";
@@ -166,16 +166,16 @@ impl<'a> Checker<'a> {
         restrictions::check_report(self.run, report);
     }
 
+    /// `check_containers` finds a restart by the container's process. The pod's `restartCount` is no
+    /// evidence: kubelet also counts a container that it created just before it was stopped, and so
+    /// never started.
     fn check_pods(&self, cluster: &Cluster) {
         for (name, job) in &self.jobs.all {
             if job.may_end || job.container.is_none() {
                 continue;
             }
             let pod = cluster.pods.get(name);
-            let unharmed = pod.is_some_and(|pod| {
-                let restarts = pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
-                !has_ended(pod) && !is_deleted(pod) && restarts.unwrap_or(0) == 0
-            });
+            let unharmed = pod.is_some_and(|pod| !has_ended(pod) && !is_deleted(pod));
             self.run.check(POD_STAYS, unharmed, || format!("{name} is {pod:?}"));
         }
     }
