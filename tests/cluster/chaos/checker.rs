@@ -166,9 +166,9 @@ impl<'a> Checker<'a> {
         restrictions::check_report(self.run, report);
     }
 
-    /// `check_containers` finds a restart by the container's process. The pod's `restartCount` is no
-    /// evidence: kubelet also counts a container that it created just before it was stopped, and so
-    /// never started.
+    /// Restarts are left to `check_containers`, which compares process ids. `restartCount` would
+    /// mislead: if kubelet stops between creating a container and starting it, the pod's first
+    /// start counts as a restart.
     fn check_pods(&self, cluster: &Cluster) {
         for (name, job) in &self.jobs.all {
             if job.may_end || job.container.is_none() {
